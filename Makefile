@@ -1,0 +1,30 @@
+PYTHON ?= python3
+TORCH := torch==2.13.0
+
+.PHONY: demo test lint bench clean
+
+demo: .venv-demo/ready
+	.venv-demo/bin/python examples/classify.py --devices 2
+
+test: lint
+	.venv/bin/pytest -n 2 --dist worksteal -q
+
+lint: .venv/ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+
+bench: .venv-bench/ready
+	.venv-bench/bin/python -m benchmarks.compare $(ARGS)
+
+clean:
+	rm -rf .venv .venv-demo .venv-bench
+
+.venv-demo/ready: EXTRAS := examples
+.venv/ready: EXTRAS := test,examples,plot,tensorboard,huggingface,ray
+.venv-bench/ready: EXTRAS := bench
+
+%/ready: pyproject.toml
+	$(PYTHON) -m venv $*
+	$*/bin/pip install --quiet $(TORCH) --editable ".[$(EXTRAS)]"
+	touch $@
