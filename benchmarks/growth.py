@@ -1,0 +1,193 @@
+"""Time and memory at ten times the parameters, the parameter tensors, the towers and the examples.
+
+A plain PyTorch loop does the same work beside Turret. Its own growth, which can exceed tenfold when a model
+outgrows the caches, is the measure of the work.
+"""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from multiprocessing.connection import Connection
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+import turret
+from benchmarks.processes import Child, family, pss, sampling
+from benchmarks.tables import megabytes, progress, show, show_machine, verdict
+from benchmarks.workloads import cross_entropy
+
+FEATURES, TOWER_SIZE, WARM_UP, LAPS = 256, 32, 3, 7
+NOISE = 1.15  # a factor this much above its limit is not yet a miss
+
+
+@dataclass(frozen=True)
+class Size:
+    layers: int = 10
+    width: int = 320
+    towers: int = 2
+    examples: int = 20_480
+
+
+class Case(NamedTuple):
+    size: Size
+    work: int  # in a step, against the base
+
+
+BASE = Size()
+EMPTY = Size(layers=1, width=1, examples=64)  # what the processes take anyway
+CASES = {
+    "parameters": Case(replace(BASE, width=1046), 10),
+    "tensors": Case(replace(BASE, layers=118, width=96), 10),  # of as many parameters as the base
+    "towers": Case(replace(BASE, towers=20), 10),  # of the same size each
+    "examples": Case(replace(BASE, examples=204_800), 1),
+}
+
+
+class Network(nn.Module):
+    def __init__(self, size: Size) -> None:
+        super().__init__()
+        self.first, self.last = nn.Linear(FEATURES, size.width), nn.Linear(size.width, 10)
+        self.layers = nn.ModuleList(nn.Linear(size.width, size.width) for _ in range(size.layers))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.first(x)
+        for layer in self.layers:
+            x = x + 0.1 * layer(x).tanh()
+        return self.last(x)
+
+
+Data = tuple[Tensor, Tensor]
+Loop = Callable[[nn.Module, Data, Size, list[int], Callable[[], None]], None]
+
+
+def plain_loop(model: nn.Module, data: Data, size: Size, stops: list[int], lap: Callable[[], None]) -> None:
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    for step in range(1, stops[-1] + 1):
+        optimizer.zero_grad()
+        for index in torch.randint(size.examples, (size.towers, TOWER_SIZE)):
+            (cross_entropy(model, *(field[index] for field in data)) / size.towers).backward()
+        optimizer.step()
+        if step in stops:
+            lap()
+
+
+def turret_loop(model: nn.Module, data: Data, size: Size, stops: list[int], lap: Callable[[], None]) -> None:
+    with turret.Trainer(
+        model,
+        cross_entropy,
+        torch.optim.AdamW(model.parameters()),
+        data,
+        batch_size=size.towers * TOWER_SIZE,
+        devices=["cpu", "cpu"],
+        towers=size.towers,
+        callbacks=[turret.at(stops, lambda _: lap(), readonly=True)],
+        progress=False,
+    ) as trainer:
+        trainer.fit(steps=stops[-1])
+
+
+def _train(pipe: Connection, loop: Loop, size: Size, lap_steps: int) -> None:
+    torch.set_num_threads(2)
+    torch.manual_seed(0)
+    model, data = Network(size), (torch.randn(size.examples, FEATURES), torch.randint(10, (size.examples,)))
+    stops, times = [WARM_UP + lap * lap_steps for lap in range(LAPS + 1)], []
+
+    def lap() -> None:
+        if not times:  # the parent has been sampling memory, and stops before the clock starts
+            pipe.send(None)
+            pipe.recv()
+        times.append(time.perf_counter())
+
+    loop(model, data, size, stops, lap)
+    seconds = statistics.median(b - a for a, b in pairwise(times)) / lap_steps
+    pipe.send((seconds, [p.numel() for p in model.parameters()]))
+
+
+class Cost(NamedTuple):
+    warm_up: float  # seconds
+    step: float  # seconds
+    memory: int  # peak bytes, up to the end of the warm-up
+    parameters: list[int]
+
+
+def measure(loop: Loop, size: Size, lap_steps: int) -> Cost:
+    with Child(_train, loop, size, lap_steps, name=loop.__name__) as child:
+        started = time.perf_counter()
+        with sampling(lambda: pss(family(child.handle))) as samples:
+            child.receive()
+        warm_up = time.perf_counter() - started
+        memory = max(*samples, pss(family(child.handle)))
+        child.pipe.send(None)
+        step, parameters = child.receive()
+    return Cost(warm_up, step, memory, parameters)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
+    parser.add_argument("--steps", type=int, default=30, help="in a timed lap of the base (30)")
+    args = parser.parse_args()
+    show_machine()
+
+    cases = {"empty": Case(EMPTY, 1), "base": Case(BASE, 1), **{name: CASES[name] for name in args.cases}}
+    ours, plain = {}, {}
+    for name, (size, work) in cases.items():
+        progress(name)
+        ours[name], plain[name] = (
+            measure(loop, size, max(1, args.steps // work)) for loop in (turret_loop, plain_loop)
+        )
+
+    sizes, times, memories = [], [], []
+    for name, (size, work) in list(cases.items())[1:]:
+        title, numbers = name if name == "base" else f"10x {name}", ours[name].parameters
+        sizes.append([title, f"{sum(numbers):,}", len(numbers), size.towers, f"{size.examples:,}"])
+        factor, plain_factor = (costs[name].step / costs["base"].step for costs in (ours, plain))
+        times.append(
+            [
+                title,
+                f"{ours[name].warm_up:.1f} s",
+                f"{1e3 * ours[name].step:.1f} ms ({factor:.1f}x)",
+                f"{1e3 * plain[name].step:.1f} ms ({plain_factor:.1f}x)",
+                "" if name == "base" else verdict(factor <= NOISE * max(work, plain_factor)),
+            ]
+        )
+        held, plain_held = (costs[name].memory - costs["empty"].memory for costs in (ours, plain))
+        factor = held / (ours["base"].memory - ours["empty"].memory)
+        plain_factor = plain_held / (plain["base"].memory - plain["empty"].memory)
+        memories.append(
+            [
+                title,
+                f"{megabytes(held)} ({factor:.1f}x)",
+                f"{megabytes(plain_held)} ({plain_factor:.1f}x)",
+                "" if name == "base" else verdict(factor <= 10),
+            ]
+        )
+    show("Sizes", ["Case", "Parameters", "Tensors", "Towers", "Examples"], sizes)
+    show(
+        "Time",
+        [
+            "Case",
+            f"First {WARM_UP} steps",
+            "Turret's step, two workers",
+            "Plain loop's step",
+            "Grows as the work",
+        ],
+        times,
+        f"The limit is 10x (1x for examples) or the plain loop's factor, plus {NOISE - 1:.0%} for noise.",
+    )
+    show(
+        "Peak PSS, above that of a run with next to no model or data",
+        ["Case", "Turret, two workers", "Plain loop", "At most 10x"],
+        memories,
+    )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,116 @@
+"""Timing contenders in turns: all are started at once, and one trains while the others sleep on a pipe."""
+
+import os
+import statistics
+import tempfile
+import time
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from multiprocessing.connection import Connection
+from typing import Any
+
+import numpy as np
+from torch import nn
+
+from benchmarks.contenders import CONTENDERS, Contender
+from benchmarks.job import Job, latest
+from benchmarks.processes import Child, family
+from benchmarks.same_work import Evidence, weights_of
+
+SETTLE = 0.03  # seconds between turns, in which the last contender's threads stop spinning
+
+
+@dataclass
+class Result:
+    """What one variant of a contender did."""
+
+    name: str
+    options: dict[str, Any]
+    rates: list[float] = field(default_factory=list)  # steps per second, one per round
+    evidence: Evidence = field(default_factory=Evidence)
+    idle_load: float = 0.0  # cores that it kept busy while it was not its turn
+
+    @property
+    def rate(self) -> float:
+        return statistics.median(self.rates)
+
+
+def _play(pipe: Connection, contender: Contender, options: dict[str, Any], job: Job, store: str) -> None:
+    if contender.processes > 1:  # as torchrun would; the address is never used, since they meet in a file
+        os.environ.update(
+            RANK=str(job.worker),
+            LOCAL_RANK=str(job.worker),
+            WORLD_SIZE=str(job.workers),
+            LOCAL_WORLD_SIZE=str(job.workers),
+            MASTER_ADDR="127.0.0.1",
+            MASTER_PORT="29500",
+            OMP_NUM_THREADS="1",
+        )
+    started = time.perf_counter()
+
+    def pause(model: nn.Module) -> None:
+        nonlocal started
+        job.wait_for_device()
+        seconds = time.perf_counter() - started
+        pipe.send((seconds, latest["labels"].cpu().numpy()))
+        while pipe.recv() == "weights":
+            pipe.send(weights_of(model))
+        started = time.perf_counter()
+
+    contender.train(job, pause, options, f"file://{store}")
+
+
+class Player:
+    """The processes of one variant of a contender."""
+
+    def __init__(self, result: Result, job: Job, stack: ExitStack) -> None:
+        contender = CONTENDERS[result.name]
+        store = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "store")
+        jobs = (replace(job, worker=i, workers=contender.workers) for i in range(contender.processes))
+        self.result = result
+        self.children = [
+            stack.enter_context(Child(_play, contender, result.options, each, store, name=result.name))
+            for each in jobs
+        ]
+
+    def go(self) -> None:
+        for child in self.children:
+            child.pipe.send("go")
+
+    def wait(self) -> float:
+        """Waits for the next stop, and returns the seconds that the slowest process took to reach it."""
+        seconds, labels = zip(*(child.receive() for child in self.children), strict=True)
+        self.result.evidence.labels.append(np.concatenate(labels))
+        return max(seconds)
+
+    def weights(self) -> np.ndarray:
+        self.children[0].pipe.send("weights")
+        return self.children[0].receive()
+
+    def cpu_seconds(self) -> float:
+        return sum(sum(p.cpu_times()[:2]) for child in self.children for p in family(child.handle))
+
+
+def take_turns(names: list[str], job: Job) -> list[Result]:
+    """Runs to the first of `job.stops` as a warm-up, and from each stop to the next as a timed turn."""
+    results = [Result(name, options) for name in names for options in CONTENDERS[name].variants]
+    with ExitStack() as stack:
+        players = [Player(result, job, stack) for result in results]
+        for player in players:
+            player.wait()
+            player.result.evidence.warm_weights = player.weights()
+        for turn, (start, stop) in enumerate(pairwise(job.stops)):
+            for player in players[:: -1 if turn % 2 else 1]:  # back and forth, so that a drift favours nobody
+                time.sleep(SETTLE)
+                player.go()
+                player.result.rates.append((stop - start) / player.wait())
+        time.sleep(SETTLE)
+        before = [player.cpu_seconds() for player in players]
+        time.sleep(0.5)
+        for player, seconds in zip(players, before, strict=True):
+            player.result.idle_load = (player.cpu_seconds() - seconds) / 0.5
+            player.result.evidence.final_weights = player.weights()
+        for player in players:
+            player.go()
+    return results
