@@ -1,0 +1,83 @@
+"""Turret's private `torch.distributed` groups. They are never the default group, nor visible to it."""
+
+import sys
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from turret.errors import WorkerError
+
+# Nothing times out here: a callback may take any time, and stalls are the watchdog's job.
+FOREVER = timedelta(days=365)
+CONNECTING = timedelta(minutes=30)
+
+
+class PeerLostError(WorkerError):
+    """The connection to another worker broke."""
+
+    def __init__(self, message: str = "Lost the connection to another worker, which has died.") -> None:
+        super().__init__(message)
+
+
+def gloo(store: dist.Store, index: int, size: int, *, loopback: bool) -> Any:
+    """Connect a Gloo group. Off loopback, GLOO_SOCKET_IFNAME picks the interface."""
+    if loopback:
+        options = dist.ProcessGroupGloo._Options()
+        interface = "lo" if sys.platform == "linux" else "lo0"
+        options._devices = [dist.ProcessGroupGloo.create_device(interface=interface)]
+        options._timeout = CONNECTING
+        group = dist.ProcessGroupGloo(store, index, size, options)  # type: ignore[arg-type]
+    else:
+        group = dist.ProcessGroupGloo(store, index, size, CONNECTING)
+    group._set_default_timeout(FOREVER)
+    return group
+
+
+def nccl(store: dist.Store, index: int, size: int, device: torch.device) -> Any:
+    """Connect an NCCL group."""
+    torch.cuda.set_device(device)
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = FOREVER
+    group: Any = dist.ProcessGroupNCCL(store, index, size, options)
+    group.allreduce([torch.zeros(1, device=device)]).wait()  # NCCL reads the store at its first use
+    return group
+
+
+def wait(work: Any, *timeout: timedelta) -> None:
+    """Wait for a collective. Under NCCL only the stream waits, not the host."""
+    try:
+        work.wait(*timeout)
+    except RuntimeError as error:
+        raise PeerLostError(f"Lost the connection to another worker, which has died: {error}") from error
+
+
+class Collectives:
+    """The operations that carry gradients and weights. Tensors are flat and real."""
+
+    def __init__(self, group: Any, *, on_gloo: bool) -> None:
+        self._group = group
+        self._on_gloo = on_gloo
+
+    def start_sum(self, tensor: torch.Tensor) -> Any:
+        """Begin an all-reduce in place, and return the work to `wait` for."""
+        return self._group.allreduce([tensor])
+
+    def start_broadcast(self, tensor: torch.Tensor, source: int) -> Any:
+        """Begin a broadcast in place, and return the work to `wait` for."""
+        options = dist.BroadcastOptions()
+        options.rootRank = source
+        return self._group.broadcast([tensor], options)
+
+    def all_to_all(self, sent: torch.Tensor, sent_sizes: list[int], sizes: list[int]) -> list[torch.Tensor]:
+        """Deal consecutive stretches of `sent` to the workers, and return the stretch from each."""
+        staged = sent.cpu() if self._on_gloo else sent
+        received = staged.new_empty(sum(sizes))
+        wait(self._group.alltoall_base(received, staged, sizes, sent_sizes))
+        return list(received.to(sent.device).split(sizes))
+
+    def abort(self) -> None:
+        """Release a GPU that waits for a dead peer. Gloo notices by itself, when the socket closes."""
+        if not self._on_gloo:
+            self._group.abort()

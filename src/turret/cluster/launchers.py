@@ -1,0 +1,121 @@
+"""Join workers that someone else started: an initialised process group, torchrun, or SLURM's srun."""
+
+import os
+import re
+import secrets
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+import torch.distributed as dist
+
+from turret.cluster import devices
+from turret.cluster.collectives import CONNECTING
+from turret.cluster.links import GlooLinks
+from turret.cluster.team import Team
+from turret.errors import TurretError, WorkerError
+from turret.seeding import CPU
+
+
+@dataclass(frozen=True)
+class Launch:
+    """This process's place in a launched job."""
+
+    launcher: str
+    rank: int
+    size: int
+    local_rank: int | None
+    address: tuple[str, int] | None = None  # of the store, where Turret has to make one
+
+    def device(self, asked: devices.Devices) -> torch.device:
+        """This rank's device."""
+        if isinstance(asked, list | tuple) and len(asked) == self.size:
+            return devices.parse(asked[self.rank])
+        if asked not in ("auto", self.size):
+            raise TurretError(
+                f"`devices` is {asked!r}, but {self.launcher} started {self.size} process(es). "
+                f'Pass "auto" or {self.size}.'
+            )
+        gpus = torch.cuda.device_count()
+        if gpus == 0:
+            return CPU
+        chosen = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
+        return torch.device("cuda", chosen or (self.local_rank or 0) % gpus)
+
+    def join(self, device: torch.device) -> Team:
+        """Meet the other ranks, which call this too."""
+        if self.size == 1:
+            return Team(device)
+        try:
+            store = _fresh_corner(self._store(), self.rank, self.size)
+            team = Team(device, self.rank, self.size, GlooLinks(store, self.rank, self.size))
+        except (RuntimeError, ValueError) as error:
+            raise WorkerError(
+                f"Rank {self.rank} could not meet the other ranks of {self.launcher}: {error}\n"
+                "Every rank must call the same Trainer methods. Across hosts, set GLOO_SOCKET_IFNAME to "
+                "the interface that joins them."
+            ) from error
+        team.connect()
+        return team
+
+    def _store(self) -> dist.Store:
+        if self.launcher == "the process group":
+            return dist.distributed_c10d._get_default_store()
+        return _own_store(self)
+
+
+def detect(variables: Mapping[str, str] = os.environ) -> Launch | None:
+    """The launch that this process belongs to, if any."""
+    local_rank = int(variables["LOCAL_RANK"]) if "LOCAL_RANK" in variables else None
+    if dist.is_available() and dist.is_initialized():
+        return Launch("the process group", dist.get_rank(), dist.get_world_size(), local_rank)
+    if all(name in variables for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")):
+        return Launch("torchrun", int(variables["RANK"]), int(variables["WORLD_SIZE"]), local_rank)
+    # sbatch alone sets SLURM_NTASKS for its one process. Only srun sets the step's variables.
+    tasks = int(variables.get("SLURM_STEP_NUM_TASKS", 1))
+    if tasks > 1:
+        host = variables.get("MASTER_ADDR") or first_host(variables["SLURM_STEP_NODELIST"])
+        step = int(variables["SLURM_JOB_ID"]) * 31 + int(variables.get("SLURM_STEP_ID", 0))
+        port = int(variables.get("MASTER_PORT") or 15000 + step % 15000)  # below the ephemeral ports
+        return Launch(
+            "srun", int(variables["SLURM_PROCID"]), tasks, int(variables["SLURM_LOCALID"]), (host, port)
+        )
+    return None
+
+
+def first_host(hosts: str) -> str:
+    """The first name of a SLURM host list such as "rack[1-2]-gpu[07-09,12],login"."""
+    return re.sub(r"\[(\w+)[^\]]*\]", r"\1", hosts).split(",")[0]
+
+
+@cache
+def _own_store(launch: Launch) -> dist.Store:
+    if launch.address is None:
+        return next(dist.rendezvous("env://", timeout=CONNECTING))[0]
+    return dist.TCPStore(*launch.address, launch.size, launch.rank == 0, CONNECTING, multi_tenant=True)
+
+
+def _fresh_corner(store: dist.Store, rank: int, size: int) -> dist.Store:
+    """A part of the store that nobody has used.
+
+    The store may hold the addresses of an earlier trainer, or of the job before an elastic restart. So
+    each rank posts a new token, and trusts only the prefix that rank 0 writes under that token.
+    """
+    token = secrets.token_hex(8)
+    if rank:
+        store.set(f"turret/hello/{rank}", token)
+        store.wait([f"turret/answer/{token}"], CONNECTING)
+        token = store.get(f"turret/answer/{token}").decode()
+        store.set(f"turret/{token}/here/{rank}", "")
+    else:
+        missing, deadline = set(range(1, size)), time.monotonic() + CONNECTING.total_seconds()
+        while missing := {other for other in missing if not store.check([f"turret/{token}/here/{other}"])}:
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"ranks {sorted(missing)} never came")
+            for other in missing:
+                if store.check([f"turret/hello/{other}"]):
+                    store.set(f"turret/answer/{store.get(f'turret/hello/{other}').decode()}", token)
+            time.sleep(0.02)
+    return dist.PrefixStore(f"turret/{token}", store)

@@ -1,0 +1,109 @@
+"""A barrier and an all-gather of bytes in shared memory, with no system call while workers keep pace."""
+
+import ctypes
+import mmap
+import os
+import platform
+import sys
+import time
+from collections.abc import Callable
+from functools import partial
+
+_LINE = 16  # 8-byte words between two workers' counters, so that they share no cache line
+_CAPACITY = 1 << 18  # bytes that a worker posts per round; longer messages take several rounds
+_SPINS = 1500  # looks at a counter before the first yield: about 50 µs
+_YIELD_SECONDS = 0.004  # after this long, a sleep's late wake-up is small beside the wait
+_NAP_SECONDS = 0.00005
+
+
+def find_fence(machine: str = platform.machine()) -> Callable[[], object] | None:
+    """A memory fence, or None where the processor keeps stores in order. Raises OSError if there is none."""
+    if machine.lower() in ("x86_64", "amd64"):
+        return None
+    if sys.platform == "darwin":
+        return ctypes.CDLL(None).OSMemoryBarrier
+    sequentially_consistent = 5
+    return partial(ctypes.CDLL("libatomic.so.1").atomic_thread_fence, sequentially_consistent)
+
+
+class Mailbox:
+    """One worker's view of the mailbox.
+
+    Each worker counts the rounds that it has entered, and has two trays that it fills in turn. Two are
+    enough: nobody enters round n + 2 before everybody has entered round n + 1, and so has read round n.
+    """
+
+    def __init__(
+        self, memory: mmap.mmap, index: int, size: int, crowded: bool, check: Callable[[], None]
+    ) -> None:
+        """`crowded` says that workers outnumber cores. `check` raises if a peer has died."""
+        head = size * _LINE * 8
+        view = memoryview(memory)
+        self._words = view[:head].cast("q")  # per worker: its round, then the length in each tray
+        starts = [[head + (2 * worker + side) * _CAPACITY for worker in range(size)] for side in (0, 1)]
+        self._trays = [[view[start : start + _CAPACITY] for start in side] for side in starts]
+        self._index = index
+        self._peers = [worker for worker in range(size) if worker != index]
+        self._round = 0
+        self._spins = range(1 if crowded else _SPINS)
+        self._fence = find_fence()
+        self._check = check
+
+    @staticmethod
+    def bytes_needed(size: int) -> int:
+        """The size of the memory for `size` workers."""
+        return size * (_LINE * 8 + 2 * _CAPACITY)
+
+    def barrier(self) -> None:
+        """Return once every worker has called this. All that they wrote before is then visible."""
+        self._round = now = self._round + 1
+        words, fence = self._words, self._fence
+        if fence:
+            fence()
+        words[self._index * _LINE] = now
+        for peer in self._peers:
+            counter = peer * _LINE
+            for _ in self._spins:
+                if words[counter] >= now:
+                    break
+            else:
+                self._wait(counter, now)
+        if fence:
+            fence()
+
+    def _wait(self, counter: int, now: int) -> None:
+        began = time.perf_counter()
+        while self._words[counter] < now:
+            waited = time.perf_counter() - began
+            if waited < _YIELD_SECONDS:
+                os.sched_yield()
+            else:
+                self._check()
+                time.sleep(min(max(waited / 200, _NAP_SECONDS), 0.01))
+
+    def exchange(self, message: bytes) -> list[bytes]:
+        """Every worker's message, in order."""
+        words, index = self._words, self._index
+        received = [message] * (len(self._peers) + 1)
+        pieces: dict[int, list[bytes]] = {}
+        sent, longest = 0, len(message)
+        while True:
+            side = self._round & 1
+            trays = self._trays[side]
+            piece = message[sent : sent + _CAPACITY]
+            trays[index][: len(piece)] = piece
+            words[index * _LINE + 1 + side] = len(message)
+            self.barrier()
+            for peer in self._peers:
+                length = words[peer * _LINE + 1 + side]
+                if length > _CAPACITY:
+                    longest = max(longest, length)
+                    pieces.setdefault(peer, []).append(bytes(trays[peer][: max(length - sent, 0)]))
+                elif not sent:
+                    received[peer] = bytes(trays[peer][:length])
+            sent += _CAPACITY
+            if sent >= longest:
+                break
+        for peer, parts in pieces.items():
+            received[peer] = b"".join(parts)
+        return received

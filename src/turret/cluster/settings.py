@@ -1,0 +1,109 @@
+"""The process-wide settings under which a worker computes."""
+
+import ctypes
+import os
+import platform
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.utils.deterministic
+
+
+def _attribute(owner: Any, name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    return lambda: getattr(owner, name), lambda value: setattr(owner, name, value)
+
+
+def _precision(backend: str, operation: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    return (
+        lambda: torch._C._get_fp32_precision_getter(backend, operation),
+        lambda value: torch._C._set_fp32_precision_setter(backend, operation, value),
+    )
+
+
+_SETTINGS: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
+    "threads": (torch.get_num_threads, torch.set_num_threads),
+    "dtype": (torch.get_default_dtype, torch.set_default_dtype),
+    # Not torch.use_deterministic_algorithms, which spends seconds importing the compiler.
+    "deterministic": (
+        lambda: (
+            torch.are_deterministic_algorithms_enabled(),
+            torch.is_deterministic_algorithms_warn_only_enabled(),
+        ),
+        lambda value: torch._C._set_deterministic_algorithms(value[0], warn_only=value[1]),
+    ),
+    "fill": _attribute(torch.utils.deterministic, "fill_uninitialized_memory"),
+    "anomaly": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
+    "flush_denormal": (
+        lambda: (torch.tensor(1e-39, dtype=torch.float32) * 1).item() == 0,
+        torch.set_flush_denormal,
+    ),
+    "cudnn": _attribute(torch.backends.cudnn, "enabled"),
+    "cudnn.benchmark": _attribute(torch.backends.cudnn, "benchmark"),
+    "cudnn.deterministic": _attribute(torch.backends.cudnn, "deterministic"),
+    "mkldnn": _attribute(torch.backends.mkldnn, "enabled"),
+    # TF32 has an older switch and a newer family of them. The older one sets the newer, so it goes first.
+    "matmul": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
+    "cudnn.tf32": _attribute(torch.backends.cudnn, "allow_tf32"),
+    "generic.all": _precision("generic", "all"),
+    **{
+        f"{backend}.{operation}": _precision(backend, operation)
+        for backend in ("cuda", "mkldnn")
+        for operation in ("all", "matmul", "conv", "rnn")
+    },
+    **{
+        f"attention.{kind}": (
+            getattr(torch.backends.cuda, f"{kind}_sdp_enabled"),
+            getattr(torch.backends.cuda, f"enable_{kind}_sdp"),
+        )
+        for kind in ("flash", "mem_efficient", "math", "cudnn")
+    },
+}
+
+EXACT = {"threads": 1, "deterministic": (True, False), "fill": False, "cudnn.benchmark": False}
+
+
+def _read(name: str) -> Any:
+    try:
+        return _SETTINGS[name][0]()
+    except RuntimeError:  # torch will not read the older TF32 switches once the newer have been used
+        return None
+
+
+def current() -> dict[str, Any]:
+    """This process's torch settings."""
+    return {name: value for name in _SETTINGS if (value := _read(name)) is not None}
+
+
+def apply(settings: dict[str, Any]) -> None:
+    """Take on torch settings."""
+    if settings.get("deterministic", (False,))[0]:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    for name, value in settings.items():
+        if _read(name) != value:
+            _SETTINGS[name][1](value)
+
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+_MMAP_CEILING = 32 << 20  # the most that glibc allows, and reaches by itself as large blocks are freed
+
+
+def keep_freed_memory(keep: bool) -> None:
+    """Have glibc keep freed tensors' pages, which the next step would otherwise fault in again."""
+    if os.environ.get("TURRET_MALLOC") == "0" or platform.libc_ver()[0] != "glibc":
+        return
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, _MMAP_CEILING)
+    libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30 if keep else 2 * _MMAP_CEILING)
+    libc.malloc_trim(0)
+
+
+@contextmanager
+def preserved() -> Iterator[None]:
+    """Leave the torch settings as they were found."""
+    before = current()
+    try:
+        yield
+    finally:
+        apply(before)

@@ -1,0 +1,46 @@
+"""Turn SIGINT and SIGTERM into a request to stop after this step."""
+
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from turret.errors import logger
+
+
+def exception_for(number: int) -> BaseException:
+    """What `fit` raises once it has stopped for this signal."""
+    return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
+
+
+@contextmanager
+def deferred(notify: Callable[[int], None]) -> Iterator[None]:
+    """Pass the first signal to `notify`, and raise at the second. Only the main thread can do this."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    seen, owner = False, os.getpid()
+
+    def handle(number: int, _frame: object) -> None:
+        nonlocal seen
+        if os.getpid() != owner:  # a fork inherited this handler
+            signal.signal(number, signal.SIG_DFL)
+            os.kill(os.getpid(), number)
+        if seen:
+            raise exception_for(number)
+        seen = True
+        notify(number)
+        try:
+            logger.warning(
+                "%s: stopping after this step. Repeat it to stop at once.", signal.Signals(number).name
+            )
+        except RuntimeError:  # the signal came in the middle of a write to the same stream
+            return
+
+    before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -1,0 +1,71 @@
+"""The errors that Turret raises, and the logger that it warns through."""
+
+import importlib
+import logging
+import numbers
+from types import ModuleType
+
+logger = logging.getLogger("turret")
+
+
+class TurretError(Exception):
+    """The base of every error that Turret raises."""
+
+
+class TowerError(TurretError):
+    """A tower or its data raised, or broke a rule. `tower` and `step` say where, when that is known."""
+
+    def __init__(self, message: str, *, tower: int | None = None, step: int | None = None) -> None:
+        super().__init__(message)
+        self.tower = tower
+        self.step = step
+
+
+class WorkerError(TurretError):
+    """A worker process died or stalled."""
+
+
+class NonFiniteError(TurretError):
+    """A loss or gradient was NaN or infinite. The update was not applied."""
+
+    def __init__(
+        self, message: str, *, step: int | None = None, tower: int | None = None, parameter: str | None = None
+    ) -> None:
+        super().__init__(message)
+        self.step = step
+        self.tower = tower
+        self.parameter = parameter
+
+
+class CheckpointError(TurretError):
+    """A run directory could not be read or written, or does not fit this trainer."""
+
+
+def whole_number(name: str, value: object, least: int = 1) -> int:
+    """Return the argument `name` as an int, or refuse it."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
+        raise TurretError(f"`{name}` must be a whole number of at least {least}, but it is {value!r}.")
+    return int(value)
+
+
+def one_of(name: str, value: object, choices: tuple[object, ...]) -> None:
+    """Refuse the argument `name` unless it is among `choices`."""
+    if value not in choices:
+        raise TurretError(f"`{name}` must be one of {', '.join(map(repr, choices))}, but it is {value!r}.")
+
+
+def listed(names: list[str], most: int = 6) -> str:
+    """Quote names for a message, cutting a long list short."""
+    text = ", ".join(f"`{name}`" for name in names[:most])
+    return text + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def import_extra(module: str, purpose: str, extra: str, packages: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise TurretError(
+            f"{purpose} needs the `{extra}` extra ({error}). Install it with: pip install {packages}\n"
+            f'or, in a checkout of Turret: pip install ".[{extra}]"'
+        ) from error

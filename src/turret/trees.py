@@ -1,0 +1,68 @@
+"""Nested containers of tensors: tuples, named tuples, lists, mappings and dataclasses."""
+
+import copy
+import dataclasses
+from collections import UserDict
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+Rebuild = Callable[[list[Any]], Any]
+
+
+def branches(node: Any) -> tuple[list[Any], list[Any], Rebuild] | None:
+    """A container's keys and children, and a function that makes its like from new children.
+
+    Returns None for a leaf.
+    """
+    if isinstance(node, tuple) and hasattr(node, "_fields"):
+        return list(node._fields), list(node), lambda children: type(node)(*children)
+    if isinstance(node, tuple | list):
+        return list(range(len(node))), list(node), tuple if isinstance(node, tuple) else list
+    if isinstance(node, Mapping):
+        keys = list(node)
+        return keys, [node[key] for key in keys], lambda children: _mapping_like(node, keys, children)
+    if dataclasses.is_dataclass(node) and not isinstance(node, type):
+        names = [field.name for field in dataclasses.fields(node)]
+        return names, [getattr(node, name) for name in names], lambda new: _dataclass_like(node, names, new)
+    return None
+
+
+def _mapping_like(model: Mapping[Any, Any], keys: list[Any], children: list[Any]) -> Any:
+    items = dict(zip(keys, children, strict=True))
+    if not isinstance(model, dict | UserDict) or type(model) is dict:
+        return items
+    result = copy.copy(model)
+    for key, child in items.items():
+        result[key] = child
+    return result
+
+
+def _dataclass_like(model: Any, names: list[str], children: list[Any]) -> Any:
+    result = copy.copy(model)
+    for name, child in zip(names, children, strict=True):
+        object.__setattr__(result, name, child)  # frozen dataclasses too
+    return result
+
+
+def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
+    """The same tree with `function` applied to each tensor."""
+    if isinstance(tree, torch.Tensor):
+        return function(tree)
+    found = branches(tree)
+    if found is None:
+        return tree
+    _, children, rebuild = found
+    return rebuild([map_tensors(function, child) for child in children])
+
+
+def to_device(tree: Any, device: torch.device) -> Any:
+    """Move a tree's tensors. Copies to a GPU go through pinned memory, so the host does not wait."""
+
+    def move(tensor: torch.Tensor) -> torch.Tensor:
+        if device.type == "cuda" and tensor.is_cpu and tensor.layout == torch.strided:
+            return tensor.contiguous().pin_memory().to(device, non_blocking=True)
+        return tensor.to(device)
+
+    return map_tensors(move, tree)
