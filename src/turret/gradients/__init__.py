@@ -1,0 +1,1 @@
+"""Summing, checking and transforming gradients: pure functions."""

@@ -1,0 +1,103 @@
+"""The built-in gradient transforms. Each changes gradients in place, sparse ones too."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from numbers import Real
+
+import torch
+
+from turret.errors import TurretError, listed
+from turret.gradients.summation import numbers
+
+Named = dict[str, torch.Tensor]
+Transform = Callable[[Named], Mapping[str, torch.Tensor | None] | None]
+
+
+class BuiltIn:
+    """A transform that keeps no reference to the gradients, so it may be given Turret's own memory."""
+
+    def check(self, names: list[str]) -> None:
+        """Refuse a setting that makes no sense for these parameters."""
+
+
+def _stored(gradients: Named) -> list[torch.Tensor]:
+    for name, gradient in gradients.items():
+        if gradient.is_sparse:
+            gradients[name] = gradient.coalesce()
+    return [numbers(gradient) for gradient in gradients.values()]
+
+
+def _limit(limit: float) -> float:
+    if not isinstance(limit, Real) or not limit > 0:
+        raise TurretError(f"`limit` must be a positive number, but it is {limit!r}.")
+    return float(limit)
+
+
+@dataclass(frozen=True)
+class _ClipValue(BuiltIn):
+    limit: float
+
+    def __call__(self, gradients: Named) -> None:
+        for values in _stored(gradients):
+            values.clamp_(-self.limit, self.limit)
+
+
+@dataclass(frozen=True)
+class _ClipNorm(BuiltIn):
+    limit: float
+
+    def __call__(self, gradients: Named) -> None:
+        values = _stored(gradients)
+        if values:
+            wide = [value.float() if value.element_size() < 4 else value for value in values]
+            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(wide)))
+            factor = (self.limit / (norm + 1e-6)).clamp(max=1.0)  # as torch.nn.utils.clip_grad_norm_
+            if not factor.is_cpu or factor != 1:
+                torch._foreach_mul_(values, factor)
+
+
+@dataclass(frozen=True)
+class _Scale(BuiltIn):
+    factors: dict[str, float]
+
+    def __call__(self, gradients: Named) -> None:
+        for name, values in zip(gradients, _stored(gradients), strict=True):
+            for pattern, factor in self.factors.items():
+                if fnmatchcase(name, pattern):
+                    values.mul_(factor)
+
+    def check(self, names: list[str]) -> None:
+        for pattern in self.factors:
+            if not any(fnmatchcase(name, pattern) for name in names):
+                raise TurretError(
+                    f"scale_gradients: the pattern {pattern!r} matches none of the optimizer's parameters, "
+                    f"which are {listed(names)}."
+                )
+
+
+def clip_value(limit: float) -> Transform:
+    """Clamp every element to [-limit, limit].
+
+    >>> gradients = {"w": torch.tensor([-5.0, 0.5])}
+    >>> clip_value(1.0)(gradients)
+    >>> gradients
+    {'w': tensor([-1.0000,  0.5000])}
+    """
+    return _ClipValue(_limit(limit))
+
+
+def clip_norm(limit: float) -> Transform:
+    """Shrink all gradients by one factor, so that their joint 2-norm is at most `limit`."""
+    return _ClipNorm(_limit(limit))
+
+
+def scale_gradients(factors: Mapping[str, float]) -> Transform:
+    """Multiply each gradient by the factor of every glob pattern that matches its parameter's name."""
+    if not isinstance(factors, Mapping) or not all(
+        isinstance(pattern, str) and isinstance(factor, Real) and math.isfinite(factor)
+        for pattern, factor in factors.items()
+    ):
+        raise TurretError(f'`factors` must map patterns to numbers, as in {{"head.*": 10}}, not {factors!r}.')
+    return _Scale({pattern: float(factor) for pattern, factor in factors.items()})

@@ -1,0 +1,1 @@
+"""Ways to turn the workers' gradients into one update, behind the protocol in `base`."""

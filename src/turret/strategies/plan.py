@@ -1,0 +1,66 @@
+"""What one objective trains, and which sums of gradients each worker holds."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from turret.errors import TurretError
+from turret.gradients.summation import Span, subtrees
+
+
+def towers_of(worker: int, workers: int, towers: int) -> range:
+    """A worker's towers: consecutive, with the first workers taking any extra."""
+    each, extra = divmod(towers, workers)
+    first = worker * each + min(worker, extra)
+    return range(first, first + each + (worker < extra))
+
+
+def names_in_groups(model: nn.Module, optimizer: torch.optim.Optimizer) -> list[list[str]]:
+    """The model's name for each parameter of each of the optimizer's groups."""
+    known = {id(parameter): name for name, parameter in model.named_parameters()}
+    groups = [group["params"] for group in optimizer.param_groups]
+    strangers = [tuple(p.shape) for group in groups for p in group if id(p) not in known]
+    if strangers:
+        raise TurretError(
+            f"`optimizer` holds {len(strangers)} parameter(s) that are not in `model`, the first of shape "
+            f"{strangers[0]}. Build the optimizer from this model, and put all that is trained inside it."
+        )
+    return [[known[id(parameter)] for parameter in group] for group in groups]
+
+
+@dataclass
+class Plan:
+    """The parameters that an objective trains, in the model's order. Gradients go by index into them."""
+
+    optimizer: torch.optim.Optimizer
+    names: list[str]
+    parameters: list[nn.Parameter]
+    loose: frozenset[int]  # sparse embeddings, which get no room in flat storage
+    spans: list[list[Span]]  # by worker: the place in the summation tree of each sum that it offers
+    exact: bool
+
+    @classmethod
+    def of(
+        cls, model: nn.Module, optimizer: torch.optim.Optimizer, workers: int, towers: int, exact: bool
+    ) -> "Plan":
+        members = {name for group in names_in_groups(model, optimizer) for name in group}
+        named = {name: p for name, p in model.named_parameters() if name in members and p.requires_grad}
+        used_densely = {
+            id(parameter)
+            for module in model.modules()
+            if not (isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse)
+            for parameter in module.parameters(recurse=False)
+        }
+        loose = frozenset(index for index, p in enumerate(named.values()) if id(p) not in used_densely)
+        spans = [subtrees(towers_of(w, workers, towers)) if exact else [(w, 1)] for w in range(workers)]
+        return cls(optimizer, list(named), list(named.values()), loose, spans, exact)
+
+    @property
+    def dense(self) -> list[int]:
+        """The indices of the parameters that get room in flat storage."""
+        return [index for index in range(len(self.parameters)) if index not in self.loose]
+
+    @property
+    def all_spans(self) -> list[Span]:
+        return [span for spans in self.spans for span in spans]

@@ -1,0 +1,99 @@
+"""Each parameter has an owner, which alone holds its optimizer state."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from turret.cluster.collectives import wait
+from turret.cluster.team import Team
+from turret.errors import TurretError
+from turret.gradients.summation import numbers
+from turret.strategies.base import Agreed, Finish, Reducer, Strategy
+from turret.strategies.fused import Fused, can_fuse
+from turret.strategies.owners import Owners
+from turret.strategies.placement import Placement, Rule, place
+from turret.strategies.plan import Plan
+
+
+@dataclass(frozen=True)
+class ShardedOptimizer(Strategy):
+    """Gradients are reduced to each parameter's owner, which steps it and sends back the weights.
+
+    `placement` is "greedy" (by bytes), "round_robin", or a function (name, parameter, workers) -> worker.
+    """
+
+    placement: Rule = "greedy"
+
+    def __post_init__(self) -> None:
+        if self.placement not in ("greedy", "round_robin") and not callable(self.placement):
+            raise TurretError(
+                '`placement` must be "greedy", "round_robin", or a function (name, parameter, workers) -> '
+                f"worker, but it is {self.placement!r}."
+            )
+
+    def _place(self, plans: list[Plan], workers: int) -> Placement:
+        """Each objective's parameters are spread by themselves, since objectives step one at a time."""
+        owners: dict[str, int] = {}
+        sizes: dict[str, int] = {}
+        for plan in plans:
+            new = {name: p for name, p in zip(plan.names, plan.parameters, strict=True) if name not in owners}
+            placed = place(new, workers, self.placement)
+            owners |= placed.owners
+            sizes |= placed.bytes
+        return Placement(owners, sizes, workers)
+
+    def _deploy(self, team: Team, model: nn.Module, plans: list[Plan], undo: ExitStack) -> list[Reducer]:
+        owners = team.exchange(None if team.index else self._place(plans, team.size).owners)[0]
+        assert owners is not None
+        return [ShardedReducer(team, plan, [owners[name] for name in plan.names]) for plan in plans]
+
+
+class ShardedReducer(Reducer):
+    def __init__(self, team: Team, plan: Plan, owners: list[int]) -> None:
+        self._owner = owners
+        self._foreign = [p for p, owner in zip(plan.parameters, owners, strict=True) if owner != team.index]
+        self.plan = plan
+        self._drop_foreign_state()
+        super().__init__(team, plan, Fused(plan) if can_fuse(plan) else None)
+        self._owners = Owners(team, plan, owners)
+
+    def _drop_foreign_state(self) -> None:
+        for parameter in self._foreign:
+            self.plan.optimizer.state.pop(parameter, None)
+
+    def foreign_state(self) -> dict[int, Any]:
+        state, me = self.plan.optimizer.state, self.team.index
+        return {
+            i: state[p]
+            for i, p in enumerate(self.plan.parameters)
+            if self._owner[i] == me != 0 and p in state
+        }
+
+    def update(self, agreed: Agreed, finish: Finish | None) -> None:
+        me, views, parameters = self.team.index, self._owners.views, self.plan.parameters
+        self._owners.average(self.offered, agreed.factor)
+        if finish:
+            self._owners.share()
+        self.team.clock.mark("exchange")
+        gradients = self.finished({index: views[index] for index in agreed.union()}, agreed, finish)
+        self._drop_foreign_state()  # a checkpoint may have gathered it on the chief
+        self.step({index: g for index, g in gradients.items() if self._owner[index] == me}, agreed)
+
+        for index, view in views.items():
+            if self._owner[index] == me:
+                view.copy_(parameters[index].detach())
+        self._owners.share()
+        theirs = [index for index in views if self._owner[index] != me]
+        if theirs:
+            torch._foreach_copy_(
+                [parameters[index].detach() for index in theirs], [views[index] for index in theirs]
+            )
+        for index in sorted(self.plan.loose):
+            weights = parameters[index].detach()
+            table = weights.contiguous()
+            wait(self.team.collectives().start_broadcast(numbers(table), self._owner[index]))
+            weights.copy_(table)
+        self.team.clock.mark("exchange")

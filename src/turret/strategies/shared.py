@@ -1,0 +1,235 @@
+"""CPU workers on one host: one shared copy of the weights, of which each worker steps a slice."""
+
+import mmap
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+import torch
+from torch import nn
+
+from turret.cluster.team import Team
+from turret.gradients.summation import Gradients, merge_kinds, scale, tree_sum
+from turret.strategies.base import Agreed, Finish, Reducer
+from turret.strategies.flat import laid_out_as, total_bytes, views_in
+from turret.strategies.fused import CUT, MOMENTS, Fused, Piece, can_fuse
+from turret.strategies.plan import Plan
+
+_BATCH = 64 * CUT  # elements that are summed and then stepped while they are still in cache
+
+
+def deploy(team: Team, model: nn.Module, plans: list[Plan], undo: ExitStack) -> list[Reducer] | None:
+    """Move the weights into shared memory, or return None, on every worker, if there is too little."""
+    parameters = list(model.parameters())
+    sizes = [total_bytes(parameters)]
+    for plan in plans:  # pages that nobody touches cost nothing, so slots and moments are sized generously
+        room = total_bytes(plan.parameters)
+        sizes += [room * len(plan.all_spans), room * MOMENTS if can_fuse(plan) else 0]
+    found = [memory for size in sizes if (memory := team.shared_memory(size)) is not None]
+    if len(found) < len(sizes):
+        return None
+    homes = views_in(found[0], 0, parameters)
+    undo.callback(_unshare, parameters)
+    for parameter, home in zip(parameters, homes, strict=True):
+        parameter.data = home.copy_(parameter.detach()) if team.index == 0 else home
+    reducers = [
+        SharedReducer(team, plan, slots, moments, list(zip(parameters, homes, strict=True)))
+        for plan, slots, moments in zip(plans, found[1::2], found[2::2], strict=True)
+    ]
+    for reducer in reducers:
+        undo.callback(reducer.close)
+    team.barrier()
+    return list(reducers)
+
+
+def _unshare(parameters: list[nn.Parameter]) -> None:
+    for parameter in parameters:
+        parameter.data = parameter.data.clone()
+
+
+def slice_of(worker: int, workers: int, sizes: dict[int, int]) -> dict[int, tuple[int, int]]:
+    """The stretch of each parameter that a worker sums and steps: an equal share, cut at multiples of CUT."""
+    total, passed, stretches = sum(sizes.values()), 0, {}
+    for index, size in sizes.items():
+        ends = (total * edge // workers - passed for edge in (worker, worker + 1))
+        start, stop = (size if end >= size else max(end, 0) // CUT * CUT for end in ends)
+        stretches[index] = start, stop
+        passed += size
+    return stretches
+
+
+@dataclass
+class _Batch:
+    """Some of this worker's pieces, and the additions that sum them. Operands are indices into `cells`."""
+
+    pieces: list[Piece] = field(default_factory=list)
+    cells: list[torch.Tensor | None] = field(default_factory=list)  # None where `own` fills in
+    own: list[tuple[int, int, Piece]] = field(default_factory=list)  # cell, which offered sum, piece
+    additions: list[tuple[int, int]] = field(default_factory=list)
+    results: list[int] = field(default_factory=list)
+    kernel: Callable[[list[torch.Tensor]], None] | None = None
+
+    def add(self, left: int | None, right: int | None) -> int | None:
+        if left is None or right is None:
+            return right if left is None else left
+        if self.cells[right] is None:  # a + b is b + a to the bit, and this worker's memory is nearer
+            left, right = right, left
+        self.additions.append((left, right))
+        return left
+
+    def sums(self, offered: list[Gradients]) -> list[torch.Tensor]:
+        cells: list[torch.Tensor] = self.cells.copy()  # type: ignore[assignment]
+        for cell, which, piece in self.own:
+            cells[cell] = piece.of(offered[which][piece.parameter])
+        for left, right in self.additions:
+            cells[left].add_(cells[right])
+        return [cells[cell] for cell in self.results]
+
+
+class SharedReducer(Reducer):
+    """Each offered sum has a slot. A worker copies into it only what other workers will read."""
+
+    shares_weights = True
+
+    def __init__(
+        self,
+        team: Team,
+        plan: Plan,
+        slots: mmap.mmap,
+        moments: mmap.mmap,
+        homes: list[tuple[nn.Parameter, torch.Tensor]],
+    ) -> None:
+        room, fusing = total_bytes(plan.parameters), can_fuse(plan)
+        shared = [views_in(moments, at * room, plan.parameters) for at in range(MOMENTS)] if fusing else []
+
+        def allocate(index: int, moment: int, old: torch.Tensor | None) -> torch.Tensor:
+            if old is not None and team.index == 0:
+                shared[moment][index].copy_(laid_out_as(plan.parameters[index].detach(), old))
+            return shared[moment][index]
+
+        super().__init__(team, plan, Fused(plan, allocate) if fusing else None)
+        self._homes = homes
+        self._slots = [views_in(slots, at * room, plan.parameters) for at in range(len(plan.all_spans))]
+        first = sum(map(len, plan.spans[: team.index]))
+        self._own_slots = range(first, first + len(plan.spans[team.index]))
+        self._sizes = {index: plan.parameters[index].numel() for index in plan.dense}
+        self._slice = slice_of(team.index, team.size, self._sizes)
+        self._copies = lru_cache(64)(self._find_copies)
+        self._batches = lru_cache(64)(self._find_batches)
+
+    def _piece(self, index: int, start: int, stop: int) -> Piece:
+        return Piece(index) if stop - start == self._sizes[index] else Piece(index, start, stop)
+
+    def _find_copies(self, slot: int, reached: tuple[int, ...]) -> tuple[list[Piece], list[torch.Tensor]]:
+        pieces = [
+            self._piece(index, start, stop)
+            for index in reached
+            for start, stop in ((0, self._slice[index][0]), (self._slice[index][1], self._sizes[index]))
+            if start < stop
+        ]
+        return pieces, [piece.of(self._slots[slot][piece.parameter]) for piece in pieces]
+
+    def _find_batches(self, reached: tuple[tuple[int, ...], ...]) -> tuple[tuple[int, ...], list[_Batch]]:
+        present = [set(indices) for indices in reached]
+        union = tuple(sorted(set().union(*present)))
+        batches: list[_Batch] = []
+        filled = _BATCH
+        for index in union:
+            first, last = self._slice[index]
+            for start in range(first, last, _BATCH):
+                if filled >= _BATCH:
+                    batches.append(_Batch())
+                    filled = 0
+                stop = min(start + _BATCH, last)
+                self._include(batches[-1], self._piece(index, start, stop), present)
+                filled += stop - start
+        return union, batches
+
+    def _include(self, batch: _Batch, piece: Piece, present: list[set[int]]) -> None:
+        leaves: list[int | None] = []
+        for slot, indices in enumerate(present):
+            leaves.append(len(batch.cells) if piece.parameter in indices else None)
+            if piece.parameter in indices and slot in self._own_slots:
+                batch.own.append((len(batch.cells), slot - self._own_slots.start, piece))
+                batch.cells.append(None)
+            else:
+                batch.cells.append(piece.of(self._slots[slot][piece.parameter]))
+        result = tree_sum(self.plan.all_spans, leaves, batch.add)
+        assert result is not None
+        batch.pieces.append(piece)
+        batch.results.append(result)
+
+    def offer(self, sums: list[Gradients]) -> None:
+        self.offered = sums
+        for slot, gradients in zip(self._own_slots, sums, strict=True):
+            pieces, targets = self._copies(slot, tuple(gradients))
+            if pieces:
+                torch._foreach_copy_(targets, [piece.of(gradients[piece.parameter]) for piece in pieces])
+
+    def update(self, agreed: Agreed, finish: Finish | None) -> None:
+        if self.fused and not finish and not agreed.loose:
+            union, batches = self._batches(agreed.reached)
+            self.fused.count(union)
+            for batch in batches:
+                gradients = batch.sums(self.offered)
+                scale(gradients, agreed.factor)
+                self.team.clock.mark("exchange")
+                self._step_batch(self.fused, batch, gradients)
+        else:
+            self._update_through_chief(agreed, finish)
+        self.offered = []
+        self.team.barrier()
+
+    def _step_batch(self, fused: Fused, batch: _Batch, gradients: list[torch.Tensor]) -> None:
+        batch.kernel = batch.kernel or fused.kernel(batch.pieces)
+        batch.kernel(gradients)
+        self.team.clock.mark("optimizer")
+
+    def _update_through_chief(self, agreed: Agreed, finish: Finish | None) -> None:
+        """Put the average together in slot 0, for a transform or an optimizer that needs whole tensors."""
+        union, batches = self._batches(agreed.reached)
+        average = self._slots[0]
+        for batch in batches:
+            gradients = batch.sums(self.offered)
+            scale(gradients, agreed.factor)
+            torch._foreach_copy_([piece.of(average[piece.parameter]) for piece in batch.pieces], gradients)
+        self.team.clock.mark("exchange")
+        self.team.barrier()
+        stepped = self.team.agree(lambda: () if self.team.index else self._on_chief(union, agreed, finish))
+        if self.fused:
+            stepped = self.team.exchange(stepped)[0]
+            self.fused.count(stepped)
+            for batch in self._batches((stepped,) * len(self._slots))[1]:
+                self._step_batch(
+                    self.fused, batch, [piece.of(average[piece.parameter]) for piece in batch.pieces]
+                )
+
+    def _on_chief(self, union: tuple[int, ...], agreed: Agreed, finish: Finish | None) -> tuple[int, ...]:
+        average = self._slots[0]
+        gradients = merge_kinds({index: average[index] for index in union} | agreed.loose)
+        gradients = finish(gradients) if finish else gradients
+        if self.fused:
+            for index, gradient in gradients.items():
+                if gradient is not average[index]:
+                    average[index].copy_(laid_out_as(average[index], gradient))
+        else:
+            # Whole, because an unknown optimizer may couple its parameters, as through a global norm.
+            self.step_optimizer(gradients, agreed)
+            for parameter, home in self._homes:
+                if parameter.data_ptr() != home.data_ptr():  # `p.data = ...` left the shared copy
+                    parameter.data = home.copy_(parameter.detach())
+        self.team.clock.mark("optimizer")
+        return tuple(gradients)
+
+    def close(self) -> None:
+        """Free the slots, and give the chief's optimizer its own memory. The others' state is dropped."""
+        self._slots, self._homes, self.offered = [], [], []
+        self._copies.cache_clear()
+        self._batches.cache_clear()
+        if self.team.index:
+            self.plan.optimizer.state.clear()
+        elif self.fused:
+            for state in self.plan.optimizer.state.values():
+                state.update({name: value.clone() for name, value in state.items() if torch.is_tensor(value)})
+        self.fused = None
