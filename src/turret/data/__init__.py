@@ -1,0 +1,1 @@
+"""Where batches come from, in what order, and how they are cut into towers."""

@@ -1,0 +1,149 @@
+"""Map-style datasets, bare or inside a DataLoader. Each worker loads only its own towers' examples."""
+
+import sys
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any, NamedTuple
+
+from torch.utils.data import DataLoader, Subset, TensorDataset
+
+from turret import seeding
+from turret.cluster import loaders, shipping
+from turret.data import order
+from turret.data.fields import collate
+from turret.data.source import Batch, Part, Place, Reader, Source, describe, failed_batch, set_epoch, split
+
+# A bare dataset moves to a loader process once this many batches running have each taken this long.
+_SLOW_BATCHES, _SLOW_SECONDS = 3, 0.005
+
+
+class DatasetSource(Source):
+    def __init__(self, dataset: Any, batch_size: int | None, loader: DataLoader[Any] | None = None) -> None:
+        self.dataset = dataset
+        self.loader = loader
+        self.batch_size = batch_size
+        self.length = len(dataset) if hasattr(dataset, "__len__") else None
+        if loader is None:
+            self.batches = -(-len(dataset) // (batch_size or 1))
+        else:
+            try:
+                self.batches = len(loader)
+            except TypeError:  # a sampler need not know its length
+                self.batches = None
+
+    def open(self, place: Place, number: int, start: int, state: dict[int, Any]) -> Reader:
+        return _DatasetReader(self, place, number, start)
+
+    def tasks(self, place: Place, number: int, start: int) -> Iterator["_Task"]:
+        """What each batch of a pass holds, from batch `start` on. Nothing is loaded."""
+        if self.loader is None:
+            rows, size = order.of_pass(place, number, len(self.dataset)), self.batch_size or 1
+            for at in range(start * size, len(rows), size):
+                yield _Task(at, rows[at : at + size].tolist(), at + size >= len(rows))
+            return
+        batches = order.from_loader(self.loader, place, number)
+        position = sum(len(indices) for indices in islice(batches, start))
+        indices = next(batches, None)
+        while indices is not None:
+            following = next(batches, None)
+            yield _Task(position, indices, following is None)
+            position += len(indices)
+            indices = following
+
+
+class _Task(NamedTuple):
+    position: int  # in the pass, of the batch's first example
+    indices: list[Any]
+    last: bool
+
+
+def _only_stores(dataset: Any) -> bool:
+    """Whether indexing is known to draw no random numbers, which saves seeding for each example."""
+    return type(dataset) in (list, TensorDataset) or (
+        type(dataset) is Subset and _only_stores(dataset.dataset)
+    )
+
+
+class _Table:
+    """Maps a task to this worker's batch, in this process or in a loader process."""
+
+    def __init__(self, source: DatasetSource, place: Place, number: int) -> None:
+        self._dataset = source.dataset
+        self._collate: Callable[[list[Any]], Any] = (
+            source.loader.collate_fn if source.loader is not None else collate
+        )
+        self._draws = not _only_stores(source.dataset)
+        self._towers, self._mine = place.towers, place.mine
+        self._example_key = seeding.base(place.seed, "example", place.label, number)
+        self._collate_key = seeding.base(place.seed, "collate", place.label, number)
+
+    def __getitem__(self, task: _Task) -> Batch:
+        edges, parts = split(len(task.indices), self._towers), []
+        for tower in self._mine:
+            start, stop = edges[tower]
+            if start < stop:
+                try:
+                    data = self._load(task.position + start, task.indices[start:stop])
+                    parts.append(Part(tower, start, stop - start, data))
+                except Exception as error:
+                    parts.append(Part(tower, start, stop - start, None, describe(error)))
+        mark = zlib.crc32(repr([index for index in task.indices if type(index) in (int, str)]).encode())
+        return Batch(len(task.indices), parts, task.last, mark=mark)
+
+    def _load(self, position: int, indices: list[Any]) -> Any:
+        examples = []
+        for at, index in enumerate(indices, position):
+            if self._draws:
+                seeding.seed_all(self._example_key + at)
+            examples.append(self._dataset[index])
+        seeding.seed_all(self._collate_key + position)
+        return self._collate(examples)
+
+
+class _DatasetReader(Reader):
+    def __init__(self, source: DatasetSource, place: Place, number: int, start: int) -> None:
+        self._source = source
+        self._place = place
+        self._number = number
+        self._table = _Table(source, place, number)
+        self._tasks = source.tasks(place, number, start)
+        self._ahead: Iterator[Batch] | None = None
+        self._begun = False
+        self._slow = 0
+        self._may_move = (
+            source.loader is None and sys.platform == "linux" and not _only_stores(source.dataset)
+        )
+
+    def read(self) -> Batch | None:
+        try:
+            return self._read()
+        except Exception as error:  # from a sampler or a loader process
+            return failed_batch(error, self._place.mine.start)
+
+    def _read(self) -> Batch | None:
+        loader = self._source.loader
+        if not self._begun:
+            self._begun = True
+            set_epoch(self._number, self._source.dataset)
+            if loader is not None and loader.num_workers:
+                self._ahead = loaders.prefetch(self._tasks, self._table, loader)
+        if self._ahead is not None:
+            return next(self._ahead, None)
+        task = next(self._tasks, None)
+        if task is None:
+            return None
+        began = time.perf_counter()
+        batch = self._table[task]
+        self._slow = self._slow + 1 if time.perf_counter() - began > _SLOW_SECONDS else 0
+        if self._may_move and self._slow >= _SLOW_BATCHES and not task.last:
+            self._may_move = False
+            if shipping.is_self_contained(self._source.dataset):
+                self._ahead = loaders.prefetch(self._tasks, self._table, None)
+        return batch
+
+    def close(self) -> None:
+        ahead, self._ahead = self._ahead, None
+        if ahead is not None:
+            ahead._shutdown_workers()  # type: ignore[attr-defined]

@@ -1,0 +1,110 @@
+"""Any other iterable, of examples or of whole batches. The chief reads it and hands out slices."""
+
+import copy
+from typing import Any
+
+from turret import seeding
+from turret.cluster import shipping
+from turret.data.fields import Fields, collate
+from turret.data.source import Batch, Part, Place, Reader, Source, failed_batch, split
+from turret.data.stream import Pass, Stream
+from turret.errors import TurretError
+
+
+class IterableSource(Source):
+    foreseeable = False
+    on_chief = True
+
+    def __init__(self, iterable: Any, batch_size: int | None) -> None:
+        self.stream = Stream(iterable)
+        self.batch_size = batch_size
+        self.habits: dict[str, bool] = {}
+        if type(iterable) is list:
+            self.length = self.batches = len(iterable)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return IterableSource, ((), self.batch_size)  # the other workers get slices, never the iterable
+
+    def open(self, place: Place, number: int, start: int, state: dict[int, Any]) -> Reader:
+        labels = () if self.stream.once else (place.label, number)
+        key = seeding.base(place.seed, "stream", *labels)
+        return _IterableReader(
+            self, place, Pass(self.stream, key, number, start * (self.batch_size or 1), state.get(0))
+        )
+
+    def share_with(self, other: Source) -> None:
+        assert isinstance(other, IterableSource)
+        self.stream = other.stream
+        # Two passes at once would each move the one state that the iterable has.
+        self.stream.stateful &= self.stream.once
+
+    def check_rewind(self) -> None:
+        if self.stream.taken:
+            raise TurretError(
+                "The run has to go back to its checkpoint, but `data` is a generator that has moved on. "
+                "Start the script again, or pass an iterable that can be iterated more than once."
+            )
+
+    def sample(self, place: Place) -> list[Part]:
+        stream, reader = self.stream, self.open(place, 0, 0, {})
+        assert isinstance(reader, _IterableReader)
+        state = copy.deepcopy(stream.iterable.state_dict()) if stream.stateful and not stream.once else None
+        batch = reader.read()
+        if stream.once:
+            stream.put_back.extendleft(reversed(reader.items))
+            stream.taken -= len(reader.items)
+        elif state is not None:
+            stream.iterable.load_state_dict(state)
+        return batch.parts if batch else []
+
+
+class _IterableReader(Reader):
+    def __init__(self, source: IterableSource, place: Place, reading: Pass) -> None:
+        self._source = source
+        self._pass = reading
+        self.place = place
+        self.items: list[Any] = []
+        self._again = False
+
+    def move(self, place: Place, again: bool) -> None:
+        self.place, self._again = place, again
+
+    def read(self) -> Batch | None:
+        team = self.place.team
+        if team.index:
+            return team.receive(0)
+        try:
+            batch = self._whole()
+            messages = [shipping.dumps(self._for(worker, batch)) for worker in range(1, team.size)]
+        except Exception as error:
+            batch = failed_batch(error, 0)
+            messages = [shipping.dumps(self._for(worker, batch)) for worker in range(1, team.size)]
+        for worker, message in enumerate(messages, 1):
+            team.links.send(worker, message)
+        return self._for(0, batch)
+
+    def _for(self, worker: int, batch: Batch | None) -> Batch | None:
+        towers = self.place.shares[worker]
+        return batch and batch._replace(parts=[part for part in batch.parts if part.tower in towers])
+
+    def _whole(self) -> Batch | None:
+        batch_size = self._source.batch_size
+        if not (self._again and self.items):
+            self.items = []  # stays so if the iterable raises
+            self.items = self._pass.take(batch_size or 1)
+        items, self._again = self.items, False
+        if not items:
+            return None
+        fields = None if batch_size else Fields(items[0], "batch", self._source.habits)
+        size = fields.size if fields else len(items)
+        parts = [
+            Part(
+                tower, start, stop - start, fields.cut(start, stop) if fields else collate(items[start:stop])
+            )
+            for tower, (start, stop) in enumerate(split(size, self.place.towers))
+            if start < stop
+        ]
+        return Batch(size, parts, last=len(items) < (batch_size or 1))
+
+    def state(self, unused: bool) -> dict[int, Any]:
+        return {} if self.place.team.index else {0: self._pass.save(unused)}

@@ -1,0 +1,113 @@
+"""Recognise the kind of the `data` argument, and refuse what cannot be trained on."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from turret.data.datasets import DatasetSource
+from turret.data.fields import is_array
+from turret.data.iterables import IterableSource
+from turret.data.per_tower import PerTower, PerTowerSource
+from turret.data.source import Source
+from turret.data.tensors import TensorSource
+from turret.errors import TurretError, whole_number
+from turret.trees import branches
+
+_DEFAULT_BATCH_SIZE = 64  # for evaluation, where training has none to offer
+
+
+def _is_fields(data: Any) -> bool:
+    return is_array(data) or isinstance(data, tuple | Mapping)
+
+
+def _is_map_style(data: Any) -> bool:
+    return hasattr(data, "__getitem__") and hasattr(data, "__len__") and not isinstance(data, IterableDataset)
+
+
+def holds_examples(data: Any) -> bool:
+    """Whether `data` can be indexed by example."""
+    return _is_fields(data) or _is_map_style(data)
+
+
+def source_of(data: Any, batch_size: int | None) -> Source:
+    """The source for `data`."""
+    source = _recognise(data, None if batch_size is None else whole_number("batch_size", batch_size))
+    if source.length == 0:
+        raise TurretError("`data` is empty. Check the path or the filter that it came from.")
+    return source
+
+
+def source_beside(main: Source, data: Any, batch_size: int | None) -> Source:
+    """The source for other data of the same run. Data that holds examples takes the main batch size by default."""
+    if batch_size is None and not isinstance(data, DataLoader | PerTower):
+        if isinstance(data, list) or not holds_examples(
+            data
+        ):  # of examples or of batches: as the main data is
+            of_examples = isinstance(main, IterableSource) or (
+                isinstance(data, list) and not _has_batches(data, main)
+            )
+            batch_size = main.batch_size if of_examples else None
+        else:
+            batch_size = main.batch_size or _DEFAULT_BATCH_SIZE
+    return source_of(data, batch_size)
+
+
+def _has_batches(items: list[Any], main: Source) -> bool:
+    """Whether a list's items have as many dimensions as the main data's batches, not as its examples."""
+
+    def dimensions(item: Any) -> int | None:
+        if isinstance(item, torch.Tensor | np.ndarray):
+            return item.ndim
+        return next(
+            (found for child in (branches(item) or ([], []))[1] if (found := dimensions(child)) is not None),
+            None,
+        )
+
+    return bool(items) and isinstance(main, TensorSource) and dimensions(items[0]) == dimensions(main.data)
+
+
+def _recognise(data: Any, batch_size: int | None) -> Source:
+    if isinstance(data, DataLoader):
+        return _from_loader(data, batch_size)
+    if isinstance(data, PerTower):
+        if batch_size is not None:
+            raise TurretError(
+                "Leave out `batch_size`: each stream of a PerTower yields its tower's whole slice."
+            )
+        return PerTowerSource(data)
+    if isinstance(data, str | bytes) or not (holds_examples(data) or isinstance(data, Iterable)):
+        raise TurretError(
+            f"`data` is a {type(data).__name__}. Pass tensors or arrays, a dataset, a DataLoader, an iterable "
+            "or a turret.PerTower."
+        )
+    if isinstance(data, Mapping) and any(hasattr(split, "column_names") for split in data.values()):
+        raise TurretError(
+            f"`data` holds the splits {list(data)}. Pass one of them, as in data[{next(iter(data))!r}]."
+        )
+    if batch_size is not None and holds_examples(data):
+        return TensorSource(data, batch_size) if _is_fields(data) else DatasetSource(data, batch_size)
+    if holds_examples(data) and not isinstance(data, list):
+        raise TurretError("Pass `batch_size`, the number of examples in a step over all towers.")
+    return IterableSource(data, batch_size)
+
+
+def _from_loader(loader: DataLoader[Any], batch_size: int | None) -> Source:
+    samplers = (loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None))
+    if any(isinstance(sampler, DistributedSampler) for sampler in samplers):
+        raise TurretError(
+            "`data` has a DistributedSampler, but Turret splits each batch itself, so the data would be split "
+            "twice. Remove the sampler (use shuffle=True), and give the loader the global batch size."
+        )
+    own = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+    if batch_size not in (None, own):
+        raise TurretError(
+            f"`batch_size` is {batch_size}, but the DataLoader has its own ({own}), which is the global batch. "
+            "Leave `batch_size` out."
+        )
+    makes_own_batches = type(loader).__iter__ is not DataLoader.__iter__ or loader.batch_sampler is None
+    if makes_own_batches or isinstance(loader.dataset, IterableDataset):
+        return IterableSource(loader, None)
+    return DatasetSource(loader.dataset, own, loader)

@@ -1,0 +1,87 @@
+"""A stream of batches for each tower, read by the worker that runs it."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from turret import seeding
+from turret.data.fields import Fields
+from turret.data.source import Batch, Part, Place, Reader, Source, describe
+from turret.data.stream import Pass, Stream
+from turret.errors import TurretError
+
+
+@dataclass(frozen=True)
+class PerTower:
+    """Data that is sharded already: `streams(tower, towers)` gives that tower's iterable of batches.
+
+    It is called again for each pass. A stream that has ended weighs 0 until all have ended.
+    """
+
+    streams: Callable[[int, int], Iterable[Any]]
+
+    def __post_init__(self) -> None:
+        if not callable(self.streams):
+            raise TurretError(f"PerTower takes a function (tower, towers) -> iterable, not {self.streams!r}.")
+
+
+class PerTowerSource(Source):
+    foreseeable = False
+
+    def __init__(self, data: PerTower) -> None:
+        self.streams = data.streams
+
+    def open(self, place: Place, number: int, start: int, state: dict[int, Any]) -> Reader:
+        return _PerTowerReader(self, place, number, start, state if start else {})
+
+
+class _PerTowerReader(Reader):
+    def __init__(
+        self, source: PerTowerSource, place: Place, number: int, start: int, saved: dict[int, Any]
+    ) -> None:
+        self._source = source
+        self.place = place
+        self._number = number
+        self._start = start
+        self._saved = saved
+        self._passes: dict[int, Pass] = {}
+        self._ended = {tower for tower, state in saved.items() if state.get("ended")}
+        self._habits: dict[str, bool] = {}
+
+    def _open(self, tower: int) -> Pass:
+        key = seeding.base(self.place.seed, "per tower", self.place.label, self._number, tower)
+        seeding.seed_all(key - 2)
+        stream = Stream(self._source.streams(tower, self.place.towers))
+        return Pass(stream, key, self._number, self._start, self._saved.get(tower))
+
+    def _next(self, tower: int) -> Part | None:
+        try:
+            if tower not in self._passes:
+                self._passes[tower] = self._open(tower)
+            for item in self._passes[tower].take(1):
+                fields = Fields(item, "batch", self._habits)
+                return Part(tower, 0, fields.size, fields.cut(0, fields.size))
+        except Exception as error:
+            return Part(tower, 0, 1, None, describe(error))
+        self._ended.add(tower)
+        return None
+
+    def read(self) -> Batch | None:
+        parts = [
+            part for tower in self.place.mine if tower not in self._ended and (part := self._next(tower))
+        ]
+        told = self.place.team.exchange([(part.tower, part.size) for part in parts])
+        sizes = {tower: size for worker in told for tower, size in worker}
+        if not sizes:
+            return None
+        placed = [
+            part._replace(offset=sum(size for tower, size in sizes.items() if tower < part.tower))
+            for part in parts
+            if part.size
+        ]
+        return Batch(sum(sizes.values()), placed, first=min((t for t in sizes if sizes[t]), default=0))
+
+    def state(self, unused: bool) -> dict[int, Any]:
+        states = {tower: self._saved[tower] for tower in self.place.mine if tower in self._saved}
+        states |= {tower: reading.save(unused) for tower, reading in self._passes.items()}
+        return states | {tower: {"ended": True} for tower in self._ended if tower in self.place.mine}

@@ -1,0 +1,122 @@
+"""The protocol of a kind of data: a `Source` opens a `Reader` for each pass, which gives `Batch`es."""
+
+import traceback
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+from turret.cluster.team import Team
+from turret.errors import TurretError
+
+
+class Part(NamedTuple):
+    """One tower's slice of a batch, or the `failure` to load it. Empty slices have no part."""
+
+    tower: int
+    offset: int
+    size: int
+    data: Any
+    failure: str | None = None
+
+
+class Batch(NamedTuple):
+    """One worker's view of a batch."""
+
+    size: int  # of the whole batch
+    parts: list[Part]  # this worker's only
+    last: bool = False  # whether the pass is known to end here
+    first: int = 0  # the first tower that has a part, on any worker
+    mark: int = 0  # differs between workers that disagree on what is in the batch
+
+
+@dataclass(frozen=True)
+class Place:
+    """Who reads, and for what."""
+
+    team: Team
+    towers: int
+    shares: list[range]  # by worker: its towers
+    seed: int
+    label: str  # keeps apart the orders and draws of different readers
+    training: bool = True  # otherwise every example comes once, in order
+
+    @property
+    def mine(self) -> range:
+        return self.shares[self.team.index]
+
+
+class Reader(ABC):
+    """One pass over a source."""
+
+    @abstractmethod
+    def read(self) -> Batch | None:
+        """The next batch, or None at the end. Collective. A failure to load is in the parts, not raised."""
+
+    def state(self, unused: bool) -> dict[int, Any]:
+        """Where this worker's streams stand, by stream; before the last batch, if that is `unused`."""
+        return {}
+
+    def move(self, place: Place, again: bool) -> None:
+        """Serve other workers from now on, starting with the last batch `again`. For `on_chief` sources."""
+        raise NotImplementedError
+
+    def close(self) -> None:  # noqa: B027
+        """End any loader processes."""
+
+
+class Source(ABC):
+    """Data of one kind, checked and ready to read."""
+
+    batch_size: int | None = None
+    length: int | None = None  # in examples, where known
+    batches: int | None = None  # per pass, where known
+    foreseeable = True  # whether each pass's last batch says that it is the last
+    on_chief = False  # whether only the chief reads, so that its reader can outlast a `fit`
+
+    @abstractmethod
+    def open(self, place: Place, number: int, start: int, state: dict[int, Any]) -> Reader:
+        """Begin pass `number` (from 0) at batch `start`. `state` is from `Reader.state`, or empty."""
+
+    def share_with(self, other: "Source") -> None:  # noqa: B027
+        """Take note that `other`, which is of the same kind, reads the same data at the same time."""
+
+    def check_rewind(self) -> None:  # noqa: B027
+        """Raise if the source cannot go back to an earlier position."""
+
+    def sample(self, place: Place) -> list[Part]:
+        """The parts of a first batch, using up nothing. `place` has a team of one."""
+        reader = self.open(place, 0, 0, {})
+        try:
+            batch = reader.read()
+        finally:
+            reader.close()
+        return batch.parts if batch else []
+
+
+@lru_cache(maxsize=64)
+def split(size: int, towers: int) -> list[tuple[int, int]]:
+    """Each tower's (start, stop), as `torch.tensor_split` cuts."""
+    each, extra = divmod(size, towers)
+    edges = [tower * each + min(tower, extra) for tower in range(towers + 1)]
+    return list(pairwise(edges))
+
+
+def describe(error: BaseException) -> str:
+    """A failure to load, as text that can travel."""
+    if isinstance(error, TurretError):
+        return str(error)
+    return f"{type(error).__name__}: {error}\n\n{''.join(traceback.format_exception(error))}".rstrip()
+
+
+def failed_batch(error: BaseException, tower: int) -> Batch:
+    """A batch whose only part carries the error."""
+    return Batch(1, [Part(tower, 0, 1, None, describe(error))])
+
+
+def set_epoch(number: int, *owners: object) -> None:
+    """Tell whatever listens which pass begins."""
+    for owner in {id(owner): owner for owner in owners}.values():
+        if callable(getattr(owner, "set_epoch", None)):
+            owner.set_epoch(number)  # type: ignore[attr-defined]

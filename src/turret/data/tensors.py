@@ -1,0 +1,46 @@
+"""Data that is already in tensors or arrays."""
+
+from typing import Any
+
+from turret.data import order
+from turret.data.fields import Fields
+from turret.data.source import Batch, Part, Place, Reader, Source, split
+
+
+class TensorSource(Source):
+    """A tensor or array, or a tuple or dict of them. Each worker picks out its own towers' rows."""
+
+    def __init__(self, data: Any, batch_size: int) -> None:
+        self.data = data
+        self.batch_size: int = batch_size
+        self.length: int = Fields(data, "data").size
+        self.batches = -(-self.length // batch_size)
+
+    def open(self, place: Place, number: int, start: int, state: dict[int, Any]) -> Reader:
+        return _TensorReader(self, place, number, start)
+
+
+class _TensorReader(Reader):
+    def __init__(self, source: TensorSource, place: Place, number: int, start: int) -> None:
+        self._take = Fields(source.data, "data").take
+        self._order = order.of_pass(place, number, source.length)
+        self._length = source.length
+        self._batch_size = source.batch_size
+        self._at = start * source.batch_size
+        self._towers = place.towers
+        self._mine = place.mine
+
+    def read(self) -> Batch | None:
+        at = self._at
+        size = min(self._batch_size, self._length - at)
+        if size <= 0:
+            return None
+        self._at += size
+        edges, parts = split(size, self._towers), []
+        for tower in self._mine:
+            start, stop = edges[tower]
+            if start < stop:
+                parts.append(
+                    Part(tower, start, stop - start, self._take(self._order[at + start : at + stop]))
+                )
+        return Batch(size, parts, self._at == self._length)

@@ -1,0 +1,1 @@
+"""What a tower function sees, and how it is called."""
