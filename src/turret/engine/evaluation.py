@@ -1,0 +1,114 @@
+"""Run the primary tower over data without training: for metrics, or for what it exposes."""
+
+import pickle
+from collections.abc import Iterator
+from contextlib import closing
+from typing import Any
+
+import torch
+
+from turret import seeding
+from turret.cluster import shipping
+from turret.cluster.team import Team
+from turret.data.source import Part, Source
+from turret.engine.job import Job
+from turret.engine.metrics import Totals
+from turret.engine.runner import Moment, Runner, to_host
+from turret.errors import TowerError, TurretError
+from turret.tower import modes
+from turret.tower.buffers import Buffers
+from turret.tower.results import checked_logs, loss_and_weight, scalar
+from turret.tower.tap import Finished, Tap
+from turret.trees import branches, map_tensors
+
+
+class Evaluation:
+    """One pass over a source, on all workers. It changes nothing, and its seeds are the same each time."""
+
+    def __init__(self, job: Job, team: Team, source: Source, step: int, epoch: int) -> None:
+        self._job = job
+        self._team = team
+        self._source = source
+        self._buffers = Buffers(job.model)
+        self._runner = Runner(job, team, job.primary.binding, self._buffers)
+        self._moment = Moment(step, epoch, seeding.base(job.seed, "evaluation"), training=False)
+        self._results: list[Any] = []
+        self._outputs: list[str] = []
+
+    def metrics(self) -> dict[str, float]:
+        """The loss and what the towers log, over all examples. Collective."""
+        totals = Totals()
+        rows = list(self._pass())
+        try:
+            totals.add(rows)
+        except TowerError as error:
+            raise self._team.together(error) from None
+        return {"loss": float("nan")} | totals.result()
+
+    def outputs(self, names: list[str]) -> dict[str, Any]:
+        """On the chief, the exposed tensors of all examples, in order. Collective."""
+        self._outputs = names
+        found = [pickle.loads(result) for _, result in self._pass() if self._team.index == 0]
+        return self._team.agree(
+            lambda: {name: joined(name, [each[name] for each in found]) for name in names if found}
+        )
+
+    def _pass(self) -> Iterator[Any]:
+        job, team, moment = self._job, self._team, self._moment
+        self._buffers.save()
+        reader = self._source.open(job.place(team, "evaluation", training=False), 0, 0, {})
+        examples = 0
+        with closing(reader), modes.evaluating(job.model), seeding.preserved(team.device):
+            while batch := reader.read():
+                self._results = []
+                try:
+                    self._runner.run(batch.parts, moment, self._predict if self._outputs else self._measure)
+                finally:
+                    self._buffers.reset()
+                if not self._outputs:
+                    to_host(self._results + [entry for row in self._results for entry in row[3]])
+                for results in self._runner.report(sorted(self._results)):
+                    yield from results
+                moment = moment._replace(key=moment.key + job.towers)
+                examples += batch.size
+        if not examples:
+            raise team.together(
+                TurretError("`data` is empty. If it is a generator, it has been used up already.")
+            )
+
+    def _measure(self, part: Part) -> None:
+        with torch.no_grad():
+            result, logs = self._runner.forward(part)
+        loss, weight = loss_and_weight(result, part.size)
+        self._results.append([part.tower, weight, scalar("The loss", loss), checked_logs(logs, weight)])
+
+    def _predict(self, part: Part) -> None:
+        tap = Tap(self._outputs, stop=True)
+        try:
+            with torch.no_grad():
+                self._runner.forward(part, tap, partial_batch=True)
+        except Finished:
+            found = map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), tap.found)
+            self._results.append([part.tower, shipping.dumps(found)])
+        else:
+            raise tap.unknown()
+
+
+def joined(name: str, pieces: list[Any], *, top: bool = False) -> Any:
+    """Concatenate the towers' values of one thing. A list holds examples, unless it is a whole batch's `top`."""
+    first = pieces[0]
+    if isinstance(first, torch.Tensor):
+        shapes = sorted({tuple(piece.shape[1:]) for piece in pieces})
+        if len(shapes) > 1:
+            raise TurretError(
+                f"Cannot join the towers' `{name}`, whose rows have different shapes, such as {shapes[0]} and "
+                f"{shapes[1]}. Pad it to one shape before exposing it, or expose a list with an item per example."
+            )
+        return torch.cat(pieces) if first.dim() else torch.stack(pieces)
+    if isinstance(first, list) and not top:
+        return [item for piece in pieces for item in piece]
+    found = branches(first)
+    if found is None:
+        return pieces
+    columns = zip(*((branches(piece) or found)[1] for piece in pieces), strict=True)
+    return found[2]([joined(name, list(column)) for column in columns])

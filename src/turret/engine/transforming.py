@@ -1,0 +1,65 @@
+"""Apply a user's gradient transforms, which see names, to the engine's gradients, which go by index."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from turret.data.source import describe
+from turret.errors import TurretError
+from turret.gradients.summation import Gradients
+from turret.gradients.transforms import BuiltIn, Named, Transform
+from turret.strategies.flat import laid_out_as
+from turret.strategies.plan import Plan
+
+
+def by_name(plan: Plan, gradients: Gradients, *, copy: bool = False) -> Named:
+    """Gradients by parameter name, in the model's order."""
+    return {plan.names[i]: gradients[i].clone() if copy else gradients[i] for i in sorted(gradients)}
+
+
+def transform(plan: Plan, transforms: Sequence[Transform], gradients: Gradients) -> Gradients:
+    """The transformed gradients: sparse, or laid out as their parameters, and in no memory that the user holds."""
+    trusted = all(isinstance(function, BuiltIn) for function in transforms)
+    named: Mapping[str, torch.Tensor | None] = by_name(plan, gradients, copy=not trusted)
+    for function in transforms:
+        label = getattr(function, "__name__", type(function).__name__)
+        given = {name: gradient for name, gradient in named.items() if gradient is not None}
+        try:
+            with torch.no_grad():
+                result = function(given)
+        except Exception as error:
+            raise TurretError(f"The gradient transform `{label}` raised {describe(error)}") from error
+        named = given if result is None else result
+        if not trusted:
+            _check(plan, label, named)
+    indices = {name: index for index, name in enumerate(plan.names)}
+    result_by_index = {}
+    for name, gradient in named.items():
+        if gradient is not None:
+            parameter, gradient = (
+                plan.parameters[indices[name]],
+                gradient if trusted else gradient.detach().clone(),
+            )
+            result_by_index[indices[name]] = (
+                gradient.coalesce() if gradient.is_sparse else laid_out_as(parameter, gradient)
+            )
+    return dict(sorted(result_by_index.items()))
+
+
+def _check(plan: Plan, label: str, result: object) -> None:
+    if not isinstance(result, Mapping):
+        raise TurretError(
+            f"The gradient transform `{label}` returned a {type(result).__name__}. It must return a dict of "
+            "gradients by name, or None after changing them in place."
+        )
+    shapes = {name: parameter.shape for name, parameter in zip(plan.names, plan.parameters, strict=True)}
+    for name, gradient in result.items():
+        if name not in shapes:
+            raise TurretError(
+                f"The gradient transform `{label}` returned {name!r}, which the optimizer does not train."
+            )
+        if gradient is not None and getattr(gradient, "shape", None) != shapes[name]:
+            raise TurretError(
+                f"The gradient transform `{label}` returned {tuple(getattr(gradient, 'shape', ()))} as the shape "
+                f"for `{name}`, which is {tuple(shapes[name])}."
+            )

@@ -1,0 +1,311 @@
+"""Check that cutting a batch into towers leaves its gradient alone, and if not, find out why."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.instancenorm import _InstanceNorm
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from turret import seeding
+from turret.cluster.team import Team
+from turret.data.per_tower import PerTowerSource
+from turret.data.source import Batch, Part
+from turret.engine.backprop import Backprop
+from turret.engine.changes import buffers_of, same_bits, set_tensors
+from turret.engine.evaluation import joined
+from turret.engine.job import Job, Task, Wants
+from turret.engine.runner import Moment
+from turret.errors import TurretError, listed
+from turret.tower import modes
+from turret.tower.batch_norm import SyncedBatchNorm
+from turret.tower.buffers import Buffers
+
+
+@dataclass(frozen=True)
+class Report:
+    """What `verify` found. Printing it gives a few plain lines."""
+
+    ok: bool
+    cause: str | None  # "loss weight", "batch statistics", "coupled loss", "state written" or "randomness"
+    difference: float  # between the cut and the uncut gradient, relative to the uncut one's norm
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+class _NoChance(TorchDispatchMode):
+    """Replaces torch's random numbers by constants: dropout drops nothing, and noise is the same everywhere."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = func.overloadpacket.__name__.removesuffix("_").removesuffix("_like")
+        if name == "native_dropout":
+            return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
+        result = func(*args, **(kwargs or {}))
+        if name in ("bernoulli", "exponential"):
+            return result.fill_(1)
+        if name in ("rand", "randn", "uniform", "normal"):
+            return result.fill_(0.25)
+        if name == "randint":
+            return result.fill_(
+                next((a for a in args if isinstance(a, int)), 0) if "low" in func._overloadname else 0
+            )
+        return result
+
+
+class _Trial(NamedTuple):
+    gradient: torch.Tensor  # the weighted average, flattened
+    towers: list[torch.Tensor]  # each tower's own
+    buffers: dict[str, torch.Tensor | None]  # as the update would leave them
+    written: list[str]  # parameters and attributes that the forward passes changed
+
+
+def _trial(job: Job, task: Task, parts: list[Part], moment: Moment, device: torch.device) -> _Trial:
+    model, plan, buffers = job.model, job.plan(task, 1), Buffers(job.model)
+    weights = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
+    attributes = {name: _attributes(module) for name, module in model.named_modules()}
+    backprop = Backprop(job, task, plan, Team(device), buffers)
+    quiet = _NoChance()
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        with quiet:
+            return task.binding.function(*args, **kwargs)
+
+    backprop.runner.function = forward
+    buffers.save()
+    try:
+        with sdpa_kernel(SDPBackend.MATH), torch.enable_grad():
+            backprop.run(Batch(0, parts, first=parts[0].tower), moment, 1.0, 1.0, Wants(tower_gradients=True))
+        written = [name for name, p in model.named_parameters() if not same_bits(p, weights[name])]
+        for name, module in model.named_modules():
+            now = _attributes(module)
+            written += [
+                f"{name}.{key}".lstrip(".") for key in now if not _same(now[key], attributes[name].get(key))
+            ]
+        if not written:
+            backprop.runner.report(None)
+            buffers.commit(None, device)
+        kept = {name: None if b is None else b.clone() for name, b in buffers_of(model).items()}
+    finally:
+        buffers.reset()
+        set_tensors(
+            model,
+            {n: weights[n] for n, p in model.named_parameters() if not same_bits(p, weights[n])},
+            device,
+        )
+        for name, module in model.named_modules():
+            _restore(module, attributes[name])
+
+    def flat(named: dict[str, torch.Tensor]) -> torch.Tensor:
+        pieces = [
+            named.get(name, torch.zeros(p.shape)) for name, p in zip(plan.names, plan.parameters, strict=True)
+        ]
+        dense = [piece.to_dense().reshape(-1) for piece in pieces]
+        return torch.cat(
+            [torch.view_as_real(d.cdouble()).view(-1) if d.is_complex() else d.double() for d in dense]
+        )
+
+    assert backprop.looks is not None
+    own = {tower: flat(named) for tower, named in backprop.looks.tower_gradients.items()}
+    shares = {row[0]: row[1] for row in backprop.rows}
+    total = sum((own[tower] * (shares[tower] or 1) for tower in own), flat({}))
+    return _Trial(total / (sum(shares.values()) or 1), list(own.values()), kept, written)
+
+
+def _attributes(module: nn.Module) -> dict[str, Any]:
+    """A module's own plain state, each item with a copy. Hooks such as weight norm's rewrite tensors."""
+    kinds = (bool, int, float, str, list, type(None)) + (() if module._forward_pre_hooks else (torch.Tensor,))
+    found = {key: value for key, value in vars(module).items() if isinstance(value, kinds)}
+    return {
+        key: (
+            value,
+            value.detach().clone()
+            if isinstance(value, torch.Tensor)
+            else value[:]
+            if isinstance(value, list)
+            else value,
+        )
+        for key, value in found.items()
+        if not key.startswith("_flat_weight")
+    }
+
+
+def _same(now: tuple[Any, Any], before: tuple[Any, Any] | None) -> bool:
+    if before is None or type(now[1]) is not type(before[1]):
+        return False
+    if isinstance(now[1], torch.Tensor):
+        return same_bits(now[1], before[1])
+    return (
+        len(now[1]) == len(before[1])
+        if isinstance(now[1], list)
+        else now[1] is before[1] or now[1] == before[1]
+    )
+
+
+def _restore(module: nn.Module, before: dict[str, Any]) -> None:
+    for key in _attributes(module).keys() - before.keys():
+        del vars(module)[key]
+    for key, (value, copy) in before.items():
+        vars(module)[key] = value
+        if isinstance(value, list):
+            value[:] = copy
+        elif isinstance(value, torch.Tensor) and not same_bits(value, copy):
+            value.detach().copy_(copy)
+
+
+@contextmanager
+def _frozen(layers: list[nn.Module]) -> Iterator[None]:
+    before = {layer: layer.training for layer in layers}
+    for layer in layers:
+        layer.training = False
+    try:
+        yield
+    finally:
+        for layer, training in before.items():
+            layer.training = training
+
+
+def _distance(one: torch.Tensor, reference: torch.Tensor) -> float:
+    return float((one - reference).norm() / reference.norm().clamp(min=1e-30))
+
+
+class _Check:
+    """One objective's batch, cut and uncut."""
+
+    def __init__(self, job: Job, task: Task, step: int, epoch: int, device: torch.device) -> None:
+        self._job = replace(job, exact=False, precision=None, compile=False)
+        self._task = replace(task, tower_grad_transforms=())
+        self._device = device
+        self._moment = Moment(step, epoch, seeding.base(job.seed, "verify"), stride=0)
+        self._cut = task.source.sample(job.place(Team(device), task.name))
+        if not self._cut:
+            raise TurretError("`data` has no batch to verify with.")
+        self._size = sum(part.size for part in self._cut)
+        if isinstance(task.source, PerTowerSource) and not any(part.failure for part in self._cut):
+            self._uncut = [
+                Part(0, 0, self._size, joined("batch", [part.data for part in self._cut], top=True))
+            ]
+        else:
+            self._uncut = task.source.sample(replace(job, towers=1).place(Team(device), task.name))
+        narrow = any(parameter.element_size() < 4 for parameter in job.model.parameters())
+        self._tolerance = 5e-2 if narrow else 1e-2 if device.type == "cuda" else 2e-4  # TF32 is coarse
+
+    def _run(self, cut: bool, key: int = 0) -> _Trial:
+        job = self._job if cut else replace(self._job, towers=1)
+        moment = self._moment._replace(key=self._moment.key + key)
+        return _trial(job, self._task, self._cut if cut else self._uncut, moment, self._device)
+
+    def report(self) -> Report:
+        cut, uncut = self._run(True), self._run(False)
+        difference = _distance(cut.gradient, uncut.gradient)
+        name = self._task.name or self._task.binding.name
+        head = (
+            f"`{name}`: the gradient of {self._size} examples in {self._job.towers} tower(s) differs from the "
+            f"uncut batch's by {difference:.1e} of its norm."
+        )
+        findings = self._written(cut, uncut)
+        if not difference <= self._tolerance and not cut.written:
+            findings = self._explain(cut, uncut) + findings
+        if not findings:
+            return Report(True, None, difference, f"OK. {head} That is rounding.")
+        lines = [f"Likely cause: {cause}. {advice}" for cause, advice in findings]
+        return Report(False, findings[0][0], difference, "\n".join([f"Not OK. {head}", *lines]))
+
+    def _written(self, cut: _Trial, uncut: _Trial) -> list[tuple[str, str]]:
+        norms = {
+            name for name, m in self._job.model.named_modules() if isinstance(m, _BatchNorm | _InstanceNorm)
+        }
+        names = cut.written + [
+            name
+            for name, kept in cut.buffers.items()
+            if name.rpartition(".")[0] not in norms
+            and not cut.written
+            and not _close(kept, uncut.buffers[name])
+        ]
+        advice = (
+            f"The forward pass writes {listed(names)}. A write to a parameter or an attribute reaches one worker "
+            "only, and a buffer keeps only the first tower's. Make the change in a callback, or compute a "
+            "buffer's new value from turret.gather(...)."
+        )
+        return [("state written", advice)] if names else []
+
+    def _explain(self, cut: _Trial, uncut: _Trial) -> list[tuple[str, str]]:
+        findings = []
+        norms = {
+            name: module
+            for name, module in self._job.model.named_modules()
+            if isinstance(module, _BatchNorm) and not isinstance(module, SyncedBatchNorm)
+            if module.training or module.running_mean is None
+        }
+        if norms:
+            advice = (
+                f"{listed(list(norms))} normalise(s) each tower by its own examples. Training is still the same on "
+                "any devices. For the whole batch's statistics, use turret.sync_batch_norm(model)."
+            )
+            findings.append(("batch statistics", advice))
+            with _frozen(list(norms.values())):
+                cut, uncut = self._run(True), self._run(False)
+            untracked = any(module.running_mean is None for module in norms.values())
+            if untracked or _distance(cut.gradient, uncut.gradient) <= self._tolerance:
+                return findings
+        basis = torch.stack(cut.towers, 1)
+        mix = torch.linalg.pinv(basis.T @ basis, hermitian=True) @ (basis.T @ uncut.gradient)
+        plausible = len(basis) > len(mix) and bool((mix > -1e-3).all())
+        if plausible and _distance(basis @ mix, uncut.gradient) <= self._tolerance:
+            advice = (
+                "Other weights for the towers would give the right gradient, so the loss is not a mean over examples. "
+                "Return turret.Loss(mean, weight=n), with n the number of tokens or pixels in that mean."
+            )
+            return [
+                *findings,
+                ("loss weight", advice + (" For a sum, take the mean." if mix.sum() > 1.5 else "")),
+            ]
+        with _frozen(list(norms.values())):
+            if _distance(self._run(False, key=1).gradient, uncut.gradient) > self._tolerance:
+                advice = "The tower draws random numbers that verify cannot hold still, so it cannot compare."
+                return [*findings, ("randomness", advice)]
+        advice = (
+            "One example's loss depends on other examples, as in a contrastive loss or a mean taken inside the "
+            "model. Use turret.gather(tensor) to see the whole batch."
+        )
+        return [*findings, ("coupled loss", advice)]
+
+
+def _close(one: torch.Tensor | None, other: torch.Tensor | None) -> bool:
+    if same_bits(one, other):
+        return True
+    if one is None or other is None or one.shape != other.shape or not one.is_floating_point():
+        return False
+    return torch.allclose(one, other, rtol=1e-3, atol=1e-5)
+
+
+def verify(job: Job, step: int, epoch: int, device: torch.device) -> Report:
+    """Check each objective on its first batch, in this process, and leave everything as it was."""
+    gradients = {parameter: parameter.grad for parameter in job.model.parameters()}
+    flags = modes.flags(job.model)
+    try:
+        if not job.model.training:
+            job.model.train()
+        for parameter in gradients:
+            parameter.grad = None
+        with seeding.preserved(device):
+            reports = [_Check(job, task, step, epoch, device).report() for task in reversed(job.tasks)]
+    finally:
+        for parameter, gradient in gradients.items():
+            parameter.grad = gradient
+        for module, training in flags.items():
+            module.training = training
+    causes = [report.cause for report in reports if report.cause]
+    text = "\n".join(report.text for report in reports)
+    return Report(
+        not causes, causes[0] if causes else None, max(report.difference for report in reports), text
+    )

@@ -1,0 +1,191 @@
+"""The commands that the chief gives, and every worker, the chief too, carries out."""
+
+import pickle
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+
+from turret.cluster import settings, shipping
+from turret.cluster.team import Team
+from turret.data.feed import Feed, Position
+from turret.data.source import Source, describe
+from turret.engine.asynchronous import Asynchronous
+from turret.engine.changes import Changes
+from turret.engine.evaluation import Evaluation
+from turret.engine.job import Job, Wants
+from turret.engine.scaling import Scaling
+from turret.engine.training import Command, Synchronous, Training
+from turret.errors import TurretError
+from turret.strategies.choice import Async
+
+# The first byte of a command. Workers confirm a shipment, since it holds the user's own classes.
+ROUTINE, SHIPMENT, PARTING = b"r", b"s", b"p"
+
+
+class Worker:
+    """Every public method is collective, but for `own_positions` and `stop`."""
+
+    job: Job
+
+    def __init__(self, team: Team) -> None:
+        self.team = team
+        self.training: Training | None = None
+        self.command: Command | None = None  # on the chief only
+        self.feeds: dict[str, Feed] = {}
+        self.scalings: dict[str, Scaling] = {}
+        self._undo = ExitStack()
+        self._profiler: torch.profiler.profile | None = None
+
+    def serve(self) -> Any:
+        """Carry out the chief's commands until it sends a parting message, and return that."""
+        while True:
+            message = self.team.links.broadcast(b"")
+            self.team.beats += 1
+            if message.startswith(PARTING):
+                return pickle.loads(memoryview(message)[1:])
+            try:
+                self.team.busy = True
+                name, arguments = self._read(message)
+                del message  # it may be as large as the model
+                getattr(self, name)(*arguments)
+            except TurretError as error:
+                if error is not self.team.shared_error:
+                    raise
+            finally:
+                self.team.busy, arguments = False, ()
+
+    def _read(self, message: bytes) -> Any:
+        if message.startswith(SHIPMENT):
+            return self.team.agree(lambda: self._decode(message[1:]))
+        return pickle.loads(memoryview(message)[1:])
+
+    def _decode(self, message: bytes) -> Any:
+        try:
+            return shipping.loads(message, self.job.known if hasattr(self, "job") else ())
+        except Exception as error:
+            raise TurretError(
+                f"Worker {self.team.index} could not unpickle what the chief shipped. Classes must be defined in "
+                f"the script or notebook, or in a module on sys.path. The error: {describe(error)}"
+            ) from error
+
+    def receive_job(self, job: Job, torch_settings: dict[str, Any]) -> None:
+        """Take the chief's job."""
+        self.job = job
+        self.team.signal = 0
+        settings.apply(torch_settings)
+
+    def mirror_job(
+        self, everything: Changes, towers: int, facts: Any, torch_settings: dict[str, Any]
+    ) -> None:
+        """Make the job that this rank built equal to the chief's."""
+        settings.apply(torch_settings)
+        self.job.towers = towers
+        self.team.agree(lambda: self._mirror(everything, facts))
+
+    def _mirror(self, everything: Changes, facts: dict[str, Any]) -> None:
+        if self.team.index == 0:
+            return
+        for name, own in self.job.facts(self.team.device).items():
+            if own != facts.get(name):
+                raise TurretError(
+                    f"Rank {self.team.index} and rank 0 disagree on {name}: {own} and {facts.get(name)}. Every rank "
+                    "must build the same Trainer on the whole data; seed any random split or synthetic data."
+                )
+        everything.apply(self.job, self.team.device)
+
+    def change(self, changes: Changes) -> None:
+        """Repeat what callbacks changed on the chief."""
+        if self.team.index:
+            changes.apply(self.job, self.team.device)
+
+    def start(self, positions: dict[str, Position], scalings: dict[str, Scaling]) -> None:
+        """Deploy the strategy."""
+        self.scalings = scalings
+        for task in self.job.tasks:
+            if self.team.index or task.name not in self.feeds:  # the chief's streams carry on
+                self.feeds[task.name] = Feed(task.source, positions.get(task.name))
+        settings.keep_freed_memory(True)
+        self._undo.callback(settings.keep_freed_memory, False)
+        loop = Asynchronous if isinstance(self.job.strategy, Async) else Synchronous
+        self.training = loop(self.job, self.team, self.feeds, scalings, self._undo)
+
+    def train(self, step: int, wants: Wants) -> None:
+        assert self.training is not None
+        self.training.train(step, wants, self.command)
+
+    def peek(self) -> bool:
+        assert self.training is not None
+        return self.training.peek()
+
+    def collect_state(self, but: list[str]) -> None:
+        """Make the chief's optimizers whole, `but` for those objectives'. What it has already stays."""
+        assert self.training is not None
+        named = dict(self.job.model.named_parameters())
+        optimizers = {task.name: task.optimizer for task in self.job.tasks if task.name not in but}
+        for states in self.team.gather(self.training.foreign_state()):
+            for objective, optimizer in optimizers.items():
+                for name, state in states.get(objective, {}).items():
+                    if name in named and not optimizer.state.get(named[name]):
+                        optimizer.state[named[name]] = state
+
+    def collect_positions(self) -> dict[str, Position]:
+        """On the chief, where each objective's data stands, with every worker's streams."""
+        told = self.team.gather(self.team.agree(self._positions))
+        for positions in told[1:] if not isinstance(self.job.strategy, Async) else ():
+            for name, position in positions.items():
+                if not self.feeds[name].source.on_chief:
+                    told[0][name]["streams"] = told[0][name]["streams"] | position["streams"]
+        return told[0] if told else {}
+
+    def own_positions(self) -> dict[str, Position]:
+        """Where the data stands, without the streams' own state, which a resume makes up for by replaying."""
+        return {
+            name: {"passes": feed.passes, "batches": feed.batches, "streams": {}}
+            for name, feed in self.feeds.items()
+        }
+
+    def _positions(self) -> dict[str, Position]:
+        try:
+            return {name: feed.position() for name, feed in self.feeds.items()}
+        except Exception as error:
+            raise TurretError(f"The `state_dict()` of a stream in `data` raised {describe(error)}") from error
+
+    def stop(self) -> None:
+        """Make model and optimizers ordinary again."""
+        self.training = None
+        for name, feed in list(self.feeds.items()):
+            if self.team.index or not feed.source.on_chief:
+                self.feeds.pop(name).close()
+        self._undo.close()
+        self.team.clock.stop()
+        if self._profiler:
+            self._profiler.stop()
+            self._profiler = None
+
+    def evaluate(self, source: Source, step: int, epoch: int, outputs: list[str] | None) -> dict[str, Any]:
+        evaluation = Evaluation(self.job, self.team, source, step, epoch)
+        return evaluation.metrics() if outputs is None else evaluation.outputs(outputs)
+
+    def start_clock(self, trace: bool) -> None:
+        """Time the phases of a step, and with `trace` run torch's profiler too."""
+        if trace:
+            self._profiler = torch.profiler.profile()
+            self._profiler.start()
+        self.team.barrier()
+        self.team.clock.start(torch.cuda.synchronize if self.team.device.type == "cuda" else None)
+
+    def stop_clock(self, trace_folder: str | None) -> list[dict[str, float]]:
+        """On the chief, each worker's seconds by phase."""
+        self.team.clock.mark("callbacks")
+        seconds = self.team.clock.stop()
+        profiler, self._profiler = self._profiler, None
+        if profiler:
+            profiler.stop()
+            profiler.export_chrome_trace(f"{trace_folder}/worker-{self.team.index}.json")
+        return self.team.gather(seconds)
+
+
+def serve(team: Team) -> None:
+    """The life of a worker that Turret started."""
+    Worker(team).serve()
