@@ -1,0 +1,135 @@
+"""The callback protocol."""
+
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from turret.errors import TurretError, one_of, whole_number
+
+if TYPE_CHECKING:
+    from turret.trainer import Trainer
+
+COUNTED_EVENTS = ("step_start", "step_end", "epoch_end")
+EVENTS = ("train_start", *COUNTED_EVENTS, "train_end", "exception")
+
+
+class Callback:
+    """Runs in the calling process, between updates. What it changes holds on every worker from the next one."""
+
+    readonly: bool = False  # a promise to change nothing that workers use, which saves looking for changes
+    wants: Sequence[str] = ()  # names to find in `trainer.exposed` at the end of a step
+    wants_gradients: bool = False  # to fill `trainer.gradients`
+    wants_tower_gradients: bool = False  # to fill `trainer.tower_gradients`
+
+    def due(self, event: str, number: int) -> bool:
+        """Whether the hook for "step_start", "step_end" or "epoch_end" fires for this step or epoch.
+
+        It is asked in advance, perhaps more than once. Workers pause only for hooks that are due.
+        """
+        return True
+
+    def on_train_start(self, trainer: "Trainer") -> None:
+        """At the start of each `fit`, after any resume."""
+
+    def on_step_start(self, trainer: "Trainer") -> None:
+        """Before the updates of step `trainer.step`."""
+
+    def on_step_end(self, trainer: "Trainer") -> None:
+        """After the updates of step `trainer.step`."""
+
+    def on_epoch_end(self, trainer: "Trainer") -> None:
+        """After the last step of epoch `trainer.epoch`."""
+
+    def on_train_end(self, trainer: "Trainer") -> None:
+        """After the last checkpoint, when the run has finished or was stopped. Not after an error."""
+
+    def on_exception(self, trainer: "Trainer", error: BaseException) -> None:
+        """When an error or a signal ends the run."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """What checkpoints keep for this callback."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Take back what `state_dict` gave, on a resume, before `on_train_start`."""
+
+
+def handles(callback: Callback, event: str) -> bool:
+    """Whether the callback has a hook of its own for the event."""
+    return getattr(getattr(callback, f"on_{event}"), "__func__", None) is not getattr(Callback, f"on_{event}")
+
+
+def check(callback: object) -> Callback:
+    """Refuse anything that is no callback, or whose hooks could not be called."""
+    if not isinstance(callback, Callback):
+        raise TurretError(
+            f"`callbacks` takes instances of turret.Callback, not {callback!r}. "
+            "To use a function, wrap it, as in turret.every(100, function)."
+        )
+    for event in EVENTS:
+        hook, arguments = getattr(callback, f"on_{event}"), ("trainer", "error")[: 1 + (event == "exception")]
+        try:
+            inspect.signature(hook).bind(*arguments)
+        except ValueError:  # a built-in function has no signature to check
+            continue
+        except TypeError as error:
+            name = getattr(hook, "__qualname__", repr(hook))
+            raise TurretError(f"The callback `{name}` must take ({', '.join(arguments)}): {error}.") from None
+    if isinstance(callback.wants, str):
+        raise TurretError(f"`wants` must be a list of names, as in [{callback.wants!r}].")
+    return callback
+
+
+class _Function(Callback):
+    def __init__(
+        self,
+        event: str,
+        function: Callable[..., object],
+        when: Callable[[int], bool],
+        readonly: bool,
+        wants: Sequence[str],
+    ) -> None:
+        setattr(self, f"on_{event}", function)
+        self._when = when
+        self.readonly = readonly
+        self.wants = wants
+        check(self)
+
+    def due(self, event: str, number: int) -> bool:
+        return self._when(number)
+
+
+def every(
+    n: int,
+    fn: Callable[["Trainer"], object],
+    *,
+    event: str = "step_end",
+    readonly: bool = False,
+    wants: Sequence[str] = (),
+) -> Callback:
+    """Call `fn(trainer)` at each step that is a multiple of `n`; at each such epoch for "epoch_end"."""
+    period = whole_number("n", n)
+    one_of("event", event, COUNTED_EVENTS)
+    return _Function(event, fn, lambda number: number % period == 0, readonly, wants)
+
+
+def at(
+    steps: int | Iterable[int],
+    fn: Callable[["Trainer"], object],
+    *,
+    event: str = "step_end",
+    readonly: bool = False,
+    wants: Sequence[str] = (),
+) -> Callback:
+    """Call `fn(trainer)` at these steps, counted from 1; at these epochs for "epoch_end"."""
+    chosen = {whole_number("steps", step) for step in (steps if isinstance(steps, Iterable) else [steps])}
+    one_of("event", event, COUNTED_EVENTS)
+    return _Function(event, fn, chosen.__contains__, readonly, wants)
+
+
+def on(
+    event: str, fn: Callable[..., object], *, readonly: bool = False, wants: Sequence[str] = ()
+) -> Callback:
+    """Call `fn(trainer)` at every such event. For "exception" the call is `fn(trainer, error)`."""
+    one_of("event", event, EVENTS)
+    return _Function(event, fn, lambda number: True, readonly, wants)

@@ -1,0 +1,144 @@
+"""An objective as the user gives it, and the checks that turn it into a task for the engine."""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from turret.data.kinds import source_beside, source_of
+from turret.data.source import Source
+from turret.engine.job import Task
+from turret.errors import TurretError, whole_number
+from turret.gradients.transforms import BuiltIn, Transform
+from turret.strategies.plan import names_in_groups
+from turret.tower.binding import Binding
+
+
+@dataclass(frozen=True)
+class Objective:
+    """A further loss over the same model, with an optimizer of its own.
+
+    At each step that is a multiple of `every`, it is updated `repeat` times before the primary objective,
+    each time on a fresh batch from its own pass over `data`, or else over the primary's data.
+    """
+
+    tower: Callable[..., Any]
+    optimizer: torch.optim.Optimizer
+    data: Any = None
+    _: KW_ONLY
+    name: str
+    batch_size: int | None = None
+    repeat: int = 1
+    every: int = 1
+    scheduler: Any = None
+    grad_transforms: Sequence[Transform] = ()
+    tower_grad_transforms: Sequence[Transform] = ()
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TurretError(
+            f"`model` must be a torch.nn.Module, not a {type(model).__name__}. Put several in an nn.ModuleDict."
+        )
+    for name, module in model.named_modules():
+        if isinstance(module, DistributedDataParallel | nn.DataParallel):
+            raise TurretError(
+                f"`{name or 'model'}` is wrapped in {type(module).__name__}, but Turret averages gradients itself. "
+                "Pass the plain model."
+            )
+        if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
+            raise TurretError(
+                f"`{name or 'model'}` has max_norm, so its forward pass writes its weight, but parameters are read-only "
+                "in a tower. Remove max_norm, and call weight.data.renorm_(2, 0, limit) in a callback."
+            )
+    owners: dict[tuple[torch.device, int], str] = {}
+    for name, parameter in model.named_parameters():
+        if nn.parameter.is_lazy(parameter):
+            continue
+        if parameter.is_meta or parameter.layout != torch.strided:
+            raise TurretError(
+                f"The parameter `{name}` is sparse or on the meta device. Turret trains dense parameters."
+            )
+        twin = owners.setdefault((parameter.device, parameter.data_ptr()), name)
+        if twin != name and parameter.numel():
+            raise TurretError(
+                f"`{twin}` and `{name}` are two parameters in the same memory. To tie weights, use one Parameter "
+                "in both places: a.weight = b.weight."
+            )
+
+
+def tasks_of(model: nn.Module, secondary: Sequence[Objective], primary: Objective) -> list[Task]:
+    """The checked objectives, in the order of their updates."""
+    if not isinstance(secondary, Sequence) or not all(
+        isinstance(objective, Objective) for objective in secondary
+    ):
+        raise TurretError("`secondary` must be a list of turret.Objective.")
+    names = [objective.name for objective in secondary]
+    if not all(isinstance(name, str) and name for name in names) or len(set(names)) < len(names):
+        raise TurretError(f"Each Objective needs a `name` of its own, but the names are {names}.")
+    if len({id(objective.optimizer) for objective in (*secondary, primary)}) <= len(secondary):
+        raise TurretError(
+            "Each objective needs an `optimizer` of its own. They may train the same parameters."
+        )
+    main = _task(model, primary, source_of(primary.data, primary.batch_size))
+    tasks = []
+    for objective in secondary:
+        try:
+            if objective.data is None or objective.data is primary.data:
+                source = source_of(primary.data, objective.batch_size or primary.batch_size)
+                if type(source) is type(main.source):
+                    source.share_with(main.source)
+            else:
+                source = source_beside(main.source, objective.data, objective.batch_size)
+            tasks.append(_task(model, objective, source))
+        except TurretError as error:
+            raise TurretError(f"In the Objective `{objective.name}`: {error}") from None
+    return [*tasks, main]
+
+
+def _task(model: nn.Module, objective: Objective, source: Source) -> Task:
+    optimizer, scheduler = objective.optimizer, objective.scheduler
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TurretError(f"`optimizer` must be a torch.optim.Optimizer, but it is {optimizer!r}.")
+    try:
+        inspect.signature(type(optimizer).step).bind(optimizer)
+    except TypeError:
+        raise TurretError(
+            f"`optimizer` is a {type(optimizer).__name__}, whose step needs a closure. Turret computes one gradient "
+            "per update, so choose an optimizer that needs no more."
+        ) from None
+    names = [name for group in names_in_groups(model, optimizer) for name in group]
+    if scheduler is not None:
+        if not all(
+            callable(getattr(scheduler, method, None)) for method in ("step", "state_dict", "load_state_dict")
+        ):
+            raise TurretError(
+                f"`scheduler` must be a torch learning-rate scheduler, but it is {scheduler!r}."
+            )
+        if getattr(scheduler, "optimizer", optimizer) is not optimizer:
+            raise TurretError("`scheduler` belongs to another optimizer. Build it from `optimizer`.")
+    return Task(
+        objective.name,
+        Binding(objective.tower),
+        optimizer,
+        source,
+        whole_number("repeat", objective.repeat),
+        whole_number("every", objective.every),
+        _transforms("grad_transforms", objective.grad_transforms, names),
+        _transforms("tower_grad_transforms", objective.tower_grad_transforms, names),
+    )
+
+
+def _transforms(argument: str, transforms: Sequence[Transform], names: list[str]) -> tuple[Transform, ...]:
+    if not isinstance(transforms, Sequence) or not all(map(callable, transforms)):
+        raise TurretError(
+            f"`{argument}` must be a list of functions, as in [turret.clip_norm(1.0)], not {transforms!r}."
+        )
+    for transform in transforms:
+        if isinstance(transform, BuiltIn):
+            transform.check(names)
+    return tuple(transforms)

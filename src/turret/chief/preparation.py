@@ -1,0 +1,106 @@
+"""Check that a job can run on its workers, and bring its model into the form that they expect."""
+
+from itertools import chain
+
+import torch
+from torch import nn
+
+from turret import seeding
+from turret.cluster import shipping
+from turret.cluster.team import Team
+from turret.data.source import Part
+from turret.engine.changes import conform_state
+from turret.engine.job import Job, Task
+from turret.engine.runner import Moment, Runner
+from turret.errors import TurretError
+from turret.strategies.choice import Async
+from turret.strategies.flat import ALIGNMENT, is_packed
+from turret.strategies.fused import hook_count
+from turret.strategies.sharded import ShardedOptimizer
+from turret.tower import modes
+from turret.tower.buffers import Buffers
+
+
+def check_combination(job: Job, workers: int) -> None:
+    """Refuse options that rule each other out."""
+    if job.exact and job.compile:
+        raise TurretError(
+            "`exact` and `compile` rule each other out: the compiler picks kernels by the shapes that each worker "
+            "has seen, so the bits would depend on the devices. Turn one of them off."
+        )
+    if isinstance(job.strategy, Async):
+        problems = {
+            "`exact`, since its result depends on timing": job.exact,
+            "`secondary` objectives, since it has no order of updates": len(job.tasks) > 1,
+            "hooks on the optimizer's step, since it steps a copy of the weights": hook_count(
+                job.primary.optimizer
+            ),
+        }
+        for problem, present in problems.items():
+            if present:
+                raise TurretError(
+                    f"The Async `strategy` does not take {problem}. Use a synchronous strategy."
+                )
+    if isinstance(job.strategy, ShardedOptimizer):
+        job.strategy._place(
+            [job.plan(task, workers) for task in job.tasks if not is_lazy(job.model)], workers
+        )
+
+
+def check_shipping(job: Job) -> None:
+    """Refuse, by name, whatever cannot be sent to other processes."""
+    shipping.check("model", job.model)
+    shipping.check("strategy", job.strategy)
+    for task in job.tasks:
+        parts = {
+            "tower": task.binding.function,
+            "optimizer": task.optimizer,
+            "data": task.source,
+            "grad_transforms": task.grad_transforms,
+            "tower_grad_transforms": task.tower_grad_transforms,
+        }
+        for argument, value in parts.items():
+            shipping.check(f"{task.name}.{argument}".lstrip("."), value)
+
+
+def is_lazy(model: nn.Module) -> bool:
+    return any(map(nn.parameter.is_lazy, chain(model.parameters(), model.buffers())))
+
+
+def first_part(job: Job, task: Task, device: torch.device) -> Part:
+    """The first tower's slice of a first batch."""
+    with seeding.preserved(device):
+        parts = task.source.sample(job.place(Team(device), task.name))
+    if not parts:
+        raise TurretError("`data` is empty. If it is a generator, it has been used up already.")
+    return parts[0]
+
+
+def prepare(job: Job, device: torch.device) -> None:
+    """Move the model and the optimizers' state to the chief's device, and initialise lazy layers."""
+    model = job.model
+    model.to(device)
+    if is_lazy(model):
+        _initialise(job, device)
+    for parameter in model.parameters():
+        if not is_packed(parameter) or (job.exact and parameter.is_cpu and parameter.data_ptr() % ALIGNMENT):
+            parameter.data = parameter.data.clone()
+    for task in job.tasks:
+        conform_state(task.optimizer)
+
+
+def _initialise(job: Job, device: torch.device) -> None:
+    """Run each tower once, in eval mode, which leaves running statistics alone."""
+    moment = Moment(1, 1, seeding.base(job.seed, "initialise"))
+    for task in job.tasks:
+        runner = Runner(job, Team(device), task.binding, Buffers(nn.Module()))
+        with seeding.preserved(device), modes.evaluating(job.model), torch.no_grad():
+            runner.run([first_part(job, task, device)], moment, runner.forward)  # type: ignore[arg-type]
+        runner.report(None)
+    lazy = [
+        name for name, tensor in job.model.state_dict(keep_vars=True).items() if nn.parameter.is_lazy(tensor)
+    ]
+    if lazy:
+        raise TurretError(
+            f"The first batch does not reach the lazy parameter `{lazy[0]}`. Run that layer once yourself."
+        )

@@ -1,0 +1,191 @@
+"""What goes into a checkpoint, and how a trainer is put back from one."""
+
+from collections import Counter
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from turret.callbacks.base import Callback
+from turret.chief.session import Session
+from turret.chief.state import RunState
+from turret.engine import controls
+from turret.engine.changes import buffers_of, conform_state
+from turret.engine.job import Job, Task
+from turret.engine.scaling import Scaling
+from turret.errors import CheckpointError, listed
+from turret.names import plain_name
+from turret.runs import codec, weights
+from turret.runs.checkpoints import Saved
+from turret.runs.tensors import read_part
+from turret.strategies.plan import names_in_groups
+
+
+def identity(job: Job) -> dict[str, Any]:
+    """What may not change on a resume, since the run would silently become another."""
+    facts = {"towers": job.towers, "seed": job.seed, "steps_per_epoch": job.steps_per_epoch}
+    facts["secondary"] = [task.name for task in job.tasks[:-1]]  # type: ignore[assignment]
+    for task in job.tasks:
+        prefix = f"{task.name}/" if task.name else ""
+        facts[f"{prefix}batch_size"] = task.source.batch_size
+        facts[f"{prefix}data length"] = task.source.length
+        facts[f"{prefix}optimizer"] = type(task.optimizer).__name__  # type: ignore[assignment]
+    return facts
+
+
+class Saver:
+    """Copies a trainer's state out and in."""
+
+    def __init__(
+        self, session: Session, state: RunState, schedulers: dict[str, Any], callbacks: list[Callback]
+    ) -> None:
+        self._session = session
+        self._job = session.job
+        self._state = state
+        self._schedulers = schedulers
+        self._callbacks = callbacks
+        # Only what differs from this is saved, so that a script may be edited between a stop and a resume.
+        self._baseline = controls.read(session.job)
+
+    def _stateful(self) -> dict[str, Any]:
+        """Each object with a `state_dict`, by a name that survives adding one of another class."""
+        owners = [("scheduler", f"{name}/", scheduler) for name, scheduler in self._schedulers.items()]
+        owners += [
+            ("transform", f"{task.name}/", t) for task in self._job.tasks for t in task.grad_transforms
+        ]
+        owners += [("callback", "", callback) for callback in self._callbacks]
+        found, seen = {}, Counter[str]()
+        for kind, prefix, owner in owners:
+            if hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict"):
+                name = f"{kind} {prefix.lstrip('/')}{type(owner).__name__}"
+                seen[name] += 1
+                found[f"{name} {seen[name]}"] = owner
+        return found
+
+    def rehearse(self) -> None:
+        """Refuse now whatever the first save would refuse."""
+        for name, owner in self._stateful().items():
+            codec.encode(owner.state_dict(), name, {})
+
+    def capture(self) -> dict[str, Any]:
+        """The three parts of a checkpoint. They hold the live tensors."""
+        job, session, state = self._job, self._session, self._state
+        positions = session.current_positions()
+        model = {plain_name(name): value for name, value in job.model.state_dict().items()}
+        now = controls.read(job)
+        return {
+            "model": model,
+            "optimizer": {task.name: _optimizer_state(job.model, task.optimizer) for task in job.tasks},
+            "state": {
+                "epochs": state.epochs,
+                "examples": state.examples,
+                "positions": positions,
+                "scalings": {name: asdict(scaling) for name, scaling in session.scalings.items()},
+                "controls": controls.changed(self._baseline, now)
+                | {k: v for k, v in now.items() if k[0] == "groups"},
+                "buffers": {
+                    plain_name(n): b for n, b in buffers_of(job.model).items() if plain_name(n) not in model
+                },
+                "unreached": sorted(map(plain_name, session.find_unreached())) if state.step else None,
+                "warned_unreached": state.warned_unreached,
+                "objects": {
+                    name: saved for name, owner in self._stateful().items() if (saved := owner.state_dict())
+                },
+            },
+        }
+
+    def restore(self, saved: Saved) -> None:
+        """Become the trainer that wrote `saved`. Nothing is changed unless the checkpoint fits."""
+        job, session = self._job, self._session
+        model, optimizers, state = (read_part(saved, part) for part in ("model", "optimizer", "state"))
+        for name, now in identity(job).items():
+            if saved.state["identity"].get(name) != now:
+                raise CheckpointError(
+                    f"{saved.path} was trained with {name} = {saved.state['identity'].get(name)!r}, but this trainer "
+                    f"has {now!r}. Set it back to resume. {weights.WAY_ON}"
+                )
+        weights.check_fit(job.model, model, saved.path)
+        for task in job.tasks:
+            _check_groups(job.model, task, state["controls"]["groups", task.name], saved)
+            task.source.check_rewind()
+
+        controls.write(job, controls.changed(controls.read(job), self._baseline) | state["controls"])
+        weights.assign(job.model, model)
+        for prefix, module in job.model.named_modules():
+            for name in module._buffers:
+                if (key := plain_name(f"{prefix}.{name}".lstrip("."))) in state["buffers"]:
+                    buffer = state["buffers"][key]
+                    module._buffers[name] = None if buffer is None else buffer.to(session.devices[0])
+        for task in job.tasks:
+            _load_optimizer_state(job.model, task.optimizer, optimizers[task.name])
+        for name, owner in self._stateful().items():
+            if name in state["objects"]:
+                owner.load_state_dict(state["objects"][name])
+        for feed in session.worker.feeds.values():
+            feed.close()
+        session.worker.feeds.clear()
+        session.positions = state["positions"]
+        session.scalings = {name: Scaling(**values) for name, values in state["scalings"].items()}
+        if job.precision != saved.state["precision"]:
+            session.scalings = {name: Scaling.initial(job.precision) for name in session.scalings}
+        names = [name for name, _ in job.model.named_parameters()]
+        unreached = state["unreached"]
+        session.unreached = (
+            None if unreached is None else {name for name in names if plain_name(name) in unreached}
+        )
+        self._state.epochs, self._state.examples = state["epochs"], state["examples"]
+        self._state.warned_unreached = state["warned_unreached"]
+
+
+def _names(model: nn.Module, optimizer: Optimizer) -> list[str]:
+    return [plain_name(name) for group in names_in_groups(model, optimizer) for name in group]
+
+
+def _check_groups(model: nn.Module, task: Task, groups: list[dict[str, Any]], saved: Saved) -> None:
+    known = {name for group in groups for name in group["params"]}
+    if new := [name for name in _names(model, task.optimizer) if name not in known]:
+        raise CheckpointError(
+            f"The optimizer trains {listed(new)}, which the one in {saved.path} did not. {weights.WAY_ON}"
+        )
+
+
+def _optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
+    """Its `state_dict`, with state by parameter name. Plain hyper-parameters are among the controls."""
+    whole, names = dict(optimizer.state_dict()), _names(model, optimizer)
+    state = dict(whole.pop("state"))
+    by_name = {name: found for index, name in enumerate(names) if (found := state.pop(index, None))}
+    groups = [
+        {k: v for k, v in group.items() if isinstance(v, torch.Tensor)} for group in whole.pop("param_groups")
+    ]
+    return {"state": by_name, "other state": state, "group tensors": groups, "extra": whole}
+
+
+def _load_optimizer_state(model: nn.Module, optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    names = _names(model, optimizer)
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    found = {index: saved["state"][name] for index, name in enumerate(names) if name in saved["state"]}
+    optimizer.load_state_dict(
+        optimizer.state_dict() | saved["extra"] | {"state": found | saved["other state"]}
+    )
+    for (
+        index,
+        state,
+    ) in found.items():  # torch has cast each tensor to its parameter's dtype, which may lose bits
+        loaded = optimizer.state[parameters[index]]
+        loaded.update(
+            {
+                k: v
+                for k, v in state.items()
+                if isinstance(v, torch.Tensor) and k in loaded and loaded[k].dtype != v.dtype
+            }
+        )
+    for group, tensors in zip(optimizer.param_groups, saved["group tensors"], strict=True):
+        group.update(
+            {
+                k: v.to(group[k].device) if isinstance(group.get(k), torch.Tensor) else v
+                for k, v in tensors.items()
+            }
+        )
+    conform_state(optimizer)

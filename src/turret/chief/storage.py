@@ -1,0 +1,84 @@
+"""A trainer's run directory: decide whether to resume, and save."""
+
+from pathlib import Path
+from typing import Any
+
+from turret.callbacks.base import Callback
+from turret.chief.preparation import prepare
+from turret.chief.saving import Saver, identity
+from turret.chief.session import Session
+from turret.chief.state import RunState
+from turret.errors import CheckpointError, logger
+from turret.runs.checkpoints import Saved
+from turret.runs.directory import RunDirectory
+from turret.runs.tensors import copy_parts
+
+
+class Storage:
+    def __init__(
+        self,
+        path: Path,
+        session: Session,
+        state: RunState,
+        schedulers: dict[str, Any],
+        callbacks: list[Callback],
+    ) -> None:
+        self.directory = RunDirectory(path)
+        self._session = session
+        self._state = state
+        self._make_saver = lambda: Saver(session, state, schedulers, callbacks)
+        self._saver: Saver | None = None
+        self._level = False  # whether the trainer and the directory tell of the same run
+
+    def resume(self, towers_given: bool) -> None:
+        """Go on from the newest checkpoint, unless this trainer has itself gone on from there."""
+        session, directory = self._session, self.directory
+        if self._level and directory.untouched and not session.torn:
+            directory.mend(self._state.history)
+            return
+        self._level = False
+        saved = directory.newest()
+        if saved and not towers_given:
+            session.job.towers = saved.state["identity"]["towers"]
+        session.summon()
+        prepare(session.job, session.devices[0])
+        self._saver = self._saver or self._make_saver()
+        if saved:
+            self._restore(self._saver, saved)
+        elif self._state.step:
+            directory.adopt(self._state.history)
+        else:
+            self._state.history = directory.rewind(None)
+        self._level, directory.untouched, session.torn = True, True, False
+
+    def _restore(self, saver: Saver, saved: Saved) -> None:
+        try:
+            saver.restore(saved)
+        except (KeyError, TypeError, ValueError, RuntimeError) as error:
+            raise CheckpointError(
+                f"{saved.path} does not fit this trainer: {type(error).__name__}: {error}"
+            ) from error
+        self._state.history = self.directory.rewind(saved)
+        logger.info("Resumed from %s.", saved.path)
+
+    def rehearse(self) -> None:
+        assert self._saver is not None
+        self._saver.rehearse()
+
+    def save(self, keep: int, best: int | None) -> None:
+        """Copy the state, and leave the writing to the background."""
+        assert self._saver is not None
+        job = self._session.job
+        self.directory.await_save()
+        trees, write = copy_parts(self._saver.capture())
+        self.directory.save(
+            self._state.history,
+            {"identity": identity(job), "precision": job.precision} | trees,
+            write,
+            keep,
+            best,
+        )
+
+    def let_go(self) -> None:
+        if self._level:
+            self.directory.let_go(self._state.history)

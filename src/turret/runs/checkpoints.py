@@ -1,0 +1,159 @@
+"""Checkpoint folders: how they are named, checked, published and pruned."""
+
+import hashlib
+import json
+import re
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from turret.errors import CheckpointError, logger
+from turret.runs import files
+
+FORMAT = 1
+FOLDER, STATE = "checkpoints", "state.json"
+MODEL, OPTIMIZER, OTHER = "model.safetensors", "optimizer.safetensors", "state.safetensors"
+_NAME = re.compile(r"step-(\d{9,})")
+
+
+class DamagedError(CheckpointError):
+    """A checkpoint is not as it was written."""
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A checkpoint that is whole. `state` is the content of its state.json."""
+
+    path: Path
+    state: dict[str, Any]
+
+    @property
+    def step(self) -> int:
+        return self.state["step"]
+
+
+def path_of(run: Path, step: int) -> Path:
+    return run / FOLDER / f"step-{step:09d}"
+
+
+def listing(run: Path) -> dict[int, Path]:
+    """The published checkpoints by step, oldest first, whole or not."""
+    folder = run / FOLDER
+    found = {
+        int(m[1]): path
+        for path in (folder.iterdir() if folder.is_dir() else ())
+        if (m := _NAME.fullmatch(path.name))
+    }
+    return dict(sorted(found.items()))
+
+
+def _file_checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _state_checksum(state: dict[str, Any]) -> str:
+    content = {key: value for key, value in state.items() if key != "checksum"}
+    return hashlib.sha256(json.dumps(content, separators=(",", ":")).encode()).hexdigest()
+
+
+def verify(path: Path) -> Saved:
+    """Check every byte of a checkpoint. Raises DamagedError, or CheckpointError if it cannot be judged."""
+    name = STATE
+    try:
+        state = json.loads((path / STATE).read_bytes())
+        if state["format"] > FORMAT:
+            raise CheckpointError(
+                f"{path} has format version {state['format']}, but this Turret reads versions up to {FORMAT}. "
+                "Upgrade Turret to open it. Nothing has been changed."
+            )
+        whole = state["checksum"] == _state_checksum(state)
+        for name in (MODEL, OPTIMIZER, OTHER) if whole else ():
+            if not (whole := state["files"][name] == _file_checksum(path / name)):
+                break
+    except (FileNotFoundError, NotADirectoryError):
+        raise DamagedError(f"{path} is damaged: {name} is missing.") from None
+    except OSError as error:
+        raise CheckpointError(f"Could not read {path / name}: {error.strerror}.") from error
+    except (ValueError, KeyError, TypeError):
+        whole = False
+    if not whole:
+        raise DamagedError(f"{path} is damaged: {name} is cut off or does not match its checksum.")
+    return Saved(path, state)
+
+
+def newest_whole(run: Path) -> Saved | None:
+    """The checkpoint to resume from; None if there has never been one."""
+    problems = []
+    for path in reversed(listing(run).values()):
+        try:
+            saved = verify(path)
+        except DamagedError as error:
+            problems.append(str(error))
+            continue
+        for problem in problems:
+            logger.warning("%s Using %s instead.", problem, path.name)
+        return saved
+    if problems:
+        raise CheckpointError(
+            "\n".join([f"No checkpoint in {run} is whole.", *problems])
+            + "\nRestore one from a backup, or choose another `run_dir` to start afresh."
+        )
+    return None
+
+
+def tidy(run: Path) -> None:
+    """Clear up after a save that was cut short. Only the holder of the lock may call this."""
+    for path in (run / FOLDER).glob("step-*.old"):
+        if not path.with_suffix("").exists():
+            path.rename(path.with_suffix(""))
+    for path in [*(run / FOLDER).glob("step-*.tmp"), *(run / FOLDER).glob("step-*.old")]:
+        shutil.rmtree(path)
+
+
+def set_aside(run: Path, after: int) -> None:
+    """Rename the damaged checkpoints that a resume passed over, so that they are neither used nor deleted."""
+    for step, path in listing(run).items():
+        if step > after:
+            taken = len(list(path.parent.glob(f"{path.name}.damaged*")))
+            path.rename(path.with_name(f"{path.name}.damaged{taken or ''}"))
+
+
+def publish(run: Path, state: dict[str, Any], write_tensors: Callable[[Path], None]) -> None:
+    """Write a checkpoint under another name, and rename it once all of it is on the disk."""
+    path = path_of(run, state["step"])
+    draft, old = path.with_suffix(".tmp"), path.with_suffix(".old")
+    try:
+        with files.writing(path):
+            draft.mkdir(parents=True)
+            write_tensors(draft)
+            state = {
+                "format": FORMAT,
+                **state,
+                "files": {n: _file_checksum(draft / n) for n in (MODEL, OPTIMIZER, OTHER)},
+            }
+            (draft / STATE).write_text(
+                json.dumps(state | {"checksum": _state_checksum(state)}, indent=1, allow_nan=False)
+            )
+            for written in (*draft.iterdir(), draft):
+                files.sync(written)
+            if path.exists():  # a stream's epoch ended after this step had been saved
+                path.rename(old)
+            draft.rename(path)
+            for folder in (path.parent, run):
+                files.sync(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def prune(run: Path, keep: int, best: int | None) -> None:
+    """Delete all but the last `keep` checkpoints and the best."""
+    for step, path in list(listing(run).items())[:-keep]:
+        if step != best:
+            with files.writing(path):
+                shutil.rmtree(
+                    path.rename(path.with_suffix(".tmp"))
+                )  # half deleted, it must not look published

@@ -1,0 +1,122 @@
+"""Python values as JSON and named tensors. Types that JSON would lose are tagged; nothing is pickled."""
+
+import math
+from collections import Counter, OrderedDict, deque
+from typing import Any
+
+import numpy as np
+import torch
+
+from turret.errors import CheckpointError
+
+_TAG = "$"
+_SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
+_MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
+
+
+def storable(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy that safetensors takes: on the CPU, contiguous, real and in memory of its own."""
+    copy = tensor.detach().resolve_conj().to("cpu", memory_format=torch.contiguous_format, copy=True)
+    return torch.view_as_real(copy) if copy.is_complex() else copy
+
+
+def encode(value: Any, name: str, tensors: dict[str, torch.Tensor]) -> Any:
+    """The JSON form of `value`. Copies of its tensors go into `tensors`, under names that begin with `name`."""
+    kind = type(value)
+    if value is None or kind in (bool, int, str):
+        return value
+    if kind is float:
+        return value if math.isfinite(value) else {_TAG: "float", "value": str(value)}
+    if isinstance(value, torch.Tensor):
+        return _encode_tensor(value, name, tensors)
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufU":
+        form = {"dtype": value.dtype.str, "shape": list(value.shape), "scalar": isinstance(value, np.generic)}
+        raw = torch.from_numpy(np.frombuffer(bytearray(value.tobytes()), np.uint8))
+        return {_TAG: "numpy", **form, "bytes": _encode_tensor(raw, name, tensors)}
+    if isinstance(value, torch.dtype | torch.device | bytes):
+        text = value.hex() if isinstance(value, bytes) else str(value).removeprefix("torch.")
+        return {_TAG: kind.__name__, "value": text}
+    if kind is dict and all(type(key) is str and key != _TAG for key in value):
+        return {key: encode(item, f"{name}/{key}".removeprefix("/"), tensors) for key, item in value.items()}
+    if isinstance(value, dict):
+        pairs = [
+            [encode(key, name, tensors), encode(item, f"{name}/{key}", tensors)]
+            for key, item in value.items()
+        ]
+        return {_TAG: next(tag for tag, base in _MAPPINGS.items() if isinstance(value, base)), "items": pairs}
+    if kind is list or kind is deque or kind in _SEQUENCES.values():
+        items = [encode(item, f"{name}/{at}", tensors) for at, item in enumerate(value)]
+        if kind is deque:
+            return {_TAG: "deque", "items": items, "maxlen": value.maxlen}
+        return (
+            items
+            if kind is list
+            else {_TAG: next(t for t, base in _SEQUENCES.items() if base is kind), "items": items}
+        )
+    raise CheckpointError(
+        f"`{name}` is a {kind.__name__}, which a checkpoint cannot hold, since it holds no pickles. Have that "
+        "`state_dict()` return numbers, strings, tensors, arrays, and lists, tuples and dicts of those."
+    )
+
+
+def _encode_tensor(tensor: torch.Tensor, name: str, tensors: dict[str, torch.Tensor]) -> Any:
+    if tensor.layout != torch.strided:
+        sparse = tensor.detach().to_sparse()
+        parts = {
+            "indices": sparse._indices(),
+            "values": sparse._values(),
+        }  # uncoalesced, to keep the rounding
+        form = {
+            "shape": list(tensor.shape),
+            "coalesced": sparse.is_coalesced(),
+            "layout": str(tensor.layout)[6:],
+        }
+        return {_TAG: "sparse", **form, **encode(parts, name, tensors)}
+    while name in tensors:
+        name += "'"
+    tensors[name] = storable(tensor)
+    return {_TAG: "complex" if tensor.is_complex() else "tensor", "name": name}
+
+
+def decode(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
+    """The inverse of `encode`."""
+    if isinstance(value, list):
+        return [decode(item, tensors) for item in value]
+    if not isinstance(value, dict):
+        return value
+    fields = {key: decode(item, tensors) for key, item in value.items()}
+    match tag := fields.get(_TAG):
+        case None:
+            return fields
+        case "tensor" | "complex":
+            tensor = tensors[fields["name"]].clone()  # off the file, and aligned
+            return torch.view_as_complex(tensor) if tag == "complex" else tensor
+        case "sparse":
+            tensor = torch.sparse_coo_tensor(
+                fields["indices"],
+                fields["values"],
+                fields["shape"],
+                is_coalesced=fields["coalesced"],
+                check_invariants=True,
+            )
+            return tensor.to_sparse_csr() if fields["layout"] == "sparse_csr" else tensor
+        case "numpy":
+            array = np.frombuffer(bytearray(fields["bytes"].numpy()), fields["dtype"]).reshape(
+                fields["shape"]
+            )
+            return array[()] if fields["scalar"] else array
+        case "float":
+            return float(fields["value"])
+        case "bytes":
+            return bytes.fromhex(fields["value"])
+        case "device":
+            return torch.device(fields["value"])
+        case "dtype":
+            return {str(d): d for d in vars(torch).values() if isinstance(d, torch.dtype)}[
+                "torch." + fields["value"]
+            ]
+        case "deque":
+            return deque(fields["items"], fields["maxlen"])
+        case _ if tag in _MAPPINGS:
+            return _MAPPINGS[tag](dict(fields["items"]))
+    return _SEQUENCES[tag](fields["items"])

@@ -1,0 +1,161 @@
+"""A run directory as a trainer uses it: locked, and written by a background thread."""
+
+import json
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from turret.runs import checkpoints, files, lock, log
+from turret.runs.checkpoints import Saved
+from turret.runs.history import History
+
+SETTINGS = "run.json"
+_FLUSH_SECONDS = 1.0
+
+
+class RunDirectory:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._log = log.Log(path / log.NAME)
+        self._left: object = None  # what the directory held when this trainer last let go of it
+        self._saving: Future[None] | None = None
+        self._error: Exception | None = None
+        self._log_failed = False
+        self._flushed = 0.0
+        self.untouched = False  # whether nobody else has written here since `let_go`
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Lock the directory. On leaving, wait for all writes."""
+        with files.writing(self.path):
+            (self.path / checkpoints.FOLDER).mkdir(parents=True, exist_ok=True)
+        with lock.held(self.path):
+            with files.writing(self.path):
+                checkpoints.tidy(self.path)
+            self.untouched = self._left == self._contents()
+            self._error = None
+            with ThreadPoolExecutor(1, "turret-writer") as self._writer:
+                yield
+
+    def _contents(self) -> object:
+        return list(checkpoints.listing(self.path)), self._log.size()
+
+    def newest(self) -> Saved | None:
+        self.wait()
+        return checkpoints.newest_whole(self.path)
+
+    def rewind(self, saved: Saved | None) -> History:
+        """Make the directory end at `saved`, or at the start, and return the history up to there."""
+        step = saved.step if saved else 0
+        with files.writing(self.path):
+            checkpoints.set_aside(self.path, step)
+        history = self._log.rewind(step, saved.state["log"] if saved else None)
+        if saved:
+            history._append(step, log.from_json(saved.state["metrics"]))
+        self.flush(history)
+        return history
+
+    def adopt(self, history: History) -> None:
+        """Write the whole log afresh, for a trainer that has more than the directory does."""
+        self._log_failed = False
+        self._log.rewind(0, None)
+        rows: dict[int, dict[str, float]] = {}
+        for name in history:
+            for step, value in zip(history.steps(name), history[name], strict=True):
+                rows.setdefault(step, {})[name] = value
+        for step in sorted(rows.keys() - {history._step}):
+            self._log.close_step(step, rows[step])
+
+    def mend(self, history: History) -> None:
+        """Make up for any part of the log that failed to reach the disk."""
+        if self._log_failed:
+            self.adopt(history)
+
+    def newest_step(self) -> int | None:
+        return max(checkpoints.listing(self.path), default=None)
+
+    def write_settings(self, settings: dict[str, Any]) -> None:
+        files.replace(self.path / SETTINGS, json.dumps(settings, indent=1).encode())
+
+    def close_step(self, history: History) -> None:
+        """Call just before the next step joins `history`."""
+        if history._step:
+            self._log.close_step(history._step, history._latest)
+
+    def keep_up(self, history: History) -> None:
+        """Now and then, bring the log up to date. Raises if an earlier write has failed."""
+        self.raise_failure()
+        if time.monotonic() - self._flushed > _FLUSH_SECONDS:
+            self.flush(history)
+
+    def flush(self, history: History) -> dict[str, int]:
+        write, mark = self._log.flush(history._step, history._latest)
+        self._flushed = time.monotonic()
+
+        def write_log() -> None:
+            if not self._log_failed:  # later lines would leave a hole
+                self._log_failed = True
+                write()
+                self._log_failed = False
+
+        self._submit(write_log)
+        return mark
+
+    def await_save(self) -> None:
+        """Wait for the save in hand, so that only one copy of the model is ever waiting to be written."""
+        if self._saving:
+            self._saving.result()
+        self.raise_failure()
+
+    def save(
+        self,
+        history: History,
+        state: dict[str, Any],
+        write_tensors: Callable[[Path], None],
+        keep: int,
+        best: int | None,
+    ) -> None:
+        """Write a checkpoint of the latest step in the background, and then prune."""
+        head = {
+            "step": history._step,
+            "best": best,
+            "metrics": log.as_json(history._latest),
+            "log": self.flush(history),
+        }
+
+        def write() -> None:
+            if not self._log_failed:
+                with files.writing(self._log.path):
+                    files.sync(self._log.path)
+                checkpoints.publish(self.path, head | state, write_tensors)
+                checkpoints.prune(self.path, keep, best)
+
+        self._saving = self._submit(write)
+
+    def _submit(self, write: Callable[[], None]) -> Future[None]:
+        def guarded() -> None:
+            try:
+                write()
+            except Exception as error:
+                self._error = self._error or error
+
+        return self._writer.submit(guarded)
+
+    def raise_failure(self) -> None:
+        """Raise if a write in the background has failed."""
+        if self._error:
+            raise self._error
+
+    def wait(self) -> None:
+        """Wait for all writes, and raise if one has failed."""
+        self._writer.submit(lambda: None).result()
+        self.raise_failure()
+
+    def let_go(self, history: History) -> None:
+        """Write what is left, and remember what the directory holds."""
+        self.flush(history)
+        self._writer.submit(lambda: None).result()
+        self._left = self._contents()

@@ -1,0 +1,76 @@
+"""The metrics of a run, step by step, at eight bytes a value."""
+
+import os
+from array import array
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from turret.errors import TurretError, listed
+
+
+class UnknownMetricError(TurretError, KeyError):
+    """No step has logged this metric."""
+
+    __str__ = TurretError.__str__
+
+
+class _Series:
+    def __init__(self) -> None:
+        self.values = array("d")
+        self.stretches = array("q")  # the first step and the step after the last, of each unbroken stretch
+
+
+class History(Mapping[str, list[float]]):
+    """`history[name]` lists a metric's values over the whole run, and `history.steps(name)` their steps."""
+
+    def __init__(self) -> None:
+        self._series: dict[str, _Series] = {}
+        self._step = 0
+        self._latest: dict[str, Any] = {}  # still open: callbacks may add to it until the next step ends
+
+    def _append(self, step: int, metrics: dict[str, Any]) -> None:
+        closed = self._step
+        for name, value in self._latest.items():
+            series = self._series.get(name) or self._series.setdefault(name, _Series())
+            series.values.append(value)
+            if series.stretches and series.stretches[-1] == closed:
+                series.stretches[-1] = closed + 1
+            else:
+                series.stretches.extend((closed, closed + 1))
+        self._step, self._latest = step, metrics
+
+    def _closed(self, name: str) -> _Series:
+        if name not in self._series and name not in self._latest:
+            raise UnknownMetricError(
+                f"No metric is called {name!r}. The run has {listed(list(self), 40) or 'none'}."
+            )
+        return self._series.get(name) or _Series()
+
+    def __getitem__(self, name: str) -> list[float]:
+        return self._closed(name).values.tolist() + ([self._latest[name]] if name in self._latest else [])
+
+    def steps(self, name: str) -> list[int]:
+        """The step of each of `history[name]`."""
+        edges = self._closed(name).stretches
+        steps = [
+            step for first, end in zip(edges[::2], edges[1::2], strict=True) for step in range(first, end)
+        ]
+        return steps + ([self._step] if name in self._latest else [])
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._series or name in self._latest
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._series | self._latest)
+
+    def __len__(self) -> int:
+        return len(self._series | self._latest)
+
+    def __repr__(self) -> str:
+        return f"History({self._step} steps of {', '.join(self) or 'nothing'})"
+
+    def plot(self, path: str | os.PathLike[str] | None = None, metrics: Sequence[str] | None = None) -> Any:
+        """Draw the curves, save them if there is a `path`, and return the matplotlib figure."""
+        from turret.runs.plotting import plot
+
+        return plot({"": self}, path, metrics)

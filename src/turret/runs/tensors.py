@@ -1,0 +1,40 @@
+"""The three parts of a checkpoint, each a tree in state.json whose tensors are in a safetensors file."""
+
+import errno
+import os
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+
+from turret.runs import codec
+from turret.runs.checkpoints import MODEL, OPTIMIZER, OTHER, Saved
+
+_FILES = {"model": MODEL, "optimizer": OPTIMIZER, "state": OTHER}
+
+
+def copy_parts(parts: dict[str, Any]) -> tuple[dict[str, Any], Callable[[Path], None]]:
+    """The parts' JSON, and a function that writes copies of their tensors, taken now, into a folder."""
+    tensors: dict[str, dict[str, torch.Tensor]] = {part: {} for part in _FILES}
+    trees = {part: codec.encode(parts[part], "", tensors[part]) for part in _FILES}
+
+    def write(folder: Path) -> None:
+        for part, name in _FILES.items():
+            try:
+                save_file(tensors.pop(part), folder / name, {"format": "pt"})
+            except SafetensorError as error:
+                found = re.search(r"os error (\d+)", str(error))
+                number = int(found[1]) if found else errno.EIO
+                raise OSError(number, os.strerror(number) if found else str(error)) from error
+            (folder / name).chmod(folder.stat().st_mode & 0o666)  # safetensors ignores the umask
+
+    return trees, write
+
+
+def read_part(saved: Saved, part: str) -> Any:
+    """ "model", "optimizer" or "state", as it was saved."""
+    return codec.decode(saved.state[part], load_file(saved.path / _FILES[part]))

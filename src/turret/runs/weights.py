@@ -1,0 +1,90 @@
+"""Put a checkpoint's weights into a model."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from turret.errors import CheckpointError, listed
+from turret.names import plain_name
+from turret.runs import checkpoints
+from turret.runs.checkpoints import Saved
+from turret.runs.tensors import read_part
+
+WAY_ON = "To start a new run from these weights, use callbacks.Restore with another `run_dir`."
+
+
+def find(place: str | os.PathLike[str], *, best: bool = False) -> Saved:
+    """The checkpoint at `place`, or the newest whole one, or the best one, of the run there."""
+    path = Path(place).expanduser()
+    saved = (
+        checkpoints.verify(path)
+        if path.parent.name == checkpoints.FOLDER or (path / checkpoints.STATE).exists()
+        else checkpoints.newest_whole(path)
+    )
+    if saved is None:
+        raise CheckpointError(
+            f"There is no checkpoint in {path}. Pass a `run_dir`, or one of its checkpoints/step-* folders."
+        )
+    if not best:
+        return saved
+    if saved.state["best"] is None:
+        raise CheckpointError(
+            f'{path} has no best checkpoint. Train with callbacks.Checkpoint(best="val/loss").'
+        )
+    return checkpoints.verify(checkpoints.path_of(saved.path.parent.parent, saved.state["best"]))
+
+
+def check_fit(model: nn.Module, weights: dict[str, Any], origin: Path) -> None:
+    """Refuse weights whose names, or whose parameters' shapes, are not the model's."""
+    own = {plain_name(name): value for name, value in model.state_dict(keep_vars=True).items()}
+    empty = {
+        plain_name(f"{p}.{n}".lstrip("."))
+        for p, m in model.named_modules()
+        for n, b in m._buffers.items()
+        if b is None
+    }
+    problems = []
+    if lacking := [name for name in own if name not in weights]:
+        problems.append(f"the model has {listed(lacking)}, which the checkpoint lacks")
+    if surplus := [name for name in weights if name not in own and name not in empty]:
+        problems.append(f"the checkpoint has {listed(surplus)}, which the model lacks")
+    for name, value in own.items():
+        known = isinstance(value, nn.Parameter) and name in weights and not nn.parameter.is_lazy(value)
+        if known and value.shape != weights[name].shape:
+            problems.append(
+                f"`{name}` is {tuple(weights[name].shape)} in the checkpoint, but {tuple(value.shape)} in the model"
+            )
+    if problems:
+        raise CheckpointError(f"{origin} does not fit this model: {'; '.join(problems[:4])}. {WAY_ON}")
+
+
+def assign(model: nn.Module, weights: dict[str, Any]) -> None:
+    """Load weights that fit. A buffer takes the saved shape, since training may have changed it."""
+    for prefix, module in model.named_modules():
+        for name, old in module._buffers.items():
+            new = weights.get(plain_name(f"{prefix}.{name}".lstrip(".")))
+            if isinstance(new, torch.Tensor) and (
+                old is None or (not nn.parameter.is_lazy(old) and old.shape != new.shape)
+            ):
+                module._buffers[name] = new.to(next(model.parameters(), new).device, copy=True)
+    own = model.state_dict(keep_vars=True)
+    for name in own:
+        own[name] = weights[plain_name(name)]
+    model.load_state_dict(own)
+
+
+def load_weights(
+    run_dir_or_checkpoint: str | os.PathLike[str], model: nn.Module, *, best: bool = False
+) -> int:
+    """Load a checkpoint's weights into `model`, and return its step.
+
+    From a run directory, that is the newest whole checkpoint, or with `best` the best one.
+    """
+    saved = find(run_dir_or_checkpoint, best=best)
+    weights = read_part(saved, "model")
+    check_fit(model, weights, saved.path)
+    assign(model, weights)
+    return saved.step
