@@ -1,0 +1,64 @@
+"""Settings for all tests, and a pool that spares most of them the seconds that a worker takes to start."""
+
+import logging
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from turret.chief import session
+from turret.cluster.crew import Crew
+
+settings.register_profile(
+    "quick",
+    max_examples=25,
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("quick")
+
+_idle = {}
+
+
+class PooledCrew(Crew):
+    """Real worker processes. Every `fit` ships its whole job, so a healthy crew can serve the next trainer."""
+
+    @classmethod
+    def hire(cls, devices, entry):
+        crew = _idle.pop(tuple(devices), None)
+        if crew is None or crew.team.lost:
+            crew = cls(devices, entry)
+            crew.devices = tuple(devices)
+        return crew
+
+    def close(self):
+        if self.team.lost or self.team.busy or self.devices in _idle:
+            super().close()
+        else:
+            _idle[self.devices] = self
+
+
+@pytest.fixture(autouse=True)
+def _workers(request, monkeypatch):
+    if not request.node.get_closest_marker("own_workers"):
+        monkeypatch.setattr(session, "Crew", PooledCrew.hire)
+    if request.node.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    if not request.node.get_closest_marker("cuda"):  # a count of devices then means CPU workers
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # tests run side by side, where idle threads would spin
+    torch.manual_seed(0)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def warned(caplog):
+    """A function that lists the warnings that Turret has logged."""
+    return lambda: [
+        r.getMessage() for r in caplog.records if r.name == "turret" and r.levelno >= logging.WARNING
+    ]
