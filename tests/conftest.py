@@ -10,12 +10,7 @@ from turret.chief import session
 from turret.cluster.crew import Crew
 
 settings.register_profile(
-    "quick",
-    max_examples=25,
-    derandomize=True,
-    deadline=None,
-    database=None,
-    suppress_health_check=list(HealthCheck),
+    "quick", max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
 
@@ -59,6 +54,4 @@ def _workers(request, monkeypatch):
 @pytest.fixture
 def warned(caplog):
     """A function that lists the warnings that Turret has logged."""
-    return lambda: [
-        r.getMessage() for r in caplog.records if r.name == "turret" and r.levelno >= logging.WARNING
-    ]
+    return lambda: [r.getMessage() for r in caplog.records if r.name == "turret" and r.levelno >= logging.WARNING]

@@ -15,9 +15,7 @@ on_1_2_3 = pytest.mark.parametrize("devices", [1, 2, 3])
 
 def examples(count=103, dtype=torch.float32):
     generator = torch.Generator().manual_seed(count)
-    return torch.randn(count, 6, generator=generator, dtype=dtype), torch.randint(
-        3, (count,), generator=generator
-    )
+    return torch.randn(count, 6, generator=generator, dtype=dtype), torch.randint(3, (count,), generator=generator)
 
 
 def mlp():
@@ -28,9 +26,7 @@ def mlp():
 def noisy_mlp():
     """With batch norm and dropout. A bias before the norm would get only rounding noise as its gradient."""
     torch.manual_seed(0)
-    return nn.Sequential(
-        nn.Linear(6, 16, bias=False), nn.BatchNorm1d(16), nn.Tanh(), nn.Dropout(0.3), nn.Linear(16, 3)
-    )
+    return nn.Sequential(nn.Linear(6, 16, bias=False), nn.BatchNorm1d(16), nn.Tanh(), nn.Dropout(0.3), nn.Linear(16, 3))
 
 
 def classify(model, x, y):

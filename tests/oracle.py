@@ -65,9 +65,7 @@ def update(
         _load(model, start)
         seed_all(tower_key(seed, step, name, repeat, t, towers))
         result = tower(model, *part)
-        loss, weight = (
-            (result.value, float(result.weight)) if isinstance(result, Loss) else (result, len(part[0]))
-        )
+        loss, weight = (result.value, float(result.weight)) if isinstance(result, Loss) else (result, len(part[0]))
         kept = _buffers(model) if kept is None else kept
         if weight == 0:
             continue
@@ -78,8 +76,7 @@ def update(
         for n, gradient in _transformed(gradients, tower_grad_transforms).items():
             terms = [weight * gradient, *([sums[n]] if n in sums else [])]
             sums[n] = sum(
-                sorted(terms, key=lambda term: term.is_sparse)[1:],
-                min(terms, key=lambda term: term.is_sparse),
+                sorted(terms, key=lambda term: term.is_sparse)[1:], min(terms, key=lambda term: term.is_sparse)
             )
         total, losses = total + weight, losses + weight * loss.item()
     model.zero_grad()
@@ -96,25 +93,12 @@ def update(
 
 
 def train(
-    model,
-    tower,
-    optimizer,
-    data,
-    *,
-    batch_size,
-    towers,
-    steps,
-    scheduler=None,
-    after=None,
-    seed=0,
-    **transforms,
+    model, tower, optimizer, data, *, batch_size, towers, steps, scheduler=None, after=None, seed=0, **transforms
 ):
     """Train on a tuple of tensors, calling `after(step)` at each step's end. Return the losses."""
     losses = []
     for step, batch in zip(range(1, steps + 1), batches(data, batch_size, seed), strict=False):
-        losses.append(
-            update(model, tower, optimizer, batch, towers=towers, step=step, seed=seed, **transforms)
-        )
+        losses.append(update(model, tower, optimizer, batch, towers=towers, step=step, seed=seed, **transforms))
         if scheduler:
             scheduler.step()
         if after:

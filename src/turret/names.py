@@ -3,6 +3,4 @@
 
 def plain_name(name: str) -> str:
     """A module's or tensor's name without the level that `torch.compile` adds."""
-    return (
-        ".".join(piece for piece in name.split(".") if piece != "_orig_mod") if "_orig_mod" in name else name
-    )
+    return ".".join(piece for piece in name.split(".") if piece != "_orig_mod") if "_orig_mod" in name else name

@@ -23,9 +23,5 @@ def exponential_decay(
 ) -> LRScheduler:
     """After n updates the rate is lr · rate^(n / steps), but at least `floor`. `staircase` rounds n / steps down."""
     if not isinstance(rate, Real) or not rate > 0 or not isinstance(floor, Real) or not floor >= 0:
-        raise TurretError(
-            f"`rate` must be positive and `floor` at least 0, but they are {rate!r} and {floor!r}."
-        )
-    return _ExponentialDecay(
-        optimizer, float(rate), whole_number("steps", steps), bool(staircase), float(floor)
-    )
+        raise TurretError(f"`rate` must be positive and `floor` at least 0, but they are {rate!r} and {floor!r}.")
+    return _ExponentialDecay(optimizer, float(rate), whole_number("steps", steps), bool(staircase), float(floor))

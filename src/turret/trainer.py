@@ -111,9 +111,7 @@ class Trainer:
             preparation.check_shipping(self._job)
 
         self._state = RunState()
-        self._schedulers = {
-            each.name: each.scheduler for each in (*secondary, primary) if each.scheduler is not None
-        }
+        self._schedulers = {each.name: each.scheduler for each in (*secondary, primary) if each.scheduler is not None}
         self._callbacks: list[Callback] = []
         self._storage = None
         if run_dir is not None:
@@ -140,9 +138,7 @@ class Trainer:
     def fit(self, steps: int | None = None, epochs: int | None = None) -> History:
         """Train until the run has made `steps` steps or `epochs` epochs in all; with neither, until stopped."""
         if self._inside:
-            raise TurretError(
-                f"fit cannot be called while `{self._inside}` is running. To end a run, call stop()."
-            )
+            raise TurretError(f"fit cannot be called while `{self._inside}` is running. To end a run, call stop().")
         steps = None if steps is None else whole_number("steps", steps, least=0)
         epochs = None if epochs is None else whole_number("epochs", epochs, least=0)
         self._run("fit", lambda: fitting.fit(self, steps, epochs))
@@ -161,10 +157,7 @@ class Trainer:
         return self._run("predict", lambda: self._session.evaluate(source, self.step, self.epoch, names))
 
     def predictor(
-        self,
-        inputs: Sequence[str] | str,
-        outputs: Sequence[str] | str,
-        device: str | torch.device | None = None,
+        self, inputs: Sequence[str] | str, outputs: Sequence[str] | str, device: str | torch.device | None = None
     ) -> Callable[..., dict[str, torch.Tensor]]:
         """A function from `inputs` to the exposed `outputs`. It runs in this process, with the live weights."""
         job, state = self._job, self._state
@@ -208,9 +201,7 @@ class Trainer:
     def close(self) -> None:
         """End the worker processes. A later call that needs them starts new ones."""
         if self._inside:
-            raise TurretError(
-                f"close cannot be called while `{self._inside}` is running. To end a run, call stop()."
-            )
+            raise TurretError(f"close cannot be called while `{self._inside}` is running. To end a run, call stop().")
         self._session.close()
 
     def __enter__(self) -> Self:
@@ -317,9 +308,7 @@ class Trainer:
         """Carry out a public method: within the one that is running, if a callback called it."""
         if self._inside:
             if self._session.team.busy:
-                raise TurretError(
-                    f"{name} cannot be called from a tower, a transform or a hook. Use a callback."
-                )
+                raise TurretError(f"{name} cannot be called from a tower, a transform or a hook. Use a callback.")
             return action()
         session, fits = self._session, name == "fit"
         self._inside = name
@@ -327,9 +316,7 @@ class Trainer:
             with session.entered():
                 session.team.signal = 0
                 with (
-                    signals.deferred(lambda number: setattr(session.team, "signal", number))
-                    if fits
-                    else nullcontext()
+                    signals.deferred(lambda number: setattr(session.team, "signal", number)) if fits else nullcontext()
                 ):
                     return on_every_rank(session, action, self._state if fits else None, self._schedulers)
         finally:

@@ -127,9 +127,7 @@ def at(
     return _Function(event, fn, chosen.__contains__, readonly, wants)
 
 
-def on(
-    event: str, fn: Callable[..., object], *, readonly: bool = False, wants: Sequence[str] = ()
-) -> Callback:
+def on(event: str, fn: Callable[..., object], *, readonly: bool = False, wants: Sequence[str] = ()) -> Callback:
     """Call `fn(trainer)` at every such event. For "exception" the call is `fn(trainer, error)`."""
     one_of("event", event, EVENTS)
     return _Function(event, fn, lambda number: True, readonly, wants)

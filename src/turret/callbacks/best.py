@@ -18,9 +18,7 @@ class Best:
             words = metric.rpartition("/")[2].lower().replace("_", " ")
             likely = [mode for mode, pattern in _MODES.items() if re.search(pattern, words)]
             if len(likely) != 1:
-                raise TurretError(
-                    f'Say whether a low or a high {metric!r} is better: pass mode="min" or mode="max".'
-                )
+                raise TurretError(f'Say whether a low or a high {metric!r} is better: pass mode="min" or mode="max".')
             mode = likely[0]
         one_of("mode", mode, tuple(_MODES))
         self.metric = metric

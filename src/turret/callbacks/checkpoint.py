@@ -48,9 +48,7 @@ class Checkpoint(Callback):
     def on_train_end(self, trainer: "Trainer") -> None:
         if self._best and self._best.metric not in trainer.history and trainer.step:
             known = listed(list(trainer.history), 40)
-            logger.warning(
-                "Checkpoint kept no best: nothing has logged %r. The run has %s.", self._best.metric, known
-            )
+            logger.warning("Checkpoint kept no best: nothing has logged %r. The run has %s.", self._best.metric, known)
 
     def _scheduled(self, step: int) -> bool:
         late = self._seconds is not None and time.monotonic() - self._saved_at >= self._seconds
@@ -67,11 +65,7 @@ class Checkpoint(Callback):
         return saves
 
     def state_dict(self) -> dict[str, Any]:
-        return (
-            {"metric": self._best.metric, "value": self._best.value, "step": self._best_step}
-            if self._best
-            else {}
-        )
+        return {"metric": self._best.metric, "value": self._best.value, "step": self._best_step} if self._best else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if self._best and self._best.metric == state["metric"]:

@@ -52,9 +52,7 @@ class Evaluate(Callback):
         self.readonly = not self._plateaus and self._ema is None
 
     def due(self, event: str, number: int) -> bool:
-        return (
-            event == "epoch_end" if self._every is None else event == "step_end" and number % self._every == 0
-        )
+        return event == "epoch_end" if self._every is None else event == "step_end" and number % self._every == 0
 
     def on_step_end(self, trainer: "Trainer") -> None:
         with self._ema.swapped() if self._ema else nullcontext():

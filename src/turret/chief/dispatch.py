@@ -15,9 +15,7 @@ if TYPE_CHECKING:
 
 
 class Dispatcher:
-    def __init__(
-        self, trainer: "Trainer", session: Session, state: RunState, callbacks: list[Callback]
-    ) -> None:
+    def __init__(self, trainer: "Trainer", session: Session, state: RunState, callbacks: list[Callback]) -> None:
         self._trainer = trainer
         self._session = session
         self._state = state
@@ -34,9 +32,7 @@ class Dispatcher:
     def fire(self, event: str, number: int | None = None, *arguments: Any) -> None:
         """Call the hooks for an event, in order. `number` is its step or epoch, if it has one."""
         state, session = self._state, self._session
-        due = [
-            callback for callback in self._listening(event) if number is None or callback.due(event, number)
-        ]
+        due = [callback for callback in self._listening(event) if number is None or callback.due(event, number)]
         if not due:
             return
         # Otherwise a callback's random draws would depend on which tower the chief ran last.
@@ -89,8 +85,6 @@ class Dispatcher:
             known = listed(sorted(self._ever_exposed), 40) or "nothing: name tensors with turret.expose"
             raise TurretError(f"A callback wants {listed(unknown)}, but the towers expose {known}.")
         towers = range(max(looks.exposed, default=-1) + 1)
-        state.exposed = {
-            name: [looks.exposed.get(tower, {}).get(name) for tower in towers] for name in wants.exposed
-        }
+        state.exposed = {name: [looks.exposed.get(tower, {}).get(name) for tower in towers] for name in wants.exposed}
         towers = range(max(looks.tower_gradients, default=-1) + 1)
         state.tower_gradients = [looks.tower_gradients.get(tower, {}) for tower in towers]

@@ -59,9 +59,7 @@ def fit(trainer: "Trainer", steps: int | None, epochs: int | None) -> None:
                     raise
                 session.torn = True
                 logger.warning(
-                    "%s\nGoing on from the last checkpoint; %d more restart(s) allowed.",
-                    error,
-                    restarts_left - 1,
+                    "%s\nGoing on from the last checkpoint; %d more restart(s) allowed.", error, restarts_left - 1
                 )
         stopped = signals.exception_for(session.team.signal) if session.team.signal else None
         if stopped:
@@ -92,18 +90,11 @@ def _resume(trainer: "Trainer") -> None:
 
 
 def _attempt(trainer: "Trainer", dispatcher: Dispatcher, steps: int | None, epochs: int | None) -> None:
-    session, state, storage, callbacks = (
-        trainer._session,
-        trainer._state,
-        trainer._storage,
-        trainer._callbacks,
-    )
+    session, state, storage, callbacks = (trainer._session, trainer._state, trainer._storage, trainer._callbacks)
     description = trainer._describe() | {"steps": steps, "epochs": epochs}
     logger.info("Training with %s.", ", ".join(f"{name}={value}" for name, value in description.items()))
     schedulers = {name: s for name, s in trainer._schedulers.items() if not isinstance(s, ReduceLROnPlateau)}
-    if schedulers != trainer._schedulers and not any(
-        isinstance(callback, Evaluate) for callback in callbacks
-    ):
+    if schedulers != trainer._schedulers and not any(isinstance(callback, Evaluate) for callback in callbacks):
         logger.warning("ReduceLROnPlateau is stepped by callbacks.Evaluate, and there is none.")
     state.stopping = False
     dispatcher.fire("train_start")

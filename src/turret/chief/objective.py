@@ -73,17 +73,13 @@ def check_model(model: object) -> None:
 
 def tasks_of(model: nn.Module, secondary: Sequence[Objective], primary: Objective) -> list[Task]:
     """The checked objectives, in the order of their updates."""
-    if not isinstance(secondary, Sequence) or not all(
-        isinstance(objective, Objective) for objective in secondary
-    ):
+    if not isinstance(secondary, Sequence) or not all(isinstance(objective, Objective) for objective in secondary):
         raise TurretError("`secondary` must be a list of turret.Objective.")
     names = [objective.name for objective in secondary]
     if not all(isinstance(name, str) and name for name in names) or len(set(names)) < len(names):
         raise TurretError(f"Each Objective needs a `name` of its own, but the names are {names}.")
     if len({id(objective.optimizer) for objective in (*secondary, primary)}) <= len(secondary):
-        raise TurretError(
-            "Each objective needs an `optimizer` of its own. They may train the same parameters."
-        )
+        raise TurretError("Each objective needs an `optimizer` of its own. They may train the same parameters.")
     main = _task(model, primary, source_of(primary.data, primary.batch_size))
     tasks = []
     for objective in secondary:
@@ -113,12 +109,8 @@ def _task(model: nn.Module, objective: Objective, source: Source) -> Task:
         ) from None
     names = [name for group in names_in_groups(model, optimizer) for name in group]
     if scheduler is not None:
-        if not all(
-            callable(getattr(scheduler, method, None)) for method in ("step", "state_dict", "load_state_dict")
-        ):
-            raise TurretError(
-                f"`scheduler` must be a torch learning-rate scheduler, but it is {scheduler!r}."
-            )
+        if not all(callable(getattr(scheduler, method, None)) for method in ("step", "state_dict", "load_state_dict")):
+            raise TurretError(f"`scheduler` must be a torch learning-rate scheduler, but it is {scheduler!r}.")
         if getattr(scheduler, "optimizer", optimizer) is not optimizer:
             raise TurretError("`scheduler` belongs to another optimizer. Build it from `optimizer`.")
     return Task(

@@ -32,19 +32,13 @@ def check_combination(job: Job, workers: int) -> None:
         problems = {
             "`exact`, since its result depends on timing": job.exact,
             "`secondary` objectives, since it has no order of updates": len(job.tasks) > 1,
-            "hooks on the optimizer's step, since it steps a copy of the weights": hook_count(
-                job.primary.optimizer
-            ),
+            "hooks on the optimizer's step, since it steps a copy of the weights": hook_count(job.primary.optimizer),
         }
         for problem, present in problems.items():
             if present:
-                raise TurretError(
-                    f"The Async `strategy` does not take {problem}. Use a synchronous strategy."
-                )
+                raise TurretError(f"The Async `strategy` does not take {problem}. Use a synchronous strategy.")
     if isinstance(job.strategy, ShardedOptimizer):
-        job.strategy._place(
-            [job.plan(task, workers) for task in job.tasks if not is_lazy(job.model)], workers
-        )
+        job.strategy._place([job.plan(task, workers) for task in job.tasks if not is_lazy(job.model)], workers)
 
 
 def check_shipping(job: Job) -> None:
@@ -97,9 +91,7 @@ def _initialise(job: Job, device: torch.device) -> None:
         with seeding.preserved(device), modes.evaluating(job.model), torch.no_grad():
             runner.run([first_part(job, task, device)], moment, runner.forward)  # type: ignore[arg-type]
         runner.report(None)
-    lazy = [
-        name for name, tensor in job.model.state_dict(keep_vars=True).items() if nn.parameter.is_lazy(tensor)
-    ]
+    lazy = [name for name, tensor in job.model.state_dict(keep_vars=True).items() if nn.parameter.is_lazy(tensor)]
     if lazy:
         raise TurretError(
             f"The first batch does not reach the lazy parameter `{lazy[0]}`. Run that layer once yourself."

@@ -13,9 +13,7 @@ from turret.errors import TurretError
 T = TypeVar("T")
 
 
-def on_every_rank(
-    session: Session, action: Callable[[], T], state: RunState | None, schedulers: dict[str, Any]
-) -> T:
+def on_every_rank(session: Session, action: Callable[[], T], state: RunState | None, schedulers: dict[str, Any]) -> T:
     """Run `action` on the chief, while the other ranks serve it. With a `state`, they end up with its trainer's."""
     job = session.job
     if not session.is_chief:

@@ -52,9 +52,7 @@ class Saver:
     def _stateful(self) -> dict[str, Any]:
         """Each object with a `state_dict`, by a name that survives adding one of another class."""
         owners = [("scheduler", f"{name}/", scheduler) for name, scheduler in self._schedulers.items()]
-        owners += [
-            ("transform", f"{task.name}/", t) for task in self._job.tasks for t in task.grad_transforms
-        ]
+        owners += [("transform", f"{task.name}/", t) for task in self._job.tasks for t in task.grad_transforms]
         owners += [("callback", "", callback) for callback in self._callbacks]
         found, seen = {}, Counter[str]()
         for kind, prefix, owner in owners:
@@ -83,16 +81,11 @@ class Saver:
                 "examples": state.examples,
                 "positions": positions,
                 "scalings": {name: asdict(scaling) for name, scaling in session.scalings.items()},
-                "controls": controls.changed(self._baseline, now)
-                | {k: v for k, v in now.items() if k[0] == "groups"},
-                "buffers": {
-                    plain_name(n): b for n, b in buffers_of(job.model).items() if plain_name(n) not in model
-                },
+                "controls": controls.changed(self._baseline, now) | {k: v for k, v in now.items() if k[0] == "groups"},
+                "buffers": {plain_name(n): b for n, b in buffers_of(job.model).items() if plain_name(n) not in model},
                 "unreached": sorted(map(plain_name, session.find_unreached())) if state.step else None,
                 "warned_unreached": state.warned_unreached,
-                "objects": {
-                    name: saved for name, owner in self._stateful().items() if (saved := owner.state_dict())
-                },
+                "objects": {name: saved for name, owner in self._stateful().items() if (saved := owner.state_dict())},
             },
         }
 
@@ -132,9 +125,7 @@ class Saver:
             session.scalings = {name: Scaling.initial(job.precision) for name in session.scalings}
         names = [name for name, _ in job.model.named_parameters()]
         unreached = state["unreached"]
-        session.unreached = (
-            None if unreached is None else {name for name in names if plain_name(name) in unreached}
-        )
+        session.unreached = None if unreached is None else {name for name in names if plain_name(name) in unreached}
         self._state.epochs, self._state.examples = state["epochs"], state["examples"]
         self._state.warned_unreached = state["warned_unreached"]
 
@@ -156,9 +147,7 @@ def _optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
     whole, names = dict(optimizer.state_dict()), _names(model, optimizer)
     state = dict(whole.pop("state"))
     by_name = {name: found for index, name in enumerate(names) if (found := state.pop(index, None))}
-    groups = [
-        {k: v for k, v in group.items() if isinstance(v, torch.Tensor)} for group in whole.pop("param_groups")
-    ]
+    groups = [{k: v for k, v in group.items() if isinstance(v, torch.Tensor)} for group in whole.pop("param_groups")]
     return {"state": by_name, "other state": state, "group tensors": groups, "extra": whole}
 
 
@@ -166,13 +155,8 @@ def _load_optimizer_state(model: nn.Module, optimizer: Optimizer, saved: dict[st
     names = _names(model, optimizer)
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     found = {index: saved["state"][name] for index, name in enumerate(names) if name in saved["state"]}
-    optimizer.load_state_dict(
-        optimizer.state_dict() | saved["extra"] | {"state": found | saved["other state"]}
-    )
-    for (
-        index,
-        state,
-    ) in found.items():  # torch has cast each tensor to its parameter's dtype, which may lose bits
+    optimizer.load_state_dict(optimizer.state_dict() | saved["extra"] | {"state": found | saved["other state"]})
+    for index, state in found.items():  # torch has cast each tensor to its parameter's dtype, which may lose bits
         loaded = optimizer.state[parameters[index]]
         loaded.update(
             {
@@ -183,9 +167,6 @@ def _load_optimizer_state(model: nn.Module, optimizer: Optimizer, saved: dict[st
         )
     for group, tensors in zip(optimizer.param_groups, saved["group tensors"], strict=True):
         group.update(
-            {
-                k: v.to(group[k].device) if isinstance(group.get(k), torch.Tensor) else v
-                for k, v in tensors.items()
-            }
+            {k: v.to(group[k].device) if isinstance(group.get(k), torch.Tensor) else v for k, v in tensors.items()}
         )
     conform_state(optimizer)

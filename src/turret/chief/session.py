@@ -136,9 +136,7 @@ class Session:
             if error is team.shared_error:
                 raise
             cause = (
-                self._crew.cause_of_loss()
-                if self._crew and (isinstance(error, PeerLostError) or team.lost)
-                else None
+                self._crew.cause_of_loss() if self._crew and (isinstance(error, PeerLostError) or team.lost) else None
             )
             self.close()
             if self.worker.training:
@@ -163,17 +161,9 @@ class Session:
         job, arena = self.job, Arena() if self._crew else None
         own = [*job.model.parameters(), *buffers_of(job.model).values()]
         own += [
-            v
-            for task in job.tasks
-            for s in task.optimizer.state.values()
-            if isinstance(s, dict)
-            for v in s.values()
+            v for task in job.tasks for s in task.optimizer.state.values() if isinstance(s, dict) for v in s.values()
         ]
-        private = {
-            t.untyped_storage()._cdata
-            for t in own
-            if isinstance(t, torch.Tensor) and t.layout == torch.strided
-        }
+        private = {t.untyped_storage()._cdata for t in own if isinstance(t, torch.Tensor) and t.layout == torch.strided}
         try:
             message = SHIPMENT + shipping.dumps((name, arguments), arena, private, job.known if known else ())
         except Exception as error:

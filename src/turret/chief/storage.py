@@ -16,12 +16,7 @@ from turret.runs.tensors import copy_parts
 
 class Storage:
     def __init__(
-        self,
-        path: Path,
-        session: Session,
-        state: RunState,
-        schedulers: dict[str, Any],
-        callbacks: list[Callback],
+        self, path: Path, session: Session, state: RunState, schedulers: dict[str, Any], callbacks: list[Callback]
     ) -> None:
         self.directory = RunDirectory(path)
         self._session = session
@@ -55,9 +50,7 @@ class Storage:
         try:
             saver.restore(saved)
         except (KeyError, TypeError, ValueError, RuntimeError) as error:
-            raise CheckpointError(
-                f"{saved.path} does not fit this trainer: {type(error).__name__}: {error}"
-            ) from error
+            raise CheckpointError(f"{saved.path} does not fit this trainer: {type(error).__name__}: {error}") from error
         self._state.history = self.directory.rewind(saved)
         logger.info("Resumed from %s.", saved.path)
 
@@ -72,11 +65,7 @@ class Storage:
         self.directory.await_save()
         trees, write = copy_parts(self._saver.capture())
         self.directory.save(
-            self._state.history,
-            {"identity": identity(job), "precision": job.precision} | trees,
-            write,
-            keep,
-            best,
+            self._state.history, {"identity": identity(job), "precision": job.precision} | trees, write, keep, best
         )
 
     def let_go(self) -> None:

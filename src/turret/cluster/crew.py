@@ -45,14 +45,7 @@ class _Process:
         }
         with theirs:
             self.popen = subprocess.Popen(
-                [
-                    sys.executable,
-                    "-u",
-                    "-c",
-                    _BOOT,
-                    json.dumps(list(map(str, sys.path))),
-                    json.dumps(arguments),
-                ],
+                [sys.executable, "-u", "-c", _BOOT, json.dumps(list(map(str, sys.path))), json.dumps(arguments)],
                 stdin=subprocess.DEVNULL,
                 pass_fds=(theirs.fileno(), self.notes.fileno()),
                 env={**os.environ, child.MARKER: str(index)},
@@ -107,17 +100,13 @@ class Crew:
             self.team.connect()
             self._connected = True
 
-    def _supervise(
-        self, devices: list[torch.device], entry: Callable[[Team], None], started: Future[None]
-    ) -> None:
+    def _supervise(self, devices: list[torch.device], entry: Callable[[Team], None], started: Future[None]) -> None:
         # Workers are started from this thread because Linux ties their lives to it, not to the process.
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM, child.STACK_SIGNAL])
         try:
             for index in range(1, len(devices)):
                 self._processes.append(_Process(index, devices, entry))
-            links = {
-                process.index: Connection(os.dup(process.socket.fileno())) for process in self._processes
-            }
+            links = {process.index: Connection(os.dup(process.socket.fileno())) for process in self._processes}
             self.team = Team(devices[0], 0, len(devices), SocketLinks(0, links))
         except BaseException as error:
             self._kill()

@@ -79,9 +79,7 @@ def detect(variables: Mapping[str, str] = os.environ) -> Launch | None:
         host = variables.get("MASTER_ADDR") or first_host(variables["SLURM_STEP_NODELIST"])
         step = int(variables["SLURM_JOB_ID"]) * 31 + int(variables.get("SLURM_STEP_ID", 0))
         port = int(variables.get("MASTER_PORT") or 15000 + step % 15000)  # below the ephemeral ports
-        return Launch(
-            "srun", int(variables["SLURM_PROCID"]), tasks, int(variables["SLURM_LOCALID"]), (host, port)
-        )
+        return Launch("srun", int(variables["SLURM_PROCID"]), tasks, int(variables["SLURM_LOCALID"]), (host, port))
     return None
 
 

@@ -33,9 +33,7 @@ class Mailbox:
     enough: nobody enters round n + 2 before everybody has entered round n + 1, and so has read round n.
     """
 
-    def __init__(
-        self, memory: mmap.mmap, index: int, size: int, crowded: bool, check: Callable[[], None]
-    ) -> None:
+    def __init__(self, memory: mmap.mmap, index: int, size: int, crowded: bool, check: Callable[[], None]) -> None:
         """`crowded` says that workers outnumber cores. `check` raises if a peer has died."""
         head = size * _LINE * 8
         view = memoryview(memory)

@@ -40,9 +40,7 @@ def parallel_map(
     results = []
     for i, place in enumerate(places):
         with place, torch.cuda.device(place) if place.type == "cuda" else nullcontext():
-            results.append(
-                functions[i](*(a[i] for a in by_position), **{k: v[i] for k, v in by_name.items()})
-            )
+            results.append(functions[i](*(a[i] for a in by_position), **{k: v[i] for k, v in by_name.items()}))
     return _transposed(results)
 
 

@@ -27,18 +27,12 @@ _SETTINGS: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
     "dtype": (torch.get_default_dtype, torch.set_default_dtype),
     # Not torch.use_deterministic_algorithms, which spends seconds importing the compiler.
     "deterministic": (
-        lambda: (
-            torch.are_deterministic_algorithms_enabled(),
-            torch.is_deterministic_algorithms_warn_only_enabled(),
-        ),
+        lambda: (torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()),
         lambda value: torch._C._set_deterministic_algorithms(value[0], warn_only=value[1]),
     ),
     "fill": _attribute(torch.utils.deterministic, "fill_uninitialized_memory"),
     "anomaly": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
-    "flush_denormal": (
-        lambda: (torch.tensor(1e-39, dtype=torch.float32) * 1).item() == 0,
-        torch.set_flush_denormal,
-    ),
+    "flush_denormal": (lambda: (torch.tensor(1e-39, dtype=torch.float32) * 1).item() == 0, torch.set_flush_denormal),
     "cudnn": _attribute(torch.backends.cudnn, "enabled"),
     "cudnn.benchmark": _attribute(torch.backends.cudnn, "benchmark"),
     "cudnn.deterministic": _attribute(torch.backends.cudnn, "deterministic"),

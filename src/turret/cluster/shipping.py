@@ -37,10 +37,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._storage(value.storage)
         if kind in (np.ndarray, np.memmap):
             return self._array(value)
-        if (
-            isinstance(value, torch.optim.Optimizer)
-            and kind.__getstate__ is torch.optim.Optimizer.__getstate__
-        ):
+        if isinstance(value, torch.optim.Optimizer) and kind.__getstate__ is torch.optim.Optimizer.__getstate__:
             # torch would drop hooks and attributes. A scheduler's wrapper of `step` cannot travel.
             return object.__new__, (kind,), {k: v for k, v in vars(value).items() if k != "step"}
         if isinstance(value, nn.Module) and (parametrize.is_parametrized(value) or value._compiled_call_impl):
@@ -52,15 +49,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         storage = tensor.untyped_storage()
         stand_in = self._storages.setdefault(storage._cdata, _Storage(storage))
         view = (tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
-        arguments = (
-            stand_in,
-            *view,
-            isinstance(tensor, nn.Parameter),
-            tensor.requires_grad and tensor.is_leaf,
-        )
-        hooks = (
-            (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if tensor.is_leaf else (None, None)
-        )
+        arguments = (stand_in, *view, isinstance(tensor, nn.Parameter), tensor.requires_grad and tensor.is_leaf)
+        hooks = (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if tensor.is_leaf else (None, None)
         state = (vars(tensor), *(list((found or {}).values()) for found in hooks))
         if not any(state):
             return _build_tensor, arguments
@@ -78,9 +68,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def _array(self, array: np.ndarray) -> Any:
         if array.nbytes < LARGE or array.dtype.hasobject or min(array.strides) < 0:
             return NotImplemented
-        span = array.itemsize + sum(
-            (n - 1) * step for n, step in zip(array.shape, array.strides, strict=True)
-        )
+        span = array.itemsize + sum((n - 1) * step for n, step in zip(array.shape, array.strides, strict=True))
         place = self._place(array.ctypes.data, span)
         return (np.ndarray, (array.shape, array.dtype, *place, array.strides)) if place else NotImplemented
 
@@ -142,9 +130,7 @@ def _set_module_state(module: nn.Module, state: dict[str, Any]) -> None:
         module.compile()
 
 
-def dumps(
-    value: Any, arena: Arena | None = None, private: Collection[int] = (), known: Sequence[Any] = ()
-) -> bytes:
+def dumps(value: Any, arena: Arena | None = None, private: Collection[int] = (), known: Sequence[Any] = ()) -> bytes:
     """Pickle `value`.
 
     Large arrays go into `arena`, but for the storages whose `_cdata` is in `private`. Objects in `known`
@@ -157,9 +143,7 @@ def dumps(
 
 
 class _Referring(_Pickler):
-    def __init__(
-        self, file: IO[bytes], arena: Arena | None, private: Collection[int], known: Sequence[Any]
-    ) -> None:
+    def __init__(self, file: IO[bytes], arena: Arena | None, private: Collection[int], known: Sequence[Any]) -> None:
         self._known = {id(value): index for index, value in enumerate(known)}
         super().__init__(file, arena, private)
 
@@ -231,9 +215,7 @@ def _children(value: Any) -> list[tuple[Any, Any]]:
         return list(enumerate(value[:100]))
     if hasattr(value, "__code__") and hasattr(value, "__globals__"):
         cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
-        used = [
-            (name, value.__globals__[name]) for name in value.__code__.co_names if name in value.__globals__
-        ]
+        used = [(name, value.__globals__[name]) for name in value.__code__.co_names if name in value.__globals__]
         return [(name, cell.cell_contents) for name, cell in cells] + used
     return list(getattr(value, "__dict__", {}).items())
 

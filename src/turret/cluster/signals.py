@@ -32,9 +32,7 @@ def deferred(notify: Callable[[int], None]) -> Iterator[None]:
         seen = True
         notify(number)
         try:
-            logger.warning(
-                "%s: stopping after this step. Repeat it to stop at once.", signal.Signals(number).name
-            )
+            logger.warning("%s: stopping after this step. Repeat it to stop at once.", signal.Signals(number).name)
         except RuntimeError:  # the signal came in the middle of a write to the same stream
             return
 

@@ -64,9 +64,7 @@ class Watchdog:
             if quiet >= self._warning and not warned:
                 warned = True
                 if text := self._describe(quiet):
-                    logger.warning(
-                        "%s\nStill waiting, for up to %g s (TURRET_STALL_LIMIT).", text, self._limit
-                    )
+                    logger.warning("%s\nStill waiting, for up to %g s (TURRET_STALL_LIMIT).", text, self._limit)
 
     def _give_up(self, text: str) -> None:
         advice = "\nIf a step really takes this long, raise TURRET_STALL_LIMIT."
@@ -87,11 +85,7 @@ class Watchdog:
                 stacks[index] = dump.strip().split("\n\n")[-1].partition("\n")[2]  # the main thread is last
         return "\n".join(
             f"Worker {index} has stalled for {quiet:.0f} s. "
-            + (
-                f"Its stack, innermost call first:\n{stack}"
-                if stack
-                else "It does not answer: is it stopped?"
-            )
+            + (f"Its stack, innermost call first:\n{stack}" if stack else "It does not answer: is it stopped?")
             for index, stack in stacks.items()
             if not _is_waiting(stack)
         )

@@ -25,9 +25,7 @@ E = TypeVar("E", bound=BaseException)
 class Team:
     """Worker `index` of `size`. The chief is worker 0, and a team of one needs no links."""
 
-    def __init__(
-        self, device: torch.device, index: int = 0, size: int = 1, links: Links | None = None
-    ) -> None:
+    def __init__(self, device: torch.device, index: int = 0, size: int = 1, links: Links | None = None) -> None:
         self.device = device
         self.index = index
         self.size = size
@@ -56,9 +54,7 @@ class Team:
             fenced = True
         except OSError:
             fenced = False
-        hosts, gpus, fences = zip(
-            *self.exchange((memory.host(), devices.identity(self.device), fenced)), strict=True
-        )
+        hosts, gpus, fences = zip(*self.exchange((memory.host(), devices.identity(self.device), fenced)), strict=True)
         self.one_host = len(set(hosts)) == 1
         self._own_gpus = "cpu" not in gpus and len(set(gpus)) == self.size
         shared = self.shared_memory(Mailbox.bytes_needed(self.size)) if all(fences) else None
@@ -158,9 +154,7 @@ class Team:
         if self._collectives is None:
             with self.links.meeting_point() as store:
                 if self._own_gpus:
-                    group = self._unless_lost(
-                        lambda: collectives.nccl(store, self.index, self.size, self.device)
-                    )
+                    group = self._unless_lost(lambda: collectives.nccl(store, self.index, self.size, self.device))
                 else:
                     group = self._unless_lost(
                         lambda: collectives.gloo(store, self.index, self.size, loopback=self.one_host)

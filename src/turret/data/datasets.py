@@ -61,9 +61,7 @@ class _Task(NamedTuple):
 
 def _only_stores(dataset: Any) -> bool:
     """Whether indexing is known to draw no random numbers, which saves seeding for each example."""
-    return type(dataset) in (list, TensorDataset) or (
-        type(dataset) is Subset and _only_stores(dataset.dataset)
-    )
+    return type(dataset) in (list, TensorDataset) or (type(dataset) is Subset and _only_stores(dataset.dataset))
 
 
 class _Table:
@@ -71,9 +69,7 @@ class _Table:
 
     def __init__(self, source: DatasetSource, place: Place, number: int) -> None:
         self._dataset = source.dataset
-        self._collate: Callable[[list[Any]], Any] = (
-            source.loader.collate_fn if source.loader is not None else collate
-        )
+        self._collate: Callable[[list[Any]], Any] = source.loader.collate_fn if source.loader is not None else collate
         self._draws = not _only_stores(source.dataset)
         self._towers, self._mine = place.towers, place.mine
         self._example_key = seeding.base(place.seed, "example", place.label, number)
@@ -112,9 +108,7 @@ class _DatasetReader(Reader):
         self._ahead: Iterator[Batch] | None = None
         self._begun = False
         self._slow = 0
-        self._may_move = (
-            source.loader is None and sys.platform == "linux" and not _only_stores(source.dataset)
-        )
+        self._may_move = source.loader is None and sys.platform == "linux" and not _only_stores(source.dataset)
 
     def read(self) -> Batch | None:
         try:

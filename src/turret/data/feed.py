@@ -32,9 +32,7 @@ class Feed:
     def peek(self) -> Batch | None:
         """The next batch, or None if this pass turns out to be over. Collective."""
         if self._reader is None:
-            self._reader = self.source.open(
-                self._place, self.passes, self.batches, self._streams if self._jump else {}
-            )
+            self._reader = self.source.open(self._place, self.passes, self.batches, self._streams if self._jump else {})
         if self._held is None:
             self._held = self._reader.read()
             self._unused = self._held is not None

@@ -122,10 +122,7 @@ def collate(examples: list[Any]) -> Any:
 def _rows_as_tensors(example: Any) -> Any:
     if not isinstance(example, Mapping):
         return example
-    return {
-        key: torch.tensor(value) if _is_row(value) else _rows_as_tensors(value)
-        for key, value in example.items()
-    }
+    return {key: torch.tensor(value) if _is_row(value) else _rows_as_tensors(value) for key, value in example.items()}
 
 
 def _is_row(value: Any) -> bool:

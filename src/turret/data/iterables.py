@@ -98,9 +98,7 @@ class _IterableReader(Reader):
         fields = None if batch_size else Fields(items[0], "batch", self._source.habits)
         size = fields.size if fields else len(items)
         parts = [
-            Part(
-                tower, start, stop - start, fields.cut(start, stop) if fields else collate(items[start:stop])
-            )
+            Part(tower, start, stop - start, fields.cut(start, stop) if fields else collate(items[start:stop]))
             for tower, (start, stop) in enumerate(split(size, self.place.towers))
             if start < stop
         ]

@@ -43,12 +43,8 @@ def source_of(data: Any, batch_size: int | None) -> Source:
 def source_beside(main: Source, data: Any, batch_size: int | None) -> Source:
     """The source for other data of the same run. Data that holds examples takes the main batch size by default."""
     if batch_size is None and not isinstance(data, DataLoader | PerTower):
-        if isinstance(data, list) or not holds_examples(
-            data
-        ):  # of examples or of batches: as the main data is
-            of_examples = isinstance(main, IterableSource) or (
-                isinstance(data, list) and not _has_batches(data, main)
-            )
+        if isinstance(data, list) or not holds_examples(data):  # of examples or of batches: as the main data is
+            of_examples = isinstance(main, IterableSource) or (isinstance(data, list) and not _has_batches(data, main))
             batch_size = main.batch_size if of_examples else None
         else:
             batch_size = main.batch_size or _DEFAULT_BATCH_SIZE
@@ -62,8 +58,7 @@ def _has_batches(items: list[Any], main: Source) -> bool:
         if isinstance(item, torch.Tensor | np.ndarray):
             return item.ndim
         return next(
-            (found for child in (branches(item) or ([], []))[1] if (found := dimensions(child)) is not None),
-            None,
+            (found for child in (branches(item) or ([], []))[1] if (found := dimensions(child)) is not None), None
         )
 
     return bool(items) and isinstance(main, TensorSource) and dimensions(items[0]) == dimensions(main.data)
@@ -74,9 +69,7 @@ def _recognise(data: Any, batch_size: int | None) -> Source:
         return _from_loader(data, batch_size)
     if isinstance(data, PerTower):
         if batch_size is not None:
-            raise TurretError(
-                "Leave out `batch_size`: each stream of a PerTower yields its tower's whole slice."
-            )
+            raise TurretError("Leave out `batch_size`: each stream of a PerTower yields its tower's whole slice.")
         return PerTowerSource(data)
     if isinstance(data, str | bytes) or not (holds_examples(data) or isinstance(data, Iterable)):
         raise TurretError(
@@ -84,9 +77,7 @@ def _recognise(data: Any, batch_size: int | None) -> Source:
             "or a turret.PerTower."
         )
     if isinstance(data, Mapping) and any(hasattr(split, "column_names") for split in data.values()):
-        raise TurretError(
-            f"`data` holds the splits {list(data)}. Pass one of them, as in data[{next(iter(data))!r}]."
-        )
+        raise TurretError(f"`data` holds the splits {list(data)}. Pass one of them, as in data[{next(iter(data))!r}].")
     if batch_size is not None and holds_examples(data):
         return TensorSource(data, batch_size) if _is_fields(data) else DatasetSource(data, batch_size)
     if holds_examples(data) and not isinstance(data, list):

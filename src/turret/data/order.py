@@ -37,9 +37,7 @@ def from_loader(loader: DataLoader[Any], place: Place, number: int) -> Iterator[
     seeding.seed_all(key)
     set_epoch(number, batches, sampler)
     generators = [
-        g
-        for owner in (batches, sampler)
-        if isinstance(g := getattr(owner, "generator", None), torch.Generator)
+        g for owner in (batches, sampler) if isinstance(g := getattr(owner, "generator", None), torch.Generator)
     ]
     drawn = None
     while True:
@@ -48,9 +46,7 @@ def from_loader(loader: DataLoader[Any], place: Place, number: int) -> Iterator[
         for generator in generators:
             generator.manual_seed(seeding.base("generator", key))
         drawn = iter(batches) if drawn is None else drawn
-        block = [
-            batch.tolist() if hasattr(batch, "tolist") else list(batch) for batch in islice(drawn, _BLOCK)
-        ]
+        block = [batch.tolist() if hasattr(batch, "tolist") else list(batch) for batch in islice(drawn, _BLOCK)]
         yield from block
         if len(block) < _BLOCK:
             return

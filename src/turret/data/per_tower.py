@@ -36,9 +36,7 @@ class PerTowerSource(Source):
 
 
 class _PerTowerReader(Reader):
-    def __init__(
-        self, source: PerTowerSource, place: Place, number: int, start: int, saved: dict[int, Any]
-    ) -> None:
+    def __init__(self, source: PerTowerSource, place: Place, number: int, start: int, saved: dict[int, Any]) -> None:
         self._source = source
         self.place = place
         self._number = number
@@ -67,9 +65,7 @@ class _PerTowerReader(Reader):
         return None
 
     def read(self) -> Batch | None:
-        parts = [
-            part for tower in self.place.mine if tower not in self._ended and (part := self._next(tower))
-        ]
+        parts = [part for tower in self.place.mine if tower not in self._ended and (part := self._next(tower))]
         told = self.place.team.exchange([(part.tower, part.size) for part in parts])
         sizes = {tower: size for worker in told for tower, size in worker}
         if not sizes:

@@ -24,9 +24,7 @@ class Stream:
 class Pass:
     """One pass over a stream. Before each item is drawn, the generators are seeded by its position."""
 
-    def __init__(
-        self, stream: Stream, key: int, number: int, skip: int, saved: dict[str, Any] | None
-    ) -> None:
+    def __init__(self, stream: Stream, key: int, number: int, skip: int, saved: dict[str, Any] | None) -> None:
         """Begin pass `number` after `skip` items, with the help of what `save` returned, if anything."""
         self._stream = stream
         self._key = key
@@ -51,9 +49,7 @@ class Pass:
         """The next `count` items, or fewer at the end."""
         self._before_take = max(self.taken, self._skip)
         items: list[Any] = []
-        while (
-            len(items) < count and (item := self._begin() if self._items is None else self._draw()) is not END
-        ):
+        while len(items) < count and (item := self._begin() if self._items is None else self._draw()) is not END:
             items.append(item)
         return items
 

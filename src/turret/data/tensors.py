@@ -40,7 +40,5 @@ class _TensorReader(Reader):
         for tower in self._mine:
             start, stop = edges[tower]
             if start < stop:
-                parts.append(
-                    Part(tower, start, stop - start, self._take(self._order[at + start : at + stop]))
-                )
+                parts.append(Part(tower, start, stop - start, self._take(self._order[at + start : at + stop])))
         return Batch(size, parts, self._at == self._length)

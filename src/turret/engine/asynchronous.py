@@ -38,9 +38,7 @@ class _Courier:
         return None
 
     def unwrap(self, wrapped: dict[int, Any], device: torch.device) -> Gradients:
-        return {
-            key: (self._slot[key] if t is None and self._slot else t).to(device) for key, t in wrapped.items()
-        }
+        return {key: (self._slot[key] if t is None and self._slot else t).to(device) for key, t in wrapped.items()}
 
 
 class Asynchronous(Training):
@@ -106,8 +104,7 @@ class Asynchronous(Training):
                 team.send(worker, ticket)
                 result = team.receive(worker)
                 server.give(
-                    worker,
-                    result._replace(gradients=self._couriers[worker].unwrap(result.gradients, team.device)),
+                    worker, result._replace(gradients=self._couriers[worker].unwrap(result.gradients, team.device))
                 )
             team.send(worker, None)
         except BaseException as error:
@@ -135,13 +132,9 @@ class Asynchronous(Training):
         job, backprop, part = self.job, self._backprop, ticket.part
         self.buffers.settle()
         self.buffers.save()
-        moment = Moment(
-            ticket.step, ticket.epoch, seeding.tower_key(job.seed, ticket.step, "", 0, 0, job.towers)
-        )
+        moment = Moment(ticket.step, ticket.epoch, seeding.tower_key(job.seed, ticket.step, "", 0, 0, job.towers))
         with torch.enable_grad():
-            backprop.run(
-                Batch(part.size, [part], first=part.tower), moment, None, ticket.loss_scale, ticket.wants
-            )
+            backprop.run(Batch(part.size, [part], first=part.tower), moment, None, ticket.loss_scale, ticket.wants)
         buffers = buffers_of(job.model) if self.buffers else {}
         return Result(
             backprop.sums[0],

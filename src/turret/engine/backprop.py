@@ -54,13 +54,9 @@ class Backprop:
         self._on_gpu = team.device.type == "cuda"
         self._names, self._everything = zip(*job.model.named_parameters(), strict=True)
         trained = set(plan.names)
-        self._others = [
-            p for name, p in job.model.named_parameters() if p.requires_grad and name not in trained
-        ]
+        self._others = [p for name, p in job.model.named_parameters() if p.requires_grad and name not in trained]
 
-    def run(
-        self, batch: Batch, moment: Moment, reference: float | None, loss_scale: float, wants: Wants
-    ) -> None:
+    def run(self, batch: Batch, moment: Moment, reference: float | None, loss_scale: float, wants: Wants) -> None:
         """With no `reference`, each tower that weighs anything counts as 1."""
         self._batch, self._reference, self._loss_scale, self._wants = batch, reference, loss_scale, wants
         self.looks = Looks() if wants.exposed or wants.tower_gradients else None
@@ -91,22 +87,14 @@ class Backprop:
         tap = Tap(self._wants.exposed) if self._wants.exposed else None
         result, logs = runner.forward(part, tap)
         loss, weight = loss_and_weight(result, part.size)
-        row = [
-            part.tower,
-            weight,
-            scalar("The loss", loss),
-            checked_logs(logs, weight) if logs else logs,
-            0.0,
-        ]
+        row = [part.tower, weight, scalar("The loss", loss), checked_logs(logs, weight) if logs else logs, 0.0]
         if part.tower == self._batch.first:
             self._buffers.keep()
         if tap and self.looks:
             self.looks.exposed[part.tower] = map_tensors(torch.Tensor.cpu, tap.found)
             self.looks.names.update(tap.seen)
         if not self._rows and any(parameter.grad is not None for parameter in self._plan.parameters):
-            raise TurretError(
-                "It called backward() itself. Return the loss instead; Turret differentiates it."
-            )
+            raise TurretError("It called backward() itself. Return the loss instead; Turret differentiates it.")
         self._rows.append(row)
         self._clock.mark("forward")
 
@@ -195,9 +183,7 @@ class Backprop:
             self.nonfinite = tower, self._plan.names[min(found)]
 
     def _blame_write(self, versions: list[int]) -> None:
-        written = [
-            n for n, p, old in zip(self._names, self._everything, versions, strict=True) if p._version != old
-        ]
+        written = [n for n, p, old in zip(self._names, self._everything, versions, strict=True) if p._version != old]
         self.runner.failure = None  # an error from autograd about this write would be less clear
         self.runner.fail(
             self._towers.start,
@@ -214,9 +200,9 @@ def _is_reentrant(outputs: tuple[torch.Tensor, ...]) -> bool:
         node = pending.pop()
         if node is not None and node not in seen:
             seen.add(node)
-            if isinstance(node, torch.autograd.function.BackwardCFunction) and not type(
-                node
-            ).__name__.startswith(("_Joined", "CompiledFunction")):
+            if isinstance(node, torch.autograd.function.BackwardCFunction) and not type(node).__name__.startswith(
+                ("_Joined", "CompiledFunction")
+            ):
                 return True  # any custom function may run a backward pass of its own
             pending += [following for following, _ in node.next_functions]
     return False

@@ -60,10 +60,7 @@ def same_bits(one: torch.Tensor | None, other: torch.Tensor | None) -> bool:
 def structure(job: Job) -> list[Any]:
     """What must be alike before one worker's values can be set on another."""
     shapes = [(name, tuple(parameter.shape)) for name, parameter in job.model.named_parameters()]
-    return [
-        shapes,
-        [(task.name, type(task.optimizer).__name__, hook_count(task.optimizer)) for task in job.tasks],
-    ]
+    return [shapes, [(task.name, type(task.optimizer).__name__, hook_count(task.optimizer)) for task in job.tasks]]
 
 
 @dataclass
@@ -78,9 +75,7 @@ class Changes:
         """All that makes another worker's job equal to this one."""
         named = dict(job.model.named_parameters())
         states = {
-            task.name: {
-                name: task.optimizer.state[p] for name, p in named.items() if p in task.optimizer.state
-            }
+            task.name: {name: task.optimizer.state[p] for name, p in named.items() if p in task.optimizer.state}
             for task in job.tasks
         }
         tensors = {name: parameter.detach() for name, parameter in named.items()} | buffers_of(job.model)
@@ -100,9 +95,7 @@ class Changes:
         for task in job.tasks:
             if task.name in self.states:
                 task.optimizer.state.clear()
-                task.optimizer.state.update(
-                    {named[name]: state for name, state in self.states[task.name].items()}
-                )
+                task.optimizer.state.update({named[name]: state for name, state in self.states[task.name].items()})
 
 
 def conform_state(optimizer: torch.optim.Optimizer) -> None:
@@ -110,10 +103,7 @@ def conform_state(optimizer: torch.optim.Optimizer) -> None:
     for parameter, state in optimizer.state.items():
         for name, value in state.items() if isinstance(parameter, torch.Tensor) else ():
             if isinstance(value, torch.Tensor) and name != "step":
-                alike = not value.is_sparse and (value.shape, value.dtype) == (
-                    parameter.shape,
-                    parameter.dtype,
-                )
+                alike = not value.is_sparse and (value.shape, value.dtype) == (parameter.shape, parameter.dtype)
                 state[name] = laid_out_as(parameter.detach(), value) if alike else value.to(parameter.device)
 
 
@@ -122,10 +112,7 @@ def _identities(job: Job) -> list[Any]:
     return [
         [(p, p.requires_grad, p.data_ptr(), p.stride()) for p in job.model.parameters()],
         [(module, len(module._buffers)) for module in job.model.modules()],
-        [
-            (hook_count(t.optimizer), [(g, list(g["params"])) for g in t.optimizer.param_groups])
-            for t in job.tasks
-        ],
+        [(hook_count(t.optimizer), [(g, list(g["params"])) for g in t.optimizer.param_groups]) for t in job.tasks],
     ]
 
 
@@ -156,16 +143,12 @@ class Snapshot:
         self._identities = _identities(job)
         self.note_states()
         self._controls = {} if alone else controls.read(job)
-        self._tensors = {
-            name: None if t is None else t.detach().clone() for name, t in self._watched().items()
-        }
+        self._tensors = {name: None if t is None else t.detach().clone() for name, t in self._watched().items()}
 
     def _watched(self) -> dict[str, torch.Tensor | None]:
         if self._alone:
             return {}
-        return buffers_of(self._job.model) | (
-            {} if self._weights_shared else dict(self._job.model.named_parameters())
-        )
+        return buffers_of(self._job.model) | ({} if self._weights_shared else dict(self._job.model.named_parameters()))
 
     def note_states(self) -> None:
         """Take the optimizers' state as it is now for unchanged."""

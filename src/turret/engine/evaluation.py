@@ -49,9 +49,7 @@ class Evaluation:
         """On the chief, the exposed tensors of all examples, in order. Collective."""
         self._outputs = names
         found = [pickle.loads(result) for _, result in self._pass() if self._team.index == 0]
-        return self._team.agree(
-            lambda: {name: joined(name, [each[name] for each in found]) for name in names if found}
-        )
+        return self._team.agree(lambda: {name: joined(name, [each[name] for each in found]) for name in names if found})
 
     def _pass(self) -> Iterator[Any]:
         job, team, moment = self._job, self._team, self._moment
@@ -72,9 +70,7 @@ class Evaluation:
                 moment = moment._replace(key=moment.key + job.towers)
                 examples += batch.size
         if not examples:
-            raise team.together(
-                TurretError("`data` is empty. If it is a generator, it has been used up already.")
-            )
+            raise team.together(TurretError("`data` is empty. If it is a generator, it has been used up already."))
 
     def _measure(self, part: Part) -> None:
         with torch.no_grad():

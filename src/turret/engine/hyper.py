@@ -26,11 +26,7 @@ def plain(value: Any) -> Any:
 
 def of_group(group: dict[str, Any]) -> dict[str, Any]:
     """The plain hyper-parameters of one group."""
-    return {
-        name: found
-        for name, value in group.items()
-        if name != "params" and (found := plain(value)) is not OPAQUE
-    }
+    return {name: found for name, value in group.items() if name != "params" and (found := plain(value)) is not OPAQUE}
 
 
 def assign(group: dict[str, Any], values: dict[str, Any]) -> None:

@@ -67,10 +67,7 @@ class Job:
 
     def facts(self, device: torch.device) -> dict[str, Any]:
         """What ranks that each built this job must agree on."""
-        facts = {
-            name: getattr(self, name)
-            for name in ("exact", "precision", "nonfinite", "seed", "steps_per_epoch")
-        }
+        facts = {name: getattr(self, name) for name in ("exact", "precision", "nonfinite", "seed", "steps_per_epoch")}
         facts["strategy"] = type(self.strategy).__name__
         for task in self.tasks:
             source, which = task.source, f" of `{task.name}`" if task.name else ""

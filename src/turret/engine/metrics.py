@@ -75,6 +75,5 @@ def mean_of_repeats(name: str, repeats: list[dict[str, float]]) -> dict[str, flo
         for metric, value in metrics.items():
             values.setdefault(metric, []).append(value)
     return {
-        f"{name}/{metric}": sum(found) / (1 if metric == "skipped" else len(found))
-        for metric, found in values.items()
+        f"{name}/{metric}": sum(found) / (1 if metric == "skipped" else len(found)) for metric, found in values.items()
     }

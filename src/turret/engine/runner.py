@@ -52,12 +52,7 @@ class Runner:
     """For each batch: `run`, whose body calls `forward`, and then `report`."""
 
     def __init__(
-        self,
-        job: Job,
-        team: Team,
-        binding: Binding,
-        buffers: Buffers,
-        parameters: Sequence[torch.Tensor] = (),
+        self, job: Job, team: Team, binding: Binding, buffers: Buffers, parameters: Sequence[torch.Tensor] = ()
     ) -> None:
         """`parameters` are those whose gradients interleaved towers must keep apart."""
         self.function = binding.function
@@ -112,9 +107,7 @@ class Runner:
         error.__cause__ = None if isinstance(cause, TurretError) else cause
         self.failure = self.failure or error
 
-    def forward(
-        self, part: Part, tap: Tap | None = None, *, partial_batch: bool = False
-    ) -> tuple[Any, list[Any]]:
+    def forward(self, part: Part, tap: Tap | None = None, *, partial_batch: bool = False) -> tuple[Any, list[Any]]:
         """Call the tower function, and return its result and what it logged."""
         job, moment, device = self._job, self._moment, self._team.device
         data = to_device(part.data, device) if self._on_gpu else part.data
@@ -122,14 +115,7 @@ class Runner:
         seeding.seed_all(moment.key + moment.stride * part.tower, device)
         logs: list[Any] = []
         active.context = Context(
-            moment.step,
-            moment.epoch,
-            part.tower,
-            job.towers,
-            part.offset,
-            moment.training,
-            device,
-            job.settings,
+            moment.step, moment.epoch, part.tower, job.towers, part.offset, moment.training, device, job.settings
         )
         active.logs, active.tap, active.gather = logs, tap, self._gather
         self._team.clock.mark("data")
@@ -144,9 +130,7 @@ class Runner:
         assert active.context is not None
         tower = active.context.tower
         if tower not in self.gatherers:
-            self.gatherers[tower] = Gatherer(
-                tower, lambda label, value: self.relay.meet((tower, label, value))
-            )
+            self.gatherers[tower] = Gatherer(tower, lambda label, value: self.relay.meet((tower, label, value)))
             torch._C._set_multithreading_enabled(False)  # backward passes meet too, each on its own thread
         return self.gatherers[tower](tensor)
 
@@ -169,9 +153,7 @@ class Runner:
         reject()
         for worker, (_, (failure, _, _)) in enumerate(told):
             if failure:
-                raise self._team.together(
-                    self.failure if worker == self._team.index else pickle.loads(failure)
-                )  # type: ignore[type-var]
+                raise self._team.together(self.failure if worker == self._team.index else pickle.loads(failure))  # type: ignore[type-var]
         raise self._team.together(
             TowerError(
                 f"The towers of `{self._binding.name}` did not make the same calls of turret.gather at step "
@@ -201,9 +183,7 @@ class Runner:
 
 def to_host(lists: list[list[Any]]) -> None:
     """Replace the GPU scalars in these lists by floats, with one transfer. The host waits here."""
-    places = [
-        (items, at) for items in lists for at, item in enumerate(items) if isinstance(item, torch.Tensor)
-    ]
+    places = [(items, at) for items in lists for at, item in enumerate(items) if isinstance(item, torch.Tensor)]
     if places:
         values = torch.stack([items[at].detach().reshape(()).double() for items, at in places]).tolist()
         for (items, at), value in zip(places, values, strict=True):

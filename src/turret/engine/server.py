@@ -110,9 +110,7 @@ class Server:
         self._out: dict[int, tuple[Ticket, int]] = {}  # by worker: its ticket, and the version that it read
         self._error: Exception | None = None
         self._broken: BaseException | None = None
-        self._buffers = {
-            name: None if b is None else b.clone() for name, b in buffers_of(self._job.model).items()
-        }
+        self._buffers = {name: None if b is None else b.clone() for name, b in buffers_of(self._job.model).items()}
         for master, parameter in zip(self._plan.parameters, self._parameters, strict=True):
             master.detach().copy_(parameter.detach())
         with self._on_masters():
@@ -135,9 +133,7 @@ class Server:
             self._turn.notify_all()
 
     def take_weights(self, receive: Callable[[Gradients, Any], Any]) -> Any:
-        return receive(
-            {index: master.detach() for index, master in enumerate(self._plan.parameters)}, self._buffers
-        )
+        return receive({index: master.detach() for index, master in enumerate(self._plan.parameters)}, self._buffers)
 
     def take(self, worker: int, receive: Callable[[Gradients, Any], Any]) -> Ticket | None:
         """The next ticket, with what `receive` made of the weights; None when there are no more."""
@@ -186,9 +182,7 @@ class Server:
             self._team.signal = self._team.signal or result.signal
             self._team.beats += 1
             self._error = self._error or result.failure
-            self._guarded(
-                lambda: None if self._error or self._broken else self._apply(ticket, version, result)
-            )
+            self._guarded(lambda: None if self._error or self._broken else self._apply(ticket, version, result))
 
     def _apply(self, ticket: Ticket, version: int, result: Result) -> None:
         task, step = self._job.primary, self._steps[ticket.step]

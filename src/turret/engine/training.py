@@ -79,9 +79,7 @@ class Synchronous(Training):
     ) -> None:
         assert isinstance(job.strategy, Strategy)
         super().__init__(job, team, feeds, scalings)
-        reducers = deploy(
-            job.strategy, team, job.model, [job.plan(task, team.size) for task in job.tasks], undo
-        )
+        reducers = deploy(job.strategy, team, job.model, [job.plan(task, team.size) for task in job.tasks], undo)
         self.weights_shared = reducers[0].shares_weights
         self._updates = [
             Update(job, task, team, reducer, self.buffers, scalings[task.name])
@@ -113,9 +111,7 @@ class Synchronous(Training):
         metrics: dict[str, float] = {}
         for update in secondary:
             if step % update.task.every == 0:
-                repeats = [
-                    self._update(update, step, epoch, n, wants, command) for n in range(update.task.repeat)
-                ]
+                repeats = [self._update(update, step, epoch, n, wants, command) for n in range(update.task.repeat)]
                 metrics |= mean_of_repeats(update.task.name, [outcome.metrics for outcome in repeats])
                 earlier += repeats
         outcome = self._update(primary, step, epoch, 0, wants, command)
@@ -137,9 +133,7 @@ class Synchronous(Training):
         def orders() -> Any:
             assert command is not None
             # The end of a stream shows only when the chief reads it, which it does between steps.
-            pause = not task.name and (
-                not task.source.foreseeable or self._guarded(command.pause, step, batch.last)
-            )
+            pause = not task.name and (not task.source.foreseeable or self._guarded(command.pause, step, batch.last))
             scheduled = task.name in command.schedulers
             values = [hyper.of_group(group) for group in task.optimizer.param_groups] if scheduled else []
             return None if self._fault else (bool(pause), values)

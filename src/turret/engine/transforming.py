@@ -36,10 +36,7 @@ def transform(plan: Plan, transforms: Sequence[Transform], gradients: Gradients)
     result_by_index = {}
     for name, gradient in named.items():
         if gradient is not None:
-            parameter, gradient = (
-                plan.parameters[indices[name]],
-                gradient if trusted else gradient.detach().clone(),
-            )
+            parameter, gradient = (plan.parameters[indices[name]], gradient if trusted else gradient.detach().clone())
             result_by_index[indices[name]] = (
                 gradient.coalesce() if gradient.is_sparse else laid_out_as(parameter, gradient)
             )

@@ -61,9 +61,7 @@ class CalledOffError(TurretError):
     """The chief has met an error between updates, and the others are to stop."""
 
 
-def nonfinite_error(
-    task: Task, step: int, rows: list[Row], found: tuple[int, str] | None
-) -> NonFiniteError | None:
+def nonfinite_error(task: Task, step: int, rows: list[Row], found: tuple[int, str] | None) -> NonFiniteError | None:
     """The error for the first tower whose loss, or else whose gradient, is not finite."""
     bad = next((row for row in rows if row[1] and not math.isfinite(row[2])), None)
     if bad is None and found is None:
@@ -73,15 +71,12 @@ def nonfinite_error(
     if bad is not None:
         tower, problem = (
             bad[0],
-            f"The loss is {bad[2]}"
-            + (f", and the gradient of `{parameter}` is not finite," if found else ""),
+            f"The loss is {bad[2]}" + (f", and the gradient of `{parameter}` is not finite," if found else ""),
         )
     return _nonfinite(f"{problem} on tower {tower}", task, step, tower, parameter)
 
 
-def _nonfinite(
-    problem: str, task: Task, step: int, tower: int | None, parameter: str | None
-) -> NonFiniteError:
+def _nonfinite(problem: str, task: Task, step: int, tower: int | None, parameter: str | None) -> NonFiniteError:
     return NonFiniteError(
         f"{problem} at step {step} of `{task.name or task.binding.name}`. The model is as the last good update left it. "
         'Check the data and the learning rate, or pass nonfinite="skip" to drop such updates.',
@@ -107,9 +102,7 @@ def finish(task: Task, plan: Plan, step: int, large: bool, gradients: Gradients)
 class Update:
     """Every worker has one per objective, and all reach the same decisions from the same reports."""
 
-    def __init__(
-        self, job: Job, task: Task, team: Team, reducer: Reducer, buffers: Buffers, scaling: Scaling
-    ) -> None:
+    def __init__(self, job: Job, task: Task, team: Team, reducer: Reducer, buffers: Buffers, scaling: Scaling) -> None:
         self.task = task
         self.reducer = reducer
         self.scaling = scaling
@@ -124,9 +117,7 @@ class Update:
         self._narrow = self._fp16 or any(p.dtype is torch.float16 for p in reducer.plan.parameters)
         self._hooked = hook_count(task.optimizer) > 0 and team.size > 1
 
-    def run(
-        self, batch: Batch, step: int, epoch: int, repeat: int, wants: Wants, orders: Callable[[], Any]
-    ) -> Outcome:
+    def run(self, batch: Batch, step: int, epoch: int, repeat: int, wants: Wants, orders: Callable[[], Any]) -> Outcome:
         """`orders` gives the chief's word: (whether to pause, hyper-parameters), or None to call it off."""
         job, scaling = self._job, self.scaling
         moment = Moment(step, epoch, seeding.tower_key(job.seed, step, self.task.name, repeat, 0, job.towers))
@@ -139,13 +130,8 @@ class Update:
             reports = self._exchange(batch, orders)
             rows = [row for report in reports for row in report.rows]
             total = sum(row[1] for row in rows)
-            error = nonfinite_error(
-                self.task, step, rows, next((r.nonfinite for r in reports if r.nonfinite), None)
-            )
-            if not (
-                self._narrow
-                and self._try_again(rows, total / batch.size if reference and total else 0, error)
-            ):
+            error = nonfinite_error(self.task, step, rows, next((r.nonfinite for r in reports if r.nonfinite), None))
+            if not (self._narrow and self._try_again(rows, total / batch.size if reference and total else 0, error)):
                 break
             self._reject()
 
@@ -157,9 +143,7 @@ class Update:
         factor = (reference / total if reference else 1.0) / scaling.scale
         key = seeding.base(job.seed, "update", self.task.name, repeat) + 2 * step
         if self._buffers:
-            exported = (
-                None if self._first_here else next(report.buffers for report in reports if report.buffers)
-            )
+            exported = None if self._first_here else next(report.buffers for report in reports if report.buffers)
             self._buffers.commit(exported, self._team.device)
         try:
             self._apply(reports, factor, key, step, outcome if wants.gradients else None)
@@ -183,9 +167,7 @@ class Update:
         report = (
             backprop.rows,
             [tuple(gradients) for gradients in sums],
-            [loose and {key: wire.pack(g) for key, g in loose.items()} for loose in self._loose]
-            if others
-            else [],
+            [loose and {key: wire.pack(g) for key, g in loose.items()} for loose in self._loose] if others else [],
             self.reducer.offer(sums),
             backprop.nonfinite,
             backprop.large,
@@ -224,12 +206,7 @@ class Update:
         """In float16, a gradient that is out of range is routine, as long as the losses are finite."""
         if weight_per_example and self.scaling.refit(weight_per_example):
             return True
-        return (
-            self._fp16
-            and bool(error)
-            and not nonfinite_error(self.task, 0, rows, None)
-            and self.scaling.lower()
-        )
+        return self._fp16 and bool(error) and not nonfinite_error(self.task, 0, rows, None) and self.scaling.lower()
 
     def _outcome(self, batch: Batch, reports: list[Report], rows: list[Row]) -> Outcome:
         team, looks = self._team, self._backprop.looks
@@ -254,9 +231,7 @@ class Update:
         outcome.metrics["skipped"] = 1.0
         return outcome
 
-    def _apply(
-        self, reports: list[Report], factor: float, key: int, step: int, watcher: Outcome | None
-    ) -> None:
+    def _apply(self, reports: list[Report], factor: float, key: int, step: int, watcher: Outcome | None) -> None:
         reached = tuple(indices for report in reports for indices in report.reached)
         loose = self._sum_loose(reports)
         scale(loose.values(), factor)
@@ -272,15 +247,11 @@ class Update:
         if self._team.size > 1:
             packed = [loose for report in reports for loose in report.loose]
             sums = [
-                {key: wire.unpack(g, self._team.device) for key, g in loose.items()}
-                for loose in packed
-                if any(packed)
+                {key: wire.unpack(g, self._team.device) for key, g in loose.items()} for loose in packed if any(packed)
             ]
         return tree_sum(self._plan.all_spans, sums, add_gradients) if any(sums) else {}
 
-    def _finish(
-        self, key: int, step: int, large: bool, watcher: Outcome | None, gradients: Gradients
-    ) -> Gradients:
+    def _finish(self, key: int, step: int, large: bool, watcher: Outcome | None, gradients: Gradients) -> Gradients:
         if watcher and self._team.index == 0:
             watcher.gradients = by_name(self._plan, gradients, copy=True)
         seeding.seed_all(key, self._team.device)
@@ -291,7 +262,5 @@ class Update:
         buffers.settle()
         if self._hooked:  # a hook on the optimizer may have written buffers, and on the chief alone
             buffers.keep()
-            buffers.commit(
-                team.exchange(None if team.index else buffers.export(everything=True))[0], team.device
-            )
+            buffers.commit(team.exchange(None if team.index else buffers.export(everything=True))[0], team.device)
             buffers.settle()

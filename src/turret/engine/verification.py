@@ -56,9 +56,7 @@ class _NoChance(TorchDispatchMode):
         if name in ("rand", "randn", "uniform", "normal"):
             return result.fill_(0.25)
         if name == "randint":
-            return result.fill_(
-                next((a for a in args if isinstance(a, int)), 0) if "low" in func._overloadname else 0
-            )
+            return result.fill_(next((a for a in args if isinstance(a, int)), 0) if "low" in func._overloadname else 0)
         return result
 
 
@@ -88,31 +86,21 @@ def _trial(job: Job, task: Task, parts: list[Part], moment: Moment, device: torc
         written = [name for name, p in model.named_parameters() if not same_bits(p, weights[name])]
         for name, module in model.named_modules():
             now = _attributes(module)
-            written += [
-                f"{name}.{key}".lstrip(".") for key in now if not _same(now[key], attributes[name].get(key))
-            ]
+            written += [f"{name}.{key}".lstrip(".") for key in now if not _same(now[key], attributes[name].get(key))]
         if not written:
             backprop.runner.report(None)
             buffers.commit(None, device)
         kept = {name: None if b is None else b.clone() for name, b in buffers_of(model).items()}
     finally:
         buffers.reset()
-        set_tensors(
-            model,
-            {n: weights[n] for n, p in model.named_parameters() if not same_bits(p, weights[n])},
-            device,
-        )
+        set_tensors(model, {n: weights[n] for n, p in model.named_parameters() if not same_bits(p, weights[n])}, device)
         for name, module in model.named_modules():
             _restore(module, attributes[name])
 
     def flat(named: dict[str, torch.Tensor]) -> torch.Tensor:
-        pieces = [
-            named.get(name, torch.zeros(p.shape)) for name, p in zip(plan.names, plan.parameters, strict=True)
-        ]
+        pieces = [named.get(name, torch.zeros(p.shape)) for name, p in zip(plan.names, plan.parameters, strict=True)]
         dense = [piece.to_dense().reshape(-1) for piece in pieces]
-        return torch.cat(
-            [torch.view_as_real(d.cdouble()).view(-1) if d.is_complex() else d.double() for d in dense]
-        )
+        return torch.cat([torch.view_as_real(d.cdouble()).view(-1) if d.is_complex() else d.double() for d in dense])
 
     assert backprop.looks is not None
     own = {tower: flat(named) for tower, named in backprop.looks.tower_gradients.items()}
@@ -144,11 +132,7 @@ def _same(now: tuple[Any, Any], before: tuple[Any, Any] | None) -> bool:
         return False
     if isinstance(now[1], torch.Tensor):
         return same_bits(now[1], before[1])
-    return (
-        len(now[1]) == len(before[1])
-        if isinstance(now[1], list)
-        else now[1] is before[1] or now[1] == before[1]
-    )
+    return len(now[1]) == len(before[1]) if isinstance(now[1], list) else now[1] is before[1] or now[1] == before[1]
 
 
 def _restore(module: nn.Module, before: dict[str, Any]) -> None:
@@ -191,9 +175,7 @@ class _Check:
             raise TurretError("`data` has no batch to verify with.")
         self._size = sum(part.size for part in self._cut)
         if isinstance(task.source, PerTowerSource) and not any(part.failure for part in self._cut):
-            self._uncut = [
-                Part(0, 0, self._size, joined("batch", [part.data for part in self._cut], top=True))
-            ]
+            self._uncut = [Part(0, 0, self._size, joined("batch", [part.data for part in self._cut], top=True))]
         else:
             self._uncut = task.source.sample(replace(job, towers=1).place(Team(device), task.name))
         narrow = any(parameter.element_size() < 4 for parameter in job.model.parameters())
@@ -221,15 +203,11 @@ class _Check:
         return Report(False, findings[0][0], difference, "\n".join([f"Not OK. {head}", *lines]))
 
     def _written(self, cut: _Trial, uncut: _Trial) -> list[tuple[str, str]]:
-        norms = {
-            name for name, m in self._job.model.named_modules() if isinstance(m, _BatchNorm | _InstanceNorm)
-        }
+        norms = {name for name, m in self._job.model.named_modules() if isinstance(m, _BatchNorm | _InstanceNorm)}
         names = cut.written + [
             name
             for name, kept in cut.buffers.items()
-            if name.rpartition(".")[0] not in norms
-            and not cut.written
-            and not _close(kept, uncut.buffers[name])
+            if name.rpartition(".")[0] not in norms and not cut.written and not _close(kept, uncut.buffers[name])
         ]
         advice = (
             f"The forward pass writes {listed(names)}. A write to a parameter or an attribute reaches one worker "
@@ -265,10 +243,7 @@ class _Check:
                 "Other weights for the towers would give the right gradient, so the loss is not a mean over examples. "
                 "Return turret.Loss(mean, weight=n), with n the number of tokens or pixels in that mean."
             )
-            return [
-                *findings,
-                ("loss weight", advice + (" For a sum, take the mean." if mix.sum() > 1.5 else "")),
-            ]
+            return [*findings, ("loss weight", advice + (" For a sum, take the mean." if mix.sum() > 1.5 else ""))]
         with _frozen(list(norms.values())):
             if _distance(self._run(False, key=1).gradient, uncut.gradient) > self._tolerance:
                 advice = "The tower draws random numbers that verify cannot hold still, so it cannot compare."
@@ -306,6 +281,4 @@ def verify(job: Job, step: int, epoch: int, device: torch.device) -> Report:
             module.training = training
     causes = [report.cause for report in reports if report.cause]
     text = "\n".join(report.text for report in reports)
-    return Report(
-        not causes, causes[0] if causes else None, max(report.difference for report in reports), text
-    )
+    return Report(not causes, causes[0] if causes else None, max(report.difference for report in reports), text)

@@ -75,9 +75,7 @@ class Worker:
         self.team.signal = 0
         settings.apply(torch_settings)
 
-    def mirror_job(
-        self, everything: Changes, towers: int, facts: Any, torch_settings: dict[str, Any]
-    ) -> None:
+    def mirror_job(self, everything: Changes, towers: int, facts: Any, torch_settings: dict[str, Any]) -> None:
         """Make the job that this rank built equal to the chief's."""
         settings.apply(torch_settings)
         self.job.towers = towers
@@ -141,8 +139,7 @@ class Worker:
     def own_positions(self) -> dict[str, Position]:
         """Where the data stands, without the streams' own state, which a resume makes up for by replaying."""
         return {
-            name: {"passes": feed.passes, "batches": feed.batches, "streams": {}}
-            for name, feed in self.feeds.items()
+            name: {"passes": feed.passes, "batches": feed.batches, "streams": {}} for name, feed in self.feeds.items()
         }
 
     def _positions(self) -> dict[str, Position]:

@@ -9,8 +9,7 @@ from turret.errors import TurretError
 
 
 def average_gradients(
-    gradients: Sequence[Mapping[str, torch.Tensor | None]],
-    weights: Sequence[float] | torch.Tensor | None = None,
+    gradients: Sequence[Mapping[str, torch.Tensor | None]], weights: Sequence[float] | torch.Tensor | None = None
 ) -> dict[str, torch.Tensor]:
     """Σ weight · gradient / Σ weight, by name, on the device of the first gradient of that name.
 
@@ -22,9 +21,7 @@ def average_gradients(
     """
     shares = [1.0] * len(gradients) if weights is None else [float(weight) for weight in weights]
     if len(shares) != len(gradients):
-        raise TurretError(
-            f"`weights` has {len(shares)} items for {len(gradients)} towers. Give one per tower."
-        )
+        raise TurretError(f"`weights` has {len(shares)} items for {len(gradients)} towers. Give one per tower.")
     total = sum(shares)
     if not 0 < total < math.inf or min(shares) < 0:
         raise TurretError(f"`weights` must be finite, not negative, and not all 0, but they are {shares}.")

@@ -42,9 +42,7 @@ def listing(run: Path) -> dict[int, Path]:
     """The published checkpoints by step, oldest first, whole or not."""
     folder = run / FOLDER
     found = {
-        int(m[1]): path
-        for path in (folder.iterdir() if folder.is_dir() else ())
-        if (m := _NAME.fullmatch(path.name))
+        int(m[1]): path for path in (folder.iterdir() if folder.is_dir() else ()) if (m := _NAME.fullmatch(path.name))
     }
     return dict(sorted(found.items()))
 
@@ -154,6 +152,4 @@ def prune(run: Path, keep: int, best: int | None) -> None:
     for step, path in list(listing(run).items())[:-keep]:
         if step != best:
             with files.writing(path):
-                shutil.rmtree(
-                    path.rename(path.with_suffix(".tmp"))
-                )  # half deleted, it must not look published
+                shutil.rmtree(path.rename(path.with_suffix(".tmp")))  # half deleted, it must not look published

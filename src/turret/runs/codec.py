@@ -39,19 +39,14 @@ def encode(value: Any, name: str, tensors: dict[str, torch.Tensor]) -> Any:
     if kind is dict and all(type(key) is str and key != _TAG for key in value):
         return {key: encode(item, f"{name}/{key}".removeprefix("/"), tensors) for key, item in value.items()}
     if isinstance(value, dict):
-        pairs = [
-            [encode(key, name, tensors), encode(item, f"{name}/{key}", tensors)]
-            for key, item in value.items()
-        ]
+        pairs = [[encode(key, name, tensors), encode(item, f"{name}/{key}", tensors)] for key, item in value.items()]
         return {_TAG: next(tag for tag, base in _MAPPINGS.items() if isinstance(value, base)), "items": pairs}
     if kind is list or kind is deque or kind in _SEQUENCES.values():
         items = [encode(item, f"{name}/{at}", tensors) for at, item in enumerate(value)]
         if kind is deque:
             return {_TAG: "deque", "items": items, "maxlen": value.maxlen}
         return (
-            items
-            if kind is list
-            else {_TAG: next(t for t, base in _SEQUENCES.items() if base is kind), "items": items}
+            items if kind is list else {_TAG: next(t for t, base in _SEQUENCES.items() if base is kind), "items": items}
         )
     raise CheckpointError(
         f"`{name}` is a {kind.__name__}, which a checkpoint cannot hold, since it holds no pickles. Have that "
@@ -62,15 +57,8 @@ def encode(value: Any, name: str, tensors: dict[str, torch.Tensor]) -> Any:
 def _encode_tensor(tensor: torch.Tensor, name: str, tensors: dict[str, torch.Tensor]) -> Any:
     if tensor.layout != torch.strided:
         sparse = tensor.detach().to_sparse()
-        parts = {
-            "indices": sparse._indices(),
-            "values": sparse._values(),
-        }  # uncoalesced, to keep the rounding
-        form = {
-            "shape": list(tensor.shape),
-            "coalesced": sparse.is_coalesced(),
-            "layout": str(tensor.layout)[6:],
-        }
+        parts = {"indices": sparse._indices(), "values": sparse._values()}  # uncoalesced, to keep the rounding
+        form = {"shape": list(tensor.shape), "coalesced": sparse.is_coalesced(), "layout": str(tensor.layout)[6:]}
         return {_TAG: "sparse", **form, **encode(parts, name, tensors)}
     while name in tensors:
         name += "'"
@@ -101,9 +89,7 @@ def decode(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
             )
             return tensor.to_sparse_csr() if fields["layout"] == "sparse_csr" else tensor
         case "numpy":
-            array = np.frombuffer(bytearray(fields["bytes"].numpy()), fields["dtype"]).reshape(
-                fields["shape"]
-            )
+            array = np.frombuffer(bytearray(fields["bytes"].numpy()), fields["dtype"]).reshape(fields["shape"])
             return array[()] if fields["scalar"] else array
         case "float":
             return float(fields["value"])
@@ -112,9 +98,7 @@ def decode(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
         case "device":
             return torch.device(fields["value"])
         case "dtype":
-            return {str(d): d for d in vars(torch).values() if isinstance(d, torch.dtype)}[
-                "torch." + fields["value"]
-            ]
+            return {str(d): d for d in vars(torch).values() if isinstance(d, torch.dtype)}["torch." + fields["value"]]
         case "deque":
             return deque(fields["items"], fields["maxlen"])
         case _ if tag in _MAPPINGS:

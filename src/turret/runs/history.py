@@ -41,9 +41,7 @@ class History(Mapping[str, list[float]]):
 
     def _closed(self, name: str) -> _Series:
         if name not in self._series and name not in self._latest:
-            raise UnknownMetricError(
-                f"No metric is called {name!r}. The run has {listed(list(self), 40) or 'none'}."
-            )
+            raise UnknownMetricError(f"No metric is called {name!r}. The run has {listed(list(self), 40) or 'none'}.")
         return self._series.get(name) or _Series()
 
     def __getitem__(self, name: str) -> list[float]:
@@ -52,9 +50,7 @@ class History(Mapping[str, list[float]]):
     def steps(self, name: str) -> list[int]:
         """The step of each of `history[name]`."""
         edges = self._closed(name).stretches
-        steps = [
-            step for first, end in zip(edges[::2], edges[1::2], strict=True) for step in range(first, end)
-        ]
+        steps = [step for first, end in zip(edges[::2], edges[1::2], strict=True) for step in range(first, end)]
         return steps + ([self._step] if name in self._latest else [])
 
     def __contains__(self, name: object) -> bool:

@@ -31,9 +31,7 @@ def find(place: str | os.PathLike[str], *, best: bool = False) -> Saved:
     if not best:
         return saved
     if saved.state["best"] is None:
-        raise CheckpointError(
-            f'{path} has no best checkpoint. Train with callbacks.Checkpoint(best="val/loss").'
-        )
+        raise CheckpointError(f'{path} has no best checkpoint. Train with callbacks.Checkpoint(best="val/loss").')
     return checkpoints.verify(checkpoints.path_of(saved.path.parent.parent, saved.state["best"]))
 
 
@@ -41,10 +39,7 @@ def check_fit(model: nn.Module, weights: dict[str, Any], origin: Path) -> None:
     """Refuse weights whose names, or whose parameters' shapes, are not the model's."""
     own = {plain_name(name): value for name, value in model.state_dict(keep_vars=True).items()}
     empty = {
-        plain_name(f"{p}.{n}".lstrip("."))
-        for p, m in model.named_modules()
-        for n, b in m._buffers.items()
-        if b is None
+        plain_name(f"{p}.{n}".lstrip(".")) for p, m in model.named_modules() for n, b in m._buffers.items() if b is None
     }
     problems = []
     if lacking := [name for name in own if name not in weights]:
@@ -76,9 +71,7 @@ def assign(model: nn.Module, weights: dict[str, Any]) -> None:
     model.load_state_dict(own)
 
 
-def load_weights(
-    run_dir_or_checkpoint: str | os.PathLike[str], model: nn.Module, *, best: bool = False
-) -> int:
+def load_weights(run_dir_or_checkpoint: str | os.PathLike[str], model: nn.Module, *, best: bool = False) -> int:
     """Load a checkpoint's weights into `model`, and return its step.
 
     From a run directory, that is the newest whole checkpoint, or with `best` the best one.

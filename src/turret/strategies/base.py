@@ -91,9 +91,7 @@ class Reducer(ABC):
         try:
             optimizer.step()
         except Exception as error:
-            raise TurretError(
-                f"{type(optimizer).__name__}.step() raised {type(error).__name__}: {error}"
-            ) from error
+            raise TurretError(f"{type(optimizer).__name__}.step() raised {type(error).__name__}: {error}") from error
         finally:
             for index in gradients:
                 parameters[index].grad = None

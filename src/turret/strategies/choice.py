@@ -65,9 +65,7 @@ def resolve(strategy: object) -> Strategy | Async:
     )
 
 
-def deploy(
-    strategy: Strategy, team: Team, model: nn.Module, plans: list[Plan], undo: ExitStack
-) -> list[Reducer]:
+def deploy(strategy: Strategy, team: Team, model: nn.Module, plans: list[Plan], undo: ExitStack) -> list[Reducer]:
     """A reducer for each plan. Collective. With one worker, every strategy is the local one."""
     if team.size == 1:
         return [LocalReducer(team, plan) for plan in plans]

@@ -23,9 +23,7 @@ def views_in(memory: mmap.mmap, start: int, like: Sequence[torch.Tensor]) -> lis
     """Tensors laid out as `like` are, one after another in `memory` from byte `start`."""
     offsets = accumulate(map(padded_bytes, like), initial=start)
     return [
-        torch.frombuffer(memory, dtype=t.dtype, count=t.numel(), offset=offset).as_strided(
-            t.shape, t.stride()
-        )
+        torch.frombuffer(memory, dtype=t.dtype, count=t.numel(), offset=offset).as_strided(t.shape, t.stride())
         if t.numel()
         else t.detach().clone()
         for t, offset in zip(like, offsets, strict=False)
@@ -41,11 +39,7 @@ def laid_out_as(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
     """`tensor` in the parameter's dtype and memory order, which the fused kernels take for granted."""
     if tensor.is_sparse:
         return torch.zeros_like(parameter).add_(tensor)
-    if (tensor.stride(), tensor.dtype, tensor.device) == (
-        parameter.stride(),
-        parameter.dtype,
-        parameter.device,
-    ):
+    if (tensor.stride(), tensor.dtype, tensor.device) == (parameter.stride(), parameter.dtype, parameter.device):
         return tensor
     return torch.empty_like(parameter).copy_(tensor)
 
@@ -55,9 +49,7 @@ class Flat:
 
     def __init__(self, parameters: Sequence[torch.Tensor], indices: list[int]) -> None:
         like = [parameters[index] for index in indices]
-        memory = torch.zeros(
-            total_bytes(like) // like[0].element_size(), dtype=like[0].dtype, device=like[0].device
-        )
+        memory = torch.zeros(total_bytes(like) // like[0].element_size(), dtype=like[0].dtype, device=like[0].device)
         starts = accumulate((padded_bytes(t) // t.element_size() for t in like), initial=0)
         self.numbers = numbers(memory).view(-1)
         self.views = {

@@ -133,9 +133,7 @@ class Fused:
 
         @lru_cache
         def moments(names: tuple[str, ...]) -> list[list[torch.Tensor]]:
-            found = [
-                [piece.of(state[p][name]) for piece, p in zip(pieces, owners, strict=True)] for name in names
-            ]
+            found = [[piece.of(state[p][name]) for piece, p in zip(pieces, owners, strict=True)] for name in names]
             return found + [[]] * (MOMENTS - len(found))
 
         def sgd(gradients: list[torch.Tensor]) -> None:
@@ -182,6 +180,4 @@ class Fused:
         reached = tuple(gradients)
         self.count(reached)
         parameters = self._parameters
-        self._whole(reached)(
-            [laid_out_as(parameters[i], g) if g.is_sparse else g for i, g in gradients.items()]
-        )
+        self._whole(reached)([laid_out_as(parameters[i], g) if g.is_sparse else g for i, g in gradients.items()])

@@ -21,8 +21,7 @@ class Owners:
         for indices in by_dtype(plan.parameters, sorted(plan.dense, key=owners.__getitem__)):
             flat = Flat(plan.parameters, indices)
             sizes = [
-                total_bytes(plan.parameters[i] for i in indices if owners[i] == worker)
-                // flat.numbers.itemsize
+                total_bytes(plan.parameters[i] for i in indices if owners[i] == worker) // flat.numbers.itemsize
                 for worker in range(team.size)
             ]
             self._flats.append((flat, sizes))

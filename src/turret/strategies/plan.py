@@ -41,9 +41,7 @@ class Plan:
     exact: bool
 
     @classmethod
-    def of(
-        cls, model: nn.Module, optimizer: torch.optim.Optimizer, workers: int, towers: int, exact: bool
-    ) -> "Plan":
+    def of(cls, model: nn.Module, optimizer: torch.optim.Optimizer, workers: int, towers: int, exact: bool) -> "Plan":
         members = {name for group in names_in_groups(model, optimizer) for name in group}
         named = {name: p for name, p in model.named_parameters() if name in members and p.requires_grad}
         used_densely = {

@@ -26,9 +26,7 @@ class Replicated(Strategy):
     """Bucketed all-reduce, overlapped with the backward pass. Every worker steps the whole optimizer."""
 
     def _deploy(self, team: Team, model: nn.Module, plans: list[Plan], undo: ExitStack) -> list[Reducer]:
-        return [
-            OrderedReducer(team, plan) if plan.exact else BucketReducer(team, plan, undo) for plan in plans
-        ]
+        return [OrderedReducer(team, plan) if plan.exact else BucketReducer(team, plan, undo) for plan in plans]
 
 
 def _buckets(plan: Plan, limit: int) -> list[Flat]:
@@ -110,9 +108,7 @@ class BucketReducer(Reducer):
         self.offered = []
         scale((bucket.numbers for bucket in self._buckets), agreed.factor)
         self.team.clock.mark("exchange")
-        self.step(
-            self.finished({index: self._views[index] for index in agreed.union()}, agreed, finish), agreed
-        )
+        self.step(self.finished({index: self._views[index] for index in agreed.union()}, agreed, finish), agreed)
 
 
 class OrderedReducer(Reducer):

@@ -66,11 +66,7 @@ class ShardedReducer(Reducer):
 
     def foreign_state(self) -> dict[int, Any]:
         state, me = self.plan.optimizer.state, self.team.index
-        return {
-            i: state[p]
-            for i, p in enumerate(self.plan.parameters)
-            if self._owner[i] == me != 0 and p in state
-        }
+        return {i: state[p] for i, p in enumerate(self.plan.parameters) if self._owner[i] == me != 0 and p in state}
 
     def update(self, agreed: Agreed, finish: Finish | None) -> None:
         me, views, parameters = self.team.index, self._owners.views, self.plan.parameters
@@ -88,9 +84,7 @@ class ShardedReducer(Reducer):
         self._owners.share()
         theirs = [index for index in views if self._owner[index] != me]
         if theirs:
-            torch._foreach_copy_(
-                [parameters[index].detach() for index in theirs], [views[index] for index in theirs]
-            )
+            torch._foreach_copy_([parameters[index].detach() for index in theirs], [views[index] for index in theirs])
         for index in sorted(self.plan.loose):
             weights = parameters[index].detach()
             table = weights.contiguous()

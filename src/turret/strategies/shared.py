@@ -201,9 +201,7 @@ class SharedReducer(Reducer):
             stepped = self.team.exchange(stepped)[0]
             self.fused.count(stepped)
             for batch in self._batches((stepped,) * len(self._slots))[1]:
-                self._step_batch(
-                    self.fused, batch, [piece.of(average[piece.parameter]) for piece in batch.pieces]
-                )
+                self._step_batch(self.fused, batch, [piece.of(average[piece.parameter]) for piece in batch.pieces])
 
     def _on_chief(self, union: tuple[int, ...], agreed: Agreed, finish: Finish | None) -> tuple[int, ...]:
         average = self._slots[0]

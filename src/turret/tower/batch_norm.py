@@ -43,11 +43,7 @@ class SyncedBatchNorm(_BatchNorm):
         return (y if self.bias is None else y + self.bias.view(shape)).to(input.dtype)
 
     def _track(self, mean: torch.Tensor, variance: torch.Tensor) -> None:
-        assert (
-            self.num_batches_tracked is not None
-            and self.running_mean is not None
-            and self.running_var is not None
-        )
+        assert self.num_batches_tracked is not None and self.running_mean is not None and self.running_var is not None
         self.num_batches_tracked += 1
         rate = 1 / float(self.num_batches_tracked) if self.momentum is None else self.momentum
         self.running_mean.lerp_(mean.to(self.running_mean.dtype), rate)

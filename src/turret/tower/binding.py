@@ -35,8 +35,7 @@ def sketch(value: Any, depth: int = 2) -> str:
         return "None" if value is None else type(value).__name__
     keys, children = found[0][:8], found[1][:8]
     items = [
-        ("" if isinstance(k, int) else f"{k}=") + sketch(c, depth - 1)
-        for k, c in zip(keys, children, strict=True)
+        ("" if isinstance(k, int) else f"{k}=") + sketch(c, depth - 1) for k, c in zip(keys, children, strict=True)
     ]
     return f"{type(value).__name__}({', '.join(items)}{', ...' if len(found[0]) > 8 else ''})"
 
@@ -103,15 +102,9 @@ class Binding:
         given = self._positional[: len(args)]
         lacking = [name for name in self._required if name not in given and name not in kwargs]
         if len(args) > len(given) and not self._any_count:
-            raise self._mismatch(
-                batch, f"It has {len(args)} fields, but the tower takes {len(given)} by position."
-            )
+            raise self._mismatch(batch, f"It has {len(args)} fields, but the tower takes {len(given)} by position.")
         if lacking and not partial:
-            advice = (
-                " A dict binds by name; to take it whole, write **batch."
-                if isinstance(batch, Mapping)
-                else ""
-            )
+            advice = " A dict binds by name; to take it whole, write **batch." if isinstance(batch, Mapping) else ""
             raise self._mismatch(batch, f"It has nothing for `{'`, `'.join(lacking)}`.{advice}")
         return args, (kwargs | {name: Missing(name) for name in lacking} if lacking else kwargs)
 
@@ -124,6 +117,4 @@ class Binding:
         """The name, dtype and shape of each input that this batch gives."""
         args, kwargs = self.bind(batch)
         names = self._positional + [f"args[{at}]" for at in range(len(args) - len(self._positional))]
-        return {
-            name: Input.of(value) for name, value in (dict(zip(names, args, strict=False)) | kwargs).items()
-        }
+        return {name: Input.of(value) for name, value in (dict(zip(names, args, strict=False)) | kwargs).items()}

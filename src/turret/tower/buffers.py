@@ -53,8 +53,7 @@ class Buffers:
                 group = (tensor.dtype, tensor.device) if tensor.nbytes < _SMALL else id(tensor)
                 groups.setdefault(group, {})[id(tensor)] = tensor
         self._blocks = [
-            _Block([t.detach() if t.requires_grad else t for t in group.values()])
-            for group in groups.values()
+            _Block([t.detach() if t.requires_grad else t for t in group.values()]) for group in groups.values()
         ]
         self._views = {
             key: (block.start_views[at], block.kept_views[at])
@@ -98,11 +97,7 @@ class Buffers:
         for at, (own, now) in enumerate(zip(self._own, self.current(), strict=True)):
             if now is not own:  # `self.buffer = ...` in a forward pass
                 kept = self._views[id(own)][1] if id(own) in self._views else None
-                if (
-                    kept is not None
-                    and now is not None
-                    and (now.shape, now.dtype) == (kept.shape, kept.dtype)
-                ):
+                if kept is not None and now is not None and (now.shape, now.dtype) == (kept.shape, kept.dtype):
                     kept.copy_(now.detach())
                 else:
                     self._replaced[at] = None if now is None else now.detach().clone()

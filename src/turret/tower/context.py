@@ -65,14 +65,10 @@ def log(
     A mean is weighted by `weight`, or else by the tower's own weight. Outside a trainer this does nothing.
     """
     if reduce not in REDUCTIONS:
-        raise TurretError(
-            f"turret.log({name!r}): `reduce` must be one of {REDUCTIONS}, but it is {reduce!r}."
-        )
+        raise TurretError(f"turret.log({name!r}): `reduce` must be one of {REDUCTIONS}, but it is {reduce!r}.")
     if active.logs is not None:
         # A copy, as in `log("a", loss); loss += b` the tensor changes before it is read.
-        active.logs.append(
-            (name, value.detach().clone() if isinstance(value, torch.Tensor) else value, reduce, weight)
-        )
+        active.logs.append((name, value.detach().clone() if isinstance(value, torch.Tensor) else value, reduce, weight))
 
 
 def expose(name: str, tensor: T) -> T:

@@ -30,9 +30,7 @@ class Gatherer:
 
     def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
         if not isinstance(tensor, torch.Tensor) or tensor.dim() == 0 or tensor.is_sparse:
-            raise TurretError(
-                f"turret.gather needs a dense tensor with a first dimension, not {sketch(tensor)}."
-            )
+            raise TurretError(f"turret.gather needs a dense tensor with a first dimension, not {sketch(tensor)}.")
         self._calls += 1
         return self.concatenate(f"gather {self._calls}", tensor, self.chaining)[0]
 
@@ -68,12 +66,7 @@ class _Joined(torch.autograd.Function):
         label: str,
     ) -> tuple[torch.Tensor, torch.Tensor]:
         ctx.set_materialize_grads(False)
-        ctx.own, ctx.gatherer, ctx.label, ctx.none = (
-            own,
-            gatherer,
-            label,
-            whole[0].new_empty(0, *whole[0].shape),
-        )
+        ctx.own, ctx.gatherer, ctx.label, ctx.none = (own, gatherer, label, whole[0].new_empty(0, *whole[0].shape))
         return whole[0], token.clone()
 
     @staticmethod

@@ -89,12 +89,8 @@ class Predictor:
         call = _Call(self._model)
         # Buffers are always copies: a write to one would reach this worker alone.
         copies = {name: tensor.to(device, copy=True) for name, tensor in call.named_buffers()}
-        copies |= {
-            name: tensor.to(device) for name, tensor in call.named_parameters() if tensor.device != device
-        }
-        torch.func.functional_call(
-            call, copies, (lambda model: self._binding.function(model, *args, **kwargs),)
-        )
+        copies |= {name: tensor.to(device) for name, tensor in call.named_parameters() if tensor.device != device}
+        torch.func.functional_call(call, copies, (lambda model: self._binding.function(model, *args, **kwargs),))
 
     def _independent(self, tensor: torch.Tensor) -> torch.Tensor:
         weights = chain(self._model.parameters(), self._model.buffers())

@@ -63,9 +63,7 @@ class _Fiber:
 class Relay:
     """Runs one batch's tasks."""
 
-    def __init__(
-        self, tasks: list[Callable[[], None]], scene: Scene, convene: Callable[[list[Any]], Any]
-    ) -> None:
+    def __init__(self, tasks: list[Callable[[], None]], scene: Scene, convene: Callable[[list[Any]], Any]) -> None:
         """`convene` turns the messages of this worker's tasks into their reply, or raises Abandoned."""
         self._tasks = tasks
         self._scene = scene

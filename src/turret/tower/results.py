@@ -30,9 +30,7 @@ def loss_and_weight(result: Any, size: int) -> tuple[torch.Tensor, float]:
     if weight is not size:
         weight = float(scalar("The weight of its turret.Loss", weight))  # on a GPU, the host waits here
         if not 0 <= weight < math.inf:
-            raise TurretError(
-                f"The weight of its turret.Loss is {weight}, but a weight is finite and not negative."
-            )
+            raise TurretError(f"The weight of its turret.Loss is {weight}, but a weight is finite and not negative.")
     return loss, weight
 
 
@@ -43,9 +41,7 @@ def scalar(what: str, value: Any) -> float | torch.Tensor:
             return float(value.item()) if value.is_cpu else value.detach()
     elif isinstance(value, Real | np.bool_) or (isinstance(value, np.ndarray) and value.size == 1):
         return float(np.asarray(value).item())
-    raise TurretError(
-        f"{what} is {sketch(value)}, but it must be one number. Reduce it first, or use turret.expose."
-    )
+    raise TurretError(f"{what} is {sketch(value)}, but it must be one number. Reduce it first, or use turret.expose.")
 
 
 def checked_logs(logs: list[tuple[str, Any, str, Any]], tower_weight: float) -> list[list[Any]]:
@@ -60,7 +56,5 @@ def checked_logs(logs: list[tuple[str, Any, str, Any]], tower_weight: float) -> 
         if weight is not None and reduction != "mean":
             raise TurretError(f'turret.log({name!r}): `weight` applies only to reduce="mean".')
         weight = tower_weight if weight is None else scalar(f"The weight of the metric {name!r}", weight)
-        entries.append(
-            [str.__str__(name), str.__str__(reduction), scalar(f"The metric {name!r}", value), weight]
-        )
+        entries.append([str.__str__(name), str.__str__(reduction), scalar(f"The metric {name!r}", value), weight])
     return entries

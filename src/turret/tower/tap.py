@@ -14,9 +14,7 @@ class Finished(BaseException):
 class Tap:
     """Collects the `wanted` tensors, and substitutes the `given` ones."""
 
-    def __init__(
-        self, wanted: Collection[str], *, stop: bool = False, given: Mapping[str, Any] | None = None
-    ) -> None:
+    def __init__(self, wanted: Collection[str], *, stop: bool = False, given: Mapping[str, Any] | None = None) -> None:
         self.wanted = wanted
         self.found: dict[str, Any] = {}
         self.seen: list[str] = []
