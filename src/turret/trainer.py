@@ -13,6 +13,7 @@ from torch import nn
 from turret.callbacks import base
 from turret.callbacks.base import Callback
 from turret.callbacks.checkpoint import Checkpoint
+from turret.callbacks.ema import EMA
 from turret.callbacks.evaluate import Evaluate
 from turret.chief import fitting, preparation
 from turret.chief.objective import Objective, check_model, tasks_of
@@ -196,6 +197,8 @@ class Trainer:
                 raise TurretError("`callbacks` has two Checkpoints. Give one of them all the options.")
         if isinstance(callback, Evaluate) and not self._inside and holds_examples(callback._data):
             self._job.known.append(callback._data)
+        if isinstance(callback, EMA):
+            callback._session = self._session
         self._callbacks.append(callback)
 
     def close(self) -> None:
@@ -318,6 +321,8 @@ class Trainer:
                 with (
                     signals.deferred(lambda number: setattr(session.team, "signal", number)) if fits else nullcontext()
                 ):
-                    return on_every_rank(session, action, self._state if fits else None, self._schedulers)
+                    averages = [callback for callback in self._callbacks if isinstance(callback, EMA)]
+                    stateful = self._schedulers | {f"/EMA {at}": ema for at, ema in enumerate(averages)}
+                    return on_every_rank(session, action, self._state if fits else None, stateful)
         finally:
             self._inside = None

@@ -45,11 +45,13 @@ class Evaluate(Callback):
             raise TurretError(
                 "Evaluate reads its data many times, so it cannot be a generator. Pass a list of its items."
             )
+        if self._ema is not None and self._ema not in trainer._callbacks:
+            raise TurretError("Evaluate's `ema` must be an EMA that is in `callbacks` too. Put it before the Evaluate.")
         trainer._source_for(self._data, self._batch_size)  # bad data fails now, not after an epoch
         first = next(callback for callback in trainer._callbacks if isinstance(callback, Evaluate))
         schedulers = trainer._schedulers.values() if first is self else ()
         self._plateaus = [scheduler for scheduler in schedulers if isinstance(scheduler, ReduceLROnPlateau)]
-        self.readonly = not self._plateaus and self._ema is None
+        self.readonly = not self._plateaus
 
     def due(self, event: str, number: int) -> bool:
         return event == "epoch_end" if self._every is None else event == "step_end" and number % self._every == 0

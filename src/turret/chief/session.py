@@ -248,11 +248,26 @@ class Session:
         if snapshot is None:
             return
         if snapshot.restructured():
+            clock = self._clock_running
             self.stop()
             self.start()
+            if clock:
+                self._call("start_clock", clock[0] is not None)
+                self._clock_running = clock
         elif changes := snapshot.changes():
             self._call("change", changes)
         self._snapshot = None
+
+    @contextmanager
+    def changing_controls(self) -> Iterator[None]:
+        """Around a change to plain values only: the workers repeat it, and no tensor is copied or compared."""
+        if self.team.size == 1 or self._snapshot is not None:
+            yield
+            return
+        before = controls.read(self.job)
+        yield
+        if changed := controls.changed(before, controls.read(self.job)):
+            self._call("change", Changes(changed, {}))
 
     def peek(self) -> bool:
         self.sync()
@@ -290,7 +305,9 @@ class Session:
     def stop_clock(self) -> None:
         running, self._clock_running = self._clock_running, None
         if running:
-            self.seconds = self._call("stop_clock", *running)
+            earlier, self.seconds = self.seconds, self._call("stop_clock", *running)
+            for before, phases in zip(earlier, self.seconds, strict=False):  # the workers started afresh in between
+                phases.update({phase: phases[phase] + seconds for phase, seconds in before.items()})
 
     def part(self, message: Any) -> None:
         """Under a launcher, release the other ranks from `follow`."""

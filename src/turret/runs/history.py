@@ -39,6 +39,18 @@ class History(Mapping[str, list[float]]):
                 series.stretches.extend((closed, closed + 1))
         self._step, self._latest = step, metrics
 
+    def _since(self, first: int) -> dict[int, dict[str, float]]:
+        """The metrics of each step from `first` on, in order, at a cost that earlier steps do not add to."""
+        rows = {self._step: dict(self._latest)} if self._step >= max(first, 1) else {}
+        for name, series in self._series.items():
+            values, edges = reversed(series.values), reversed(series.stretches)
+            for end, start in zip(edges, edges, strict=True):
+                if end <= first:
+                    break
+                for step in reversed(range(max(start, first), end)):
+                    rows.setdefault(step, {})[name] = next(values)
+        return dict(sorted(rows.items()))
+
     def _closed(self, name: str) -> _Series:
         if name not in self._series and name not in self._latest:
             raise UnknownMetricError(f"No metric is called {name!r}. The run has {listed(list(self), 40) or 'none'}.")

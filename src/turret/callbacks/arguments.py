@@ -1,0 +1,31 @@
+"""Checks that the built-in callbacks' constructors share."""
+
+import os
+from collections.abc import Callable, Iterable
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+from turret.errors import TurretError
+
+
+def number(name: str, value: Any, allowed: Callable[[float], bool], wording: str) -> float:
+    """Return the argument `name` as a float, or refuse it."""
+    if isinstance(value, bool) or not isinstance(value, Real) or not allowed(float(value)):
+        raise TurretError(f"`{name}` must be a number {wording}, but it is {value!r}.")
+    return float(value)
+
+
+def location(name: str, value: Any) -> Path:
+    """Return the argument `name` as an absolute path, or refuse it."""
+    if not isinstance(value, str | os.PathLike) or not os.fspath(value):
+        raise TurretError(f"`{name}` must be a path, but it is {value!r}.")
+    return Path(value).expanduser().absolute()
+
+
+def strings(name: str, value: Any) -> list[str]:
+    """Return the argument `name`, a string or several, as a list, or refuse it."""
+    found = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if not all(isinstance(each, str) for each in found):
+        raise TurretError(f"`{name}` must be a string or a list of strings, but it is {value!r}.")
+    return found

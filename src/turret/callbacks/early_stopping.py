@@ -1,0 +1,78 @@
+"""Stop when a metric no longer improves."""
+
+from typing import TYPE_CHECKING, Any
+
+from turret.callbacks.arguments import number
+from turret.callbacks.base import Callback
+from turret.callbacks.best import Best
+from turret.callbacks.evaluate import Evaluate
+from turret.errors import listed, logger, whole_number
+
+if TYPE_CHECKING:
+    from turret.trainer import Trainer
+
+
+class EarlyStopping(Callback):
+    """Stop once `patience` values of `metric` in a row have not beaten the best by more than `min_delta`.
+
+    A run that it has stopped stays stopped when it is resumed, unless `patience` has been raised.
+    """
+
+    readonly = True
+
+    def __init__(
+        self, metric: str = "val/loss", patience: int = 3, *, min_delta: float = 0.0, mode: str | None = None
+    ) -> None:
+        self._best = Best(metric, mode)
+        self._patience = whole_number("patience", patience)
+        self._min_delta = number("min_delta", min_delta, lambda delta: delta >= 0, "of at least 0")
+        self._strikes = 0
+        self._judged = 0  # the last step whose value has been counted
+        self._source: Evaluate | None = None  # with one, workers pause only when it runs
+        self._expected = False  # whether the metric should have appeared by now
+
+    def on_train_start(self, trainer: "Trainer") -> None:
+        earlier = trainer._callbacks[: trainer._callbacks.index(self)]
+        sources = (c for c in earlier if isinstance(c, Evaluate) and self._best.metric.startswith(f"{c._name}/"))
+        self._source = next(sources, None)
+        if self._strikes >= self._patience:
+            logger.warning("This run was stopped early at step %d. To go on, raise `patience`.", trainer.step)
+            trainer.stop()
+
+    def due(self, event: str, number: int) -> bool:
+        return self._source is None or self._source.due(event, number)
+
+    def on_step_end(self, trainer: "Trainer") -> None:
+        best, step = self._best, trainer._state.step
+        if best.metric not in trainer.metrics:
+            if self._source:  # some other callback logs it, or none does
+                self._source, self._expected = None, True
+        elif step > self._judged:
+            self._judged = step
+            self._strikes = 0 if best.improves(trainer.metrics[best.metric], self._min_delta) else self._strikes + 1
+            if self._strikes >= self._patience:
+                logger.info("Stopping early at step %d: %r has not improved on %s.", step, best.metric, best.value)
+                trainer.stop()
+
+    on_epoch_end = on_step_end
+
+    def on_step_start(self, trainer: "Trainer") -> None:
+        """What a later callback logged at the last step's end is seen here, still in time."""
+        self.on_step_end(trainer)
+        if self._expected:
+            self._expected = False
+            self.on_train_end(trainer)
+
+    def on_train_end(self, trainer: "Trainer") -> None:
+        if self._best.metric not in trainer.history and trainer._state.step:
+            known = listed(list(trainer.history), 40)
+            logger.warning(
+                "EarlyStopping follows %r, which nothing has logged. The run has %s.", self._best.metric, known
+            )
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"metric": self._best.metric, "best": self._best.value, "strikes": self._strikes, "step": self._judged}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state["metric"] == self._best.metric:
+            self._best.value, self._strikes, self._judged = state["best"], state["strikes"], state["step"]

@@ -1,0 +1,94 @@
+"""An exponential moving average of the weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from turret.callbacks.arguments import number
+from turret.callbacks.base import Callback
+from turret.errors import TurretError
+from turret.names import plain_name
+
+if TYPE_CHECKING:
+    from turret.chief.session import Session
+    from turret.trainer import Trainer
+
+
+class EMA(Callback):
+    """After step t, average = d · average + (1 - d) · weight, with d = min(decay, (1 + t) / (10 + t)).
+
+    It covers the parameters that require grad, in float32 at least. Buffers are not averaged.
+    """
+
+    readonly = True
+
+    def __init__(self, decay: float = 0.999) -> None:
+        self._decay = number("decay", decay, lambda d: 0 <= d < 1, "from 0 to just under 1, such as 0.999")
+        self._averages: dict[str, torch.Tensor] = {}
+        self._steps = 0
+        self._session: Session | None = None  # set by the trainer, on every rank
+        self._swaps = 0
+
+    def due(self, event: str, number: int) -> bool:
+        return event == "step_end" or self._steps == 0
+
+    def on_step_start(self, trainer: "Trainer") -> None:
+        """The average starts here, so that it sees a Restore wherever that stands in the list."""
+        self._averages = {}
+        self._pairs()
+
+    def on_step_end(self, trainer: "Trainer") -> None:
+        if self._swaps:
+            raise TurretError("The averaged weights are being trained. Call fit outside `with ema.swapped()`.")
+        self._steps += 1
+        decay = min(self._decay, (1 + self._steps) / (10 + self._steps))
+        if pairs := self._pairs():
+            weights = [parameter.detach().to(average.dtype) for parameter, average in pairs]
+            torch._foreach_lerp_([average for _, average in pairs], weights, 1 - decay)
+
+    def _pairs(self) -> list[tuple[torch.nn.Parameter, torch.Tensor]]:
+        """Each parameter with its average. One that has just been thawed or resized starts at its present value."""
+        assert self._session is not None
+        pairs = []
+        for path, parameter in self._session.job.model.named_parameters():
+            name = plain_name(path)
+            average = self._averages.get(name)
+            if average is None and not parameter.requires_grad:
+                continue
+            weight = parameter.detach()
+            if average is None or average.shape != weight.shape:
+                average = weight.to(torch.promote_types(weight.dtype, torch.float32), copy=True)
+            elif average.device != weight.device or average.stride() != weight.stride():  # as a checkpoint gives it
+                average = torch.empty_like(weight, dtype=average.dtype).copy_(average)
+            self._averages[name] = average
+            pairs.append((parameter, average))
+        return pairs
+
+    @contextmanager
+    def swapped(self) -> Iterator[None]:
+        """Within it the model holds the averaged weights: to evaluate, predict or export, in a callback too."""
+        session = self._session
+        if session is None:
+            raise TurretError("This EMA belongs to no trainer. Add it to `callbacks`.")
+        pairs = self._pairs() if self._steps else []
+        trained = [parameter.detach().clone() for parameter, _ in pairs]
+        session.watch()  # the caller may be a readonly callback
+        self._swaps += 1
+        try:
+            for parameter, average in pairs:
+                parameter.detach().copy_(average)
+            yield
+        finally:
+            self._swaps -= 1
+            session.watch()
+            for (parameter, _), value in zip(pairs, trained, strict=True):
+                parameter.detach().copy_(value)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"steps": self._steps, "averages": dict(self._averages)}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._steps = state["steps"]
+        self._averages = {name: average.clone() for name, average in state["averages"].items()}
