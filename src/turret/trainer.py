@@ -148,14 +148,14 @@ class Trainer:
     def evaluate(self, data: Any, batch_size: int | None = None) -> dict[str, float]:
         """The primary tower's loss and logged metrics over `data`, in eval mode, each example counted once."""
         source = self._source_for(data, batch_size)
-        return self._run("evaluate", lambda: self._session.evaluate(source, self.step, self.epoch, None))
+        return self._run("evaluate", lambda: self._session.evaluate(source, self.step, self.epoch, None), source)
 
     def predict(
         self, data: Any, outputs: Sequence[str] | str, batch_size: int | None = None
     ) -> dict[str, torch.Tensor]:
         """The exposed tensors named in `outputs`, for each example of `data` in order, on the CPU."""
         source, names = self._source_for(data, batch_size), names_of("outputs", outputs)
-        return self._run("predict", lambda: self._session.evaluate(source, self.step, self.epoch, names))
+        return self._run("predict", lambda: self._session.evaluate(source, self.step, self.epoch, names), source)
 
     def predictor(
         self, inputs: Sequence[str] | str, outputs: Sequence[str] | str, device: str | torch.device | None = None
@@ -307,7 +307,7 @@ class Trainer:
             "torch": str(torch.__version__),
         }
 
-    def _run(self, name: str, action: Callable[[], T]) -> T:
+    def _run(self, name: str, action: Callable[[], T], source: Source | None = None) -> T:
         """Carry out a public method: within the one that is running, if a callback called it."""
         if self._inside:
             if self._session.team.busy:
@@ -316,7 +316,7 @@ class Trainer:
         session, fits = self._session, name == "fit"
         self._inside = name
         try:
-            with session.entered():
+            with session.entered(name, source):
                 session.team.signal = 0
                 with (
                     signals.deferred(lambda number: setattr(session.team, "signal", number)) if fits else nullcontext()

@@ -67,8 +67,8 @@ def fit(trainer: "Trainer", steps: int | None, epochs: int | None) -> None:
         dispatcher.fire("train_end")
     if storage:
         storage.directory.raise_failure()
-    if stopped:
-        raise stopped
+    if session.team.signal:  # it may have come during the closing callbacks or the last save
+        raise stopped or signals.exception_for(session.team.signal)
 
 
 def _resume(trainer: "Trainer") -> None:

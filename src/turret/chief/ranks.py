@@ -2,11 +2,12 @@
 
 import pickle
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from turret.chief.session import Session
 from turret.chief.state import RunState
-from turret.cluster import shipping
+from turret.cluster import shipping, signals
 from turret.engine.changes import Changes
 from turret.errors import TurretError
 
@@ -17,15 +18,15 @@ def on_every_rank(session: Session, action: Callable[[], T], state: RunState | N
     """Run `action` on the chief, while the other ranks serve it. With a `state`, they end up with its trainer's."""
     job = session.job
     if not session.is_chief:
-        result, error, trained = session.follow()
+        result, failure, trained = pickle.loads(session.follow())
         if trained and state:
             everything, job.towers, (state.history, state.epochs, state.examples), scheduled = trained
             everything.apply(job, session.devices[0])
             for name, scheduler in schedulers.items():
                 scheduler.load_state_dict(scheduled[name])
-        if error:
-            raise error
-        return result
+        if failure:
+            raise _unpacked(failure)
+        return _unless_signalled(session, result)
 
     def part(result: T | None, error: BaseException | None) -> None:
         if session.launch and session.team.size > 1:
@@ -35,7 +36,7 @@ def on_every_rank(session: Session, action: Callable[[], T], state: RunState | N
                 (state.history, state.epochs, state.examples),
                 {name: scheduler.state_dict() for name, scheduler in schedulers.items()},
             )
-            session.part((result, error and _portable(error), trained))
+            session.part(shipping.dumps((result, None if error is None else _packed(error), trained)))
 
     try:
         result = action()
@@ -45,14 +46,33 @@ def on_every_rank(session: Session, action: Callable[[], T], state: RunState | N
         except Exception:  # the others then learn of it from the broken connection
             session.close()
         raise
-    part(result, None)
+    try:
+        part(result, None)
+    except BaseException:
+        session.close()
+        raise
+    return _unless_signalled(session, result)
+
+
+def _unless_signalled(session: Session, result: T) -> T:
+    """A signal may have reached some rank after the last step."""
+    if session.team.signal:
+        raise signals.exception_for(session.team.signal)
     return result
 
 
-def _portable(error: BaseException) -> BaseException:
-    """The error itself if it survives pickling, or else its text."""
-    try:
-        pickle.loads(shipping.dumps(error))
-    except Exception:
-        return TurretError(f"Rank 0 raised {type(error).__name__}: {error}")
-    return error
+def _packed(error: BaseException) -> tuple[list[bytes], str]:
+    """The error with its class by name, which each rank's own `except` then matches; by value; and as text."""
+    forms = []
+    for dumps in (pickle.dumps, shipping.dumps):
+        with suppress(Exception):
+            forms.append(dumps(error))
+    return forms, f"Rank 0 raised {type(error).__name__}: {error}"
+
+
+def _unpacked(failure: tuple[list[bytes], str]) -> BaseException:
+    forms, text = failure
+    for form in forms:
+        with suppress(Exception):
+            return pickle.loads(form)
+    return TurretError(text)

@@ -1,7 +1,8 @@
 """The chief's hold on the workers: start or join them, command them, and keep them in step with callbacks."""
 
+import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import torch
@@ -9,12 +10,12 @@ import torch
 from turret import seeding
 from turret.chief.preparation import check_shipping, prepare
 from turret.cluster import devices as device_choice
-from turret.cluster import settings, shipping
+from turret.cluster import settings, shipping, surroundings
 from turret.cluster.arena import Arena
 from turret.cluster.collectives import PeerLostError
 from turret.cluster.crew import Crew
 from turret.cluster.launchers import Launch
-from turret.cluster.stalls import Watchdog
+from turret.cluster.stalls import Watchdog, warning_if_slow
 from turret.cluster.team import Team
 from turret.data.feed import Position
 from turret.data.source import Source
@@ -22,9 +23,12 @@ from turret.engine import controls
 from turret.engine.changes import Changes, Snapshot, buffers_of
 from turret.engine.job import Job, Wants
 from turret.engine.scaling import Scaling
-from turret.engine.worker import PARTING, ROUTINE, SHIPMENT, Worker, serve
+from turret.engine.worker import PARTING, ROUTINE, SHIPMENT, SURROUNDINGS, Worker, serve
 from turret.errors import TurretError, WorkerError, logger
 from turret.strategies.sharded import ShardedOptimizer
+
+# Sessions that a fork has inherited. Freeing their Gloo groups there would wait for threads that it lacks.
+_inherited: list["Session"] = []
 
 
 class Session:
@@ -49,6 +53,7 @@ class Session:
         self._clock_running: tuple[str | None] | None = None
         self._warned_idle = False
         self._threads = 1
+        self._owner = os.getpid()
 
     @property
     def team(self) -> Team:
@@ -69,8 +74,8 @@ class Session:
         return self.launch.size if self.launch else min(len(self.devices), self.job.towers)
 
     @contextmanager
-    def entered(self) -> Iterator[None]:
-        """Around a public method: the caller's generators and torch settings are put back afterwards."""
+    def entered(self, method: str, source: Source | None = None) -> Iterator[None]:
+        """Around a public method, with its data: the caller's generators and torch settings are put back afterwards."""
         device = self.devices[0]
         with ExitStack() as stack:
             stack.enter_context(seeding.preserved(device))
@@ -79,10 +84,36 @@ class Session:
                 stack.enter_context(torch.cuda.device(device))
             self._threads = torch.get_num_threads()
             settings.apply(settings.EXACT if self.job.exact else {})
-            if self.launch and self.team.size < self.launch.size:
-                self.worker.team = self.launch.join(device)
-            stack.callback(self._stop_watching)
+            stack.callback(self._leave)
+            if self.launch and self.launch.size > 1:
+                self._greet(self.launch, method, source)
             yield
+
+    def _greet(self, launch: Launch, method: str, source: Source | None) -> None:
+        """Wait, for as long as it takes, until every rank has called the same method."""
+        rule = "Every rank must call the same Trainer methods, in the same order."
+        try:
+            with warning_if_slow(f"Rank {launch.rank} is waiting for the other ranks to call `{method}`. {rule}"):
+                if self.team.size < launch.size:
+                    self.worker.team = launch.join(self.devices[0])
+                methods, counts = zip(*self.team.exchange((method, len(self.job.known))), strict=True)
+        except BaseException as error:
+            self.close()
+            if isinstance(error, PeerLostError):
+                raise WorkerError(
+                    f"Rank {launch.rank} called `{method}`, but another rank has ended. {rule}"
+                ) from error
+            raise
+        for rank, theirs in enumerate(methods):
+            if theirs != methods[0]:
+                raise TurretError(f"Rank 0 called `{methods[0]}`, but rank {rank} called `{theirs}`. {rule}")
+        # A script may give its callbacks to rank 0 alone, and then their data has to travel.
+        self.worker.in_common = ([source] if source else []) + (self.job.known if len(set(counts)) == 1 else [])
+
+    def _leave(self) -> None:
+        self._stop_watching()
+        self.worker.in_common = None
+        self.team.shared_error = None  # its traceback would keep the trainer, and so the workers, alive
 
     def _stop_watching(self) -> None:
         if self._watchdog:
@@ -104,16 +135,14 @@ class Session:
                 self._crew.team.signal = self.team.signal
                 self.worker.team = self._crew.team
         if self.launch is None and not self.job.exact:
-            settings.apply(
-                {
-                    "threads": max(1, min(self._threads, device_choice.cores()) // self.size)
-                    if self._crew
-                    else self._threads
-                }
-            )
+            share = max(1, min(self._threads, device_choice.cores()) // self.size)
+            settings.apply({"threads": share if self._crew else self._threads})
 
     def close(self) -> None:
         """End the other workers, or leave them."""
+        if os.getpid() != self._owner:
+            _inherited.append(self)
+            return
         self._stop_watching()
         crew, team, self._crew = self._crew, self.team, None
         self.worker.team = Team(self.devices[0])
@@ -133,7 +162,7 @@ class Session:
         try:
             yield
         except BaseException as error:
-            if error is team.shared_error:
+            if error is team.shared_error and not team.lost:
                 raise
             cause = (
                 self._crew.cause_of_loss() if self._crew and (isinstance(error, PeerLostError) or team.lost) else None
@@ -165,7 +194,7 @@ class Session:
         ]
         private = {t.untyped_storage()._cdata for t in own if isinstance(t, torch.Tensor) and t.layout == torch.strided}
         try:
-            message = SHIPMENT + shipping.dumps((name, arguments), arena, private, job.known if known else ())
+            message = SHIPMENT + shipping.dumps((name, arguments), arena, private, self.worker.known() if known else ())
         except Exception as error:
             check_shipping(job)
             shipping.check("data", arguments)
@@ -173,6 +202,7 @@ class Session:
         with self._in_step():
             if self._crew:
                 self._crew.connect()
+                self.team.links.broadcast(SURROUNDINGS + surroundings.current())
             self.team.links.broadcast(message)
             self.team.agree(lambda: None)
         if arena and not known:
@@ -289,10 +319,12 @@ class Session:
         else:
             self._load()
         try:
+            facts = None
             if self.team.size > 1:
-                self._ship("evaluate", source, step, epoch, outputs, known=True)
+                facts = self.worker.facts_of(source) if self.launch else None
+                self._ship("evaluate", source, step, epoch, outputs, facts, known=True)
             with self._in_step():
-                return self.worker.evaluate(source, step, epoch, outputs)
+                return self.worker.evaluate(source, step, epoch, outputs, facts)
         finally:
             if watching:
                 self.watch()
@@ -309,18 +341,25 @@ class Session:
             for before, phases in zip(earlier, self.seconds, strict=False):  # the workers started afresh in between
                 phases.update({phase: phases[phase] + seconds for phase, seconds in before.items()})
 
-    def part(self, message: Any) -> None:
+    def part(self, message: bytes) -> None:
         """Under a launcher, release the other ranks from `follow`."""
-        if self.launch and self.team.size > 1:
-            with self._in_step():
-                self.team.links.broadcast(PARTING + shipping.dumps(message))
+        with self._in_step():
+            self.team.links.broadcast(PARTING + message)
+        self._take_leave()
 
-    def follow(self) -> Any:
+    def _take_leave(self) -> None:
+        """Gloo drops what is unsent when a process ends, so none goes on until all have the parting message."""
+        with suppress(PeerLostError):  # one of them is ahead, and has ended
+            self.team.signal = max(self.team.links.exchange(bytes([self.team.signal])))[0] or self.team.signal
+
+    def follow(self) -> bytes:
         """On a launched rank other than 0: serve the chief, and return its parting message."""
         try:
             prepare(self.job, self.devices[0])
             self._watchdog = Watchdog(self.team, None)
-            return self.worker.serve()
+            message = self.worker.serve()
+            self._take_leave()
+            return message
         except BaseException:
             self.close()
             raise

@@ -47,11 +47,10 @@ def main(arguments: str) -> None:
         serve = getattr(importlib.import_module(module), function)
         team.connect()
         serve(team)
-    except PeerLostError:
-        status = PEER_LOST
-    except BaseException:
-        os.write(given["notes"], traceback.format_exc().encode(errors="replace"))
-        status = 1
+    except BaseException as error:
+        with suppress(OSError):
+            os.write(given["notes"], traceback.format_exc().encode(errors="replace"))
+        status = PEER_LOST if isinstance(error, PeerLostError) else 1
     for stream in (sys.stdout, sys.stderr):
         with suppress(Exception):
             stream.flush()

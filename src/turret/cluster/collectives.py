@@ -1,5 +1,6 @@
 """Turret's private `torch.distributed` groups. They are never the default group, nor visible to it."""
 
+import os
 import sys
 from datetime import timedelta
 from typing import Any
@@ -35,8 +36,10 @@ def gloo(store: dist.Store, index: int, size: int, *, loopback: bool) -> Any:
     return group
 
 
-def nccl(store: dist.Store, index: int, size: int, device: torch.device) -> Any:
+def nccl(store: dist.Store, index: int, size: int, device: torch.device, *, loopback: bool) -> Any:
     """Connect an NCCL group."""
+    if loopback:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     torch.cuda.set_device(device)
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = FOREVER

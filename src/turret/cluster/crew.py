@@ -2,6 +2,7 @@
 
 import json
 import os
+import queue
 import signal
 import socket
 import subprocess
@@ -22,6 +23,7 @@ from turret.cluster.team import Team
 from turret.errors import TurretError, WorkerError
 
 _POLL_SECONDS = 0.1
+_ANSWER_SECONDS = 3.0  # for a worker to print its stack
 _BOOT = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); import turret.cluster.child as c; c.main(sys.argv[2])"
 
 
@@ -43,9 +45,11 @@ class _Process:
             "notes": self.notes.fileno(),
             "entry": (entry.__module__, entry.__name__),
         }
+        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]  # such as -O
+        path = json.dumps(list(map(str, sys.path)))
         with theirs:
             self.popen = subprocess.Popen(
-                [sys.executable, "-u", "-c", _BOOT, json.dumps(list(map(str, sys.path))), json.dumps(arguments)],
+                [sys.executable, *flags, "-u", "-c", _BOOT, path, json.dumps(arguments)],
                 stdin=subprocess.DEVNULL,
                 pass_fds=(theirs.fileno(), self.notes.fileno()),
                 env={**os.environ, child.MARKER: str(index)},
@@ -78,10 +82,9 @@ class Crew:
                 "A worker tried to start workers of its own: it imported a module that trains when imported. "
                 'Move that module\'s training under `if __name__ == "__main__":`.'
             )
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")  # all of these workers are on this host
-        self._owner = os.getpid()
         self._processes: list[_Process] = []
-        self._closing = threading.Event()
+        # Not an Event, whose lock a finalizer that the collector runs on the supervisor's thread would wait for.
+        self._closing: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._cause: str | None = None
         self._connected = False
         started: Future[None] = Future()
@@ -93,6 +96,9 @@ class Crew:
             started.result()
         except OSError as error:
             raise WorkerError(f"Could not start {len(devices) - 1} worker(s): {error}.") from error
+        except BaseException:
+            self._closing.put(None)
+            raise
 
     def connect(self) -> None:
         """Wait until the workers are up."""
@@ -113,7 +119,10 @@ class Crew:
             started.set_exception(error)
             return
         started.set_result(None)
-        while not self._closing.wait(_POLL_SECONDS):
+        while True:
+            with suppress(queue.Empty):
+                self._closing.get(timeout=_POLL_SECONDS)
+                break
             dead = [process for process in self._processes if process.popen.poll() is not None]
             if dead:
                 first = min(dead, key=lambda process: process.popen.returncode == child.PEER_LOST)
@@ -135,24 +144,34 @@ class Crew:
         self._thread.join(2)
         return self._cause
 
-    def stacks(self) -> dict[int, str]:
-        """Each worker's stack, as faulthandler prints it; empty for one that does not answer."""
-        for process in self._processes:
-            process.new_notes()
-            process.popen.send_signal(child.STACK_SIGNAL)
-        time.sleep(0.5)
-        return {process.index: process.new_notes() for process in self._processes}
+    def stacks(self) -> dict[int, list[str]]:
+        """The stack of each thread of each worker, the main one last; none for a worker that does not answer."""
+        dumps = {process.index: "" for process in self._processes}
+        deadline = time.monotonic() + _ANSWER_SECONDS
+        try:
+            for process in self._processes:
+                process.new_notes()
+                process.popen.send_signal(child.STACK_SIGNAL)
+            while time.monotonic() < deadline and not all("in <module>\n" in dump[-12:] for dump in dumps.values()):
+                time.sleep(_POLL_SECONDS)
+                for process in self._processes:
+                    dumps[process.index] += process.new_notes()
+        except (OSError, ValueError):  # closed meanwhile
+            return {}
+        return {
+            index: [block.partition("\n")[2] for block in dump.strip().split("\n\n") if block]
+            for index, dump in dumps.items()
+        }
 
     def give_up(self, cause: str) -> None:
-        """Kill the workers. Safe on any thread."""
+        """Kill the workers, and wait until the team is abandoned. Safe on any thread."""
         self._cause = cause
-        self._closing.set()
+        self._closing.put(None)
+        self._thread.join()
 
     def close(self) -> None:
         """Kill the workers and wait for them. They hold nothing that the chief lacks."""
-        if os.getpid() != self._owner:  # a fork, such as a data loader, is exiting
-            return
-        self._closing.set()
+        self._closing.put(None)
         if threading.current_thread() is not self._thread:
             self._thread.join()
             self.team.close()

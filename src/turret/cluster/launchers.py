@@ -58,6 +58,7 @@ class Launch:
                 "the interface that joins them."
             ) from error
         team.connect()
+        team.watch_peers()
         return team
 
     def _store(self) -> dist.Store:
@@ -68,18 +69,30 @@ class Launch:
 
 def detect(variables: Mapping[str, str] = os.environ) -> Launch | None:
     """The launch that this process belongs to, if any."""
-    local_rank = int(variables["LOCAL_RANK"]) if "LOCAL_RANK" in variables else None
+
+    def number(name: str, default: int | None = None) -> int:
+        text = variables.get(name) or str(default)
+        if not text.isdecimal():
+            raise TurretError(
+                f"The launcher's variable {name} must be a whole number, but it is {variables.get(name)!r}."
+            )
+        return int(text)
+
+    local_rank = number("LOCAL_RANK") if variables.get("LOCAL_RANK", "").isdecimal() else None  # some tools set -1
     if dist.is_available() and dist.is_initialized():
         return Launch("the process group", dist.get_rank(), dist.get_world_size(), local_rank)
     if all(name in variables for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")):
-        return Launch("torchrun", int(variables["RANK"]), int(variables["WORLD_SIZE"]), local_rank)
+        rank, size = number("RANK"), number("WORLD_SIZE")
+        if rank >= size:
+            raise TurretError(f"RANK is {rank}, but it must be below WORLD_SIZE, which is {size}.")
+        return Launch("torchrun", rank, size, local_rank)
     # sbatch alone sets SLURM_NTASKS for its one process. Only srun sets the step's variables.
-    tasks = int(variables.get("SLURM_STEP_NUM_TASKS", 1))
+    tasks = number("SLURM_STEP_NUM_TASKS", 1)
     if tasks > 1:
         host = variables.get("MASTER_ADDR") or first_host(variables["SLURM_STEP_NODELIST"])
-        step = int(variables["SLURM_JOB_ID"]) * 31 + int(variables.get("SLURM_STEP_ID", 0))
-        port = int(variables.get("MASTER_PORT") or 15000 + step % 15000)  # below the ephemeral ports
-        return Launch("srun", int(variables["SLURM_PROCID"]), tasks, int(variables["SLURM_LOCALID"]), (host, port))
+        step = number("SLURM_JOB_ID") * 31 + number("SLURM_STEP_ID", 0)
+        port = number("MASTER_PORT", 15000 + step % 15000)  # below the ephemeral ports
+        return Launch("srun", number("SLURM_PROCID"), tasks, number("SLURM_LOCALID"), (host, port))
     return None
 
 

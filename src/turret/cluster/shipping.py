@@ -3,6 +3,7 @@
 import io
 import pickle
 from collections.abc import Collection, Sequence
+from types import CellType
 from typing import IO, Any
 
 import cloudpickle
@@ -216,8 +217,16 @@ def _children(value: Any) -> list[tuple[Any, Any]]:
     if hasattr(value, "__code__") and hasattr(value, "__globals__"):
         cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
         used = [(name, value.__globals__[name]) for name in value.__code__.co_names if name in value.__globals__]
-        return [(name, cell.cell_contents) for name, cell in cells] + used
+        return [(name, cell.cell_contents) for name, cell in cells if _is_filled(cell)] + used
     return list(getattr(value, "__dict__", {}).items())
+
+
+def _is_filled(cell: CellType) -> bool:
+    try:
+        cell.cell_contents  # noqa: B018
+    except ValueError:
+        return False
+    return True
 
 
 def is_self_contained(value: Any) -> bool:

@@ -3,10 +3,14 @@
 import os
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from turret.errors import logger
+
+# A scheduler signals every process, and torchrun or `timeout` passes the same signal on: that is still one.
+_ECHO_SECONDS = 0.5
 
 
 def exception_for(number: int) -> BaseException:
@@ -20,16 +24,19 @@ def deferred(notify: Callable[[int], None]) -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    seen, owner = False, os.getpid()
+    first: float | None = None
+    owner = os.getpid()
 
     def handle(number: int, _frame: object) -> None:
-        nonlocal seen
+        nonlocal first
         if os.getpid() != owner:  # a fork inherited this handler
             signal.signal(number, signal.SIG_DFL)
             os.kill(os.getpid(), number)
-        if seen:
+        if first is not None:
+            if time.monotonic() - first < _ECHO_SECONDS:
+                return
             raise exception_for(number)
-        seen = True
+        first = time.monotonic()
         notify(number)
         try:
             logger.warning("%s: stopping after this step. Repeat it to stop at once.", signal.Signals(number).name)

@@ -1,17 +1,31 @@
 """Notice that the workers have stopped making progress, and name the one that holds up the rest."""
 
 import os
+import re
+import signal
 import sys
 import threading
 import time
 import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from turret.cluster.crew import Crew
 from turret.cluster.team import Team
-from turret.errors import TurretError, logger
+from turret.errors import TurretError, WorkerError, logger
 
-_WAITING_IN = (str(Path(__file__).parent), os.path.join("multiprocessing", "connection.py"))
+_PACKAGE = Path(__file__).parent.parent
+_WAKE_SIGNAL = signal.SIGURG  # ignored by default, so a late one does no harm
+# A thread waits for another worker if its innermost call, leaving out the primitives, is in one of these files.
+_PRIMITIVES = ("/threading.py", "/queue.py", "/concurrent/futures/_base.py", "/multiprocessing/connection.py")
+_WAITING_IN = {
+    str(_PACKAGE / f"{name}.py")
+    for name in (
+        *(f"cluster/{name}" for name in ("collectives", "links", "mailbox", "presence", "team")),
+        *("engine/asynchronous", "engine/server", "tower/relay"),
+    )
+}
 
 
 def _seconds(variable: str, default: float) -> float:
@@ -24,10 +38,27 @@ def _seconds(variable: str, default: float) -> float:
     raise TurretError(f"{variable} must be a positive number of seconds, or inf, but it is {text!r}.")
 
 
+@contextmanager
+def warning_if_slow(message: str) -> Iterator[None]:
+    """Log `message` if the block takes as long as a stall."""
+    timer = threading.Timer(min(_seconds("TURRET_STALL_WARNING", 60), threading.TIMEOUT_MAX), logger.warning, [message])
+    timer.daemon = True
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
 def _is_waiting(stack: str) -> bool:
-    """Whether a stack, innermost call first, is waiting for another worker."""
-    innermost = next((line for line in stack.splitlines() if "File " in line), "")
-    return any(place in innermost for place in _WAITING_IN)
+    files = (file for file in re.findall(r'^  File "(.*?)"', stack, re.MULTILINE) if not file.endswith(_PRIMITIVES))
+    return next(files, "") in _WAITING_IN
+
+
+def _stalled(stacks: list[str]) -> list[str]:
+    """Of a worker's stacks, the main one last, those of threads that work for it and wait for no other."""
+    working = [stack for stack in stacks[:-1] if str(_PACKAGE / "engine") in stack] + stacks[-1:]
+    return [stack for stack in working if not _is_waiting(stack)]
 
 
 class Watchdog:
@@ -43,11 +74,21 @@ class Watchdog:
         self._limit = _seconds("TURRET_STALL_LIMIT", 1800)
         self._watched = threading.get_ident()
         self._done = threading.Event()
+        on_main = threading.current_thread() is threading.main_thread()
+        self._can_wake = bool(crew) and on_main and signal.getsignal(_WAKE_SIGNAL) == signal.SIG_DFL
+        if self._can_wake:
+            signal.signal(_WAKE_SIGNAL, self._wake)
         if team.size > 1:
             threading.Thread(target=self._watch, name="turret-watchdog", daemon=True).start()
 
     def close(self) -> None:
         self._done.set()
+        if self._can_wake and threading.get_ident() == self._watched:
+            signal.signal(_WAKE_SIGNAL, signal.SIG_DFL)
+
+    def _wake(self, _number: int, _frame: object) -> None:
+        if self._team.lost and self._team.busy:
+            raise WorkerError("Worker 0 stalled.")
 
     def _watch(self) -> None:
         # Counting ticks, not reading a clock, ignores time that the whole job spent suspended.
@@ -59,33 +100,42 @@ class Watchdog:
                 continue
             quiet += tick
             if quiet >= self._limit:
-                self._give_up(self._describe(quiet))
+                self._give_up(quiet)
                 return
             if quiet >= self._warning and not warned:
                 warned = True
-                if text := self._describe(quiet):
+                text = self._describe(quiet)
+                if (text or self._team.index == 0) and beats == self._team.beats and not self._done.is_set():
+                    text = text or self._waited(quiet)
                     logger.warning("%s\nStill waiting, for up to %g s (TURRET_STALL_LIMIT).", text, self._limit)
 
-    def _give_up(self, text: str) -> None:
-        advice = "\nIf a step really takes this long, raise TURRET_STALL_LIMIT."
-        if self._crew:
-            logger.error("%s%s", text, advice)  # the error below waits for the chief, which may be the cause
-            self._crew.give_up((text or "The workers stalled, each waiting for another.") + advice)
-            return
-        if not text:
-            time.sleep(5)  # let the stalled worker speak first
-        logger.error("%s%s", text or f"Worker {self._team.index} gave up waiting for the others.", advice)
-        os._exit(1)  # the launcher then ends or restarts the job
+    def _give_up(self, quiet: float) -> None:
+        stalled_here, found = bool(_stalled(self._own_stacks())), self._describe(quiet)
+        text = f"{found or self._waited(quiet)}\nIf a step really takes this long, raise TURRET_STALL_LIMIT."
+        if self._crew is None:
+            if not found:
+                time.sleep(5)  # let the stalled worker speak first
+            logger.error("%s", text)
+            os._exit(1)  # the launcher then ends or restarts the job
+        self._crew.give_up(text)
+        if stalled_here:
+            logger.error("%s", text)  # the error itself waits for the chief, which may be out of reach
+            if self._can_wake and not self._done.is_set():
+                signal.pthread_kill(self._watched, _WAKE_SIGNAL)
+
+    def _waited(self, quiet: float) -> str:
+        why = "each waits for another" if self._crew else "a stalled one logs its own stack, unless it is stopped"
+        return f"Worker {self._team.index} has waited {quiet:.0f} s for the other workers: {why}."
+
+    def _own_stacks(self) -> list[str]:
+        frames = sorted(sys._current_frames().items(), key=lambda item: item[0] == self._watched)
+        return ["".join(reversed(traceback.format_stack(frame))) for _, frame in frames]
 
     def _describe(self, quiet: float) -> str:
-        frames = traceback.format_stack(sys._current_frames().get(self._watched))
-        stacks = {self._team.index: "".join(reversed(frames))}
-        if self._crew:
-            for index, dump in self._crew.stacks().items():
-                stacks[index] = dump.strip().split("\n\n")[-1].partition("\n")[2]  # the main thread is last
-        return "\n".join(
-            f"Worker {index} has stalled for {quiet:.0f} s. "
-            + (f"Its stack, innermost call first:\n{stack}" if stack else "It does not answer: is it stopped?")
-            for index, stack in stacks.items()
-            if not _is_waiting(stack)
-        )
+        stacks = {self._team.index: self._own_stacks(), **(self._crew.stacks() if self._crew else {})}
+        lines = []
+        for index, threads in stacks.items():
+            found = [f"Its stack, innermost call first:\n{stack.rstrip()}" for stack in _stalled(threads)]
+            for text in found if threads else ["It does not answer: is it stopped?"]:
+                lines.append(f"Worker {index} has stalled for {quiet:.0f} s. {text}")
+        return "\n".join(lines)

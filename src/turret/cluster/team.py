@@ -6,6 +6,7 @@ import os
 import pickle
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from functools import partial
 from threading import Thread
 from typing import Any, TypeVar
 
@@ -16,6 +17,7 @@ from turret.cluster import collectives, devices, memory, shipping
 from turret.cluster.collectives import Collectives, PeerLostError
 from turret.cluster.links import Links
 from turret.cluster.mailbox import Mailbox, find_fence
+from turret.cluster.presence import Presence
 from turret.errors import TurretError
 
 T = TypeVar("T")
@@ -39,6 +41,7 @@ class Team:
         self._links = links
         self._mailbox: Mailbox | None = None
         self._collectives: Collectives | None = None
+        self._presence: Presence | None = None
         self._own_gpus = False
 
     @property
@@ -61,10 +64,23 @@ class Team:
         if shared is not None:
             self._mailbox = Mailbox(shared, self.index, self.size, self.size > devices.cores(), self.check)
 
+    def watch_peers(self) -> None:
+        """Where no supervisor sets `lost`, have `check` look for itself. Collective."""
+        if self._mailbox:  # otherwise all waiting is on sockets, which close
+            segment = None if self.index else memory.Segment()
+            path = self.links.broadcast(segment.path.encode() if segment else b"").decode()
+            presence = Presence(path, self.index, self.size, segment)
+            self.links.exchange(b"")
+            self._presence = presence
+            if segment:
+                segment.hide()
+
     def check(self) -> None:
         """Raise if a worker has died."""
         if self.lost:
             raise PeerLostError
+        if self._presence and (absent := self._presence.absent()):
+            raise PeerLostError(f"Lost the connection to worker {absent[0]}, which has died or left.")
 
     def abandon(self) -> None:
         """Wake whatever waits for the others. Safe on any thread."""
@@ -75,7 +91,9 @@ class Team:
     def close(self) -> None:
         if self._links:
             self._links.close()
-        self._links = self._mailbox = self._collectives = None
+        if self._presence:
+            self._presence.leave()
+        self._links = self._mailbox = self._collectives = self._presence = None
 
     def send(self, worker: int, value: Any) -> None:
         """Send any picklable value along one link."""
@@ -153,12 +171,8 @@ class Team:
         """NCCL if every worker has a GPU to itself, else Gloo. Collective on the first call."""
         if self._collectives is None:
             with self.links.meeting_point() as store:
-                if self._own_gpus:
-                    group = self._unless_lost(lambda: collectives.nccl(store, self.index, self.size, self.device))
-                else:
-                    group = self._unless_lost(
-                        lambda: collectives.gloo(store, self.index, self.size, loopback=self.one_host)
-                    )
+                connect = partial(collectives.nccl, device=self.device) if self._own_gpus else collectives.gloo
+                group = self._unless_lost(lambda: connect(store, self.index, self.size, loopback=self.one_host))
             self._collectives = Collectives(group, on_gloo=not self._own_gpus)
         return self._collectives
 
@@ -175,4 +189,7 @@ class Team:
         Thread(target=run, name="turret-connect", daemon=True).start()
         while not wait([future], 0.1).done:
             self.check()
-        return future.result()
+        try:
+            return future.result()
+        except RuntimeError as error:
+            raise PeerLostError(f"Worker {self.index} could not connect to the other workers: {error}") from error

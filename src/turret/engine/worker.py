@@ -2,11 +2,14 @@
 
 import pickle
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
-from turret.cluster import settings, shipping
+from turret import seeding
+from turret.cluster import settings, shipping, surroundings
 from turret.cluster.team import Team
 from turret.data.feed import Feed, Position
 from turret.data.source import Source, describe
@@ -20,11 +23,11 @@ from turret.errors import TurretError
 from turret.strategies.choice import Async
 
 # The first byte of a command. Workers confirm a shipment, since it holds the user's own classes.
-ROUTINE, SHIPMENT, PARTING = b"r", b"s", b"p"
+ROUTINE, SHIPMENT, SURROUNDINGS, PARTING = b"r", b"s", b"u", b"p"
 
 
 class Worker:
-    """Every public method is collective, but for `own_positions` and `stop`."""
+    """Every public method is collective, but for `known`, `facts_of`, `own_positions` and `stop`."""
 
     job: Job
 
@@ -34,16 +37,20 @@ class Worker:
         self.command: Command | None = None  # on the chief only
         self.feeds: dict[str, Feed] = {}
         self.scalings: dict[str, Scaling] = {}
+        self.in_common: list[Any] | None = None  # under a launcher: the data that every rank has its own copy of
         self._undo = ExitStack()
         self._profiler: torch.profiler.profile | None = None
 
-    def serve(self) -> Any:
+    def serve(self) -> bytes:
         """Carry out the chief's commands until it sends a parting message, and return that."""
         while True:
             message = self.team.links.broadcast(b"")
             self.team.beats += 1
             if message.startswith(PARTING):
-                return pickle.loads(memoryview(message)[1:])
+                return message[1:]
+            if message.startswith(SURROUNDINGS):
+                surroundings.adopt(message[1:])
+                continue
             try:
                 self.team.busy = True
                 name, arguments = self._read(message)
@@ -62,12 +69,19 @@ class Worker:
 
     def _decode(self, message: bytes) -> Any:
         try:
-            return shipping.loads(message, self.job.known if hasattr(self, "job") else ())
+            return shipping.loads(message, self.known())
         except Exception as error:
             raise TurretError(
                 f"Worker {self.team.index} could not unpickle what the chief shipped. Classes must be defined in "
                 f"the script or notebook, or in a module on sys.path. The error: {describe(error)}"
             ) from error
+
+    def known(self) -> list[Any]:
+        """The data that every worker holds already, so that a shipment need only refer to it."""
+        data = self.in_common
+        if data is None:
+            data = self.job.known if hasattr(self, "job") else []
+        return [*data, *(each.dataset for each in data if isinstance(each, DataLoader))]
 
     def receive_job(self, job: Job, torch_settings: dict[str, Any]) -> None:
         """Take the chief's job."""
@@ -84,13 +98,21 @@ class Worker:
     def _mirror(self, everything: Changes, facts: dict[str, Any]) -> None:
         if self.team.index == 0:
             return
-        for name, own in self.job.facts(self.team.device).items():
+        self._compare(self.job.facts(self.team.device), facts, "")
+        everything.apply(self.job, self.team.device)
+
+    def _compare(self, own_facts: dict[str, Any], facts: dict[str, Any], where: str) -> None:
+        for name, own in own_facts.items():
             if own != facts.get(name):
                 raise TurretError(
-                    f"Rank {self.team.index} and rank 0 disagree on {name}: {own} and {facts.get(name)}. Every rank "
-                    "must build the same Trainer on the whole data; seed any random split or synthetic data."
+                    f"Rank {self.team.index} and rank 0 disagree on {name}{where}: {own} and {facts.get(name)}. "
+                    "Every rank must build the same Trainer on the whole data; seed any random split or synthetic data."
                 )
-        everything.apply(self.job, self.team.device)
+
+    def facts_of(self, source: Source) -> dict[str, Any]:
+        """What ranks that each hold a copy of this data must agree on."""
+        with seeding.preserved(self.team.device):
+            return replace(self.job, tasks=[replace(self.job.primary, source=source)]).facts(self.team.device)
 
     def change(self, changes: Changes) -> None:
         """Repeat what callbacks changed on the chief."""
@@ -160,7 +182,13 @@ class Worker:
             self._profiler.stop()
             self._profiler = None
 
-    def evaluate(self, source: Source, step: int, epoch: int, outputs: list[str] | None) -> dict[str, Any]:
+    def evaluate(
+        self, source: Source, step: int, epoch: int, outputs: list[str] | None, facts: dict[str, Any] | None
+    ) -> dict[str, Any]:
+        """`facts` are those of the chief's data, where each worker has its own copy."""
+        if facts:
+            index = self.team.index
+            self.team.agree(lambda: self._compare(self.facts_of(source) if index else {}, facts, " in evaluation"))
         evaluation = Evaluation(self.job, self.team, source, step, epoch)
         return evaluation.metrics() if outputs is None else evaluation.outputs(outputs)
 
