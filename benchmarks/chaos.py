@@ -98,14 +98,18 @@ def unfinished_saves(run_dir: Path) -> set[tuple[str, int]]:
         return set()
 
 
-def wait_until(condition: Callable[[], object], what: str, chief: Child | None = None) -> None:
+def newest_checkpoint(run_dir: Path) -> int:
+    return max((int(path.name.removeprefix("step-")) for path in run_dir.glob("checkpoints/step-*[0-9]")), default=0)
+
+
+def wait_until(condition: Callable[[], object], what: str, chief: Child | None = None, poll: float = 0.01) -> None:
     deadline = time.monotonic() + PATIENCE
     while not condition():
         if chief and chief.pipe.poll():
             raise RuntimeError(f"The run ended before it was killed: {chief.receive()}")
         if time.monotonic() > deadline:
             raise TimeoutError(f"Waited {PATIENCE} s for {what}.")
-        time.sleep(0.0005)
+        time.sleep(poll)
 
 
 class Saboteur:
@@ -120,6 +124,7 @@ class Saboteur:
         workers = self.random.randint(1 if victim == "chief" else 2, most_workers)
         fraction, which = self.random.random(), self.random.randrange(max(1, workers - 1))
         saves = self.random.randint(1, 3)
+        saved = newest_checkpoint(self.run_dir)
         remains, step, started = unfinished_saves(self.run_dir), FORKS.RawValue("l", 0), time.monotonic()
         with Child(train, self.data, self.run_dir, workers, None, step, name="the chief") as chief:
             if victim == "worker":
@@ -127,18 +132,21 @@ class Saboteur:
             if moment == START_UP:
                 deadline = started + fraction * self.start_up_seconds.get(workers, 2.0)
                 wait_until(lambda: time.monotonic() > deadline or step.value, "the moment", chief)
+                processes = family(chief.handle)
             else:
                 wait_until(lambda: step.value, "the first steps", chief)
                 first, since = step.value, time.monotonic()
+                if first <= saved:  # starting afresh would end at the same bits, and prove nothing
+                    raise RuntimeError(f"The run was at step {first}, before its checkpoint of step {saved}.")
                 self.start_up_seconds[workers] = since - started
+                processes = family(chief.handle)  # now, since listing them can take longer than a save
                 wait_until(lambda: step.value >= first + saves * SAVE_EVERY, "more steps", chief)
                 if moment == SAVE:
-                    wait_until(lambda: unfinished_saves(self.run_dir) - remains, "a save", chief)
-                    time.sleep(fraction * 0.002)
+                    wait_until(lambda: unfinished_saves(self.run_dir) - remains, "a save", chief, poll=0.0003)
+                    time.sleep(fraction * 0.001)
                 else:
                     time.sleep(fraction * (time.monotonic() - since) / saves)
 
-            processes = family(chief.handle)
             try:
                 processes[0 if victim == "chief" else 1 + which].send_signal(signal.SIGKILL)
                 saving = unfinished_saves(self.run_dir) - remains
@@ -204,13 +212,9 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=100)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument(
-        "--workers", type=int, default=TOWERS, choices=range(2, TOWERS + 1), help="at most (4)"
-    )
+    parser.add_argument("--workers", type=int, default=TOWERS, choices=range(2, TOWERS + 1), help="at most (4)")
     parser.add_argument("--plot", type=Path, metavar="FILE", help="draw both loss curves; needs matplotlib")
-    parser.add_argument(
-        "--keep", type=Path, metavar="DIRECTORY", help="a new directory to leave both runs in"
-    )
+    parser.add_argument("--keep", type=Path, metavar="DIRECTORY", help="a new directory to leave both runs in")
     args = parser.parse_args()
     if args.keep and args.keep.exists():
         parser.error(f"{args.keep} exists already")
@@ -223,9 +227,7 @@ def main() -> int:
         outcome = run(args.keep or Path(scratch), args.kills, args.seed, args.workers)
     show_outcome(outcome)
     if args.plot:
-        draw(
-            args.plot, outcome.calm_losses, outcome.chaos_losses, [(k.step, k.workers) for k in outcome.kills]
-        )
+        draw(args.plot, outcome.calm_losses, outcome.chaos_losses, [(k.step, k.workers) for k in outcome.kills])
     return 0 if all(outcome.equal.values()) else 1
 
 

@@ -14,16 +14,10 @@ def draw(path: Path, calm: list[float], chaos: list[float], kills: list[tuple[in
     steps, workers = [step for step, _ in kills], [count for _, count in kills]
 
     curves.plot(range(1, len(calm) + 1), calm, color=CALM, linewidth=3.5, label="uninterrupted, one worker")
-    curves.plot(
-        range(1, len(chaos) + 1), chaos, color=CHAOS, linewidth=0.6, label="killed, resized and resumed"
-    )
-    curves.plot(
-        steps, [0.02] * len(steps), "|", color=KILL, transform=curves.get_xaxis_transform(), label="kill -9"
-    )
+    curves.plot(range(1, len(chaos) + 1), chaos, color=CHAOS, linewidth=0.6, label="killed, resized and resumed")
+    curves.plot(steps, [0.02] * len(steps), "|", color=KILL, transform=curves.get_xaxis_transform(), label="kill -9")
     difference = max(abs(a - b) for a, b in zip(calm, chaos, strict=False))
-    curves.set_title(
-        f"{len(kills)} kills; the largest difference between the two losses is {difference:g}", loc="left"
-    )
+    curves.set_title(f"{len(kills)} kills; the largest difference between the two losses is {difference:g}", loc="left")
     curves.set(ylabel="training loss", yscale="log")
     curves.legend(frameon=False, loc="upper right")
 

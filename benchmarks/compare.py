@@ -11,7 +11,6 @@ import time
 from itertools import pairwise
 
 import torch
-from turret.data.order import permutation
 
 from benchmarks import launch, processes, report, same_work
 from benchmarks.contenders import CONTENDERS
@@ -19,14 +18,13 @@ from benchmarks.job import CORES, Job
 from benchmarks.tables import progress, show_machine
 from benchmarks.turns import take_turns
 from benchmarks.workloads import CPU_WORKLOADS, WORKLOADS
+from turret.data.order import permutation
 
 LAUNCHED = ["plain", "tuned-ddp", "lightning", "accelerate", "turret"]  # unless contenders are named
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     for option, choices in (("--workloads", WORKLOADS), ("--contenders", CONTENDERS)):
         parser.add_argument(option, nargs="+", choices=choices, metavar="NAME", help=", ".join(choices))
     parser.add_argument("--rounds", type=int, default=5, help="turns for each contender (5); 0 times nothing")
@@ -76,9 +74,9 @@ def measure_speed(workload: str, args: argparse.Namespace) -> report.Race:
     progress(f"{workload}: {args.rounds} rounds of {steps} steps")
     stops = [WORKLOADS[workload].warm_up + turn * steps for turn in range(args.rounds + 1)]
     job = Job(WORKLOADS[workload], args.device, stops, permutation)
-    results = take_turns(args.contenders, job)
+    results, outside_load = take_turns(args.contenders, job)
     runs = [(CONTENDERS[result.name], result.evidence) for result in results]
-    return report.Race(workload, steps, results, processes.call(same_work.check, job, runs))
+    return report.Race(workload, steps, results, processes.call(same_work.check, job, runs), outside_load)
 
 
 def measure_launches(name: str, args: argparse.Namespace) -> report.Launch:

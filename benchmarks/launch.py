@@ -86,9 +86,7 @@ def peak_memory(name: str, workload: str, device_type: str) -> Memory:
 
 def main(name: str, workload: str, device_type: str, steps: str) -> None:
     contender, worker = CONTENDERS[name], int(os.environ.get("LOCAL_RANK", 0))
-    job = Job(
-        WORKLOADS[workload], device_type, sorted({1, int(steps)}), worker=worker, workers=contender.workers
-    )
+    job = Job(WORKLOADS[workload], device_type, sorted({1, int(steps)}), worker=worker, workers=contender.workers)
 
     def pause(model: nn.Module) -> None:
         job.wait_for_device()

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import turret
-from benchmarks.processes import call, family, pss
+from benchmarks.processes import call, family
 from benchmarks.tables import show, show_machine, verdict
 
 PARTS, LAPS = 10, 10  # rows of the table, and timed laps in each
@@ -30,14 +30,15 @@ class Lap(NamedTuple):
     memory: int  # bytes
 
 
-def tower(model: nn.Module, inputs: Tensor, target: Tensor) -> Tensor:
-    prediction = model(inputs)
-    turret.log("error", (prediction - target).abs().mean())
-    return F.mse_loss(prediction, target)
-
-
 def make_trainer(run_dir: Path, workers: int, steps: list[int], fn: Callable[..., None]) -> turret.Trainer:
     """A model so small that the trainer's own costs show. Noisy targets keep its gradients from fading."""
+
+    def tower(model: nn.Module, inputs: Tensor, target: Tensor) -> Tensor:
+        prediction = model(inputs)
+        turret.log("error", (prediction - target).abs().mean())
+        return F.mse_loss(prediction, target)
+
+    torch.set_num_threads(1)
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(16, 32), nn.Tanh(), nn.Linear(32, 1))
     return turret.Trainer(
@@ -60,7 +61,8 @@ def long_run(run_dir: Path, workers: int, steps: int) -> tuple[list[Lap], int]:
     def lap(trainer: turret.Trainer) -> None:
         nonlocal started
         seconds = (time.perf_counter() - started) / length
-        laps.append(Lap(trainer.step, seconds, pss(family(psutil.Process()))))
+        # RSS, because PSS moves whenever another program maps the same libraries.
+        laps.append(Lap(trainer.step, seconds, sum(p.memory_info().rss for p in family(psutil.Process()))))
         started = time.perf_counter()
 
     with make_trainer(run_dir, workers, list(range(length, steps + 1, length)), lap) as trainer:
@@ -100,7 +102,7 @@ def main() -> None:
         [f"{part[-1].step:,}", f"{1e6 * each:.0f} µs", f"{size / 1e6:.2f} MB"]
         for part, each, size in zip(parts, seconds, memory, strict=True)
     ]
-    show("The run", ["Up to step", "Time per step", "PSS"], rows, f"Medians of {LAPS} laps.")
+    show("The run", ["Up to step", "Time per step", "RSS"], rows, f"Medians of {LAPS} laps.")
 
     slowdown = seconds[-1] / seconds[0]
     # From the second part on, since the first holds what is allocated once, such as the first save's buffers.

@@ -2,6 +2,7 @@
 
 import contextlib
 import multiprocessing
+import os
 import re
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -19,12 +20,21 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(["torch", "torch._dynamo"])
 
 
+def _run(function: Callable[..., None], *args: Any) -> None:
+    def die_with_parent() -> None:
+        multiprocessing.parent_process().join()
+        os._exit(1)
+
+    threading.Thread(target=die_with_parent, daemon=True).start()
+    function(*args)
+
+
 class Child:
     """Runs `function(pipe, *args)` in a new process. Leaving the `with` block ends its whole family."""
 
     def __init__(self, function: Callable[..., None], *args: Any, name: str | None = None) -> None:
         self.pipe, other_end = FORKS.Pipe()
-        self.process = FORKS.Process(target=function, args=(other_end, *args), name=name)
+        self.process = FORKS.Process(target=_run, args=(function, other_end, *args), name=name)
         self.process.start()
         other_end.close()
         self.handle = psutil.Process(self.process.pid)

@@ -10,7 +10,7 @@ from benchmarks.same_work import Finding
 from benchmarks.tables import megabytes, show, verdict
 from benchmarks.turns import Result
 
-NOTICEABLE_LOAD = 0.05  # cores
+NOTICEABLE_LOAD = 0.1  # cores
 
 
 class Race(NamedTuple):
@@ -18,6 +18,7 @@ class Race(NamedTuple):
     steps: int  # in a turn
     results: list[Result]
     findings: list[Finding]
+    outside_load: float  # cores
 
     def best(self, name: str) -> Result | None:
         return max((r for r in self.results if r.name == name), key=lambda r: r.rate, default=None)
@@ -51,6 +52,8 @@ def show_race(race: Race) -> None:
     ]
     header = ["Contender", "Steps/s", "Spread", *(f"Against {title}" for title in rivals)]
     note = f"Median and range of {len(race.results[0].rates)} turns of {race.steps} steps."
+    if race.outside_load > NOTICEABLE_LOAD:
+        note += f" **Other programs kept {race.outside_load:.2f} cores busy meanwhile.**"
     for result in race.results:
         if result.idle_load > NOTICEABLE_LOAD:
             note += f" **{_title(result)} kept {result.idle_load:.2f} cores busy between its turns.**"

@@ -1,20 +1,18 @@
 """What two strategies buy: `ShardedOptimizer` in memory, and `Async` in speed when one worker is slow."""
 
 import argparse
-import gc
 import os
 import statistics
 import time
-from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
 
 import turret
 from benchmarks import digits
+from benchmarks.optimizer_state import sharded_state, whole_state
 from benchmarks.processes import call
 from benchmarks.tables import progress, show, show_machine, verdict
-from benchmarks.workloads import WORKLOADS, cross_entropy
 
 WORKERS = 2
 LARGEST_SHARE = 0.55
@@ -24,50 +22,8 @@ LARGEST_LOSS_OF_ACCURACY = 1.0  # percentage points
 BATCH_SIZE, CHANNELS, TEST_EXAMPLES, WARM_UP = 64, 32, 517, 10
 
 
-def state_bytes(optimizers: Iterable[torch.optim.Optimizer]) -> int:
-    """The memory behind these optimizers' state. A view counts as all that it keeps alive, once."""
-    values = (
-        value for optimizer in optimizers for state in optimizer.state.values() for value in state.values()
-    )
-    storages = (value.untyped_storage() for value in values if isinstance(value, Tensor))
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
-
-
-def measuring_tower(model: nn.Module, inputs: Tensor, labels: Tensor) -> Tensor:
-    """Logs the state of every optimizer in its worker's process, so that no inner one escapes."""
-    optimizers = (each for each in gc.get_objects() if issubclass(type(each), torch.optim.Optimizer))
-    turret.log(f"state_bytes_{turret.context().tower}", state_bytes(optimizers), reduce="max")
-    return cross_entropy(model, inputs, labels)
-
-
-def whole_state() -> int:
-    workload = WORKLOADS["gpt"]
-    model = workload.model()
-    optimizer = torch.optim.AdamW(model.parameters())
-    cross_entropy(model, *(field[:1] for field in workload.data())).backward()
-    optimizer.step()
-    return state_bytes([optimizer])
-
-
-def sharded_state() -> list[float]:
-    workload = WORKLOADS["gpt"]
-    model = workload.model()
-    with turret.Trainer(
-        model,
-        measuring_tower,
-        torch.optim.AdamW(model.parameters()),
-        workload.data(),
-        batch_size=workload.batch_size,
-        devices=["cpu"] * WORKERS,
-        strategy="sharded_optimizer",
-        progress=False,
-    ) as trainer:
-        history = trainer.fit(steps=3)
-    return [max(history[f"state_bytes_{tower}"]) for tower in range(WORKERS)]
-
-
 def show_sharding() -> None:
-    whole, held = call(whole_state), call(sharded_state)
+    whole, held = call(whole_state), call(sharded_state, WORKERS)
     if sum(held) < whole:
         raise RuntimeError(f"Found only {sum(held):,.0f} of the {whole:,} bytes of state in the workers.")
     rows = [

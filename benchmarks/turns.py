@@ -11,6 +11,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
+import psutil
 from torch import nn
 
 from benchmarks.contenders import CONTENDERS, Contender
@@ -70,8 +71,7 @@ class Player:
         jobs = (replace(job, worker=i, workers=contender.workers) for i in range(contender.processes))
         self.result = result
         self.children = [
-            stack.enter_context(Child(_play, contender, result.options, each, store, name=result.name))
-            for each in jobs
+            stack.enter_context(Child(_play, contender, result.options, each, store, name=result.name)) for each in jobs
         ]
 
     def go(self) -> None:
@@ -92,19 +92,30 @@ class Player:
         return sum(sum(p.cpu_times()[:2]) for child in self.children for p in family(child.handle))
 
 
-def take_turns(names: list[str], job: Job) -> list[Result]:
-    """Runs to the first of `job.stops` as a warm-up, and from each stop to the next as a timed turn."""
+def outside_cpu_seconds(players: list[Player]) -> float:
+    """A clock that runs while any other program on the machine computes."""
+    machine = psutil.cpu_times()
+    return machine.user + machine.nice + machine.system - sum(player.cpu_seconds() for player in players)
+
+
+def take_turns(names: list[str], job: Job) -> tuple[list[Result], float]:
+    """Runs to the first of `job.stops` as a warm-up, and from each stop to the next as a timed turn.
+
+    Returns the results, and how many cores other programs kept busy meanwhile.
+    """
     results = [Result(name, options) for name in names for options in CONTENDERS[name].variants]
     with ExitStack() as stack:
         players = [Player(result, job, stack) for result in results]
         for player in players:
             player.wait()
             player.result.evidence.warm_weights = player.weights()
+        outside, started = outside_cpu_seconds(players), time.perf_counter()
         for turn, (start, stop) in enumerate(pairwise(job.stops)):
             for player in players[:: -1 if turn % 2 else 1]:  # back and forth, so that a drift favours nobody
                 time.sleep(SETTLE)
                 player.go()
                 player.result.rates.append((stop - start) / player.wait())
+        outside_load = (outside_cpu_seconds(players) - outside) / (time.perf_counter() - started)
         time.sleep(SETTLE)
         before = [player.cpu_seconds() for player in players]
         time.sleep(0.5)
@@ -113,4 +124,4 @@ def take_turns(names: list[str], job: Job) -> list[Result]:
             player.result.evidence.final_weights = player.weights()
         for player in players:
             player.go()
-    return results
+    return results, outside_load

@@ -98,9 +98,7 @@ CPU_WORKLOADS = {
     "tiny": Workload(partial(mlp, 784, 128, 10), partial(images, 784), 64, warm_up=32),
     "wide": Workload(partial(mlp, 784, 2048, 2048, 2048, 10), partial(images, 784), 128),
     "cnn": Workload(cnn, partial(images, 1, 28, 28), 128),
-    "gpt": Workload(
-        partial(GPT, layers=4, width=192, heads=4, tokens=64, vocabulary=256), partial(text, 64, 256), 16
-    ),
+    "gpt": Workload(partial(GPT, layers=4, width=192, heads=4, tokens=64, vocabulary=256), partial(text, 64, 256), 16),
 }
 GPT2 = Workload(
     partial(GPT, layers=12, width=768, heads=12, tokens=1024, vocabulary=50_304, tied=True),

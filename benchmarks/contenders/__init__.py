@@ -54,9 +54,7 @@ CONTENDERS = {
     "no-exchange": Contender("No exchange (a limit)", "pytorch", exchanges=False),
     "ddp": Contender("DDP, defaults", "pytorch", variants=({"ddp": {}, "fused": None},)),
     "tuned-ddp": Contender("Tuned DDP", "pytorch", variants=tuned_ddp()),
-    "tuned-ddp-malloc": Contender(
-        "Tuned DDP, Turret's allocator", "pytorch", variants=tuned_ddp(malloc=True)
-    ),
+    "tuned-ddp-malloc": Contender("Tuned DDP, Turret's allocator", "pytorch", variants=tuned_ddp(malloc=True)),
     "lightning": Contender("Lightning", "lightning"),
     "accelerate": Contender("Accelerate", "accelerate"),
     "turret": Contender("Turret", "turret"),
@@ -64,7 +62,5 @@ CONTENDERS = {
     "turret-one": Contender("Turret, one device", "turret", workers=1),
     "turret-exact": Contender("Turret, `exact=True`", "turret", variants=({"exact": True},)),
     "turret-replicated": Contender("Turret, replicated", "turret", variants=({"strategy": "replicated"},)),
-    "turret-sharded": Contender(
-        "Turret, sharded optimizer", "turret", variants=({"strategy": "sharded_optimizer"},)
-    ),
+    "turret-sharded": Contender("Turret, sharded optimizer", "turret", variants=({"strategy": "sharded_optimizer"},)),
 }

@@ -14,9 +14,7 @@ def train(job: Job, pause: Pause) -> None:
         kwargs_handlers=[DistributedDataParallelKwargs(gradient_as_bucket_view=True, static_graph=True)],
     )
     model = job.workload.model().to(job.device)
-    forward, optimizer = accelerator.prepare(
-        model, torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=True)
-    )
+    forward, optimizer = accelerator.prepare(model, torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=True))
     assert isinstance(forward, DistributedDataParallel), "Accelerate did not see the other process"
     loss_of = torch.compile(tower) if job.workload.compiled else tower
     stops = set(job.stops)
