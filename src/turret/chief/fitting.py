@@ -48,8 +48,11 @@ def fit(trainer: "Trainer", steps: int | None, epochs: int | None) -> None:
         if storage:
             stack.enter_context(storage.directory.held())
             stack.callback(storage.let_go)
+        state.stopping = False
         for restarts_left in range(trainer._restarts, -1, -1):
+            reached = state.step
             _resume(trainer)
+            state.stopping &= state.step == reached  # a restart that loses no step keeps a callback's `stop`
             try:
                 _attempt(trainer, dispatcher, steps, epochs)
                 break
@@ -96,7 +99,6 @@ def _attempt(trainer: "Trainer", dispatcher: Dispatcher, steps: int | None, epoc
     schedulers = {name: s for name, s in trainer._schedulers.items() if not isinstance(s, ReduceLROnPlateau)}
     if schedulers != trainer._schedulers and not any(isinstance(callback, Evaluate) for callback in callbacks):
         logger.warning("ReduceLROnPlateau is stepped by callbacks.Evaluate, and there is none.")
-    state.stopping = False
     dispatcher.fire("train_start")
     if storage:
         storage.directory.write_settings(description)

@@ -1,9 +1,9 @@
 """End a child process when its parent ends, however that happens."""
 
 import ctypes
-import multiprocessing
+import multiprocessing.connection
 import os
-import shutil
+import secrets
 import signal
 import sys
 import threading
@@ -14,23 +14,24 @@ _PR_SET_PDEATHSIG = 1
 
 def die_with(parent: int) -> None:
     """On Linux the kernel does it, even if this process is stuck, when the thread that started it ends."""
-    if sys.platform != "linux":
-        leave_after(parent)
-        return
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
+    else:
+        threading.Thread(target=_poll, args=(parent,), daemon=True).start()
     if os.getppid() != parent:
         os._exit(1)
 
 
-def leave_after(parent: int) -> None:
-    """For a fork, which may outlive the thread that made it, and has a temporary folder to remove."""
-    threading.Thread(target=_poll, args=(parent,), name="turret-lifeline", daemon=True).start()
+def leave_no_sockets() -> None:
+    """Hand tensors over through a socket that is no file, since a killed fork could not remove its folder.
+
+    Peers still have to know the process's key.
+    """
+    if sys.platform == "linux":
+        vars(multiprocessing.connection)["arbitrary_address"] = lambda _family: f"\0turret-{secrets.token_hex(8)}"
 
 
 def _poll(parent: int) -> None:
     while os.getppid() == parent:
-        time.sleep(0.2)
-    # It holds the socket through which tensors were handed over.
-    if folder := multiprocessing.current_process()._config.get("tempdir"):  # type: ignore[attr-defined]
-        shutil.rmtree(folder, ignore_errors=True)
+        time.sleep(0.5)
     os._exit(1)

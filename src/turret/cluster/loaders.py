@@ -14,7 +14,7 @@ from typing import Any
 from torch.utils.data import DataLoader, get_worker_info
 from torch.utils.data._utils import signal_handling
 
-from turret.cluster.lifeline import die_with
+from turret.cluster.lifeline import die_with, leave_no_sockets
 
 _AHEAD = 2  # batches, for a dataset that has no DataLoader to say
 
@@ -82,6 +82,7 @@ def _unchanged(item: Any) -> Any:
 
 def _start(parent: int, dataset: Any, then: Callable[[int], None] | None, index: int) -> None:
     die_with(parent)
+    leave_no_sockets()
     # A terminal or a scheduler signals every process, but the step in hand still needs its data.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)

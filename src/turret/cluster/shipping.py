@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import sys
 from collections.abc import Collection, Sequence
 from types import CellType
 from typing import IO, Any
@@ -26,6 +27,9 @@ class _Storage:
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, file: IO[bytes], arena: Arena | None = None, private: Collection[int] = ()) -> None:
         super().__init__(file, protocol=5)
+        # In a process that multiprocessing spawned, the script has this name, under which no worker can import it.
+        if getattr(script := sys.modules.get("__mp_main__"), "__name__", None) == "__mp_main__":
+            cloudpickle.register_pickle_by_value(script)
         self._arena = arena
         self._private = private
         self._storages: dict[int, _Storage] = {}
