@@ -52,8 +52,8 @@ def check_model(model: object) -> None:
             )
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.max_norm is not None:
             raise TurretError(
-                f"`{name or 'model'}` has max_norm, so its forward pass writes its weight, but parameters are read-only "
-                "in a tower. Remove max_norm, and call weight.data.renorm_(2, 0, limit) in a callback."
+                f"`{name or 'model'}` has max_norm, so its forward pass writes its weight, but parameters are "
+                "read-only in a tower. Remove max_norm, and call weight.data.renorm_(2, 0, limit) in a callback."
             )
     owners: dict[tuple[torch.device, int], str] = {}
     for name, parameter in model.named_parameters():

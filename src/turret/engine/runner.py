@@ -153,7 +153,8 @@ class Runner:
         reject()
         for worker, (_, (failure, _, _)) in enumerate(told):
             if failure:
-                raise self._team.together(self.failure if worker == self._team.index else pickle.loads(failure))  # type: ignore[type-var]
+                own = self.failure if worker == self._team.index else None  # it has its cause attached
+                raise self._team.together(own or pickle.loads(failure))
         raise self._team.together(
             TowerError(
                 f"The towers of `{self._binding.name}` did not make the same calls of turret.gather at step "

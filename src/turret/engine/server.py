@@ -3,7 +3,7 @@
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -88,7 +88,7 @@ class Server:
 
     @contextmanager
     def _on_masters(self) -> Iterator[None]:
-        def swap(old: list[nn.Parameter], new: list[nn.Parameter]) -> None:
+        def swap(old: Sequence[torch.Tensor], new: Sequence[torch.Tensor]) -> None:
             optimizer, twins = self._plan.optimizer, dict(zip(old, new, strict=True))
             for group in optimizer.param_groups:
                 group["params"] = [twins.get(parameter, parameter) for parameter in group["params"]]

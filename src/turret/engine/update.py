@@ -78,8 +78,8 @@ def nonfinite_error(task: Task, step: int, rows: list[Row], found: tuple[int, st
 
 def _nonfinite(problem: str, task: Task, step: int, tower: int | None, parameter: str | None) -> NonFiniteError:
     return NonFiniteError(
-        f"{problem} at step {step} of `{task.name or task.binding.name}`. The model is as the last good update left it. "
-        'Check the data and the learning rate, or pass nonfinite="skip" to drop such updates.',
+        f"{problem} at step {step} of `{task.name or task.binding.name}`. The model is as the last good update "
+        'left it. Check the data and the learning rate, or pass nonfinite="skip" to drop such updates.',
         step=step,
         tower=tower,
         parameter=parameter,
@@ -167,7 +167,7 @@ class Update:
         report = (
             backprop.rows,
             [tuple(gradients) for gradients in sums],
-            [loose and {key: wire.pack(g) for key, g in loose.items()} for loose in self._loose] if others else [],
+            [{key: wire.pack(g) for key, g in loose.items()} for loose in self._loose] if others else [],
             self.reducer.offer(sums),
             backprop.nonfinite,
             backprop.large,

@@ -22,6 +22,7 @@ from turret.engine.evaluation import joined
 from turret.engine.job import Job, Task, Wants
 from turret.engine.runner import Moment
 from turret.errors import TurretError, listed
+from turret.gradients.summation import numbers
 from turret.tower import modes
 from turret.tower.batch_norm import SyncedBatchNorm
 from turret.tower.buffers import Buffers
@@ -100,7 +101,7 @@ def _trial(job: Job, task: Task, parts: list[Part], moment: Moment, device: torc
     def flat(named: dict[str, torch.Tensor]) -> torch.Tensor:
         pieces = [named.get(name, torch.zeros(p.shape)) for name, p in zip(plan.names, plan.parameters, strict=True)]
         dense = [piece.to_dense().reshape(-1) for piece in pieces]
-        return torch.cat([torch.view_as_real(d.cdouble()).view(-1) if d.is_complex() else d.double() for d in dense])
+        return torch.cat([numbers(piece).reshape(-1).double() for piece in dense])
 
     assert backprop.looks is not None
     own = {tower: flat(named) for tower, named in backprop.looks.tower_gradients.items()}

@@ -1,0 +1,67 @@
+"""The CUDA paths. With one GPU, two workers share it over Gloo; with more, they use NCCL."""
+
+import pytest
+import torch
+from torch import nn
+
+import turret
+from tests import oracle
+from tests.helpers import adamw, assert_close, assert_identical, classify, examples, mlp, noisy_mlp, sgd, trainer
+
+pytestmark = pytest.mark.cuda
+
+
+def gpus(count):
+    return [f"cuda:{index % torch.cuda.device_count()}" for index in range(count)]
+
+
+@pytest.mark.parametrize(("count", "strategy"), [(1, "auto"), (2, "replicated"), (2, "sharded_optimizer")])
+@pytest.mark.parametrize("precision", [None, "bf16", "fp16"])
+def test_update_on_gpus_matches_the_oracle_on_the_cpu(count, strategy, precision):
+    model, twin = mlp(), mlp()
+    with trainer(model, towers=3, devices=gpus(count), strategy=strategy, precision=precision) as run:
+        run.fit(steps=6)
+    oracle.train(twin, classify, sgd(twin), examples(), batch_size=32, towers=3, steps=6)
+    assert_close(model.cpu(), twin, 2e-2 if precision else 1e-4)
+
+
+@pytest.mark.parametrize("strategy", ["replicated", "sharded_optimizer"])
+def test_exact_on_gpus_survives_a_resume_on_another_number(strategy, tmp_path):
+    def fit(steps, **options):
+        model = turret.sync_batch_norm(noisy_mlp())
+        with trainer(model, optimizer=adamw(model), towers=3, exact=True, **options) as run:
+            run.fit(steps=steps)
+        return model
+
+    fit(3, devices=gpus(2), strategy=strategy, run_dir=tmp_path)
+    assert_identical(fit(6, devices=gpus(1), run_dir=tmp_path), fit(6, devices=gpus(1)))
+
+
+def test_sparse_gradients_travel_between_gpus():
+    def tower(model, x, y):
+        return (model(y) - x).square().mean()
+
+    model, twin = (nn.Embedding.from_pretrained(torch.ones(3, 6), freeze=False, sparse=True) for _ in range(2))
+    with trainer(model, tower, devices=gpus(2)) as run:
+        run.fit(steps=3)
+    oracle.train(twin, tower, sgd(twin), examples(), batch_size=32, towers=2, steps=3)
+    assert_close(model.cpu(), twin)
+
+
+def test_async_and_compile_learn_on_gpus():
+    for options in ({"strategy": "async", "devices": gpus(2)}, {"compile": True, "devices": gpus(1)}):
+        with trainer(**options) as run:
+            losses = run.fit(steps=40)["loss"]
+        assert sum(losses[-4:]) < sum(losses[:4])
+
+
+def test_a_predictor_on_the_cpu_follows_weights_on_a_gpu():
+    run, x = trainer(devices=gpus(1)), examples(5)[0]
+    predictor = run.predictor(["x"], ["logits"], device="cpu")
+    run.fit(steps=2)
+    torch.testing.assert_close(predictor(x)["logits"], run.model(x.cuda()).cpu())
+
+
+def test_running_out_of_memory_suggests_more_towers():
+    with pytest.raises(turret.TowerError, match="Raise `towers`"):
+        trainer(tower=lambda model, x, y: x.new_empty(1 << 45).sum(), devices=gpus(1)).fit(steps=1)
