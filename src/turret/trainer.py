@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar
 
 import torch
 from torch import nn
+from torch.utils.data import DataLoader
 
 from turret.callbacks import base
 from turret.callbacks.base import Callback
@@ -195,8 +196,10 @@ class Trainer:
                 raise TurretError("A Checkpoint callback needs a `run_dir` to write to.")
             if any(isinstance(other, Checkpoint) for other in self._callbacks):
                 raise TurretError("`callbacks` has two Checkpoints. Give one of them all the options.")
-        if isinstance(callback, Evaluate) and not self._inside and holds_examples(callback._data):
-            self._job.known.append(callback._data)
+        if isinstance(callback, Evaluate) and not self._inside:
+            data = callback._data
+            data = data.dataset if type(data) is DataLoader and data.batch_sampler is not None else data
+            self._job.known += [data] if holds_examples(data) else []
         if isinstance(callback, EMA):
             callback._session = self._session
         self._callbacks.append(callback)
@@ -234,6 +237,11 @@ class Trainer:
     def epoch(self) -> int:
         """In a step's or an epoch's callbacks, that epoch, counted from 1. Otherwise the number finished."""
         return self._state.epoch_in_hand
+
+    @property
+    def examples(self) -> int:
+        """How many examples the primary objective has used in the whole run."""
+        return self._state.examples
 
     @property
     def towers(self) -> int:

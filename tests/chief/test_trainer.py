@@ -13,16 +13,19 @@ import turret
 from tests.helpers import classify, examples, mlp, noisy_mlp, sgd, trainer
 from turret.chief import session
 
-MODEL, LOCK = mlp(), threading.Lock()
+MODEL = mlp()
 
 
 def objective(**options):
     return [turret.Objective(classify, sgd(MODEL), **{"name": "second", **options})]
 
 
-def locked(model, x, y):
-    with LOCK:
-        return classify(model, x, y)
+def locked(lock):
+    def tower(model, x, y):
+        with lock:
+            return classify(model, x, y)
+
+    return tower
 
 
 def aliased():
@@ -45,7 +48,7 @@ def aliased():
         ({"optimizer": torch.optim.LBFGS(MODEL.parameters())}, "LBFGS, whose step needs a closure"),
         ({"optimizer": torch.optim.SGD}, "`optimizer` must be"),
         ({"scheduler": turret.exponential_decay(sgd(MODEL), 0.5, 1)}, "`scheduler` belongs to another optimizer"),
-        ({"tower": locked, "devices": 2}, "`tower` cannot be shipped.*LOCK"),
+        ({"tower": locked(threading.Lock()), "devices": 2}, "`tower` cannot be shipped.*at `lock`"),
         ({"tower": lambda: 0}, "must take the model"),
         ({"model": nn.DataParallel(mlp())}, "wrapped in DataParallel"),
         ({"model": nn.Embedding(3, 3, max_norm=1)}, "max_norm"),

@@ -95,7 +95,7 @@ def test_nan_is_never_applied(nonfinite):
     assert all(parameter.isfinite().all() for parameter in run.model.parameters())
 
 
-def test_after_an_error_a_second_fit_uses_each_remaining_example_once():
+def test_after_an_error_only_the_failed_tower_is_lost_and_it_is_counted():
     def tower(model, ids):
         here = turret.context()
         if (here.step, here.tower) == (4, 1) and not here.settings.get("mended"):
@@ -109,7 +109,10 @@ def test_after_an_error_a_second_fit_uses_each_remaining_example_once():
             run.fit(epochs=1)
         run.settings["mended"] = True
         assert run.fit(epochs=1).steps("loss") == list(range(1, 11))
-    torch.testing.assert_close(model.weight.detach(), -torch.ones(120, 1))
+    expected = -torch.ones(120, 1)
+    expected[oracle.permutation(0, 0, 120)[40:44]] = 0
+    torch.testing.assert_close(model.weight.detach(), expected)
+    assert run.history.steps("skipped") == [4]
 
 
 def test_fp16_overflow_is_tried_again():

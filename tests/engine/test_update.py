@@ -86,7 +86,7 @@ def test_one_tower_is_a_plain_loop(matches):
 
 def test_weights_of_zero_skip_the_step(matches):
     def tower(model, x, y):
-        return turret.Loss(F.cross_entropy(model(x), y), weight=(x[:, 0] > 1.8).sum())
+        return turret.Loss(F.cross_entropy(model(x), y), weight=(x[:, 0] > 1.2).sum())
 
     _, history = matches(noisy_mlp, tower, adamw, examples(104), batch_size=8, steps=10)
     assert 0 < len(history["skipped"]) < 10

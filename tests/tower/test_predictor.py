@@ -46,7 +46,7 @@ def test_an_exposed_name_given_as_an_input_replaces_that_tensor():
     ("inputs", "outputs", "arguments", "message"),
     [
         (["x"], ["losses"], [X], "uses its input `y`"),
-        (["x", "y"], ["scores"], [X, Y], "does not expose `scores`. It exposes `hidden`, `logits`, `losses`"),
+        (["x", "y"], ["scores"], [X, Y], "not exposed `scores`. It has exposed `hidden`, `logits`, `losses`"),
         (["image"], ["logits"], [X], r"`image` is neither a parameter of the tower \(`x`, `y`\)"),
         (["x"], ["logits"], [X, Y], "takes `x`"),
     ],

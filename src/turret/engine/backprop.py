@@ -17,6 +17,7 @@ from turret.gradients.finite import SAFE, first_nonfinite, magnitude
 from turret.gradients.summation import Gradients, Tree, add_gradients, merge_kinds, scale
 from turret.strategies.plan import Plan, towers_of
 from turret.tower.buffers import Buffers
+from turret.tower.compiling import compiled
 from turret.tower.results import checked_logs, loss_and_weight, scalar
 from turret.tower.tap import Tap
 from turret.trees import map_tensors
@@ -44,7 +45,7 @@ class Backprop:
         self.runner = Runner(job, team, task.binding, buffers, plan.parameters)
         self.runner.no_gather = "tower_grad_transforms" if task.tower_grad_transforms else ""
         if job.compile:
-            self.runner.function = torch.compile(task.binding.function)
+            self.runner.function = compiled(task.binding.function)
         self.before_last_backward: Callable[[], None] = lambda: None
         self._transforms = task.tower_grad_transforms
         self._plan = plan

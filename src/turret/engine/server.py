@@ -23,7 +23,7 @@ from turret.engine.metrics import reduce_rows
 from turret.engine.scaling import Scaling
 from turret.engine.training import Command, DataEndedError
 from turret.engine.transforming import by_name
-from turret.engine.update import Outcome, finish, nonfinite_error
+from turret.engine.update import Outcome, finish, has_nonfinite_loss, nonfinite_error
 from turret.errors import NonFiniteError, TowerError
 from turret.gradients.average import average_gradients
 from turret.gradients.summation import Gradients, merge_kinds, scale
@@ -138,8 +138,8 @@ class Server:
     def take(self, worker: int, receive: Callable[[Gradients, Any], Any]) -> Ticket | None:
         """The next ticket, with what `receive` made of the weights; None when there are no more."""
         with self._turn:
-            while not self._error and not self._broken:
-                if not self._queue and (self._paused or not self._guarded(self._open_step)):
+            while not self._broken:
+                if not self._queue and (self._paused or self._error or not self._guarded(self._open_step)):
                     break
                 # The oldest ticket out must still be within the bound if all the others overtake it.
                 oldest = min((version for _, version in self._out.values()), default=self._version)
@@ -151,14 +151,13 @@ class Server:
                     self._turn.wait()
             return None
 
-    def _guarded(self, action: Callable[[], Any]) -> Any:
+    def _guarded(self, action: Callable[..., Any], *arguments: Any) -> Any:
+        """After an error no step is begun, but those in hand are finished, so that the run can go on later."""
         try:
-            return action()
+            return action(*arguments)
         except Exception as error:
             self._error = self._error or error
             return None
-        finally:
-            self._turn.notify_all()
 
     def _open_step(self) -> bool:
         feed, step = self._feed, self._next
@@ -176,24 +175,37 @@ class Server:
         return True
 
     def give(self, worker: int, result: Result) -> None:
-        """Apply a worker's gradient."""
+        """Apply a worker's gradient. One that cannot be applied counts as skipped."""
         with self._turn:
             ticket, version = self._out.pop(worker)
             self._team.signal = self._team.signal or result.signal
             self._team.beats += 1
-            self._error = self._error or result.failure
-            self._guarded(lambda: None if self._error or self._broken else self._apply(ticket, version, result))
-
-    def _apply(self, ticket: Ticket, version: int, result: Result) -> None:
-        task, step = self._job.primary, self._steps[ticket.step]
-        error = nonfinite_error(task, ticket.step, result.rows, result.nonfinite)
-        if self._job.precision == "fp16" and error and not nonfinite_error(task, 0, result.rows, None):
-            if ticket.loss_scale > self._scaling.scale or self._scaling.lower():
+            self._turn.notify_all()
+            if self._overflowed(ticket, result):
                 self._queue.appendleft(ticket)
-                return
-            self._scaling.scale = Scaling.initial("fp16").scale
+            elif not self._broken:
+                step = self._steps[ticket.step]
+                step.skipped += not self._guarded(self._apply, ticket, version, result)
+                step.rows += result.rows
+                step.looks.include(result.looks or Looks())
+                step.waiting -= 1
+                self._close_steps()
+
+    def _overflowed(self, ticket: Ticket, result: Result) -> bool:
+        """Whether the tower is to be run again with a lower loss scale."""
+        if self._job.precision != "fp16" or not result.nonfinite or result.failure or has_nonfinite_loss(result.rows):
+            return False
+        if ticket.loss_scale > self._scaling.scale or self._scaling.lower():
+            return True
+        self._scaling.scale = Scaling.initial("fp16").scale
+        return False
+
+    def _apply(self, ticket: Ticket, version: int, result: Result) -> bool:
+        step = self._steps[ticket.step]
         try:
-            if error:
+            if error := result.failure or nonfinite_error(
+                self._job.primary, ticket.step, result.rows, result.nonfinite
+            ):
                 raise error
             if result.rows[0][1]:
                 step.staleness = max(step.staleness, self._version - version)
@@ -201,11 +213,8 @@ class Server:
         except NonFiniteError:
             if self._job.nonfinite == "raise":
                 raise
-            step.skipped += 1
-        step.rows += result.rows
-        step.looks.include(result.looks or Looks())
-        step.waiting -= 1
-        self._close_steps()
+            return False
+        return True
 
     def _update(self, ticket: Ticket, step: _Step, result: Result) -> None:
         gradients = merge_kinds(result.gradients)
@@ -226,9 +235,11 @@ class Server:
         """Record the finished steps, in order."""
         while self._steps and not self._steps[number := min(self._steps)].waiting:
             step, task = self._steps.pop(number), self._job.primary
-            metrics = {"loss": math.nan} | reduce_rows(sorted(step.rows))
+            metrics = {"loss": math.nan} | (self._guarded(reduce_rows, sorted(step.rows)) or {})
             metrics |= {"lr": hyper.learning_rate(task.optimizer), "staleness": float(step.staleness)}
             metrics |= {"skipped": float(step.skipped)} if step.skipped else {}
             gradients = average_gradients(*zip(*step.gradients, strict=True)) if step.gradients else None
-            self._command.advance(task)
-            self._command.record(number, Outcome(metrics, step.size, looks=step.looks, gradients=gradients))
+            self._guarded(self._command.advance, task)
+            self._guarded(
+                self._command.record, number, Outcome(metrics, step.size, looks=step.looks, gradients=gradients)
+            )

@@ -61,9 +61,17 @@ class CalledOffError(TurretError):
     """The chief has met an error between updates, and the others are to stop."""
 
 
+def has_nonfinite_loss(rows: list[Row]) -> Row | None:
+    """The first tower that counts and whose loss is not finite."""
+    for row in rows:
+        if row[1] and not math.isfinite(row[2]):
+            return row
+    return None
+
+
 def nonfinite_error(task: Task, step: int, rows: list[Row], found: tuple[int, str] | None) -> NonFiniteError | None:
     """The error for the first tower whose loss, or else whose gradient, is not finite."""
-    bad = next((row for row in rows if row[1] and not math.isfinite(row[2])), None)
+    bad = has_nonfinite_loss(rows)
     if bad is None and found is None:
         return None
     tower, parameter = found or (0, None)
@@ -206,7 +214,7 @@ class Update:
         """In float16, a gradient that is out of range is routine, as long as the losses are finite."""
         if weight_per_example and self.scaling.refit(weight_per_example):
             return True
-        return self._fp16 and bool(error) and not nonfinite_error(self.task, 0, rows, None) and self.scaling.lower()
+        return self._fp16 and bool(error) and not has_nonfinite_loss(rows) and self.scaling.lower()
 
     def _outcome(self, batch: Batch, reports: list[Report], rows: list[Row]) -> Outcome:
         team, looks = self._team, self._backprop.looks

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from turret.errors import TurretError
+from turret.tower.context import active
 from turret.trees import branches
 
 Arguments = tuple[tuple[Any, ...] | list[Any], dict[str, Any]]
@@ -48,8 +49,8 @@ class Missing:
 
     def refuse(self, *_args: Any, **_kwargs: Any) -> NoReturn:
         raise TurretError(
-            f"The tower uses its input `{self.__name}` before it has exposed all the wanted outputs. "
-            "Give that input, or call turret.expose earlier."
+            f"The tower uses its input `{self.__name}`, which was not given. {active.tap.shortfall() if active.tap else ''} "
+            "Give that input, or check the names, or call turret.expose earlier."
         )
 
     __getattr__ = refuse

@@ -8,6 +8,7 @@ import torch
 
 from turret.errors import TurretError
 from turret.seeding import CPU
+from turret.tower.tap import Tap
 
 T = TypeVar("T")
 REDUCTIONS = ("mean", "sum", "min", "max")
@@ -45,7 +46,7 @@ class Active:
     def __init__(self) -> None:
         self.context: Context | None = None
         self.logs: list[tuple[str, Any, str, Any]] | None = None
-        self.tap: Callable[[str, Any], Any] | None = None
+        self.tap: Tap | None = None
         self.gather: Callable[[torch.Tensor], torch.Tensor] | None = None
 
 

@@ -33,11 +33,15 @@ class Tap:
     def _is_last(self, name: str) -> bool:
         return all(other == name or other in self.found for other in self.wanted)
 
+    def shortfall(self) -> str:
+        """What is still wanted, and what there is."""
+        absent = [name for name in self.wanted if name not in self.found]
+        known = listed(list(dict.fromkeys(self.seen)), 40) or "nothing"
+        return f"It has not exposed {listed(absent)}. It has exposed {known}."
+
     def unknown(self) -> TurretError:
         """The error for a tower that ended without exposing all that is wanted."""
-        absent = [name for name in self.wanted if name not in self.found]
-        known = listed(list(dict.fromkeys(self.seen)), 40) or "nothing: name tensors with turret.expose"
-        return TurretError(f"The tower does not expose {listed(absent)}. It exposes {known}.")
+        return TurretError(f"The tower has ended. {self.shortfall()} Name tensors with turret.expose.")
 
 
 def _copy(tensor: Any) -> Any:
