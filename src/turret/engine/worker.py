@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.utils.data import DataLoader
 
 from turret import seeding
 from turret.cluster import settings, shipping, surroundings
@@ -78,10 +77,9 @@ class Worker:
 
     def known(self) -> list[Any]:
         """The data that every worker holds already, so that a shipment need only refer to it."""
-        data = self.in_common
-        if data is None:
-            data = self.job.known if hasattr(self, "job") else []
-        return [*data, *(each.dataset for each in data if isinstance(each, DataLoader))]
+        if self.in_common is not None:
+            return self.in_common
+        return self.job.known if hasattr(self, "job") else []
 
     def receive_job(self, job: Job, torch_settings: dict[str, Any]) -> None:
         """Take the chief's job."""
