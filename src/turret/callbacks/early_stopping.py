@@ -30,6 +30,7 @@ class EarlyStopping(Callback):
         self._judged = 0  # the last step whose value has been counted
         self._source: Evaluate | None = None  # with one, workers pause only when it runs
         self._expected = False  # whether the metric should have appeared by now
+        self._warned = False
 
     def on_train_start(self, trainer: "Trainer") -> None:
         earlier = trainer._callbacks[: trainer._callbacks.index(self)]
@@ -64,7 +65,8 @@ class EarlyStopping(Callback):
             self.on_train_end(trainer)
 
     def on_train_end(self, trainer: "Trainer") -> None:
-        if self._best.metric not in trainer.history and trainer._state.step:
+        if self._best.metric not in trainer.history and trainer._state.step and not self._warned:
+            self._warned = True
             known = listed(list(trainer.history), 40)
             logger.warning(
                 "EarlyStopping follows %r, which nothing has logged. The run has %s.", self._best.metric, known

@@ -34,14 +34,16 @@ class EMA(Callback):
     def due(self, event: str, number: int) -> bool:
         return event == "step_end" or self._steps == 0
 
+    def on_train_start(self, trainer: "Trainer") -> None:
+        if self._swaps:
+            raise TurretError("The model holds the averaged weights. Call fit outside `with ema.swapped()`.")
+
     def on_step_start(self, trainer: "Trainer") -> None:
         """The average starts here, so that it sees a Restore wherever that stands in the list."""
         self._averages = {}
         self._pairs()
 
     def on_step_end(self, trainer: "Trainer") -> None:
-        if self._swaps:
-            raise TurretError("The averaged weights are being trained. Call fit outside `with ema.swapped()`.")
         self._steps += 1
         decay = min(self._decay, (1 + self._steps) / (10 + self._steps))
         if pairs := self._pairs():

@@ -1,7 +1,7 @@
 """Write histograms of weights and gradients for TensorBoard."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import TYPE_CHECKING
 
@@ -50,7 +50,10 @@ class Histograms(EventWriter):
 
     def on_step_end(self, trainer: "Trainer") -> None:
         assert self._file is not None
-        kinds = {"weights": dict(trainer.model.named_parameters()), "gradients": trainer.gradients}
+        kinds: dict[str, Mapping[str, torch.Tensor]] = {
+            "weights": dict(trainer.model.named_parameters()),
+            "gradients": trainer.gradients,
+        }
         if self.wants_tower_gradients:
             kinds |= {f"tower {tower} gradients": named for tower, named in enumerate(trainer.tower_gradients)}
         for kind, tensors in kinds.items():

@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+from torch import Tensor
+
 from turret.callbacks.base import Callback
 from turret.names import plain_name
 from turret.text import table
@@ -25,7 +27,7 @@ class ModelSummary(Callback):
             owner = f"worker {placement.owners[name]}" if placement and name in placement.owners else ""
             dtype = str(p.dtype).removeprefix("torch.")
             rows.append([plain_name(name), tuple(p.shape), dtype, f"{p.numel():,}", f"{p.nbytes:,}", trained, owner])
-        totals = {
+        totals: dict[str, list[Tensor]] = {
             "all parameters": list(named.values()),
             "trained": [p for p in named.values() if p.requires_grad and p in stepped],
             "buffers": list(trainer.model.buffers()),

@@ -60,10 +60,12 @@ class Profile(Callback):
         return number == self._first + (self._steps - 1 if event == "step_end" else 0)
 
     def on_step_start(self, trainer: "Trainer") -> None:
-        trainer._session.start_clock(self._trace and str(self._trace))
+        trainer._session.start_clock(str(self._trace) if self._trace else None)
         self._timing = True
 
     def on_step_end(self, trainer: "Trainer") -> None:
+        if not self._timing:
+            return
         trainer._session.stop_clock()
         self._timing, last = False, trainer._state.step
         steps = last - self._first + 1
@@ -75,8 +77,7 @@ class Profile(Callback):
             sys.stdout.flush()
 
     def on_train_end(self, trainer: "Trainer") -> None:
-        if self._timing:
-            self.on_step_end(trainer)
+        self.on_step_end(trainer)
         if not self.seconds:
             logger.warning(
                 "Profile timed nothing: it starts at step %d. Train for longer, or lower `skip`.", self._first

@@ -29,6 +29,10 @@ class EventWriter(Callback):
     _subfolder = ""  # a reader follows one file of a folder at a time, so each writer has a folder of its own
 
     def __init__(self, every: int, folder: str | os.PathLike[str] | None) -> None:
+        if isinstance(every, str | os.PathLike):
+            raise TurretError(
+                f"The first argument is `every`, a number of steps. Pass the place as `folder={every!r}`."
+            )
         self._every = whole_number("every", every)
         self._folder = None if folder is None else location("folder", folder)
         self._file: EventFile | None = None

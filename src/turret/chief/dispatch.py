@@ -8,7 +8,7 @@ from turret.chief.session import Session
 from turret.chief.state import RunState
 from turret.engine.job import NOTHING, Wants
 from turret.engine.update import Outcome
-from turret.errors import TurretError, listed
+from turret.errors import TurretError, listed, logger
 
 if TYPE_CHECKING:
     from turret.trainer import Trainer
@@ -38,14 +38,26 @@ class Dispatcher:
         # Otherwise a callback's random draws would depend on which tower the chief ran last.
         seeding.seed_all(seeding.base(session.job.seed, "callback", event) + state.step, session.devices[0])
         outer, state.event = state.event, event
+        known = len(self._callbacks)
         try:
             for callback in due:
-                if not callback.readonly:
-                    session.watch()
-                getattr(callback, f"on_{event}")(self._trainer, *arguments)
+                self._call(callback, event, *arguments)
+            while known < len(self._callbacks) and event not in ("train_end", "exception"):  # a hook has added one
+                state.event, known = "train_start", known + 1
+                self._call(self._callbacks[known - 1], "train_start")
         finally:
             state.event = outer
             state.check_metrics()
+
+    def _call(self, callback: Callback, event: str, *arguments: Any) -> None:
+        if not callback.readonly:
+            self._session.watch()
+        try:
+            getattr(callback, f"on_{event}")(self._trainer, *arguments)
+        except Exception:
+            if event != "exception":
+                raise
+            logger.exception("A callback's on_exception raised in its turn.")  # the later ones still have to clean up
 
     def needs_pause(self, step: int) -> bool:
         """Whether workers have to wait after this step."""
