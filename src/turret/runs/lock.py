@@ -14,8 +14,16 @@ from turret.runs import files
 
 _GRACE_SECONDS = 1.0  # for a killed holder to finish dying
 
-# A POSIX lock is not inherited by forks, such as data loaders, but neither does it keep out its own process.
-_held: set[Path] = set()
+_held: dict[Path, int] = {}  # the descriptor of each lock file
+
+
+def _leave_to_parent() -> None:
+    """A fork, such as a data loader, would keep the lock alive after the run has died."""
+    while _held:
+        os.close(_held.popitem()[1])
+
+
+os.register_at_fork(after_in_child=_leave_to_parent)
 
 
 @contextmanager
@@ -26,7 +34,7 @@ def held(directory: Path) -> Iterator[None]:
         raise _taken(directory, "another trainer in this process")
     with files.writing(path):
         descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-    _held.add(path)
+    _held[path] = descriptor
     try:
         _acquire(descriptor, directory)
         with suppress(OSError):  # only for the message that another run gets
@@ -34,15 +42,29 @@ def held(directory: Path) -> Iterator[None]:
             os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
         yield
     finally:
-        _held.discard(path)
-        os.close(descriptor)
+        if path in _held:
+            os.close(_held.pop(path))
+
+
+def holder(directory: Path) -> str | None:
+    """Who has the lock, if anyone does. A run that starts just now waits out the question."""
+    path = directory.resolve() / "lock"
+    if path in _held:
+        return "this process"
+    with suppress(OSError), path.open("rb") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except (PermissionError, BlockingIOError):
+            return file.read(200).decode(errors="replace") or "another process"
+    return None
 
 
 def _acquire(descriptor: int, directory: Path) -> None:
     deadline = time.monotonic() + _GRACE_SECONDS
     while True:
         try:
-            fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # lockf's kind of lock is lost when anything in the process closes the file, as a backup copy does.
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             if error.errno not in (errno.EACCES, errno.EAGAIN):
                 logger.warning(

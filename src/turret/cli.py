@@ -1,0 +1,60 @@
+"""The `turret` command. Nothing that it imports imports torch."""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from turret.commands.diff import diff
+from turret.commands.plot import plot
+from turret.commands.show import show
+from turret.errors import TurretError
+from turret.text import printable
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="turret", description="Look into run directories, finished or live.")
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+
+    showing = commands.add_parser("show", help="settings, progress, latest metrics and checkpoints")
+    showing.add_argument("run", metavar="RUN", help="a run_dir")
+    showing.set_defaults(command=show)
+
+    plotting = commands.add_parser("plot", help="draw the curves of runs over each other")
+    plotting.add_argument("runs", metavar="RUN", nargs="+", help="a run_dir")
+    plotting.add_argument("-o", "--output", default="curves.png", metavar="FILE", help="default: %(default)s")
+    plotting.add_argument("-m", "--metrics", nargs="+", metavar="NAME", help="default: all")
+    plotting.set_defaults(command=plot)
+
+    diffing = commands.add_parser(
+        "diff",
+        help="find where two runs part",
+        epilog="The exit status is 0 if they are identical, 1 if they differ, and 2 if that cannot be told.",
+    )
+    diffing.add_argument("runs", metavar="RUN", nargs=2, help="a run_dir")
+    diffing.set_defaults(command=diff)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Carry out a command line, and return its exit status."""
+    options = vars(_parser().parse_args(arguments))
+    if reconfigure := getattr(sys.stdout, "reconfigure", None):
+        reconfigure(errors="backslashreplace")  # a name that the terminal's encoding lacks
+    try:
+        status = options.pop("command")(**options)
+        sys.stdout.flush()
+    except BrokenPipeError:  # as under `turret show RUN | head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 128 + signal.SIGPIPE
+    except (TurretError, OSError) as error:
+        print("turret:", "\n".join(map(printable, str(error).split("\n"))), file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
+    return status
+
+
+if __name__ == "__main__":
+    sys.exit(main())
