@@ -322,6 +322,11 @@ class Trainer:
                 raise TurretError(f"{name} cannot be called from a tower, a transform or a hook. Use a callback.")
             return action()
         session, fits = self._session, name == "fit"
+        if torch.is_autocast_enabled(session.devices[0].type) or (fits and torch.is_inference_mode_enabled()):
+            raise TurretError(
+                f"{name} was called under autocast or inference mode, which would hold for this process alone. "
+                "Call it outside; for autocast, pass `precision`."
+            )
         self._inside = name
         try:
             with session.entered(name, source):

@@ -146,3 +146,10 @@ def test_a_frozen_batch_norm_stays_frozen_and_is_logged_once(caplog):
         run.fit(steps=3)
     assert model[1].num_batches_tracked == 0 and model.training
     assert caplog.text.count("stay in eval mode: `1`") == caplog.text.count("towers=2") == 1
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_a_mode_that_only_the_chief_would_be_in_is_refused(mode):
+    run = trainer()
+    with mode(), pytest.raises(turret.TurretError, match="this process alone"):
+        run.fit(steps=1)

@@ -88,7 +88,9 @@ def test_weights_of_zero_skip_the_step(matches):
     def tower(model, x, y):
         return turret.Loss(F.cross_entropy(model(x), y), weight=(x[:, 0] > 1.2).sum())
 
-    _, history = matches(noisy_mlp, tower, adamw, examples(104), batch_size=8, steps=10)
+    _, history = matches(
+        lambda: noisy_mlp().double(), tower, adamw, examples(104, torch.float64), batch_size=8, steps=10
+    )
     assert 0 < len(history["skipped"]) < 10
     assert history.steps("skipped") == [at + 1 for at, loss in enumerate(history["loss"]) if math.isnan(loss)]
 
