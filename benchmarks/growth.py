@@ -19,7 +19,7 @@ from torch import Tensor, nn
 import turret
 from benchmarks.processes import Child, family, pss, sampling
 from benchmarks.tables import megabytes, progress, show, show_machine, verdict
-from benchmarks.workloads import cross_entropy
+from benchmarks.workloads import Residual, cross_entropy
 
 FEATURES, TOWER_SIZE, WARM_UP, LAPS = 256, 32, 3, 7
 NOISE = 1.15  # a factor this much above its limit is not yet a miss
@@ -46,19 +46,6 @@ CASES = {
     "towers": Case(replace(BASE, towers=20), 10),  # of the same size each
     "examples": Case(replace(BASE, examples=204_800), 1),
 }
-
-
-class Network(nn.Module):
-    def __init__(self, size: Size) -> None:
-        super().__init__()
-        self.first, self.last = nn.Linear(FEATURES, size.width), nn.Linear(size.width, 10)
-        self.layers = nn.ModuleList(nn.Linear(size.width, size.width) for _ in range(size.layers))
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = self.first(x)
-        for layer in self.layers:
-            x = x + 0.1 * layer(x).tanh()
-        return self.last(x)
 
 
 Data = tuple[Tensor, Tensor]
@@ -94,7 +81,10 @@ def turret_loop(model: nn.Module, data: Data, size: Size, stops: list[int], lap:
 def _train(pipe: Connection, loop: Loop, size: Size, lap_steps: int) -> None:
     torch.set_num_threads(2)
     torch.manual_seed(0)
-    model, data = Network(size), (torch.randn(size.examples, FEATURES), torch.randint(10, (size.examples,)))
+    model, data = (
+        Residual(FEATURES, size.width, size.layers),
+        (torch.randn(size.examples, FEATURES), torch.randint(10, (size.examples,))),
+    )
     stops, times = [WARM_UP + lap * lap_steps for lap in range(LAPS + 1)], []
 
     def lap() -> None:

@@ -6,6 +6,7 @@ rounding: after thousands of steps, two correct runs agree only in their loss.
 """
 
 import statistics
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -102,10 +103,15 @@ def check(job: Job, runs: Sequence[tuple[Contender, Evidence]]) -> list[Finding]
             finding.faults.append("other batches")
         if not finding.weight_error <= (BF16_WEIGHT_TOLERANCE if job.workload.bf16 else WEIGHT_TOLERANCE):
             finding.faults.append("other weights")
-    # Workers that exchange nothing each learn from half of the data, and so end elsewhere.
-    comparable = [f for f, (contender, _) in zip(findings, runs, strict=True) if contender.exchanges]
+    # Runs rightly end apart if they exchange nothing, or if batch norm sees slices of another size.
+    batch_norm = any(isinstance(module, nn.BatchNorm2d) for module in reference.model.modules())
+    groups = defaultdict(list)
+    for finding, (contender, _) in zip(findings, runs, strict=True):
+        groups[contender.exchanges, contender.workers if batch_norm else None].append(finding)
     margin = LOSS_TOLERANCE * reference.probe(reference.initial)
-    for finding in comparable:
-        if not abs(finding.final_loss - statistics.median_low(f.final_loss for f in comparable)) <= margin:
-            finding.faults.append("other final loss")
+    for group in groups.values():
+        typical = statistics.median_low(finding.final_loss for finding in group)
+        for finding in group:
+            if not abs(finding.final_loss - typical) <= margin:
+                finding.faults.append("other final loss")
     return findings

@@ -24,6 +24,21 @@ def cnn() -> nn.Module:
     return nn.Sequential(*stage(1, 32), *stage(32, 64), nn.Flatten(), mlp(64 * 7 * 7, 256, 10))
 
 
+class Residual(nn.Module):
+    """An MLP whose gradients neither vanish nor explode at any depth."""
+
+    def __init__(self, features: int, width: int, layers: int) -> None:
+        super().__init__()
+        self.first, self.last = nn.Linear(features, width), nn.Linear(width, 10)
+        self.layers = nn.ModuleList(nn.Linear(width, width) for _ in range(layers))
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.first(x)
+        for layer in self.layers:
+            x = x + 0.1 * layer(x).tanh()
+        return self.last(x)
+
+
 class Block(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
