@@ -178,6 +178,8 @@ class _Rehearsal(_Pickler):
             return list, (), None, iter([vars(value), *hooks])
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             return list, ()
+        if isinstance(value, io.TextIOWrapper):  # cloudpickle takes it, as a copy of its text
+            self.live = True
         return super().reducer_override(value)
 
 

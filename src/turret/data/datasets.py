@@ -1,12 +1,14 @@
 """Map-style datasets, bare or inside a DataLoader. Each worker loads only its own towers' examples."""
 
-import sys
 import time
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import closing
 from itertools import islice
+from numbers import Integral
 from typing import Any, NamedTuple
 
+import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from turret import seeding
@@ -14,6 +16,7 @@ from turret.cluster import loaders, shipping
 from turret.data import order
 from turret.data.fields import collate
 from turret.data.source import Batch, Part, Place, Reader, Source, describe, failed_batch, set_epoch, split
+from turret.trees import map_tensors
 
 # A bare dataset moves to a loader process once this many batches running have each taken this long.
 _SLOW_BATCHES, _SLOW_SECONDS = 3, 0.005
@@ -24,6 +27,7 @@ class DatasetSource(Source):
         self.dataset = dataset
         self.loader = loader
         self.batch_size = batch_size
+        self.opened = False
         self.length = len(dataset) if hasattr(dataset, "__len__") else None
         if loader is None:
             self.batches = -(-len(dataset) // (batch_size or 1))
@@ -34,7 +38,13 @@ class DatasetSource(Source):
                 self.batches = None
 
     def open(self, place: Place, number: int, start: int, state: dict[int, Any]) -> Reader:
-        return _DatasetReader(self, place, number, start)
+        self.opened = True
+        return _DatasetReader(self, place, number, start, number if place.training else None)
+
+    def sample(self, place: Place) -> list[Part]:
+        with closing(_DatasetReader(self, place, 0, 0, None if self.opened else 0)) as reader:
+            batch = reader.read()
+        return batch.parts if batch else []
 
     def tasks(self, place: Place, number: int, start: int) -> Iterator["_Task"]:
         """What each batch of a pass holds, from batch `start` on. Nothing is loaded."""
@@ -64,6 +74,31 @@ def _only_stores(dataset: Any) -> bool:
     return type(dataset) in (list, TensorDataset) or (type(dataset) is Subset and _only_stores(dataset.dataset))
 
 
+def _is_arrow(dataset: Any) -> bool:
+    """Whether it is a Hugging Face dataset with no transform, which draws nothing and is quicker by the batch."""
+    kind = type(dataset)
+    return (kind.__module__, kind.__name__) == ("datasets.arrow_dataset", "Dataset") and dataset.format["type"] in (
+        None,
+        "torch",
+    )
+
+
+def _mark(indices: list[Any]) -> int:
+    """A checksum of those indices that read the same in every process."""
+    plain = [
+        index if type(index) in (int, str) else int(index)
+        for index in indices
+        if isinstance(index, int | str | Integral) or (isinstance(index, torch.Tensor) and index.numel() == 1)
+    ]
+    return zlib.crc32(repr(plain).encode())
+
+
+def _bytes_in(batch: Batch) -> int:
+    sizes: list[int] = []
+    map_tensors(lambda tensor: sizes.append(tensor.numel() * tensor.element_size()), [p.data for p in batch.parts])
+    return sum(sizes)
+
+
 class _Table:
     """Maps a task to this worker's batch, in this process or in a loader process."""
 
@@ -71,6 +106,8 @@ class _Table:
         self._dataset = source.dataset
         self._collate: Callable[[list[Any]], Any] = source.loader.collate_fn if source.loader is not None else collate
         self._draws = not _only_stores(source.dataset)
+        self._by_batch = _is_arrow(source.dataset)
+        self._sampled = source.loader is not None and place.team.size > 1
         self._towers, self._mine = place.towers, place.mine
         self._example_key = seeding.base(place.seed, "example", place.label, number)
         self._collate_key = seeding.base(place.seed, "collate", place.label, number)
@@ -85,30 +122,33 @@ class _Table:
                     parts.append(Part(tower, start, stop - start, data))
                 except Exception as error:
                     parts.append(Part(tower, start, stop - start, None, describe(error)))
-        mark = zlib.crc32(repr([index for index in task.indices if type(index) in (int, str)]).encode())
-        return Batch(len(task.indices), parts, task.last, mark=mark)
+        return Batch(len(task.indices), parts, task.last, mark=_mark(task.indices) if self._sampled else 0)
 
     def _load(self, position: int, indices: list[Any]) -> Any:
-        examples = []
-        for at, index in enumerate(indices, position):
-            if self._draws:
-                seeding.seed_all(self._example_key + at)
-            examples.append(self._dataset[index])
+        if self._by_batch:
+            examples = self._dataset.__getitems__(indices)
+        else:
+            examples = []
+            for at, index in enumerate(indices, position):
+                if self._draws:
+                    seeding.seed_all(self._example_key + at)
+                examples.append(self._dataset[index])
         seeding.seed_all(self._collate_key + position)
         return self._collate(examples)
 
 
 class _DatasetReader(Reader):
-    def __init__(self, source: DatasetSource, place: Place, number: int, start: int) -> None:
+    def __init__(self, source: DatasetSource, place: Place, number: int, start: int, epoch: int | None) -> None:
+        """The dataset is told the `epoch`, unless that is None: it may be in the middle of a training pass."""
         self._source = source
         self._place = place
-        self._number = number
+        self._epoch = epoch
         self._table = _Table(source, place, number)
         self._tasks = source.tasks(place, number, start)
-        self._ahead: Iterator[Batch] | None = None
+        self._ahead: loaders.Loaders | None = None
         self._begun = False
         self._slow = 0
-        self._may_move = source.loader is None and sys.platform == "linux" and not _only_stores(source.dataset)
+        self._may_move = source.loader is None and not _only_stores(source.dataset)
 
     def read(self) -> Batch | None:
         try:
@@ -117,14 +157,15 @@ class _DatasetReader(Reader):
             return failed_batch(error, self._place.mine.start)
 
     def _read(self) -> Batch | None:
-        loader = self._source.loader
+        dataset, loader = self._source.dataset, self._source.loader
         if not self._begun:
             self._begun = True
-            set_epoch(self._number, self._source.dataset)
+            if self._epoch is not None:
+                set_epoch(self._epoch, dataset)
             if loader is not None and loader.num_workers:
-                self._ahead = loaders.prefetch(self._tasks, self._table, loader)
+                self._ahead = loaders.Loaders(self._tasks, self._table, dataset, loader)
         if self._ahead is not None:
-            return next(self._ahead, None)
+            return self._ahead.next()
         task = next(self._tasks, None)
         if task is None:
             return None
@@ -133,11 +174,11 @@ class _DatasetReader(Reader):
         self._slow = self._slow + 1 if time.perf_counter() - began > _SLOW_SECONDS else 0
         if self._may_move and self._slow >= _SLOW_BATCHES and not task.last:
             self._may_move = False
-            if shipping.is_self_contained(self._source.dataset):
-                self._ahead = loaders.prefetch(self._tasks, self._table, None)
+            if loaders.has_room(_bytes_in(batch) * self._place.team.size) and shipping.is_self_contained(dataset):
+                self._ahead = loaders.Loaders(self._tasks, self._table, dataset, None)
         return batch
 
     def close(self) -> None:
         ahead, self._ahead = self._ahead, None
         if ahead is not None:
-            ahead._shutdown_workers()  # type: ignore[attr-defined]
+            ahead.close()

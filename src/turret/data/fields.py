@@ -1,6 +1,6 @@
 """Cut a ready-made batch along its examples, and make a batch out of examples."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Number
 from typing import Any
 
@@ -21,9 +21,11 @@ def is_array(value: Any) -> bool:
 
 def _is_list(node: Any, path: str) -> bool:
     """Whether `node` may hold one item per example. At the top, a list is the tower's arguments."""
-    if not path or not isinstance(node, list | tuple) or hasattr(node, "_fields"):
+    if not path or not isinstance(node, Sequence) or isinstance(node, str | bytes | torch.Size):
         return False
-    return isinstance(node, list) or all(isinstance(item, str | bytes) for item in node)
+    if isinstance(node, tuple):
+        return not hasattr(node, "_fields") and all(isinstance(item, str | bytes | Number) for item in node)
+    return True
 
 
 def _lengths(node: Any, path: str) -> Iterator[tuple[str, int, bool]]:
@@ -68,16 +70,28 @@ class Fields:
             return lambda rows: [node[row] for row in rows.tolist()]
         found = branches(node)
         if found is None:
+            if isinstance(shape := getattr(node, "shape", None), tuple) and shape[:1] == (self.size,):
+                raise TurretError(
+                    f"{self._name}{path} is a {type(node).__name__}, which Turret cannot cut into towers. "
+                    "Convert it to a tensor or a NumPy array."
+                )
             return lambda rows: node
         keys, children, rebuild = found
         takers = [self._taker(child, f"{path}[{key!r}]") for key, child in zip(keys, children, strict=True)]
         return lambda rows: rebuild([take(rows) for take in takers])
 
-    def _per_example(self, items: list[Any], path: str) -> bool:
+    def _per_example(self, items: Sequence[Any], path: str) -> bool:
+        if isinstance(items, tuple):  # a constant, such as an image size, may happen to be as long as one batch
+            self._habits[path] = self._habits.get(path, True) and len(items) == self.size
+            return self._habits[path]
+        if not isinstance(items, list):  # a range, or a column that is read on demand
+            if len(items) != self.size:
+                raise self._mismatch(path, len(items))
+            return True
         inner = [length for item in items for _, length, array in _lengths(item, "?") if array]
         of_fields = bool(inner) and set(inner) == {self.size}
         if len(items) != self.size:
-            if items and not of_fields and isinstance(items, list):
+            if items and not of_fields:
                 raise self._mismatch(path, len(items))
             self._habits[path] = False
         elif not of_fields or not self._by_array:

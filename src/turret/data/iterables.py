@@ -7,7 +7,7 @@ from turret import seeding
 from turret.cluster import shipping
 from turret.data.fields import Fields, collate
 from turret.data.source import Batch, Part, Place, Reader, Source, failed_batch, split
-from turret.data.stream import Pass, Stream
+from turret.data.stream import END, Pass, Stream
 from turret.errors import TurretError
 
 
@@ -19,6 +19,7 @@ class IterableSource(Source):
         self.stream = Stream(iterable)
         self.batch_size = batch_size
         self.habits: dict[str, bool] = {}
+        self.latest: list[Any] = []  # the items of the latest batch
         if type(iterable) is list:
             self.length = self.batches = len(iterable)
 
@@ -27,10 +28,9 @@ class IterableSource(Source):
 
     def open(self, place: Place, number: int, start: int, state: dict[int, Any]) -> Reader:
         labels = () if self.stream.once else (place.label, number)
-        key = seeding.base(place.seed, "stream", *labels)
-        return _IterableReader(
-            self, place, Pass(self.stream, key, number, start * (self.batch_size or 1), state.get(0))
-        )
+        key, skip = seeding.base(place.seed, "stream", *labels), start * (self.batch_size or 1)
+        reading = Pass(self.stream, key, number if place.training else None, skip, state.get(0))
+        return _IterableReader(self, place, reading)
 
     def share_with(self, other: Source) -> None:
         assert isinstance(other, IterableSource)
@@ -48,20 +48,23 @@ class IterableSource(Source):
     def sample(self, place: Place) -> list[Part]:
         stream, reader = self.stream, self.open(place, 0, 0, {})
         assert isinstance(reader, _IterableReader)
-        state = copy.deepcopy(stream.iterable.state_dict()) if stream.stateful and not stream.once else None
-        batch = reader.read()
-        if stream.once:
-            stream.put_back.extendleft(reversed(reader.items))
-            stream.taken -= len(reader.items)
-        elif state is not None:
-            stream.iterable.load_state_dict(state)
+        if self.latest:  # a pass may be under way, which a second one could disturb
+            reader.items = self.latest
+            reader.move(place, again=True)
+            batch = reader.read()
+        else:
+            batch = reader.read()
+            if stream.once:
+                reader.reading.put_back(reader.items + [END] * bool(batch and batch.last))
+            elif stream.initial is not None:
+                stream.iterable.load_state_dict(copy.deepcopy(stream.initial))
         return batch.parts if batch else []
 
 
 class _IterableReader(Reader):
     def __init__(self, source: IterableSource, place: Place, reading: Pass) -> None:
         self._source = source
-        self._pass = reading
+        self.reading = reading
         self.place = place
         self.items: list[Any] = []
         self._again = False
@@ -91,7 +94,8 @@ class _IterableReader(Reader):
         batch_size = self._source.batch_size
         if not (self._again and self.items):
             self.items = []  # stays so if the iterable raises
-            self.items = self._pass.take(batch_size or 1)
+            self.items = self.reading.take(batch_size or 1)
+            self._source.latest = self.items or self._source.latest
         items, self._again = self.items, False
         if not items:
             return None
@@ -105,4 +109,4 @@ class _IterableReader(Reader):
         return Batch(size, parts, last=len(items) < (batch_size or 1))
 
     def state(self, unused: bool) -> dict[int, Any]:
-        return {} if self.place.team.index else {0: self._pass.save(unused)}
+        return {} if self.place.team.index else {0: self.reading.save(unused)}

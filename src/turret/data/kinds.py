@@ -1,12 +1,14 @@
 """Recognise the kind of the `data` argument, and refuse what cannot be trained on."""
 
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
+from turret import seeding
 from turret.data.datasets import DatasetSource
 from turret.data.fields import is_array
 from turret.data.iterables import IterableSource
@@ -34,6 +36,16 @@ def holds_examples(data: Any) -> bool:
 
 def source_of(data: Any, batch_size: int | None) -> Source:
     """The source for `data`."""
+    source = _filled(data, batch_size)
+    if source.batches == 0:
+        raise TurretError(
+            f"`data` is a DataLoader that gives no batch of its {source.length} examples. "
+            "Lower its batch size, or set drop_last=False."
+        )
+    return source
+
+
+def _filled(data: Any, batch_size: int | None) -> Source:
     source = _recognise(data, None if batch_size is None else whole_number("batch_size", batch_size))
     if source.length == 0:
         raise TurretError("`data` is empty. Check the path or the filter that it came from.")
@@ -44,11 +56,13 @@ def source_beside(main: Source, data: Any, batch_size: int | None) -> Source:
     """The source for other data of the same run. Data that holds examples takes the main batch size by default."""
     if batch_size is None and not isinstance(data, DataLoader | PerTower):
         if isinstance(data, list) or not holds_examples(data):  # of examples or of batches: as the main data is
-            of_examples = isinstance(main, IterableSource) or (isinstance(data, list) and not _has_batches(data, main))
-            batch_size = main.batch_size if of_examples else None
+            if isinstance(main, IterableSource | PerTowerSource):
+                batch_size = main.batch_size
+            elif isinstance(data, list) and not _has_batches(data, main):
+                batch_size = main.batch_size or _DEFAULT_BATCH_SIZE
         else:
             batch_size = main.batch_size or _DEFAULT_BATCH_SIZE
-    return source_of(data, batch_size)
+    return _filled(data, batch_size)
 
 
 def _has_batches(items: list[Any], main: Source) -> bool:
@@ -61,7 +75,14 @@ def _has_batches(items: list[Any], main: Source) -> bool:
             (found for child in (branches(item) or ([], []))[1] if (found := dimensions(child)) is not None), None
         )
 
-    return bool(items) and isinstance(main, TensorSource) and dimensions(items[0]) == dimensions(main.data)
+    found = dimensions(items[0]) if items else None
+    if found is None or isinstance(main, TensorSource):
+        return isinstance(main, TensorSource) and found == dimensions(main.data)
+    assert isinstance(main, DatasetSource)
+    with seeding.preserved(), suppress(Exception):  # its keys need not be numbers, and training reports any fault
+        if (own := dimensions(main.dataset[0])) is not None:
+            return found > own
+    return main.batch_size is None
 
 
 def _recognise(data: Any, batch_size: int | None) -> Source:
@@ -76,6 +97,8 @@ def _recognise(data: Any, batch_size: int | None) -> Source:
             f"`data` is a {type(data).__name__}. Pass tensors or arrays, a dataset, a DataLoader, an iterable "
             "or a turret.PerTower."
         )
+    if hasattr(data, "iloc"):
+        raise TurretError(f"`data` is a pandas {type(data).__name__}. Pass its columns as arrays, from to_numpy().")
     if isinstance(data, Mapping) and any(hasattr(split, "column_names") for split in data.values()):
         raise TurretError(f"`data` holds the splits {list(data)}. Pass one of them, as in data[{next(iter(data))!r}].")
     if batch_size is not None and holds_examples(data):

@@ -1,11 +1,13 @@
 """Which examples make up each batch of a pass. Every worker works this out for itself."""
 
+import random
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
+import numpy as np
 import torch
-from torch.utils.data import BatchSampler, DataLoader, RandomSampler
+from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SubsetRandomSampler
 
 from turret import seeding
 from turret.data.source import Place, set_epoch
@@ -31,22 +33,35 @@ def from_loader(loader: DataLoader[Any], place: Place, number: int) -> Iterator[
     batches: Any = loader.batch_sampler
     sampler = getattr(batches, "sampler", None)
     if not place.training and type(batches) is BatchSampler:
-        shuffles = type(sampler) is RandomSampler and not sampler.replacement and sampler._num_samples is None
-        batches = BatchSampler(range(len(sampler)) if shuffles else sampler, batches.batch_size, False)  # type: ignore[arg-type]
+        batches = BatchSampler(_unshuffled(sampler), batches.batch_size, drop_last=False)
     key = seeding.base(place.seed, "sampler", place.label, number)
-    seeding.seed_all(key)
+    _seed(key, batches, sampler)
     set_epoch(number, batches, sampler)
-    generators = [
-        g for owner in (batches, sampler) if isinstance(g := getattr(owner, "generator", None), torch.Generator)
-    ]
-    drawn = None
+    drawn = iter(batches)
     while True:
-        key += 1
-        seeding.seed_all(key)
-        for generator in generators:
-            generator.manual_seed(seeding.base("generator", key))
-        drawn = iter(batches) if drawn is None else drawn
         block = [batch.tolist() if hasattr(batch, "tolist") else list(batch) for batch in islice(drawn, _BLOCK)]
         yield from block
         if len(block) < _BLOCK:
             return
+        key += 1
+        _seed(key, batches, sampler)
+
+
+def _unshuffled(sampler: Any) -> Any:
+    """For a sampler that only shuffles, its examples in order."""
+    if type(sampler) is RandomSampler and not sampler.replacement and sampler._num_samples is None:
+        return range(len(sampler))
+    return sampler.indices if type(sampler) is SubsetRandomSampler else sampler
+
+
+def _seed(key: int, *samplers: Any) -> None:
+    """Seed the global generators, and those that the samplers have as attributes."""
+    seeding.seed_all(key)
+    for level, sampler in enumerate(samplers):
+        for name, value in getattr(sampler, "__dict__", {}).items():
+            if isinstance(value, torch.Generator):
+                value.manual_seed(seeding.base(key, level, name))
+            elif isinstance(value, random.Random | np.random.RandomState):
+                value.seed(seeding.base(key, level, name))
+            elif isinstance(value, np.random.Generator):
+                value.bit_generator.state = type(value.bit_generator)(seeding.base(key, level, name)).state

@@ -50,7 +50,8 @@ class _PerTowerReader(Reader):
         key = seeding.base(self.place.seed, "per tower", self.place.label, self._number, tower)
         seeding.seed_all(key - 2)
         stream = Stream(self._source.streams(tower, self.place.towers))
-        return Pass(stream, key, self._number, self._start, self._saved.get(tower))
+        number = self._number if self.place.training else None
+        return Pass(stream, key, number, self._start, self._saved.get(tower))
 
     def _next(self, tower: int) -> Part | None:
         try:

@@ -1,5 +1,6 @@
 """Read an iterable so that another process can later go on from the same place."""
 
+import copy
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -15,25 +16,38 @@ class Stream:
 
     def __init__(self, iterable: Any) -> None:
         self.iterable = iterable
-        self.once = isinstance(iterable, Iterator)  # a generator has one pass, which all readers share
+        self.once = isinstance(iterable, Iterator)  # an iterator has one position, which all readers share
         self.stateful = hasattr(iterable, "state_dict") and hasattr(iterable, "load_state_dict")
-        self.taken = 0  # items of a one-pass stream that readers have had
+        self.initial: Any = None  # its state before it was first read
+        # For an iterator only:
+        self.taken = 0  # items that readers have had, over all passes
         self.put_back: deque[Any] = deque()  # items that were only looked at
+        self.running: Iterator[Any] | None = None
+
+    def state(self) -> Any:
+        return copy.deepcopy(self.iterable.state_dict())
 
 
 class Pass:
-    """One pass over a stream. Before each item is drawn, the generators are seeded by its position."""
+    """One pass over a stream. Before each item is drawn, the generators are seeded by its position.
 
-    def __init__(self, stream: Stream, key: int, number: int, skip: int, saved: dict[str, Any] | None) -> None:
-        """Begin pass `number` after `skip` items, with the help of what `save` returned, if anything."""
+    What `save` returns has the number of items `taken`, and may have a `state` of the stream from some items earlier,
+    `behind`. Whatever the state does not cover is read again and dropped.
+    """
+
+    def __init__(self, stream: Stream, key: int, number: int | None, skip: int, saved: dict[str, Any] | None) -> None:
+        """Begin pass `number` after `skip` items. An evaluation has no number."""
         self._stream = stream
         self._key = key
         self._number = number
         self._saved = saved or {}
+        self._at_start = skip == 0
         self._skip = self._saved.get("taken", stream.taken or skip) if stream.once else skip
+        self._begun = False
         self._items: Iterator[Any] | None = None
         self._taken = 0
         self._before_take = self._skip
+        self._known: tuple[int, Any] | None = None  # the latest state that was asked for, and after how many items
 
     @property
     def taken(self) -> int:
@@ -46,50 +60,101 @@ class Pass:
             self._stream.taken = count
 
     def take(self, count: int) -> list[Any]:
-        """The next `count` items, or fewer at the end."""
+        """The next `count` items, or fewer at the end. If the stream raises, the next call tries them again."""
         self._before_take = max(self.taken, self._skip)
         items: list[Any] = []
-        while len(items) < count and (item := self._begin() if self._items is None else self._draw()) is not END:
-            items.append(item)
+        try:
+            while len(items) < count and (item := self._draw() if self._begun else self._begin()) is not END:
+                items.append(item)
+        except Exception:
+            if self._stream.once:
+                self.put_back(items)
+            else:
+                self._saved = self.save(unused=True)
+                self._skip, self._taken, self._begun, self._items = self._before_take, 0, False, None
+                self._at_start = self._skip == 0
+            raise
         return items
 
+    def put_back(self, items: list[Any]) -> None:
+        """Have an iterator give these items again."""
+        self._stream.put_back.extendleft(reversed(items))
+        self.taken -= sum(item is not END for item in items)
+
     def _begin(self) -> Any:
-        stream = self._stream
-        jumps = stream.stateful and "state" in self._saved and self.taken == 0
-        if jumps:
-            stream.iterable.load_state_dict(self._saved["state"])
-            stream.put_back.clear()
-            self.taken = self._skip
-        self._restart()
-        while self.taken < self._skip and self._draw() is not END:
-            pass
+        stream, untouched = self._stream, self.taken == 0
+        jumped = stream.stateful and untouched and self._jump()
+        self._begun = True
+        ended = False
+        while self.taken < self._skip:
+            ended_before, ended = ended, self._draw() is END
+            # An end is no end if an iterator starts over, or if the state was that of the pass before.
+            if ended and (ended_before or not (stream.once or (jumped and self.taken == 0))):
+                return END
         item = self._draw()
-        if item is END and jumps and self._skip == 0 and not stream.once:  # the state was a pass's end
-            self._restart()
-            item = self._draw()
+        if item is END and self._at_start and (jumped or (stream.once and untouched and self._skip)):
+            item = self._draw()  # that was the end of the pass before
         return item
 
-    def _restart(self) -> None:
-        iterable = self._stream.iterable
-        if not self._stream.once:
-            set_epoch(self._number, iterable, getattr(iterable, "dataset", None))
-        seeding.seed_all(self._key - 1)
-        self._items = iter(iterable)
+    def _jump(self) -> bool:
+        """Load the best state that is known, if there is one."""
+        stream, saved = self._stream, self._saved
+        if "state" in saved:
+            self._known = self._skip - saved.get("behind", 0), saved["state"]
+        elif stream.initial is not None and not self._number and not stream.once:
+            self._known = 0, stream.initial
+        else:
+            self._note_start()
+            return False
+        if stream.once:  # its `__iter__` may reset it, so that comes first
+            stream.put_back.clear()
+            stream.running = iter(stream.iterable)
+        stream.iterable.load_state_dict(copy.deepcopy(self._known[1]))
+        self.taken = self._known[0]
+        return True
+
+    def _note_start(self) -> None:
+        if self._stream.once or not (self._at_start or self._number == 0):
+            return
+        try:
+            self._known = 0, self._stream.state()
+        except Exception:  # it may have no state until it is iterated
+            return
+        if not self._number:
+            self._stream.initial = self._known[1]
+
+    def _iterator(self) -> Iterator[Any]:
+        stream = self._stream
+        items = stream.running if stream.once else self._items
+        if items is None:
+            if self._number is not None and not stream.once:
+                set_epoch(self._number, stream.iterable, getattr(stream.iterable, "dataset", None))
+            seeding.seed_all(self._key - 1 - stream.taken)
+            items = self._items = iter(stream.iterable)
+            stream.running = items if stream.once else None
+        return items
 
     def _draw(self) -> Any:
-        assert self._items is not None
-        seeding.seed_all(self._key + self.taken)
-        item = self._stream.put_back.popleft() if self._stream.put_back else next(self._items, END)
+        stream = self._stream
+        if stream.put_back:
+            item = stream.put_back.popleft()
+        else:
+            items = self._iterator()
+            seeding.seed_all(self._key + self.taken)
+            item = next(items, END)
+            if item is END:
+                self._items = stream.running = None
         if item is not END:
             self.taken += 1
         return item
 
     def save(self, unused: bool) -> dict[str, Any]:
         """Where this pass stands; before its last `take`, if those items are still `unused`."""
-        if self._items is None:
+        if not self._begun:
             return self._saved
-        if unused:  # the stream's own state has moved past them, so a resume must replay
-            return {"taken": self._before_take}
-        if self._stream.stateful and not self._stream.put_back:
-            return {"taken": self.taken, "state": self._stream.iterable.state_dict()}
-        return {"taken": self.taken}
+        taken = self._before_take if unused else self.taken
+        if self._stream.stateful and not unused and not self._stream.put_back:
+            self._known = taken, self._stream.state()
+        if self._known is None or self._known[0] > taken:
+            return {"taken": taken}
+        return {"taken": taken, "state": self._known[1], "behind": taken - self._known[0]}

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import closing
 from typing import Any
 
+import numpy as np
 import torch
 
 from turret import seeding
@@ -20,6 +21,11 @@ from turret.tower.buffers import Buffers
 from turret.tower.results import checked_logs, loss_and_weight, scalar
 from turret.tower.tap import Finished, Tap
 from turret.trees import branches, map_tensors
+
+_DIFFERENT_BATCHES = (
+    "The workers' samplers drew different batches of the data to evaluate. Leave the sampler out, or have it draw "
+    "from torch, NumPy or `random`, which Turret seeds."
+)
 
 
 class Evaluation:
@@ -65,7 +71,9 @@ class Evaluation:
                     self._buffers.reset()
                 if not self._outputs:
                     to_host(self._results + [entry for row in self._results for entry in row[3]])
-                for results in self._runner.report(sorted(self._results)):
+                for mark, results in self._runner.report((batch.mark, sorted(self._results))):
+                    if mark != batch.mark:
+                        raise team.together(TowerError(_DIFFERENT_BATCHES))
                     yield from results
                 moment = moment._replace(key=moment.key + job.towers)
                 examples += batch.size
@@ -101,6 +109,8 @@ def joined(name: str, pieces: list[Any], *, top: bool = False) -> Any:
                 f"{shapes[1]}. Pad it to one shape before exposing it, or expose a list with an item per example."
             )
         return torch.cat(pieces) if first.dim() else torch.stack(pieces)
+    if isinstance(first, np.ndarray) and len({piece.shape[1:] for piece in pieces}) == 1:
+        return np.concatenate(pieces) if first.ndim else np.stack(pieces)
     if isinstance(first, list) and not top:
         return [item for piece in pieces for item in piece]
     found = branches(first)
