@@ -1,12 +1,15 @@
 """What goes into a checkpoint, and how a trainer is put back from one."""
 
-from collections import Counter
+import inspect
+from collections import Counter, deque
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from turret.callbacks.base import Callback
 from turret.chief.session import Session
@@ -15,12 +18,14 @@ from turret.engine import controls
 from turret.engine.changes import buffers_of, conform_state
 from turret.engine.job import Job, Task
 from turret.engine.scaling import Scaling
-from turret.errors import CheckpointError, listed
+from turret.errors import CheckpointError, listed, logger
 from turret.names import plain_name
 from turret.runs import codec, weights
 from turret.runs.checkpoints import Saved
 from turret.runs.tensors import read_part
+from turret.strategies.flat import is_packed
 from turret.strategies.plan import names_in_groups
+from turret.trees import map_tensors
 
 
 def identity(job: Job) -> dict[str, Any]:
@@ -65,7 +70,7 @@ class Saver:
     def rehearse(self) -> None:
         """Refuse now whatever the first save would refuse."""
         for name, owner in self._stateful().items():
-            codec.encode(owner.state_dict(), name, {})
+            codec.encode(_state_of(owner), name, {})
 
     def capture(self) -> dict[str, Any]:
         """The three parts of a checkpoint. They hold the live tensors."""
@@ -85,7 +90,7 @@ class Saver:
                 "buffers": {plain_name(n): b for n, b in buffers_of(job.model).items() if plain_name(n) not in model},
                 "unreached": sorted(map(plain_name, session.find_unreached())) if state.step else None,
                 "warned_unreached": state.warned_unreached,
-                "objects": {name: saved for name, owner in self._stateful().items() if (saved := owner.state_dict())},
+                "objects": {name: saved for name, owner in self._stateful().items() if (saved := _state_of(owner))},
             },
         }
 
@@ -99,23 +104,22 @@ class Saver:
                     f"{saved.path} was trained with {name} = {saved.state['identity'].get(name)!r}, but this trainer "
                     f"has {now!r}. Set it back to resume. {weights.WAY_ON}"
                 )
-        weights.check_fit(job.model, model, saved.path)
+        weights.check_fit(job.model, model, saved.path, optional=state["buffers"])
         for task in job.tasks:
             _check_groups(job.model, task, state["controls"]["groups", task.name], saved)
             task.source.check_rewind()
 
         controls.write(job, controls.changed(controls.read(job), self._baseline) | state["controls"])
+        _load_buffers(job.model, state["buffers"], session.devices[0])
         weights.assign(job.model, model)
-        for prefix, module in job.model.named_modules():
-            for name in module._buffers:
-                if (key := plain_name(f"{prefix}.{name}".lstrip("."))) in state["buffers"]:
-                    buffer = state["buffers"][key]
-                    module._buffers[name] = None if buffer is None else buffer.to(session.devices[0])
         for task in job.tasks:
-            _load_optimizer_state(job.model, task.optimizer, optimizers[task.name])
-        for name, owner in self._stateful().items():
+            _load_optimizer_state(job.model, task.optimizer, optimizers[task.name], model)
+        owners = self._stateful()
+        for name, owner in owners.items():
             if name in state["objects"]:
                 owner.load_state_dict(state["objects"][name])
+        if orphans := [name for name in state["objects"] if name not in owners]:
+            logger.warning("%s has state for %s, which this trainer lacks.", saved.path, listed(orphans))
         for feed in session.worker.feeds.values():
             feed.close()
         session.worker.feeds.clear()
@@ -128,6 +132,34 @@ class Saver:
         session.unreached = None if unreached is None else {name for name in names if plain_name(name) in unreached}
         self._state.epochs, self._state.examples = state["epochs"], state["examples"]
         self._state.warned_unreached = state["warned_unreached"]
+
+
+def _state_of(owner: Any) -> Any:
+    """A scheduler's `state_dict` is all its attributes. Its functions are code, which the script brings again."""
+    state = owner.state_dict()
+    return _without_functions(state) if isinstance(owner, LRScheduler) else state
+
+
+def _without_functions(state: dict[str, Any]) -> dict[str, Any]:
+    kept = {name: value for name, value in state.items() if not inspect.isroutine(value) and type(value) is not partial}
+    if "_schedulers" in kept:  # of a SequentialLR or a ChainedScheduler
+        kept["_schedulers"] = [_without_functions(inner) for inner in kept["_schedulers"]]
+    return kept
+
+
+def _load_buffers(model: nn.Module, saved: dict[str, torch.Tensor | None], device: torch.device) -> None:
+    """Load the buffers that `state_dict` leaves out; in place where they fit, which keeps ties and memory order."""
+    for prefix, module in model.named_modules():
+        for name, old in module._buffers.items():
+            if (key := plain_name(f"{prefix}.{name}".lstrip("."))) not in saved:
+                continue
+            new = saved[key]
+            if old is None or new is None:
+                module._buffers[name] = None if new is None else new.to(device)
+            elif (old.shape, old.dtype, old.layout) == (new.shape, new.dtype, torch.strided) and is_packed(old):
+                old.detach().copy_(new)
+            else:
+                module._buffers[name] = new.to(device)
 
 
 def _names(model: nn.Module, optimizer: Optimizer) -> list[str]:
@@ -151,22 +183,35 @@ def _optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
     return {"state": by_name, "other state": state, "group tensors": groups, "extra": whole}
 
 
-def _load_optimizer_state(model: nn.Module, optimizer: Optimizer, saved: dict[str, Any]) -> None:
+def _load_optimizer_state(
+    model: nn.Module, optimizer: Optimizer, saved: dict[str, Any], saved_weights: dict[str, Any]
+) -> None:
     names = _names(model, optimizer)
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     found = {index: saved["state"][name] for index, name in enumerate(names) if name in saved["state"]}
-    optimizer.load_state_dict(optimizer.state_dict() | saved["extra"] | {"state": found | saved["other state"]})
-    for index, state in found.items():  # torch has cast each tensor to its parameter's dtype, which may lose bits
-        loaded = optimizer.state[parameters[index]]
-        loaded.update(
-            {
-                k: v
-                for k, v in state.items()
-                if isinstance(v, torch.Tensor) and k in loaded and loaded[k].dtype != v.dtype
-            }
-        )
+    # torch's loading garbles strings and arrays, and casts each tensor to its parameter's dtype, which may lose bits.
+    simple = {
+        index: {key: value for key, value in state.items() if isinstance(value, torch.Tensor | int | float)}
+        for index, state in found.items()
+    }
+    optimizer.load_state_dict(optimizer.state_dict() | saved["extra"] | {"state": simple | saved["other state"]})
+    for index, state in found.items():
+        parameter = parameters[index]
+        loaded = optimizer.state[parameter]
+        recast = getattr(saved_weights.get(names[index]), "dtype", parameter.dtype) != parameter.dtype
+        for key, value in state.items():
+            if key not in simple[index]:
+                loaded[key] = _moved(value, parameter.device)
+            elif isinstance(value, torch.Tensor) and key in loaded and loaded[key].dtype != value.dtype and not recast:
+                loaded[key] = value
     for group, tensors in zip(optimizer.param_groups, saved["group tensors"], strict=True):
         group.update(
             {k: v.to(group[k].device) if isinstance(group.get(k), torch.Tensor) else v for k, v in tensors.items()}
         )
     conform_state(optimizer)
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    if isinstance(value, deque):
+        return deque(_moved(list(value), device), value.maxlen)
+    return map_tensors(lambda tensor: tensor.to(device), value)

@@ -29,7 +29,6 @@ class Storage:
         """Go on from the newest checkpoint, unless this trainer has itself gone on from there."""
         session, directory = self._session, self.directory
         if self._level and directory.untouched and not session.torn:
-            directory.mend(self._state.history)
             return
         self._level = False
         saved = directory.newest()

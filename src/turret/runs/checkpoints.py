@@ -47,6 +47,11 @@ def listing(run: Path) -> dict[int, Path]:
     return dict(sorted(found.items()))
 
 
+def is_checkpoint(path: Path) -> bool:
+    """Whether `path` is meant as one checkpoint, whole or not, rather than as a run directory."""
+    return not listing(path) and path.is_dir() and bool(_NAME.fullmatch(path.name) or (path / STATE).exists())
+
+
 def _file_checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
@@ -115,8 +120,7 @@ def set_aside(run: Path, after: int) -> None:
     """Rename the damaged checkpoints that a resume passed over, so that they are neither used nor deleted."""
     for step, path in listing(run).items():
         if step > after:
-            taken = len(list(path.parent.glob(f"{path.name}.damaged*")))
-            path.rename(path.with_name(f"{path.name}.damaged{taken or ''}"))
+            path.rename(files.damaged_name(path))
 
 
 def publish(run: Path, state: dict[str, Any], write_tensors: Callable[[Path], None]) -> None:

@@ -23,7 +23,7 @@ class RunDirectory:
         self._left: object = None  # what the directory held when this trainer last let go of it
         self._saving: Future[None] | None = None
         self._error: Exception | None = None
-        self._log_failed = False
+        self._best: int | None = None  # the best checkpoint that has reached the disk
         self._flushed = 0.0
         self.untouched = False  # whether nobody else has written here since `let_go`
 
@@ -35,7 +35,7 @@ class RunDirectory:
         with lock.held(self.path):
             with files.writing(self.path):
                 checkpoints.tidy(self.path)
-            self.untouched = self._left == self._contents()
+            self.untouched = self._left == self._contents() and self._log.path.exists()
             self._error = None
             with ThreadPoolExecutor(1, "turret-writer") as self._writer:
                 yield
@@ -52,6 +52,7 @@ class RunDirectory:
         step = saved.step if saved else 0
         with files.writing(self.path):
             checkpoints.set_aside(self.path, step)
+        self._best = saved.state["best"] if saved else None
         history = self._log.rewind(step, saved.state["log"] if saved else None)
         if saved:
             history._append(step, log.from_json(saved.state["metrics"]))
@@ -60,7 +61,6 @@ class RunDirectory:
 
     def adopt(self, history: History) -> None:
         """Write the whole log afresh, for a trainer that has more than the directory does."""
-        self._log_failed = False
         self._log.rewind(0, None)
         rows: dict[int, dict[str, float]] = {}
         for name in history:
@@ -68,11 +68,6 @@ class RunDirectory:
                 rows.setdefault(step, {})[name] = value
         for step in sorted(rows.keys() - {history._step}):
             self._log.close_step(step, rows[step])
-
-    def mend(self, history: History) -> None:
-        """Make up for any part of the log that failed to reach the disk."""
-        if self._log_failed:
-            self.adopt(history)
 
     def newest_step(self) -> int | None:
         return max(checkpoints.listing(self.path), default=None)
@@ -91,18 +86,9 @@ class RunDirectory:
         if time.monotonic() - self._flushed > _FLUSH_SECONDS:
             self.flush(history)
 
-    def flush(self, history: History) -> dict[str, int]:
-        write, mark = self._log.flush(history._step, history._latest)
+    def flush(self, history: History) -> None:
         self._flushed = time.monotonic()
-
-        def write_log() -> None:
-            if not self._log_failed:  # later lines would leave a hole
-                self._log_failed = True
-                write()
-                self._log_failed = False
-
-        self._submit(write_log)
-        return mark
+        self._submit(self._log.flush(history._step, history._latest)[0])
 
     def await_save(self) -> None:
         """Wait for the save in hand, so that only one copy of the model is ever waiting to be written."""
@@ -119,19 +105,20 @@ class RunDirectory:
         best: int | None,
     ) -> None:
         """Write a checkpoint of the latest step in the background, and then prune."""
-        head = {
-            "step": history._step,
-            "best": best,
-            "metrics": log.as_json(history._latest),
-            "log": self.flush(history),
-        }
+        step, metrics = history._step, log.as_json(history._latest)
+        write_log, mark = self._log.flush(step, history._latest)
 
         def write() -> None:
-            if not self._log_failed:
-                with files.writing(self._log.path):
-                    files.sync(self._log.path)
-                checkpoints.publish(self.path, head | state, write_tensors)
-                checkpoints.prune(self.path, keep, best)
+            write_log()
+            with files.writing(self._log.path):
+                files.sync(self._log.path)
+            # If the save of the best step failed, the best one before it has to stay.
+            present = {step, None, *checkpoints.listing(self.path)}
+            kept = next((candidate for candidate in (best, self._best) if candidate in present), None)
+            head = {"step": step, "best": kept, "metrics": metrics, "log": mark}
+            checkpoints.publish(self.path, head | state, write_tensors)
+            self._best = kept
+            checkpoints.prune(self.path, keep, kept)
 
         self._saving = self._submit(write)
 

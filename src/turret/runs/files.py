@@ -3,7 +3,8 @@
 import errno
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
 from turret.errors import CheckpointError
@@ -41,6 +42,16 @@ def replace(path: Path, content: bytes) -> None:
     """Write a whole file, so that a reader or a crash finds the old one or the new."""
     draft = path.with_name(path.name + ".tmp")
     with writing(path):
-        draft.write_bytes(content)
-        sync(draft)
-        draft.replace(path)
+        try:
+            draft.write_bytes(content)
+            sync(draft)
+            draft.replace(path)
+        finally:
+            with suppress(OSError):
+                draft.unlink()
+
+
+def damaged_name(path: Path) -> Path:
+    """A name under which to keep a damaged file or folder, that no earlier one has."""
+    names = (path.with_name(f"{path.name}.damaged{number or ''}") for number in count())
+    return next(name for name in names if not name.exists())

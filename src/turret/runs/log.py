@@ -69,6 +69,7 @@ class Log:
         self._lines: list[bytes] = []
         self._length = 0  # of the closed lines that have been handed to `flush`
         self._crc = 0
+        self._backlog = b""  # the writer's: closed lines that a failed write has left over
 
     def rewind(self, step: int, mark: dict[str, int] | None) -> History:
         """Cut the file back to the steps before `step`, which `mark` describes, and return those."""
@@ -79,16 +80,17 @@ class Log:
         if content and not content.endswith(b"\n"):
             logger.warning("The last line of %s was cut off. It will be written again.", self.path)
         if mark and (len(kept), zlib.crc32(kept)) != (mark["bytes"], mark["crc32"]):
-            spare = self.path.with_name(NAME + ".damaged")
+            spare = files.damaged_name(self.path)
             files.replace(spare, content)
-            kept = b"".join(line(*row) for row in rows(content) if row[0] < step)
+            readable = dict(_parse(content.splitlines()))  # a wrong step number must not hide the lines after it
+            kept = b"".join(line(number, readable[number]) for number in sorted(readable) if 0 < number < step)
             files.replace(self.path, kept)
             logger.warning(
                 "%s does not match the checkpoint's checksum of it. Training is not affected, but the history keeps "
                 "only the %d readable lines of %d, and one may hold a wrong value. The file as found is in %s.",
                 *(self.path, kept.count(b"\n"), step - 1, spare),
             )
-        self._lines, self._length, self._crc = [], len(kept), zlib.crc32(kept)
+        self._lines, self._length, self._crc, self._backlog = [], len(kept), zlib.crc32(kept), b""
         return history_of(kept)
 
     def close_step(self, step: int, metrics: dict[str, float]) -> None:
@@ -98,13 +100,16 @@ class Log:
         """A function that brings the file up to date, and the mark for a checkpoint of `step`."""
         closed, start = b"".join(self._lines), self._length
         self._lines, self._length, self._crc = [], start + len(closed), zlib.crc32(closed, self._crc)
-        content = closed + (line(step, latest) if step else b"")
+        last = line(step, latest) if step else b""
 
         def write() -> None:
+            offset = start - len(self._backlog)
+            self._backlog += closed
             with files.writing(self.path), self.path.open("r+b") as file:
-                file.seek(start)
-                file.write(content)
+                file.seek(offset)
+                file.write(self._backlog + last)
                 file.truncate()
+            self._backlog = b""
 
         return write, {"bytes": self._length, "crc32": self._crc}
 

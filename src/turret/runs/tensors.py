@@ -11,6 +11,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
+from turret.errors import CheckpointError
 from turret.runs import codec
 from turret.runs.checkpoints import MODEL, OPTIMIZER, OTHER, Saved
 
@@ -36,5 +37,10 @@ def copy_parts(parts: dict[str, Any]) -> tuple[dict[str, Any], Callable[[Path], 
 
 
 def read_part(saved: Saved, part: str) -> Any:
-    """ "model", "optimizer" or "state", as it was saved."""
-    return codec.decode(saved.state[part], load_file(saved.path / _FILES[part]))
+    """The part called "model", "optimizer" or "state", as it was saved."""
+    path = saved.path / _FILES[part]
+    try:
+        tensors = load_file(path)
+    except (OSError, SafetensorError) as error:
+        raise CheckpointError(f"Could not read {path}: {error}. A run that is going may have pruned it.") from error
+    return codec.decode(saved.state[part], tensors)

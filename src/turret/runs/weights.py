@@ -1,6 +1,7 @@
 """Put a checkpoint's weights into a model."""
 
 import os
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +20,7 @@ WAY_ON = "To start a new run from these weights, use callbacks.Restore with anot
 def find(place: str | os.PathLike[str], *, best: bool = False) -> Saved:
     """The checkpoint at `place`, or the newest whole one, or the best one, of the run there."""
     path = Path(place).expanduser()
-    saved = (
-        checkpoints.verify(path)
-        if path.parent.name == checkpoints.FOLDER or (path / checkpoints.STATE).exists()
-        else checkpoints.newest_whole(path)
-    )
+    saved = checkpoints.verify(path) if checkpoints.is_checkpoint(path) else checkpoints.newest_whole(path)
     if saved is None:
         raise CheckpointError(
             f"There is no checkpoint in {path}. Pass a `run_dir`, or one of its checkpoints/step-* folders."
@@ -35,14 +32,14 @@ def find(place: str | os.PathLike[str], *, best: bool = False) -> Saved:
     return checkpoints.verify(checkpoints.path_of(saved.path.parent.parent, saved.state["best"]))
 
 
-def check_fit(model: nn.Module, weights: dict[str, Any], origin: Path) -> None:
-    """Refuse weights whose names, or whose parameters' shapes, are not the model's."""
+def check_fit(model: nn.Module, weights: dict[str, Any], origin: Path, optional: Collection[str] = ()) -> None:
+    """Refuse weights whose names, or whose parameters' shapes, are not the model's. They may lack the `optional`."""
     own = {plain_name(name): value for name, value in model.state_dict(keep_vars=True).items()}
     empty = {
         plain_name(f"{p}.{n}".lstrip(".")) for p, m in model.named_modules() for n, b in m._buffers.items() if b is None
     }
     problems = []
-    if lacking := [name for name in own if name not in weights]:
+    if lacking := [name for name in own if name not in weights and name not in optional]:
         problems.append(f"the model has {listed(lacking)}, which the checkpoint lacks")
     if surplus := [name for name in weights if name not in own and name not in empty]:
         problems.append(f"the checkpoint has {listed(surplus)}, which the model lacks")
