@@ -1,0 +1,208 @@
+"""Real launchers bring a run to the bits that it has on one worker."""
+
+import importlib.util
+import runpy
+import shutil
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import turret
+from tests.cluster import jobs
+from tests.cluster.processes import ROOT, SCRIPTS, TORCHRUN, on_own_host, run, started, wait_until
+from tests.helpers import examples, trainer
+from turret.callbacks import Evaluate
+from turret.cluster.launchers import Launch, detect, first_host
+
+pytestmark = pytest.mark.timeout(600)
+VETH = ("ip", "link", "add", "name", "near", "type", "veth", "peer", "name", "far")
+
+
+def test_torchrun_gives_every_rank_the_local_results_and_the_same_errors(tmp_path):
+    output = run(on_own_host(*TORCHRUN, "--standalone", "--nproc-per-node=3", SCRIPTS / "every_method.py"), tmp_path)
+    ranks = [torch.load(tmp_path / f"rank-{rank}.pt") for rank in range(3)]
+
+    local = jobs.undisturbed()
+    validation = jobs.exact(callbacks=[Evaluate(examples(50), every=3)]).fit(jobs.STEPS)["val/loss"]
+    expected = {
+        "outcome": jobs.outcome(local),
+        "validation": validation,
+        "evaluate": local.evaluate(examples(101)),
+        "predict": local.predict(examples(101), ["logits"]),
+        "with an idle rank": jobs.outcome(jobs.undisturbed(towers=2)),
+    }
+    batches = (tuple(field.roll(step, 0)[:30] for field in examples()) for step in range(99))
+    streamed = trainer(data=batches, exact=True, towers=3)
+    streamed.fit(5)
+    errors = {
+        "tower": ("TowerError", "Tower 2 (`fussy`) failed at step 3. KeyError: 'no such word'"),
+        "callback": ("this script's OwnError", "enough"),
+        "length": ("TurretError", "Rank 2 and rank 0 disagree on the length of the data: 101 and 100"),
+        "content": ("TurretError", "Rank 1 and rank 0 disagree on the checksum of the first batch:"),
+        "evaluation": ("TurretError", "Rank 1 and rank 0 disagree on the checksum of the first batch in evaluation"),
+        "model": ("TurretError", "models or optimizers differ"),
+        "method": ("TurretError", "Rank 0 called `evaluate`, but rank 1 called `fit`"),
+        "devices": ("TurretError", "`devices` is 2, but torchrun started 3"),
+        "restarts": ("TurretError", "--max-restarts"),
+        "signal": ("SystemExit", "143"),
+    }
+    for rank, seen in enumerate(ranks):
+        for strategy in jobs.SYNCHRONOUS:
+            jobs.assert_same(seen[strategy], expected)
+        jobs.assert_same(seen["resumed"], expected["outcome"])
+        jobs.assert_same(seen["after an error"], expected["outcome"])
+        jobs.assert_same(seen["stream"], jobs.outcome(streamed))
+        jobs.assert_same(seen["stopped"], jobs.outcome(jobs.undisturbed(steps=3)))
+        jobs.assert_same(seen["async"], ranks[0]["async"])
+        assert seen["verify"] == (True, False)  # the second has batch norm
+        assert seen["callbacks"] == (validation, 0 if rank else jobs.STEPS)
+        assert seen["unpicklable"] == (validation, validation[-1])
+        assert seen["errors"] == ranks[0]["errors"]
+        for case, (kind, text) in errors.items():
+            assert seen["errors"][case][0] == kind and text in seen["errors"][case][1], (case, seen["errors"][case])
+    losses = ranks[0]["async"]["losses"]
+    assert len(losses) == 45 and sum(losses[-3:]) < sum(losses[:3])
+    assert (tmp_path / "stopped/checkpoints/step-000000003").is_dir()
+    assert "Worker 1 has stalled" in output
+    assert "is waiting for the other ranks to call `predict`" in output
+
+
+def test_ranks_of_a_process_group_train_and_notice_one_that_leaves_or_dies(tmp_path):
+    with ExitStack() as stack:
+        commands = [[sys.executable, SCRIPTS / "own_group.py", rank] for rank in range(2)]
+        chief, other = (
+            stack.enter_context(started(command, tmp_path / f"{rank}.log", GLOO_SOCKET_IFNAME="lo"))
+            for rank, command in enumerate(commands)
+        )
+        other.finish(-9)
+        assert "lost" in chief.finish().splitlines()
+    for rank in range(2):
+        seen = torch.load(tmp_path / f"rank-{rank}.pt")
+        assert seen["sum"] == 3  # the script's own group still works
+        for strategy in jobs.SYNCHRONOUS:
+            jobs.assert_same(seen[strategy], jobs.outcome(jobs.undisturbed()))
+        for strategy in [*jobs.SYNCHRONOUS, "async"]:
+            assert seen[f"{strategy}, left"] == ("left" if rank else "lost")
+
+
+def test_job_on_two_hosts_resumes_to_the_same_bits_after_one_is_killed(tmp_path):
+    strategies = ["sharded_optimizer", "auto"]
+    (tmp_path / "hold").touch()
+    with ExitStack() as stack:
+        # Each host's network lives in an idle process, so that the host can be killed and started again.
+        networks = []
+        for name in "ab":
+            command = on_own_host("sh", "-c", "echo up; exec sleep 600", needs=VETH)
+            holder = stack.enter_context(started(command, tmp_path / f"{name}.log"))
+            holder.await_line("up")
+            networks.append(holder.popen.pid)
+        inside = [["nsenter", f"--net=/proc/{pid}/ns/net"] for pid in networks]
+        subprocess.run([*inside[0], *VETH, "netns", str(networks[1])], check=True)
+        for host, interface in enumerate(("near", "far")):
+            setup = f"ip address add 10.77.0.{host + 1}/24 dev {interface} && ip link set {interface} up"
+            subprocess.run([*inside[host], "sh", "-c", setup], check=True)
+
+        def boot(host, log):
+            command = [
+                *inside[host],
+                *("unshare", "--pid", "--fork", "--kill-child", "--mount-proc"),
+                *(*TORCHRUN, "--nnodes=2", "--max-restarts=3", f"--local-addr=10.77.0.{host + 1}"),
+                *("--rdzv-backend=c10d", "--rdzv-endpoint=10.77.0.1:29400", "--rdzv-id=test"),
+                f"--rdzv-conf=is_host={int(host == 0)},keep_alive_interval=2,keep_alive_max_attempt=5,read_timeout=200",
+                *(SCRIPTS / "resumable.py", *strategies),
+            ]
+            variables = {"GLOO_SOCKET_IFNAME": ("near", "far")[host], "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1}
+            return stack.enter_context(started(command, tmp_path / log, **variables))
+
+        first, second = boot(0, "first.log"), boot(1, "second.log")
+        first.await_line("holding")
+        wait_until((tmp_path / "sharded_optimizer/checkpoints/step-000000004").exists)
+        second.kill()
+        (tmp_path / "hold").unlink()
+        first.await_line("Lost the connection to another worker")
+        boot(1, "replacement.log").finish()
+        assert "starting after step 4" in first.finish()
+    for strategy in strategies:
+        for rank in range(2):
+            jobs.assert_same(torch.load(tmp_path / f"{strategy}-{rank}.pt"), jobs.outcome(jobs.undisturbed()))
+
+
+@pytest.mark.skipif(not all(map(shutil.which, ("srun", "slurmd", "slurmctld", "munged"))), reason="needs SLURM")
+def test_srun_gives_the_local_bits(tmp_path):
+    with tempfile.TemporaryDirectory() as folder:  # short enough for the paths of sockets
+        srun = ["srun", "--ntasks=2", "--kill-on-bad-exit", sys.executable, SCRIPTS / "resumable.py", "auto"]
+        output = run(on_own_host("sh", SCRIPTS / "slurm.sh", folder, *srun, needs=VETH), tmp_path)
+    assert output.count("starting after step 0") == 1
+    for rank in range(2):
+        jobs.assert_same(torch.load(tmp_path / f"auto-{rank}.pt"), jobs.outcome(jobs.undisturbed()))
+
+
+@pytest.mark.skipif(importlib.util.find_spec("ray") is None, reason="needs the `ray` extra")
+def test_ray_train_gives_the_local_bits(tmp_path):
+    example = ROOT / "examples/ray_train.py"
+    with tempfile.TemporaryDirectory() as folder:  # short enough for the paths of sockets
+        command = on_own_host(sys.executable, example, "--run-dir", "ray")
+        run(command, tmp_path, HOME=folder, RAY_TMPDIR=folder, RAY_USAGE_STATS_ENABLED=0)
+    runpy.run_path(str(example))["train"]({"run_dir": tmp_path / "local"})
+    weights = [
+        load_file(tmp_path / f"{name}/checkpoints/step-000000050/model.safetensors") for name in ("ray", "local")
+    ]
+    jobs.assert_same(*weights)
+    assert '"2 x cpu"' in (tmp_path / "ray/run.json").read_text()
+
+
+SRUN = {
+    "SLURM_STEP_NUM_TASKS": "4",
+    "SLURM_STEP_NODELIST": "gpu[07-08]",
+    "SLURM_JOB_ID": "123456",
+    "SLURM_STEP_ID": "0",
+    "SLURM_PROCID": "3",
+    "SLURM_LOCALID": "1",
+}
+TORCHRUN_VARIABLES = {"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "MASTER_ADDR": "a", "MASTER_PORT": "1"}
+
+
+def test_srun_meets_on_its_first_host_at_a_port_of_its_step():
+    launch = detect(SRUN)
+    assert (launch.launcher, launch.rank, launch.size, launch.local_rank) == ("srun", 3, 4, 1)
+    assert launch.address[0] == "gpu07"
+    assert launch.address[1] != detect(SRUN | {"SLURM_STEP_ID": "1"}).address[1]
+    assert detect(SRUN | {"MASTER_ADDR": "head", "MASTER_PORT": "7000"}).address == ("head", 7000)
+
+
+def test_sbatch_without_srun_waits_for_nobody():
+    assert detect({"SLURM_NTASKS": "4", "SLURM_PROCID": "0", "SLURM_JOB_ID": "1"}) is None
+    assert detect({"LOCAL_RANK": ""}) is None
+
+
+def test_torchrun_inside_srun_counts_as_torchrun():
+    assert detect(SRUN | TORCHRUN_VARIABLES) == Launch("torchrun", 5, 8, 1)
+
+
+@pytest.mark.parametrize("change", [{"RANK": "first"}, {"WORLD_SIZE": ""}, {"RANK": "8"}])
+def test_bad_launcher_variable_is_named(change):
+    with pytest.raises(turret.TurretError, match=next(iter(change))):
+        detect(TORCHRUN_VARIABLES | change)
+
+
+@pytest.mark.parametrize(
+    ("hosts", "first"),
+    [("a", "a"), ("a.x,b.x", "a.x"), ("n[3,5-7],m", "n3"), ("rack[1-2]-gpu[07-09,12],login", "rack1-gpu07")],
+)
+def test_first_host_of_a_slurm_list(hosts, first):
+    assert first_host(hosts) == first
+
+
+def test_each_rank_takes_the_gpu_of_its_local_rank(monkeypatch):
+    launch = Launch("torchrun", 5, 8, 1)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    assert launch.device("auto") == launch.device(8) == torch.device("cuda:1")
+    assert launch.device(["cpu"] * 8) == torch.device("cpu")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)  # as under --gpus-per-task=1
+    assert launch.device("auto") == torch.device("cuda:0")
