@@ -25,7 +25,7 @@ class PeerLostError(WorkerError):
 def gloo(store: dist.Store, index: int, size: int, *, loopback: bool) -> Any:
     """Connect a Gloo group. Off loopback, GLOO_SOCKET_IFNAME picks the interface."""
     if loopback:
-        options = dist.ProcessGroupGloo._Options()
+        options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
         interface = "lo" if sys.platform == "linux" else "lo0"
         options._devices = [dist.ProcessGroupGloo.create_device(interface=interface)]
         options._timeout = CONNECTING

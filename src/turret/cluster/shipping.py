@@ -35,7 +35,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self._storages: dict[int, _Storage] = {}
 
     def reducer_override(self, value: Any) -> Any:
-        kind = type(value)
+        kind: Any = type(value)
         if kind in (torch.Tensor, nn.Parameter) and _is_plain(value):
             return self._tensor(value)
         if kind is _Storage:
