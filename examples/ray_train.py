@@ -4,6 +4,7 @@ python examples/ray_train.py --workers 2
 """
 
 import argparse
+import os
 import tempfile
 from pathlib import Path
 
@@ -36,6 +37,8 @@ def train(config: dict[str, str]) -> None:
 
 
 def main() -> None:
+    # Despite its name, this keeps Ray on loopback on Linux too. Remove it to join a real cluster.
+    os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     import ray
     from ray.train import RunConfig, ScalingConfig
     from ray.train.torch import TorchTrainer
