@@ -8,7 +8,7 @@ import psutil
 import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, WeightedRandomSampler, get_worker_info
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Subset, WeightedRandomSampler, get_worker_info
 
 import turret
 from tests.data.watching import Draws, Ids, batches_of, chunks, flat, joined, parts_of, watched
@@ -133,7 +133,10 @@ def test_samplers_that_disagree_are_an_error():
 def test_loader_workers_load_and_are_gone_after_fit():
     pids = set(flat(batches_of(DataLoader(Pids(40), 4, num_workers=2), steps=4, devices=2)))
     assert len(pids) == 4 and os.getpid() not in pids
-    assert not any(map(psutil.pid_exists, pids))
+    deadline = time.monotonic() + 60  # the chief does not wait for the other worker to tidy up
+    while any(map(psutil.pid_exists, pids)):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
 
 
 def test_worker_init_fn_finds_the_users_dataset():
@@ -215,6 +218,15 @@ def test_an_example_that_fails_is_named_and_tried_again_by_the_next_fit(tmp_path
         (tmp_path / "eleven").write_text("11")
         run.fit(epochs=1)
     assert joined(run.seen) == chunks(range(18), 6)
+
+
+def test_a_dataset_that_loads_whole_batches_is_asked_for_them():
+    class Batched(Ids):
+        def __getitems__(self, indices):
+            return torch.tensor(indices) * 2
+
+    loader = DataLoader(Subset(Batched(9), range(2, 9)), 4, collate_fn=lambda batch: batch)
+    assert batches_of(loader, devices=2) == [batch.tolist() for batch in loader]
 
 
 def test_ragged_examples_get_advice():

@@ -37,7 +37,7 @@ def _map_privately(path: str) -> Map:
 
 def bytes_at(address: int, size: int) -> np.ndarray:
     """A view of this process's memory. The caller keeps its owner alive."""
-    return np.frombuffer((ctypes.c_ubyte * size).from_address(address), np.uint8)
+    return np.frombuffer(memoryview((ctypes.c_ubyte * size).from_address(address)), np.uint8)
 
 
 def _address(mapped: mmap.mmap) -> int:

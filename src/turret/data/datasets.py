@@ -74,13 +74,14 @@ def _only_stores(dataset: Any) -> bool:
     return type(dataset) in (list, TensorDataset) or (type(dataset) is Subset and _only_stores(dataset.dataset))
 
 
-def _is_arrow(dataset: Any) -> bool:
-    """Whether it is a Hugging Face dataset with no transform, which draws nothing and is quicker by the batch."""
-    kind = type(dataset)
-    return (kind.__module__, kind.__name__) == ("datasets.arrow_dataset", "Dataset") and dataset.format["type"] in (
-        None,
-        "torch",
-    )
+def _loads_by_batch(dataset: Any) -> bool:
+    """Whether to call `__getitems__`. Where it is known only to loop, each example gets its own seed instead."""
+    if type(dataset) is Subset:
+        return _loads_by_batch(dataset.dataset)
+    library = getattr(getattr(dataset, "__getitems__", None), "__module__", "torch.").partition(".")[0]
+    if library == "datasets" and hasattr(dataset, "format"):  # Hugging Face: only a transform can draw
+        return dataset.format["type"] in (None, "torch")
+    return library != "torch"
 
 
 def _mark(indices: list[Any]) -> int:
@@ -106,7 +107,7 @@ class _Table:
         self._dataset = source.dataset
         self._collate: Callable[[list[Any]], Any] = source.loader.collate_fn if source.loader is not None else collate
         self._draws = not _only_stores(source.dataset)
-        self._by_batch = _is_arrow(source.dataset)
+        self._by_batch = _loads_by_batch(source.dataset)
         self._sampled = source.loader is not None and place.team.size > 1
         self._towers, self._mine = place.towers, place.mine
         self._example_key = seeding.base(place.seed, "example", place.label, number)
@@ -126,6 +127,7 @@ class _Table:
 
     def _load(self, position: int, indices: list[Any]) -> Any:
         if self._by_batch:
+            seeding.seed_all(self._example_key + position)
             examples = self._dataset.__getitems__(indices)
         else:
             examples = []
