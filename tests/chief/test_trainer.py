@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import turret
 from tests.helpers import classify, examples, mlp, noisy_mlp, sgd, trainer
@@ -153,3 +154,19 @@ def test_a_mode_that_only_the_chief_would_be_in_is_refused(mode):
     run = trainer()
     with mode(), pytest.raises(turret.TurretError, match="this process alone"):
         run.fit(steps=1)
+
+
+def test_a_global_step_hook_is_refused_on_several_workers():
+    run = trainer(devices=2)
+    with run, register_optimizer_step_post_hook(lambda *_: None), pytest.raises(turret.TurretError, match="global"):
+        run.fit(steps=1)
+
+
+def test_a_wholly_frozen_model_gets_a_warning(warned):
+    trainer(mlp().requires_grad_(False)).fit(steps=1)
+    assert ["nothing is trained" in text for text in warned()] == [True]
+
+
+def test_predict_warns_when_rows_are_not_examples(warned):
+    trainer(tower=lambda model, x: turret.expose("columns", x.T)).predict(examples(64)[0], "columns")
+    assert ["12 rows for 64 examples" in text for text in warned()] == [True]

@@ -127,3 +127,17 @@ def test_fp16_overflow_is_tried_again():
 def test_gather_is_refused():
     with pytest.raises(turret.TowerError, match="cannot be used with the Async strategy"):
         trainer(turret.sync_batch_norm(noisy_mlp()), strategy="async").fit(steps=1)
+
+
+def test_the_server_leaves_the_chiefs_random_numbers_alone():
+    def tower(model, x, y):
+        state = torch.get_rng_state()
+        time.sleep(0.005)
+        turret.log("disturbed", not torch.equal(state, torch.get_rng_state()), reduce="max")
+        return classify(model, x, y)
+
+    model, data = mlp(), zip(*examples(320), strict=True)  # a stream is seeded for each example
+    with trainer(
+        model, tower, torch.optim.RMSprop(model.parameters()), data, batch_size=16, devices=3, strategy="async"
+    ) as run:
+        assert run.fit(epochs=1)["disturbed"] == [0] * 20

@@ -41,6 +41,7 @@ CASES = {
     "rmsprop": (large, branching, lambda m: torch.optim.RMSprop(m.parameters(), 1e-4), {}),
     "sparse": (sparse_model, lambda m, x, y: F.mse_loss(m(y), x[:, :3]), sgd, {}),
     "gather": (lambda: turret.sync_batch_norm(noisy_mlp()), gathering, adamw, {}),
+    "gather in bf16": (noisy_mlp, lambda *b: gathering(*b) + classify(*b), adamw, {"precision": "bf16"}),
     "bf16": (noisy_mlp, classify, adamw, {"precision": "bf16"}),
     "fp16": (noisy_mlp, classify, adamw, {"precision": "fp16"}),
 }

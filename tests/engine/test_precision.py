@@ -33,6 +33,7 @@ def test_precision_is_autocast(devices, precision, dtype):
 @pytest.mark.parametrize(("factor", "weight"), [(1e-7, 1), (300, 1), (1, 1e6), (1, 1e-9)])
 def test_fp16_neither_underflows_nor_loses_an_update_to_overflow(devices, factor, weight):
     def tower(model, x, y):
+        x /= 2  # a second try must not see this
         return turret.Loss(factor * F.cross_entropy(model(x), y), weight * len(x))
 
     model, twin = mlp(), mlp()
@@ -75,7 +76,7 @@ def test_a_compiled_tower_is_not_compiled_again_for_each_step_or_tower():
         model, tower, data=examples(96), batch_size=32, towers=4, compile=True, callbacks=[count, look]
     ) as run:
         history = run.fit(steps=12)
-    assert 0 < graphs[0] == graphs[1] <= 5
+    assert 0 < graphs[0] == graphs[1] <= 2
     assert not counters["graph_break"]
     assert history["when"] == [10 * step + 3 for step in range(1, 13)]
     assert shapes == [[(8, 3)] * 4] * 2

@@ -388,3 +388,67 @@ def test_an_error_of_the_scheduler_stops_every_worker_and_keeps_the_optimizer_wh
         assert run.step == 3
     oracle.train(twin, classify, plain, examples(), batch_size=32, towers=3, steps=3)
     assert_close(optimizer, plain)
+
+
+def test_a_tower_that_clears_gradients_does_not_erase_the_earlier_towers(matches):
+    def adversarial(model, x, y):
+        F.cross_entropy(model(x.requires_grad_()), y).backward()
+        model.zero_grad()
+        return F.cross_entropy(model(x.detach() + 0.1 * x.grad.sign()), y)
+
+    matches(mlp, adversarial)
+
+
+def test_step_hooks_see_the_whole_update_and_their_changes_reach_every_worker(matches):
+    def build():
+        model = nn.ModuleDict({"student": mlp(), "teacher": mlp().requires_grad_(False)})
+        model.temperature = 2.0
+        model.register_buffer("shift", torch.zeros(3))
+        return model
+
+    def tower(model, x, y):
+        logits = model["student"](x) / model.temperature + model.shift
+        return F.cross_entropy(logits, y) + F.mse_loss(logits, model["teacher"](x))
+
+    def optimize(model):
+        def after(*_):
+            model.temperature *= 0.8
+            model.shift += model["student"][2].bias.detach()
+            for teacher, student in zip(model["teacher"].parameters(), model["student"].parameters(), strict=True):
+                teacher.lerp_(student.detach(), 0.5)
+
+        optimizer = sgd(model["student"])
+        optimizer.register_step_pre_hook(lambda *_: nn.utils.clip_grad_norm_(model.parameters(), 0.1).item() and None)
+        optimizer.register_step_post_hook(after)
+        return optimizer
+
+    matches(build, tower, optimize)
+
+
+class Merging(nn.Linear):
+    """Folds an adapter into its weight for evaluation, as LoRA layers do."""
+
+    def train(self, mode=True):
+        if mode != self.training:
+            self.weight.data += -0.25 if mode else 0.25
+            self.bias.data = self.bias.data * (0.5 if mode else 2)
+        return super().train(mode)
+
+
+def test_a_module_that_writes_weights_when_its_mode_changes_does_so_once(devices, strategy):
+    def tower(model, x, y):
+        return model(x).square().mean()
+
+    model = Merging(6, 3)
+    twin, expected = copy.deepcopy(model), []
+    evaluate = turret.callbacks.Evaluate(examples(20), every=1)
+    with trainer(model, tower, towers=3, devices=devices, strategy=strategy, callbacks=[evaluate]) as run:
+        history = run.fit(steps=3)
+
+    def measure(_):
+        expected.append(tower(twin.eval(), *examples(20)).item())
+        twin.train()
+
+    oracle.train(twin, tower, sgd(twin), examples(), batch_size=32, towers=3, steps=3, after=measure)
+    assert history["val/loss"] == pytest.approx(expected, rel=1e-5)
+    assert_close(model, twin)

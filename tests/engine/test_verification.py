@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import turret
 from tests.helpers import assert_identical, classify, examples, mlp, noisy_mlp, trainer
@@ -47,6 +48,23 @@ def transformer():
     return nn.Sequential(nn.Unflatten(1, (3, 2)), nn.Linear(2, 2), layer, nn.Flatten(), nn.Linear(6, 3))
 
 
+def noisy_dropout():
+    return nn.Sequential(nn.Linear(6, 6), nn.Dropout(), nn.Linear(6, 3))
+
+
+def checkpointed(model, x, y):
+    return F.cross_entropy(checkpoint(model, x, use_reentrant=False), y)
+
+
+def from_noise(model, x, y):
+    return classify(model, torch.randn(len(x), 6), y)
+
+
+def rebinds_weights(model, x, y):
+    model[0].weight.data = model[0].weight.data.clamp(-9, 9)
+    return classify(model, x, y)
+
+
 CASES = {
     "plain": (mlp, classify, None),
     "dropout": (lambda: nn.Sequential(nn.Dropout(), mlp()), classify, None),
@@ -56,6 +74,12 @@ CASES = {
     "gathered": (mlp, contrastive, None),
     "synchronised": (lambda: turret.sync_batch_norm(noisy_mlp()), classify, None),
     "spectral norm": (lambda: nn.utils.parametrizations.spectral_norm(nn.Linear(6, 3)), classify, None),
+    "checkpointed dropout": (noisy_dropout, checkpointed, None),
+    "synchronised generator": (lambda: turret.sync_batch_norm(noisy_mlp()), from_noise, None),
+    "generator": (noisy_mlp, from_noise, "batch statistics"),
+    "random mask": (mlp, lambda m, x, y: m(x)[torch.rand(len(x), 3) < 0.3].square().mean(), "loss weight"),
+    "nan": (mlp, lambda *batch: classify(*batch) * torch.nan, "no gradient"),
+    "weights rebound": (mlp, rebinds_weights, "state written"),
     "unweighted": (mlp, masked, "loss weight"),
     "summed": (mlp, lambda model, x, y: F.cross_entropy(model(x), y, reduction="sum"), "loss weight"),
     "batch norm": (noisy_mlp, classify, "batch statistics"),
@@ -69,6 +93,7 @@ REPAIRS = {
     "batch statistics": "turret.sync_batch_norm",
     "coupled loss": "turret.gather",
     "state written": "callback",
+    "no gradient": "nothing to compare",
     None: "OK.",
 }
 
@@ -107,3 +132,7 @@ def test_verify_checks_secondary_objectives_and_per_tower_streams():
     assert report.cause == "loss weight"
     assert "OK. `classify`" in str(report)
     assert "Not OK. `second`" in str(report)
+
+
+def test_one_tower_is_checked_as_two():
+    assert trainer(tower=masked).verify().cause == "loss weight"

@@ -109,3 +109,31 @@ def test_shared_memory_runs_an_optimizer_that_couples_its_parameters():
         run.fit(steps=3)
     oracle.train(twin, classify, Normalised(twin.parameters(), 1), examples(), batch_size=32, towers=3, steps=3)
     assert_close(model, twin)
+
+
+@pytest.mark.parametrize("gathers", [False, True])
+def test_sharded_state_is_edited_whole_or_not_at_all(gathers):
+    def halve(optimizer):
+        for state in optimizer.state.values():
+            state["exp_avg"] *= 0.5
+
+    model, twin = mlp(), mlp()
+    optimizer, plain = adamw(model), adamw(twin)
+    edit = turret.at(2, lambda run: (gathers and optimizer.state_dict(), halve(optimizer)))
+    with trainer(model, optimizer=optimizer, devices=2, strategy="sharded_optimizer", callbacks=[edit]) as run:
+        if not gathers:
+            with pytest.raises(turret.TurretError, match=r"Call optimizer\.state_dict\(\) first"):
+                run.fit(steps=4)
+            return
+        run.fit(steps=4)
+    oracle.train(
+        twin,
+        classify,
+        plain,
+        examples(),
+        batch_size=32,
+        towers=2,
+        steps=4,
+        after=lambda step: step == 2 and halve(plain),
+    )
+    assert_close(model, twin)

@@ -56,6 +56,11 @@ def writes_a_parameter(model, x, y):
     return classify(model, x, y)
 
 
+def rebinds_a_parameter(model, x, y):
+    model[0].bias.data = model[0].bias.data.clamp(-1, 1)
+    return classify(model, x, y)
+
+
 def runs_out_of_memory(model, x, y):
     raise torch.OutOfMemoryError("CUDA out of memory.")
 
@@ -76,6 +81,7 @@ def runs_out_of_memory(model, x, y):
         (lambda m, x, y: turret.log("a", 1, ["sum", "max"][turret.context().tower]) or m(x).sum(), "both reduce="),
         (calls_backward, "called backward"),
         (writes_a_parameter, r"wrote to `2\.bias`"),
+        (rebinds_a_parameter, r"wrote to `0\.bias`"),
         (runs_out_of_memory, "Raise `towers`"),
     ],
 )

@@ -126,3 +126,19 @@ def test_tensors_of_different_shapes_are_refused():
 def test_tower_transforms_refuse_gather():
     with pytest.raises(turret.TowerError, match="cannot be used with tower_grad_transforms"):
         trainer(tower=contrastive, tower_grad_transforms=[turret.clip_value(1)]).fit(1)
+
+
+@on_1_2_3
+def test_interleaved_towers_keep_what_they_leave_on_modules(devices):
+    def build():
+        model = mlp()
+        model.features = {}
+        model[1].register_forward_hook(lambda _, __, output: model.features.update(hidden=output))
+        return model
+
+    def tower(model, x, y):
+        model.logits = model(x)
+        centre = turret.gather(model.logits).mean(0)
+        return F.cross_entropy(model.logits - centre, y) + (model.features["hidden"][:, :6] * x).mean()
+
+    assert_like_whole_batch(build, tower, devices=devices)

@@ -57,6 +57,8 @@ class Loop:
         first_step = state.step
         try:
             session.start()
+            if not any(parameter.requires_grad for parameter in self._job.model.parameters()):
+                logger.warning("No parameter requires grad, so nothing is trained until a callback thaws one.")
             self._progress = Progress(state.step, self._last_step()) if show_progress else None
             try:
                 self._train()

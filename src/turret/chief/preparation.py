@@ -15,7 +15,7 @@ from turret.engine.runner import Moment, Runner
 from turret.errors import TurretError
 from turret.strategies.choice import Async
 from turret.strategies.flat import ALIGNMENT, is_packed
-from turret.strategies.fused import hook_count
+from turret.strategies.hooks import global_hook_count, hook_count
 from turret.strategies.sharded import ShardedOptimizer
 from turret.tower import modes
 from turret.tower.buffers import Buffers
@@ -27,6 +27,11 @@ def check_combination(job: Job, workers: int) -> None:
         raise TurretError(
             "`exact` and `compile` rule each other out: the compiler picks kernels by the shapes that each worker "
             "has seen, so the bits would depend on the devices. Turn one of them off."
+        )
+    if workers > 1 and global_hook_count():
+        raise TurretError(
+            "A global optimizer step hook is registered, which only this process would run. "
+            "Register it on the `optimizer` itself, with register_step_pre_hook or register_step_post_hook."
         )
     if isinstance(job.strategy, Async):
         problems = {

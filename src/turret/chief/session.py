@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from turret import seeding
-from turret.chief.preparation import check_shipping, prepare
+from turret.chief.preparation import check_combination, check_shipping, prepare
 from turret.cluster import devices as device_choice
 from turret.cluster import settings, shipping, surroundings
 from turret.cluster.arena import Arena
@@ -52,6 +52,7 @@ class Session:
         self._while_training = ExitStack()
         self._clock_running: tuple[str | None] | None = None
         self._warned_idle = False
+        self._in_shards = False  # whether other workers hold optimizer state that the chief lacks
         self._threads = 1
         self._owner = os.getpid()
 
@@ -213,6 +214,7 @@ class Session:
         job = self.job
         self.summon()
         prepare(job, self.devices[0])
+        check_combination(job, self.size)  # hooks may have come since the constructor
         controls.read(job)  # refuses bad settings on one worker, as it would on several
         if self._crew:
             self._ship("receive_job", job, settings.current(), known=False)
@@ -231,6 +233,8 @@ class Session:
         if isinstance(self.job.strategy, ShardedOptimizer) and self.team.size > 1:
             for task in self.job.tasks:  # so that a callback which saves the optimizer saves all of it
                 hook = task.optimizer.register_state_dict_pre_hook(lambda _: self._collect_state())
+                self._while_training.callback(hook.remove)
+                hook = task.optimizer.register_load_state_dict_post_hook(lambda _: setattr(self, "_in_shards", False))
                 self._while_training.callback(hook.remove)
 
     def stop(self) -> None:
@@ -262,6 +266,7 @@ class Session:
             snapshot = self._snapshot
             unchanged = snapshot and not snapshot.states_changed()
             self._call("collect_state", snapshot.states_cleared() if snapshot else [])
+            self._in_shards = False
             if snapshot and unchanged:
                 snapshot.note_states()
 
@@ -277,6 +282,11 @@ class Session:
         snapshot = self._snapshot
         if snapshot is None:
             return
+        if self._in_shards and snapshot.states_changed() and not snapshot.states_cleared():
+            raise TurretError(
+                "A callback changed `optimizer.state`, of which this process holds only its own part under "
+                "ShardedOptimizer. Call optimizer.state_dict() first, which gathers the rest."
+            )
         if snapshot.restructured():
             clock = self._clock_running
             self.stop()
@@ -305,6 +315,7 @@ class Session:
 
     def train(self, step: int, wants: Wants) -> None:
         self.sync()
+        self._in_shards = isinstance(self.job.strategy, ShardedOptimizer) and self.team.size > 1
         self._call("train", step, wants)
 
     def current_positions(self) -> dict[str, Position]:

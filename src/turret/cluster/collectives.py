@@ -40,6 +40,7 @@ def nccl(store: dist.Store, index: int, size: int, device: torch.device, *, loop
     """Connect an NCCL group."""
     if loopback:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")  # by default a dead peer aborts this process
     torch.cuda.set_device(device)
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = FOREVER

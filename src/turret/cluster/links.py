@@ -31,8 +31,8 @@ class Links(Protocol):
     def exchange(self, message: bytes) -> list[bytes]:
         """Every worker's message, on every worker."""
 
-    def meeting_point(self) -> Any:
-        """A context in which every worker holds the same fresh `torch.distributed` store."""
+    def meeting_point(self, lasting: bool) -> Any:
+        """A context in which every worker holds the same fresh `torch.distributed` store, `lasting` until `close`."""
 
     def close(self) -> None: ...
 
@@ -43,6 +43,7 @@ class SocketLinks:
     def __init__(self, index: int, connections: dict[int, Connection]) -> None:
         self._index = index
         self._connections = connections
+        self._folder = ""
 
     def send(self, worker: int, message: bytes) -> None:
         try:
@@ -71,17 +72,22 @@ class SocketLinks:
         return marshal.loads(self.broadcast(message))
 
     @contextmanager
-    def meeting_point(self) -> Iterator[dist.Store]:
+    def meeting_point(self, lasting: bool) -> Iterator[dist.Store]:
         # A file, because TCPStore listens on every interface.
-        folder = "" if self._index else tempfile.mkdtemp(prefix="turret-")
+        self._folder = folder = "" if self._index else tempfile.mkdtemp(prefix="turret-")
         try:
             yield dist.FileStore(self.exchange(folder.encode())[0].decode() + "/store", -1)
             self.exchange(b"")
         finally:
-            if folder:
-                shutil.rmtree(folder, ignore_errors=True)
+            if not lasting:  # so that not even a kill leaves it behind
+                self._remove_folder()
+
+    def _remove_folder(self) -> None:
+        if self._folder:
+            shutil.rmtree(self._folder, ignore_errors=True)
 
     def close(self) -> None:
+        self._remove_folder()
         for connection in self._connections.values():
             connection.close()
 
@@ -139,7 +145,7 @@ class GlooLinks:
                 return [frame[8:end] for frame, end in zip(frames, ends, strict=True)]
 
     @contextmanager
-    def meeting_point(self) -> Iterator[dist.Store]:
+    def meeting_point(self, lasting: bool) -> Iterator[dist.Store]:
         yield dist.PrefixStore("tensors", self._store)
 
     def close(self) -> None:

@@ -89,11 +89,14 @@ class Team:
             self._collectives.abort()
 
     def close(self) -> None:
+        if self._collectives:
+            self._collectives.abort()
+            self._collectives = None  # before its store goes
         if self._links:
             self._links.close()
         if self._presence:
             self._presence.leave()
-        self._links = self._mailbox = self._collectives = self._presence = None
+        self._links = self._mailbox = self._presence = None
 
     def send(self, worker: int, value: Any) -> None:
         """Send any picklable value along one link."""
@@ -170,7 +173,7 @@ class Team:
     def collectives(self) -> Collectives:
         """NCCL if every worker has a GPU to itself, else Gloo. Collective on the first call."""
         if self._collectives is None:
-            with self.links.meeting_point() as store:
+            with self.links.meeting_point(lasting=self._own_gpus) as store:  # NCCL keeps polling its store
                 connect = partial(collectives.nccl, device=self.device) if self._own_gpus else collectives.gloo
                 group = self._unless_lost(lambda: connect(store, self.index, self.size, loopback=self.one_host))
             self._collectives = Collectives(group, on_gloo=not self._own_gpus)

@@ -46,6 +46,8 @@ class Backprop:
         self.runner.no_gather = "tower_grad_transforms" if task.tower_grad_transforms else ""
         if job.compile:
             self.runner.function = compiled(task.binding.function)
+        self.narrow = job.precision == "fp16" or any(p.dtype is torch.float16 for p in plan.parameters)
+        self.runner.copies_inputs = self.narrow  # an overflow means a second run, and a tower may write to them
         self.before_last_backward: Callable[[], None] = lambda: None
         self._transforms = task.tower_grad_transforms
         self._plan = plan
@@ -67,9 +69,9 @@ class Backprop:
         # Otherwise autograd adds each tower's gradient to `.grad`, which takes the least memory.
         self._one_by_one = self._plan.exact or bool(self._transforms) or wants.tower_gradients
 
-        versions = [parameter._version for parameter in self._everything]
+        versions = self._versions()
         self.runner.run(batch.parts, moment, self._tower)
-        if versions != [parameter._version for parameter in self._everything]:
+        if versions != self._versions():
             self._blame_write(versions)
 
         left = self._take()
@@ -83,8 +85,16 @@ class Backprop:
         self._apart, self._tree = {}, Tree(add_gradients)
         self._read_rows()
 
+    def _versions(self) -> list[int]:
+        """A number per parameter that a write changes, and so does `p.data = ...`."""
+        return [parameter._version + parameter.data_ptr() for parameter in self._everything]
+
     def _tower(self, part: Part) -> None:
-        runner = self.runner
+        runner, parameters = self.runner, self._plan.parameters
+        # The earlier towers' sum is kept out of reach of this one, which may call zero_grad().
+        earlier = [(p, p.grad) for p in parameters if p.grad is not None] if self._rows else []
+        for parameter, _ in earlier:
+            parameter.grad = None
         tap = Tap(self._wants.exposed) if self._wants.exposed else None
         result, logs = runner.forward(part, tap)
         loss, weight = loss_and_weight(result, part.size)
@@ -94,8 +104,12 @@ class Backprop:
         if tap and self.looks:
             self.looks.exposed[part.tower] = map_tensors(torch.Tensor.cpu, tap.found)
             self.looks.names.update(tap.seen)
-        if not self._rows and any(parameter.grad is not None for parameter in self._plan.parameters):
-            raise TurretError("It called backward() itself. Return the loss instead; Turret differentiates it.")
+        if any(parameter.grad is not None for parameter in parameters):
+            raise TurretError(
+                "It called backward() itself. Return the loss instead; for other gradients, use torch.autograd.grad."
+            )
+        for parameter, gradient in earlier:
+            parameter.grad = gradient
         self._rows.append(row)
         self._clock.mark("forward")
 
@@ -184,7 +198,7 @@ class Backprop:
             self.nonfinite = tower, self._plan.names[min(found)]
 
     def _blame_write(self, versions: list[int]) -> None:
-        written = [n for n, p, old in zip(self._names, self._everything, versions, strict=True) if p._version != old]
+        written = [n for n, new, old in zip(self._names, self._versions(), versions, strict=True) if new != old]
         self.runner.failure = None  # an error from autograd about this write would be less clear
         self.runner.fail(
             self._towers.start,

@@ -11,7 +11,7 @@ from turret.engine.controls import Controls
 from turret.engine.job import Job
 from turret.errors import TurretError
 from turret.strategies.flat import laid_out_as
-from turret.strategies.fused import hook_count
+from turret.strategies.hooks import hook_count
 
 _SAME_SIZE_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 

@@ -15,7 +15,7 @@ from turret.data.source import Part, Source
 from turret.engine.job import Job
 from turret.engine.metrics import Totals
 from turret.engine.runner import Moment, Runner, to_host
-from turret.errors import TowerError, TurretError
+from turret.errors import TowerError, TurretError, logger
 from turret.tower import modes
 from turret.tower.buffers import Buffers
 from turret.tower.results import checked_logs, loss_and_weight, scalar
@@ -31,7 +31,8 @@ _DIFFERENT_BATCHES = (
 class Evaluation:
     """One pass over a source, on all workers. It changes nothing, and its seeds are the same each time."""
 
-    def __init__(self, job: Job, team: Team, source: Source, step: int, epoch: int) -> None:
+    def __init__(self, job: Job, team: Team, source: Source, step: int, epoch: int, weights_shared: bool) -> None:
+        self._spectator = weights_shared and team.index > 0
         self._job = job
         self._team = team
         self._source = source
@@ -55,14 +56,22 @@ class Evaluation:
         """On the chief, the exposed tensors of all examples, in order. Collective."""
         self._outputs = names
         found = [pickle.loads(result) for _, result in self._pass() if self._team.index == 0]
-        return self._team.agree(lambda: {name: joined(name, [each[name] for each in found]) for name in names if found})
+        result = self._team.agree(lambda: {name: joined(name, [f[name] for f in found]) for name in names if found})
+        for name, value in result.items():
+            if isinstance(value, torch.Tensor) and len(value) != self._examples:
+                logger.warning(
+                    "predict joined `%s` into %d rows for %d examples. Put examples along its first dimension.",
+                    *(name, len(value), self._examples),
+                )
+        return result
 
     def _pass(self) -> Iterator[Any]:
         job, team, moment = self._job, self._team, self._moment
         self._buffers.save()
         reader = self._source.open(job.place(team, "evaluation", training=False), 0, 0, {})
-        examples = 0
-        with closing(reader), modes.evaluating(job.model), seeding.preserved(team.device):
+        self._examples = 0
+        with closing(reader), modes.evaluating(job.model, spectator=self._spectator), seeding.preserved(team.device):
+            team.barrier()
             while batch := reader.read():
                 self._results = []
                 try:
@@ -76,8 +85,8 @@ class Evaluation:
                         raise team.together(TowerError(_DIFFERENT_BATCHES))
                     yield from results
                 moment = moment._replace(key=moment.key + job.towers)
-                examples += batch.size
-        if not examples:
+                self._examples += batch.size
+        if not self._examples:
             raise team.together(TurretError("`data` is empty. If it is a generator, it has been used up already."))
 
     def _measure(self, part: Part) -> None:

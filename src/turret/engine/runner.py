@@ -12,14 +12,14 @@ from turret.cluster.team import Team
 from turret.data.source import Part, describe
 from turret.engine.job import Job
 from turret.errors import TowerError, TurretError
-from turret.tower import modes
+from turret.tower import attributes, modes
 from turret.tower.binding import Binding
 from turret.tower.buffers import Buffers
 from turret.tower.context import Active, Context, active
 from turret.tower.gathering import Gatherer
 from turret.tower.relay import Abandoned, Relay
 from turret.tower.tap import Tap
-from turret.trees import to_device
+from turret.trees import map_tensors, to_device
 
 # Each round of messages, a worker is at a meeting of towers, or it has finished: with towers or with none.
 _MEETING, _FINISHED, _IDLE = range(3)
@@ -57,6 +57,7 @@ class Runner:
         """`parameters` are those whose gradients interleaved towers must keep apart."""
         self.function = binding.function
         self.no_gather = ""  # if set, the feature that rules out `turret.gather`
+        self.copies_inputs = False
         self.gatherers: dict[int, Gatherer] = {}
         self.failure: TowerError | None = None
         self._job = job
@@ -64,6 +65,7 @@ class Runner:
         self._binding = binding
         self._buffers = buffers
         self._parameters = parameters
+        self._modules = list(job.model.modules())
         self._on_gpu = team.device.type == "cuda"
         self._abandoned = False
 
@@ -111,6 +113,8 @@ class Runner:
         """Call the tower function, and return its result and what it logged."""
         job, moment, device = self._job, self._moment, self._team.device
         data = to_device(part.data, device) if self._on_gpu else part.data
+        if self.copies_inputs:
+            data = map_tensors(torch.clone, data)
         args, kwargs = self._binding.bind(data, partial=partial_batch)
         seeding.seed_all(moment.key + moment.stride * part.tower, device)
         logs: list[Any] = []
@@ -119,7 +123,7 @@ class Runner:
         )
         active.logs, active.tap, active.gather = logs, tap, self._gather
         self._team.clock.mark("data")
-        with modes.autocast(job.precision, device):
+        with modes.autocast(job.precision, device, cache=not job.exact):
             result = self.function(job.model, *args, **kwargs)
         active.logs = None  # activation checkpointing runs code again, which must not log twice
         return result, logs
@@ -166,14 +170,16 @@ class Runner:
     # The relay's scene: what each interleaved tower has its own of.
 
     def fresh(self) -> Any:
-        return _OUTSIDE, None, self._buffers.copies(), [None] * len(self._parameters)
+        return _OUTSIDE, None, self._buffers.copies(), [None] * len(self._parameters), attributes.save(self._modules)
 
     def get(self) -> Any:
         gradients = [parameter.grad for parameter in self._parameters]
-        return vars(active).copy(), seeding.get_state(self._team.device), self._buffers.current(), gradients
+        generators = seeding.get_state(self._team.device)
+        return vars(active).copy(), generators, self._buffers.current(), gradients, attributes.save(self._modules)
 
     def set(self, state: Any) -> None:
-        running, generators, buffers, gradients = state
+        running, generators, buffers, gradients, own_attributes = state
+        attributes.restore(own_attributes)
         vars(active).update(running)
         if generators:
             seeding.set_state(generators, self._team.device)

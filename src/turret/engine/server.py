@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from turret import seeding
 from turret.cluster.team import Team
 from turret.data.feed import Feed
 from turret.data.source import Part
@@ -139,7 +138,9 @@ class Server:
         """The next ticket, with what `receive` made of the weights; None when there are no more."""
         with self._turn:
             while not self._broken:
-                if not self._queue and (self._paused or self._error or not self._guarded(self._open_step)):
+                if worker == 0:
+                    self._stock()
+                if not self._queue and (self._paused or self._error):
                     break
                 # The oldest ticket out must still be within the bound if all the others overtake it.
                 oldest = min((version for _, version in self._out.values()), default=self._version)
@@ -147,9 +148,17 @@ class Server:
                     ticket = self._queue.popleft()._replace(loss_scale=self._scaling.scale)
                     self._out[worker] = ticket, self._version
                     return ticket._replace(weights=self.take_weights(receive))
-                if self._queue:
-                    self._turn.wait()
+                self._turn.wait()
             return None
+
+    def _stock(self) -> None:
+        """Queue all the towers that the bound lets others run while the chief runs one.
+
+        Only the chief's own thread loads data, since seeding the loading would disturb its tower's draws.
+        """
+        while len(self._queue) <= self._bound and not (self._paused or self._error):
+            self._guarded(self._open_step)
+            self._turn.notify_all()
 
     def _guarded(self, action: Callable[..., Any], *arguments: Any) -> Any:
         """After an error no step is begun, but those in hand are finished, so that the run can go on later."""
@@ -159,20 +168,19 @@ class Server:
             self._error = self._error or error
             return None
 
-    def _open_step(self) -> bool:
+    def _open_step(self) -> None:
         feed, step = self._feed, self._next
         epoch = self._job.epoch_of(step, feed.passes)
         batch = feed.next_batch() if feed.source.foreseeable else feed.peek()
         if batch is None:
             self._paused = True
-            return False
+            return
         self._paused = self._command.pause(step, batch.last)
         self._queue.extend(Ticket(step, epoch, part, self._wants) for part in batch.parts)
         self._steps[step] = _Step(batch.size, len(batch.parts))
         self._next, self._wants = step + 1, NOTHING
         feed.advance()
         self._close_steps()
-        return True
 
     def give(self, worker: int, result: Result) -> None:
         """Apply a worker's gradient. One that cannot be applied counts as skipped."""
@@ -224,8 +232,7 @@ class Server:
             step.gradients.append((by_name(self._plan, gradients, copy=True), result.rows[0][1]))
         gradients = finish(self._job.primary, self._plan, ticket.step, result.large, gradients)
         scale(gradients.values(), ticket.part.size / step.size)
-        key = seeding.tower_key(self._job.seed, ticket.step, "", -1, ticket.part.tower, self._job.towers)
-        self._reducer.step(gradients, Agreed((), [], {}, 1.0, key))
+        self._reducer.step(gradients, Agreed((), [], {}, 1.0, None))
         self._buffers = result.buffers
         self._version += 1
         if self._job.precision == "fp16":

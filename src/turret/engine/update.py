@@ -7,13 +7,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
-
 from turret import seeding
 from turret.cluster import shipping, wire
 from turret.cluster.team import Team
 from turret.data.source import Batch
-from turret.engine import hyper
+from turret.engine import controls, hyper
 from turret.engine.backprop import Backprop, Looks
 from turret.engine.job import Job, Task, Wants
 from turret.engine.metrics import Row, reduce_rows
@@ -25,7 +23,7 @@ from turret.gradients.finite import SAFE, first_nonfinite, magnitude
 from turret.gradients.summation import Gradients, add_gradients, scale, tree_sum
 from turret.gradients.transforms import BuiltIn, Named
 from turret.strategies.base import Agreed, Reducer
-from turret.strategies.fused import hook_count
+from turret.strategies.hooks import hook_count
 from turret.strategies.plan import Plan
 from turret.tower.buffers import Buffers
 
@@ -122,8 +120,8 @@ class Update:
         self._backprop = Backprop(job, task, reducer.plan, team, buffers)
         self._backprop.before_last_backward = reducer.before_last_backward
         self._fp16 = job.precision == "fp16"
-        self._narrow = self._fp16 or any(p.dtype is torch.float16 for p in reducer.plan.parameters)
-        self._hooked = hook_count(task.optimizer) > 0 and team.size > 1
+        self._narrow = self._backprop.narrow
+        self._hooks_on_chief = hook_count(task.optimizer) > 0 and reducer.shares_weights
 
     def run(self, batch: Batch, step: int, epoch: int, repeat: int, wants: Wants, orders: Callable[[], Any]) -> Outcome:
         """`orders` gives the chief's word: (whether to pause, hyper-parameters), or None to call it off."""
@@ -153,6 +151,7 @@ class Update:
         if self._buffers:
             exported = None if self._first_here else next(report.buffers for report in reports if report.buffers)
             self._buffers.commit(exported, self._team.device)
+        before = controls.read(job) if self._hooks_on_chief and self._team.index == 0 else {}
         try:
             self._apply(reports, factor, key, step, outcome if wants.gradients else None)
         except TurretError as failure:
@@ -161,7 +160,9 @@ class Update:
                 return self._skip(outcome, failure)
             raise
         if self._buffers:
-            self._settle_buffers()
+            self._buffers.settle()
+        if self._hooks_on_chief:
+            self._repeat_hooks(before)
         if self._fp16:
             scaling.succeed()
         return outcome
@@ -265,10 +266,14 @@ class Update:
         seeding.seed_all(key, self._team.device)
         return finish(self.task, self._plan, step, large, gradients)
 
-    def _settle_buffers(self) -> None:
-        buffers, team = self._buffers, self._team
-        buffers.settle()
-        if self._hooked:  # a hook on the optimizer may have written buffers, and on the chief alone
+    def _repeat_hooks(self, before: controls.Controls) -> None:
+        """Pass on what the optimizer's hooks have done to the chief's buffers and attributes."""
+        buffers, team, effects = self._buffers, self._team, None
+        if team.index == 0:
             buffers.keep()
-            buffers.commit(team.exchange(None if team.index else buffers.export(everything=True))[0], team.device)
+            effects = buffers.export(everything=True), pickle.dumps(controls.changed(before, controls.read(self._job)))
+        effects = team.exchange(effects)[0]
+        if team.index and effects:
+            buffers.commit(effects[0], team.device)
             buffers.settle()
+            controls.write(self._job, pickle.loads(effects[1]))

@@ -1,5 +1,6 @@
 """Check that cutting a batch into towers leaves its gradient alone, and if not, find out why."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -10,13 +11,13 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from turret import seeding
 from turret.cluster.team import Team
 from turret.data.per_tower import PerTowerSource
 from turret.data.source import Batch, Part
 from turret.engine.backprop import Backprop
+from turret.engine.chance import NoChance
 from turret.engine.changes import buffers_of, same_bits, set_tensors
 from turret.engine.evaluation import joined
 from turret.engine.job import Job, Task, Wants
@@ -33,7 +34,7 @@ class Report:
     """What `verify` found. Printing it gives a few plain lines."""
 
     ok: bool
-    cause: str | None  # "loss weight", "batch statistics", "coupled loss", "state written" or "randomness"
+    cause: str | None  # the likeliest, such as "loss weight"
     difference: float  # between the cut and the uncut gradient, relative to the uncut one's norm
     text: str
 
@@ -44,21 +45,10 @@ class Report:
         return self.ok
 
 
-class _NoChance(TorchDispatchMode):
-    """Replaces torch's random numbers by constants: dropout drops nothing, and noise is the same everywhere."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = func.overloadpacket.__name__.removesuffix("_").removesuffix("_like")
-        if name == "native_dropout":
-            return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
-        result = func(*args, **(kwargs or {}))
-        if name in ("bernoulli", "exponential"):
-            return result.fill_(1)
-        if name in ("rand", "randn", "uniform", "normal"):
-            return result.fill_(0.25)
-        if name == "randint":
-            return result.fill_(next((a for a in args if isinstance(a, int)), 0) if "low" in func._overloadname else 0)
-        return result
+class _StillBackprop(Backprop):
+    def _tower(self, part: Part) -> None:
+        with NoChance(part):  # in backward too, where checkpointed code draws again
+            super()._tower(part)
 
 
 class _Trial(NamedTuple):
@@ -72,19 +62,17 @@ def _trial(job: Job, task: Task, parts: list[Part], moment: Moment, device: torc
     model, plan, buffers = job.model, job.plan(task, 1), Buffers(job.model)
     weights = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
     attributes = {name: _attributes(module) for name, module in model.named_modules()}
-    backprop = Backprop(job, task, plan, Team(device), buffers)
-    quiet = _NoChance()
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        with quiet:
-            return task.binding.function(*args, **kwargs)
-
-    backprop.runner.function = forward
+    backprop = _StillBackprop(job, task, plan, Team(device), buffers)
+    homes = {parameter: parameter.data for parameter in model.parameters()}
     buffers.save()
     try:
         with sdpa_kernel(SDPBackend.MATH), torch.enable_grad():
             backprop.run(Batch(0, parts, first=parts[0].tower), moment, 1.0, 1.0, Wants(tower_gradients=True))
-        written = [name for name, p in model.named_parameters() if not same_bits(p, weights[name])]
+        written = [
+            name
+            for name, p in model.named_parameters()
+            if not same_bits(p, weights[name]) or p.data_ptr() != homes[p].data_ptr()
+        ]
         for name, module in model.named_modules():
             now = _attributes(module)
             written += [f"{name}.{key}".lstrip(".") for key in now if not _same(now[key], attributes[name].get(key))]
@@ -94,6 +82,8 @@ def _trial(job: Job, task: Task, parts: list[Part], moment: Moment, device: torc
         kept = {name: None if b is None else b.clone() for name, b in buffers_of(model).items()}
     finally:
         buffers.reset()
+        for parameter, home in homes.items():
+            parameter.data = home
         set_tensors(model, {n: weights[n] for n, p in model.named_parameters() if not same_bits(p, weights[n])}, device)
         for name, module in model.named_modules():
             _restore(module, attributes[name])
@@ -167,6 +157,8 @@ class _Check:
     """One objective's batch, cut and uncut."""
 
     def __init__(self, job: Job, task: Task, step: int, epoch: int, device: torch.device) -> None:
+        if job.towers == 1 and not isinstance(task.source, PerTowerSource):
+            job = replace(job, towers=2)  # as on two devices; one tower would pass whatever it did
         self._job = replace(job, exact=False, precision=None, compile=False)
         self._task = replace(task, tower_grad_transforms=())
         self._device = device
@@ -196,7 +188,10 @@ class _Check:
             f"uncut batch's by {difference:.1e} of its norm."
         )
         findings = self._written(cut, uncut)
-        if not difference <= self._tolerance and not cut.written:
+        if not cut.written and not 0 < uncut.gradient.norm() < math.inf:
+            advice = "On this batch the gradient is zero or not finite, so there is nothing to compare."
+            findings = [("no gradient", advice), *findings]
+        elif not difference <= self._tolerance and not cut.written:
             findings = self._explain(cut, uncut) + findings
         if not findings:
             return Report(True, None, difference, f"OK. {head} That is rounding.")
@@ -251,7 +246,8 @@ class _Check:
                 return [*findings, ("randomness", advice)]
         advice = (
             "One example's loss depends on other examples, as in a contrastive loss or a mean taken inside the "
-            "model. Use turret.gather(tensor) to see the whole batch."
+            "model. Use turret.gather(tensor) to see the whole batch. A tower that gathers already must not keep "
+            "results in a global across that call, since the other towers run in between."
         )
         return [*findings, ("coupled loss", advice)]
 

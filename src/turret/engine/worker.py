@@ -187,7 +187,9 @@ class Worker:
         if facts:
             index = self.team.index
             self.team.agree(lambda: self._compare(self.facts_of(source) if index else {}, facts, " in evaluation"))
-        evaluation = Evaluation(self.job, self.team, source, step, epoch)
+        evaluation = Evaluation(
+            self.job, self.team, source, step, epoch, bool(self.training and self.training.weights_shared)
+        )
         return evaluation.metrics() if outputs is None else evaluation.outputs(outputs)
 
     def start_clock(self, trace: bool) -> None:

@@ -29,7 +29,7 @@ class Agreed(NamedTuple):
     notes: list[Any]  # by worker: what its `offer` returned
     loose: Gradients  # the sparse gradients, which travel in the reports, averaged already
     factor: float  # turns the sum of what was offered into the average
-    key: int  # seeds an optimizer that draws random numbers
+    key: int | None  # seeds an optimizer that draws random numbers
 
     def union(self) -> list[int]:
         return sorted(set().union(*self.reached))
@@ -87,7 +87,8 @@ class Reducer(ABC):
         copy = self.team.size > 1 and not type(optimizer).__module__.startswith("torch.optim.")
         for index, gradient in gradients.items():
             parameters[index].grad = gradient.clone() if copy else gradient
-        seeding.seed_all(agreed.key, self.team.device)
+        if agreed.key is not None:
+            seeding.seed_all(agreed.key, self.team.device)
         try:
             optimizer.step()
         except Exception as error:

@@ -8,11 +8,11 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
-from torch.optim import SGD, Adam, AdamW, Optimizer
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.optim import SGD, Adam, AdamW
 
 from turret.gradients.summation import Gradients
 from turret.strategies.flat import laid_out_as
+from turret.strategies.hooks import hook_count
 from turret.strategies.plan import Plan
 
 CUT = 4096  # elements. A kernel gives a piece the bits of the whole only if it starts at a multiple.
@@ -32,11 +32,6 @@ class Piece(NamedTuple):
         if self.stop is None:
             return tensor
         return tensor.as_strided((self.stop - self.start,), (1,), tensor.storage_offset() + self.start)
-
-
-def hook_count(optimizer: Optimizer) -> int:
-    own = len(optimizer._optimizer_step_pre_hooks) + len(optimizer._optimizer_step_post_hooks)
-    return own + len(_global_optimizer_pre_hooks) + len(_global_optimizer_post_hooks)
 
 
 def can_fuse(plan: Plan) -> bool:

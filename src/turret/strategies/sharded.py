@@ -7,10 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from turret import seeding
 from turret.cluster.collectives import wait
 from turret.cluster.team import Team
 from turret.errors import TurretError
-from turret.gradients.summation import numbers
+from turret.gradients.summation import Gradients, numbers
+from turret.strategies import hooks
 from turret.strategies.base import Agreed, Finish, Reducer, Strategy
 from turret.strategies.fused import Fused, can_fuse
 from turret.strategies.owners import Owners
@@ -54,6 +56,7 @@ class ShardedOptimizer(Strategy):
 class ShardedReducer(Reducer):
     def __init__(self, team: Team, plan: Plan, owners: list[int]) -> None:
         self._owner = owners
+        self._seeded_by_hooks = hooks.hook_count(plan.optimizer) > 0
         self._foreign = [p for p, owner in zip(plan.parameters, owners, strict=True) if owner != team.index]
         self.plan = plan
         self._drop_foreign_state()
@@ -69,15 +72,40 @@ class ShardedReducer(Reducer):
         return {i: state[p] for i, p in enumerate(self.plan.parameters) if self._owner[i] == me != 0 and p in state}
 
     def update(self, agreed: Agreed, finish: Finish | None) -> None:
-        me, views, parameters = self.team.index, self._owners.views, self.plan.parameters
+        optimizer, hooked = self.plan.optimizer, hooks.hook_count(self.plan.optimizer)
         self._owners.average(self.offered, agreed.factor)
-        if finish:
+        if finish or hooked:
             self._owners.share()
         self.team.clock.mark("exchange")
-        gradients = self.finished({index: views[index] for index in agreed.union()}, agreed, finish)
+        gradients = self.finished({index: self._owners.views[index] for index in agreed.union()}, agreed, finish)
         self._drop_foreign_state()  # a checkpoint may have gathered it on the chief
-        self.step({index: g for index, g in gradients.items() if self._owner[index] == me}, agreed)
+        if not hooked:
+            self._step_own(gradients, agreed)
+            return
+        # Hooks run on every worker, with all gradients before the step and all new weights after it.
+        with hooks.taken_off(optimizer) as (before, after):
+            gradients = self._call_hooks(before, {index: g.clone() for index, g in gradients.items()}, agreed.key)
+            self._step_own(gradients, agreed)
+            self._call_hooks(after, gradients, None)
 
+    def _call_hooks(self, functions: hooks.Hooks, gradients: Gradients, key: int | None) -> Gradients:
+        parameters = self.plan.parameters
+        for index, gradient in gradients.items():
+            parameters[index].grad = gradient
+        if key is not None:
+            seeding.seed_all(key, self.team.device)
+        try:
+            self.team.agree(lambda: hooks.call(self.plan.optimizer, functions))
+            return {index: p.grad for index, p in enumerate(parameters) if p.grad is not None}
+        finally:
+            for parameter in parameters:
+                parameter.grad = None
+
+    def _step_own(self, gradients: Gradients, agreed: Agreed) -> None:
+        """Step this worker's parameters, and trade the new weights."""
+        me, views, parameters = self.team.index, self._owners.views, self.plan.parameters
+        own = {index: gradient for index, gradient in gradients.items() if self._owner[index] == me}
+        self.step(own, agreed._replace(key=None) if self._seeded_by_hooks else agreed)
         for index, view in views.items():
             if self._owner[index] == me:
                 view.copy_(parameters[index].detach())

@@ -10,8 +10,9 @@ PRECISIONS = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _UNCHANGED = nullcontext()
 
 
-def autocast(precision: str | None, device: torch.device) -> AbstractContextManager[object]:
-    return torch.autocast(device.type, PRECISIONS[precision]) if precision else _UNCHANGED
+def autocast(precision: str | None, device: torch.device, *, cache: bool = True) -> AbstractContextManager[object]:
+    """Interleaved towers clear each other's `cache` of cast weights, which changes the rounding."""
+    return torch.autocast(device.type, PRECISIONS[precision], cache_enabled=cache) if precision else _UNCHANGED
 
 
 def flags(model: nn.Module) -> dict[nn.Module, bool]:
@@ -20,14 +21,36 @@ def flags(model: nn.Module) -> dict[nn.Module, bool]:
 
 
 @contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Put the model in eval mode, and then each module back in its own."""
+def evaluating(model: nn.Module, *, spectator: bool = False) -> Iterator[None]:
+    """Put the model in eval mode, and then each module back in its own.
+
+    A module's own `train` may write weights, as LoRA's merges them. A `spectator` shares its weights with
+    another worker, which makes that write for both.
+    """
     before = flags(model)
-    model.eval()
+    custom = [module for module in before if type(module).train is not nn.Module.train]
+    parameters = {parameter for module in custom for parameter in module.parameters()}
+    with _in_place(parameters, spectator):
+        model.eval()
     try:
         yield
     finally:
         if before[model]:
-            model.train()  # for modules that override `train`
+            with _in_place(parameters, spectator):
+                model.train()
         for module, training in before.items():
             module.training = training
+
+
+@contextmanager
+def _in_place(parameters: set[nn.Parameter], discard: bool) -> Iterator[None]:
+    """Keep parameters in the memory that a strategy knows, with what is written to them, or without."""
+    homes = {parameter: parameter.data for parameter in parameters if not nn.parameter.is_lazy(parameter)}
+    for parameter, home in homes.items() if discard else ():
+        parameter.data = home.clone()
+    try:
+        yield
+    finally:
+        for parameter, home in homes.items():
+            if parameter.data_ptr() != home.data_ptr():
+                parameter.data = home if discard else home.copy_(parameter.data)
