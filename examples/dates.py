@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader, Sampler
 import turret
 from turret.callbacks import EMA, Evaluate
 
-HELD_OUT = 1000
+HELD_OUT = 500
 PAD = 0
 ALPHABET = "^$0123456789-T:"  # of the output: "^" (PAD) starts it and "$" ends it
 LONGEST = len("1984-03-21T14:30$")
@@ -136,13 +136,13 @@ def translate(predictor: Callable[..., dict[str, Tensor]], sources: list[Tensor]
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--steps", type=int, default=800)
+    parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--towers", type=int, default=2, help="slices per batch; at least one per device")
     parser.add_argument("--devices", type=int, help="default: every GPU, else one CPU worker")
     parser.add_argument("--run-dir", help="keep metrics and checkpoints here, and resume from them")
     args = parser.parse_args()
 
-    pairs = make_pairs(20_000)
+    pairs = make_pairs(10_000)
     examples, vocabulary = encode(pairs)
     train, test = examples[HELD_OUT:], examples[:HELD_OUT]
 
@@ -153,6 +153,7 @@ def main() -> None:
     model = Translator(vocabulary)
     # Adagrad takes sparse and dense gradients alike; Adam takes only dense ones, and SparseAdam only sparse.
     optimizer = torch.optim.Adagrad(model.parameters(), lr=0.03, initial_accumulator_value=1e-4)
+    torch.sparse.check_sparse_tensor_invariants.enable()  # Adagrad warns until this is chosen either way
     ema = EMA(decay=0.97)
 
     with turret.Trainer(
