@@ -25,7 +25,8 @@ def talk(memory, index):
     for number in range(60):
         assert box.exchange(message(index, number)) == [message(worker, number) for worker in range(SIZE)]
         if number % 3 == 0:
-            box.barrier()
+            box.arrive()
+            box.catch_up()
 
 
 @pytest.mark.parametrize("machine", ["x86_64", "aarch64"])
@@ -54,5 +55,6 @@ def test_waiting_ends_when_the_check_raises():
         raise ConnectionError
 
     box = Mailbox(mmap.mmap(-1, Mailbox.bytes_needed(2)), 0, 2, False, check)
+    box.arrive()
     with pytest.raises(ConnectionError):
-        box.barrier()
+        box.catch_up()

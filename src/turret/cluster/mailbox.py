@@ -43,6 +43,7 @@ class Mailbox:
         self._index = index
         self._peers = [worker for worker in range(size) if worker != index]
         self._round = 0
+        self.ahead = False  # whether this worker has arrived in a round, and not yet waited for the others
         self._spins = range(1 if crowded else _SPINS)
         self._fence = find_fence()
         self._check = check
@@ -52,13 +53,17 @@ class Mailbox:
         """The size of the memory for `size` workers."""
         return size * (_LINE * 8 + 2 * _CAPACITY)
 
-    def barrier(self) -> None:
-        """Return once every worker has called this. All that they wrote before is then visible."""
-        self._round = now = self._round + 1
-        words, fence = self._words, self._fence
-        if fence:
-            fence()
-        words[self._index * _LINE] = now
+    def arrive(self) -> None:
+        """Enter a round without waiting for the others, so that they need not wait for this worker."""
+        self._round += 1
+        if self._fence:
+            self._fence()
+        self._words[self._index * _LINE] = self._round
+        self.ahead = True
+
+    def catch_up(self) -> None:
+        """Wait until every worker has entered this round. All that they wrote before is then visible."""
+        words, now = self._words, self._round
         for peer in self._peers:
             counter = peer * _LINE
             for _ in self._spins:
@@ -66,8 +71,9 @@ class Mailbox:
                     break
             else:
                 self._wait(counter, now)
-        if fence:
-            fence()
+        if self._fence:
+            self._fence()
+        self.ahead = False
 
     def _wait(self, counter: int, now: int) -> None:
         began = time.perf_counter()
@@ -81,6 +87,8 @@ class Mailbox:
 
     def exchange(self, message: bytes) -> list[bytes]:
         """Every worker's message, in order."""
+        if self.ahead:
+            self.catch_up()
         words, index = self._words, self._index
         received = [message] * (len(self._peers) + 1)
         pieces: dict[int, list[bytes]] = {}
@@ -91,7 +99,8 @@ class Mailbox:
             piece = message[sent : sent + _CAPACITY]
             trays[index][: len(piece)] = piece
             words[index * _LINE + 1 + side] = len(message)
-            self.barrier()
+            self.arrive()
+            self.catch_up()
             for peer in self._peers:
                 length = words[peer * _LINE + 1 + side]
                 if length > _CAPACITY:

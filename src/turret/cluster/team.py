@@ -125,13 +125,24 @@ class Team:
         index = self.index
         return [value if worker == index else marshal.loads(text) for worker, text in enumerate(messages)]
 
-    def barrier(self) -> None:
-        """Wait for every worker. Collective."""
+    def arrive(self) -> None:
+        """The first half of a barrier. Work that needs nothing of the others fits before `catch_up`. Collective."""
         if self._mailbox:
-            self._mailbox.barrier()
-            self.clock.mark("waiting")
+            self.catch_up()
+            self._mailbox.arrive()
         else:
             self.exchange(None)
+
+    def catch_up(self) -> None:
+        """The second half, if one is owed."""
+        if self._mailbox and self._mailbox.ahead:
+            self._mailbox.catch_up()
+            self.clock.mark("waiting")
+
+    def barrier(self) -> None:
+        """Wait for every worker. Collective."""
+        self.arrive()
+        self.catch_up()
 
     def agree(self, action: Callable[[], T]) -> T:
         """Run `action`. If it raises a TurretError on any worker, raise that on all. Collective."""

@@ -72,6 +72,7 @@ class Source(ABC):
     batch_size: int | None = None
     length: int | None = None  # in examples, where known
     batches: int | None = None  # per pass, where known
+    runs_user_code = True
     foreseeable = True  # whether each pass's last batch says that it is the last
     on_chief = False  # whether only the chief reads, so that its reader can outlast a `fit`
 

@@ -10,6 +10,8 @@ from turret.data.source import Batch, Part, Place, Reader, Source, split
 class TensorSource(Source):
     """A tensor or array, or a tuple or dict of them. Each worker picks out its own towers' rows."""
 
+    runs_user_code = False
+
     def __init__(self, data: Any, batch_size: int) -> None:
         self.data = data
         self.batch_size: int = batch_size

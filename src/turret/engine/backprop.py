@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch.autograd.graph import _engine_run_backward
 
 from turret.cluster.team import Team
 from turret.data.source import Batch, Part
@@ -126,6 +127,12 @@ class Backprop:
         self._clock.mark("backward")
 
     def _backward(self, tower: int, loss: torch.Tensor | None, seed: float) -> None:
+        if type(loss) is torch.Tensor and not self._others and not self.runner.gatherers:
+            # The usual case, without the argument checks of torch.autograd.backward, which a tiny model notices.
+            _engine_run_backward(
+                (loss,), (torch.full_like(loss, seed),), False, False, (), allow_unreachable=True, accumulate_grad=True
+            )
+            return
         roots, inputs = [], []
         if loss is not None:
             roots.append((loss, torch.full_like(loss, seed)))

@@ -123,6 +123,7 @@ class Runner:
         )
         active.logs, active.tap, active.gather = logs, tap, self._gather
         self._team.clock.mark("data")
+        self._team.catch_up()
         with modes.autocast(job.precision, device, cache=not job.exact):
             result = self.function(job.model, *args, **kwargs)
         active.logs = None  # activation checkpointing runs code again, which must not log twice

@@ -101,6 +101,7 @@ class Synchronous(Training):
         except CalledOffError:
             if self._fault is None:
                 raise
+        self.team.catch_up()
         if self._fault:
             raise self.team.together(self._fault)
 
@@ -126,8 +127,11 @@ class Synchronous(Training):
         self, update: Update, step: int, epoch: int, repeat: int, wants: Wants, command: Command | None
     ) -> Outcome:
         task, feed = update.task, self.feeds[update.task.name]
+        if task.source.runs_user_code:  # which may read the weights
+            self.team.catch_up()
         batch = feed.next_batch()
         if batch is None:
+            self.team.catch_up()
             raise self.team.together(DataEndedError(f" of `{task.name}`" if task.name else ""))
 
         def orders() -> Any:

@@ -170,6 +170,7 @@ class Update:
     def _exchange(self, batch: Batch, orders: Callable[[], Any]) -> list[Report]:
         backprop, team = self._backprop, self._team
         sums, backprop.sums = backprop.sums, []
+        team.catch_up()  # a worker without a part has not yet, and others may still be reading what it last offered
         self._loose = [self._take_loose(gradients) for gradients in sums]
         first_here = bool(batch.parts) and batch.parts[0].tower == batch.first and not backprop.runner.failure
         self._first_here, others = first_here, team.size > 1

@@ -179,7 +179,7 @@ class SharedReducer(Reducer):
         else:
             self._update_through_chief(agreed, finish)
         self.offered = []
-        self.team.barrier()
+        self.team.arrive()  # the engine catches up before anything reads the weights
 
     def _step_batch(self, fused: Fused, batch: _Batch, gradients: list[torch.Tensor]) -> None:
         batch.kernel = batch.kernel or fused.kernel(batch.pieces)
