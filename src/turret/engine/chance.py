@@ -50,7 +50,7 @@ def _draw(name: str, uniform: torch.Tensor, values: list[Any]) -> torch.Tensor:
     if name == "randint":
         low, high = [0, *values][-2:]
         return (low + (high - low) * uniform).floor()
-    first, second = [*values, *(0, 1)[len(values) :]]
+    first, second = values + [0, 1][len(values) :]
     if name in ("randn", "normal"):
         return first + second * torch.special.ndtri(uniform)
     return first + (second - first) * uniform
