@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from turret.chief import session
+from turret.chief import connection
 from turret.cluster.crew import Crew
 
 settings.register_profile(
@@ -38,7 +38,7 @@ class PooledCrew(Crew):
 @pytest.fixture(autouse=True)
 def _workers(request, monkeypatch):
     if not request.node.get_closest_marker("own_workers"):
-        monkeypatch.setattr(session, "Crew", PooledCrew.hire)
+        monkeypatch.setattr(connection, "Crew", PooledCrew.hire)
     if request.node.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
     if not request.node.get_closest_marker("cuda"):  # a count of devices then means CPU workers
