@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader
 from turret.callbacks import base
 from turret.callbacks.base import Callback
 from turret.callbacks.checkpoint import Checkpoint
+from turret.callbacks.early_stopping import EarlyStopping
 from turret.callbacks.ema import EMA
 from turret.callbacks.evaluate import Evaluate
 from turret.chief import fitting, preparation
@@ -115,6 +116,7 @@ class Trainer:
         self._state = RunState()
         self._schedulers = {each.name: each.scheduler for each in (*secondary, primary) if each.scheduler is not None}
         self._callbacks: list[Callback] = []
+        self._default_checkpoint = Checkpoint()
         self._storage = None
         if run_dir is not None:
             if not isinstance(run_dir, str | os.PathLike) or not os.fspath(run_dir):
@@ -194,8 +196,14 @@ class Trainer:
         if isinstance(callback, Checkpoint):
             if self._storage is None:
                 raise TurretError("A Checkpoint callback needs a `run_dir` to write to.")
+            if self._default_checkpoint in self._callbacks and not self._inside:
+                self._callbacks.remove(self._default_checkpoint)
             if any(isinstance(other, Checkpoint) for other in self._callbacks):
                 raise TurretError("`callbacks` has two Checkpoints. Give one of them all the options.")
+        if isinstance(callback, Evaluate):
+            callback._check_name(self._callbacks)
+        if isinstance(callback, Checkpoint | EarlyStopping | EMA):  # a sweep may give one to each of its trainers
+            callback.load_state_dict(vars(callback).setdefault("_at_first", callback.state_dict()))
         if isinstance(callback, Evaluate) and not self._inside:
             data = callback._data
             data = data.dataset if type(data) is DataLoader and data.batch_sampler is not None else data
@@ -327,6 +335,8 @@ class Trainer:
                 f"{name} was called under autocast or inference mode, which would hold for this process alone. "
                 "Call it outside; for autocast, pass `precision`."
             )
+        if name in ("evaluate", "predict") and self._storage and session.is_chief:
+            self._storage.warn_if_not_resumed(name)
         self._inside = name
         try:
             with session.entered(name, source):

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from turret.errors import TurretError, one_of, whole_number
+from turret.errors import TurretError, listed, logger, one_of, whole_number
 
 if TYPE_CHECKING:
     from turret.trainer import Trainer
@@ -75,6 +75,13 @@ def check(callback: object) -> Callback:
         except TypeError as error:
             name = getattr(hook, "__qualname__", repr(hook))
             raise TurretError(f"The callback `{name}` must take ({', '.join(arguments)}): {error}.") from None
+    hooks = [f"on_{event}" for event in EVENTS]
+    if strangers := [name for name in dir(callback) if name.startswith("on_") and name not in hooks]:
+        logger.warning(
+            "Turret never calls %s of %s. Its hooks are %s.", listed(strangers), type(callback).__name__, listed(hooks)
+        )
+    if callback.wants and not (handles(callback, "step_end") or handles(callback, "epoch_end")):
+        raise TurretError('`wants` is filled only for a callback at "step_end" or "epoch_end".')
     if isinstance(callback.wants, str):
         raise TurretError(f"`wants` must be a list of names, as in [{callback.wants!r}].")
     return callback

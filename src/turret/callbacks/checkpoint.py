@@ -12,6 +12,10 @@ if TYPE_CHECKING:
     from turret.trainer import Trainer
 
 
+def _letters(name: str) -> str:
+    return "".join(filter(str.isalnum, name.lower()))
+
+
 class Checkpoint(Callback):
     """Save every `every` steps, every `minutes`, and at the end. Keep the last `keep`, and the best.
 
@@ -40,6 +44,7 @@ class Checkpoint(Callback):
         self._keep = whole_number("keep", keep)
         self._best = None if best is None else Best(best, mode)
         self._best_step: int | None = None
+        self._warned = False
         self._saved_at = time.monotonic()
 
     def on_train_start(self, trainer: "Trainer") -> None:
@@ -47,8 +52,12 @@ class Checkpoint(Callback):
 
     def on_train_end(self, trainer: "Trainer") -> None:
         if self._best and self._best.metric not in trainer.history and trainer.step:
-            known = listed(list(trainer.history), 40)
-            logger.warning("Checkpoint kept no best: nothing has logged %r. The run has %s.", self._best.metric, known)
+            self._warn(self._best.metric, list(trainer.history))
+
+    def _warn(self, metric: str, known: list[str]) -> None:
+        if not self._warned:
+            self._warned = True
+            logger.warning("Checkpoint kept no best: nothing has logged %r. The run has %s.", metric, listed(known, 40))
 
     def _scheduled(self, step: int) -> bool:
         late = self._seconds is not None and time.monotonic() - self._saved_at >= self._seconds
@@ -57,6 +66,8 @@ class Checkpoint(Callback):
     def _saves(self, step: int, metrics: dict[str, float], from_towers: frozenset[str], anyway: bool) -> bool:
         """Decide, once a step's callbacks have all run."""
         saves, best = anyway or self._scheduled(step), self._best
+        if best and best.metric not in metrics and _letters(best.metric) in map(_letters, metrics):
+            self._warn(best.metric, list(metrics))  # as for "val_loss", long before the run ends
         judged = best and best.metric in metrics and (saves or best.metric not in from_towers)
         if best and judged and best.improves(metrics[best.metric]):
             self._best_step, saves = step, True

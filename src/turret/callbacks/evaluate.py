@@ -40,6 +40,10 @@ class Evaluate(Callback):
         self._ema = ema
         self._plateaus: list[ReduceLROnPlateau] = []
 
+    def _check_name(self, others: list[Callback]) -> None:
+        if any(isinstance(o, Evaluate) and o._name == self._name and o._data is not self._data for o in others):
+            raise TurretError(f"Two Evaluate callbacks would both log `{self._name}/...`. Give one another `name`.")
+
     def on_train_start(self, trainer: "Trainer") -> None:
         if hasattr(self._data, "__next__"):
             raise TurretError(

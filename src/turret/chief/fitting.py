@@ -1,5 +1,6 @@
 """All that surrounds the loop in one call of `fit`: modes, the lock, restarts, signals, the closing callbacks."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import TYPE_CHECKING
@@ -15,6 +16,7 @@ from turret.chief.preparation import prepare
 from turret.cluster import signals
 from turret.errors import WorkerError, listed, logger
 from turret.strategies.sharded import ShardedOptimizer
+from turret.text import printable
 from turret.tower import modes
 
 if TYPE_CHECKING:
@@ -42,7 +44,7 @@ def fit(trainer: "Trainer", steps: int | None, epochs: int | None) -> None:
     session, state, storage = trainer._session, trainer._state, trainer._storage
     dispatcher = Dispatcher(trainer, session, state, trainer._callbacks)
     if storage and not any(isinstance(callback, Checkpoint) for callback in trainer._callbacks):
-        trainer._callbacks.append(Checkpoint())
+        trainer._callbacks.append(trainer._default_checkpoint)
     with ExitStack() as stack:
         stack.enter_context(_training_mode(trainer.model))
         if storage:
@@ -77,7 +79,12 @@ def fit(trainer: "Trainer", steps: int | None, epochs: int | None) -> None:
 def _resume(trainer: "Trainer") -> None:
     session, storage = trainer._session, trainer._storage
     if storage:
+        before = trainer.step
         storage.resume(trainer._towers_given)
+        if trainer._progress and trainer.step != before:
+            print(
+                f"resuming {printable(storage.directory.path)} after step {trainer.step}", file=sys.stderr, flush=True
+            )
     elif session.torn:
         session.torn = False
         lost = (

@@ -11,7 +11,7 @@ from turret.chief.storage import Storage
 from turret.engine.job import NOTHING
 from turret.engine.training import Command, DataEndedError
 from turret.engine.update import Outcome
-from turret.errors import TurretError, listed, logger
+from turret.errors import TowerError, TurretError, listed, logger
 
 _UNREACHED_STEP = 100
 
@@ -68,6 +68,11 @@ class Loop:
                         f"The `data`{ended} is empty. If it is a generator, it has been used up."
                     ) from None
                 logger.warning("The data%s ran dry after step %d, so training ends there.", ended, state.step)
+            except TowerError as error:
+                # The signal may have killed a stream's loader processes. With one objective, nothing is half done.
+                if not session.team.signal or len(self._job.tasks) > 1 or session.torn:
+                    raise
+                logger.warning("While stopping: %s", error)
             if state.step > first_step:
                 self._warn_unreached()
             self._save(anyway=True)

@@ -53,6 +53,32 @@ class Saver:
         self._callbacks = callbacks
         # Only what differs from this is saved, so that a script may be edited between a stop and a resume.
         self._baseline = controls.read(session.job)
+        self._scripted = self._numbers()
+
+    def _numbers(self) -> dict[str, Any]:
+        """The optimizers' and schedulers' numbers, by names for a message."""
+        owners = {
+            f"{task.name} optimizer group {at}".strip(): group
+            for task in self._job.tasks
+            for at, group in enumerate(task.optimizer.param_groups)
+        }
+        owners |= {f"{name} scheduler".strip(): each.state_dict() for name, each in self._schedulers.items()}
+        return {
+            f"{key} of the {owner}": value
+            for owner, values in owners.items()
+            for key, value in values.items()
+            if type(value) in (int, float) and not key.startswith("_")
+        }
+
+    def _warn_of_edits(self, saved: Saved, first: dict[str, Any]) -> None:
+        """A resume keeps the checkpoint's hyper-parameters, so an edit of them in the script has no effect."""
+        now, self._scripted = self._scripted, first or self._scripted
+        if edits := [f"{key} from {old} to {now[key]}" for key, old in first.items() if now.get(key, old) != old]:
+            logger.warning(
+                "The script has changed %s, but the run goes on with the values in %s. Set new ones in a callback, "
+                "or use callbacks.Restore with another `run_dir`.",
+                *("; ".join(edits), saved.path),
+            )
 
     def _stateful(self) -> dict[str, Any]:
         """Each object with a `state_dict`, by a name that survives adding one of another class."""
@@ -89,6 +115,7 @@ class Saver:
                 "controls": controls.changed(self._baseline, now) | {k: v for k, v in now.items() if k[0] == "groups"},
                 "buffers": {plain_name(n): b for n, b in buffers_of(job.model).items() if plain_name(n) not in model},
                 "unreached": sorted(map(plain_name, session.find_unreached())) if state.step else None,
+                "scripted": self._scripted,
                 "warned_unreached": state.warned_unreached,
                 "objects": {name: saved for name, owner in self._stateful().items() if (saved := _state_of(owner))},
             },
@@ -109,6 +136,7 @@ class Saver:
             _check_groups(job.model, task, state["controls"]["groups", task.name], saved)
             task.source.check_rewind()
 
+        self._warn_of_edits(saved, state.get("scripted", {}))
         controls.write(job, controls.changed(controls.read(job), self._baseline) | state["controls"])
         _load_buffers(job.model, state["buffers"], session.devices[0])
         weights.assign(job.model, model)

@@ -23,6 +23,7 @@ class Storage:
         self._state = state
         self._make_saver = lambda: Saver(session, state, schedulers, callbacks)
         self._saver: Saver | None = None
+        self._warned = False
         self._level = False  # whether the trainer and the directory tell of the same run
 
     def resume(self, towers_given: bool) -> None:
@@ -52,6 +53,15 @@ class Storage:
             raise CheckpointError(f"{saved.path} does not fit this trainer: {type(error).__name__}: {error}") from error
         self._state.history = self.directory.rewind(saved)
         logger.info("Resumed from %s.", saved.path)
+
+    def warn_if_not_resumed(self, method: str) -> None:
+        if not self._saver and not self._warned and (step := self.directory.newest_step()):
+            self._warned = True
+            logger.warning(
+                "%s uses the model as it is, not step %d of %s: only fit resumes. For that step, call fit(steps=0) or "
+                "turret.load_weights first.",
+                *(method, step, self.directory.path),
+            )
 
     def rehearse(self) -> None:
         assert self._saver is not None

@@ -1,5 +1,6 @@
 """Load data ahead of the towers, in forked processes."""
 
+import copy
 import os
 import shutil
 import signal
@@ -27,6 +28,19 @@ def has_room(batch_bytes: int) -> bool:
         return False
 
 
+def iterate(iterable: Iterable[Any]) -> Any:
+    """`iter`, but a DataLoader's pass has processes of its own, whose death shows only when it is read."""
+    if type(iterable) is DataLoader and iterable.persistent_workers:  # they would keep their first seeds
+        iterable = copy.copy(iterable)
+        vars(iterable).update(persistent_workers=False, _iterator=None)
+    items: Any = iter(iterable)
+    if getattr(items, "_worker_pids_set", False):
+        # Otherwise torch reports a dead process from a signal handler, in the middle of whatever is running.
+        signal_handling._remove_worker_pids(id(items))
+        items._worker_pids_set = False
+    return items
+
+
 class Loaders:
     """Processes that work out `table[task]` for each task: as many as the loader `like` has, or one."""
 
@@ -52,10 +66,7 @@ class Loaders:
     def _keep(self, loader: DataLoader[Any], started: Future[Any]) -> None:
         """A process dies with the thread that forked it, and the reader's own thread may end before the pass."""
         try:
-            results: Any = iter(loader)
-            # Otherwise torch reports a dead process from a signal handler, in the middle of whatever is running.
-            signal_handling._remove_worker_pids(id(results))
-            results._worker_pids_set = False
+            results = iterate(loader)
         except BaseException as error:
             started.set_exception(error)
         else:

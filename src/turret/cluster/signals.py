@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from torch.utils.data import get_worker_info
+
 from turret.errors import logger
 
 # A scheduler signals every process, and torchrun or `timeout` passes the same signal on: that is still one.
@@ -30,6 +32,8 @@ def deferred(notify: Callable[[int], None]) -> Iterator[None]:
     def handle(number: int, _frame: object) -> None:
         nonlocal first
         if os.getpid() != owner:  # a fork inherited this handler
+            if number == signal.SIGINT and get_worker_info():  # the step in hand may still need this loader
+                return
             signal.signal(number, signal.SIG_DFL)
             os.kill(os.getpid(), number)
         if first is not None:

@@ -106,7 +106,8 @@ class _IterableReader(Reader):
             for tower, (start, stop) in enumerate(split(size, self.place.towers))
             if start < stop
         ]
-        return Batch(size, parts, last=len(items) < (batch_size or 1))
+        listed = self._source.length is not None and self.reading.taken == len(self._source.stream.iterable)
+        return Batch(size, parts, last=listed or len(items) < (batch_size or 1))
 
     def state(self, unused: bool) -> dict[int, Any]:
         return {} if self.place.team.index else {0: self.reading.save(unused)}

@@ -15,7 +15,7 @@ from turret.data.iterables import IterableSource
 from turret.data.per_tower import PerTower, PerTowerSource
 from turret.data.source import Source
 from turret.data.tensors import TensorSource
-from turret.errors import TurretError, whole_number
+from turret.errors import TurretError, logger, whole_number
 from turret.trees import branches
 
 _DEFAULT_BATCH_SIZE = 64  # for evaluation, where training has none to offer
@@ -37,6 +37,11 @@ def holds_examples(data: Any) -> bool:
 def source_of(data: Any, batch_size: int | None) -> Source:
     """The source for `data`."""
     source = _filled(data, batch_size)
+    if isinstance(data, IterableDataset) and batch_size is None:
+        logger.warning(
+            "Without `batch_size`, each item of this IterableDataset is taken for a whole batch, and cut along its "
+            "first dimension. If that is meant, say so with DataLoader(data, batch_size=None)."
+        )
     if source.batches == 0:
         raise TurretError(
             f"`data` is a DataLoader that gives no batch of its {source.length} examples. "

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from turret import seeding
+from turret.cluster import loaders
 from turret.data.source import set_epoch
 
 END = object()
@@ -130,7 +131,7 @@ class Pass:
             if self._number is not None and not stream.once:
                 set_epoch(self._number, stream.iterable, getattr(stream.iterable, "dataset", None))
             seeding.seed_all(self._key - 1 - stream.taken)
-            items = self._items = iter(stream.iterable)
+            items = self._items = loaders.iterate(stream.iterable)
             stream.running = items if stream.once else None
         return items
 

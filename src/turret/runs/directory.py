@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from turret.errors import CheckpointError, logger
 from turret.runs import checkpoints, files, lock, log
 from turret.runs.checkpoints import Saved
 from turret.runs.history import History
@@ -30,6 +31,11 @@ class RunDirectory:
     @contextmanager
     def held(self) -> Iterator[None]:
         """Lock the directory. On leaving, wait for all writes."""
+        if checkpoints.is_checkpoint(self.path):
+            raise CheckpointError(
+                f"`run_dir` is {self.path}, which is one checkpoint. To resume, pass the run's own directory; to start "
+                "from these weights, use callbacks.Restore."
+            )
         with files.writing(self.path):
             (self.path / checkpoints.FOLDER).mkdir(parents=True, exist_ok=True)
         with lock.held(self.path):
@@ -52,6 +58,11 @@ class RunDirectory:
         step = saved.step if saved else 0
         with files.writing(self.path):
             checkpoints.set_aside(self.path, step)
+            if not saved and self._log.size() > 0:
+                spare = self._log.path.rename(files.damaged_name(self._log.path))
+                logger.warning(
+                    "%s has no checkpoint, so the run starts afresh. Its old log is now %s.", self.path, spare
+                )
         self._best = saved.state["best"] if saved else None
         history = self._log.rewind(step, saved.state["log"] if saved else None)
         if saved:
@@ -113,7 +124,7 @@ class RunDirectory:
             with files.writing(self._log.path):
                 files.sync(self._log.path)
             # If the save of the best step failed, the best one before it has to stay.
-            present = {step, None, *checkpoints.listing(self.path)}
+            present = {step, *checkpoints.listing(self.path)}
             kept = next((candidate for candidate in (best, self._best) if candidate in present), None)
             head = {"step": step, "best": kept, "metrics": metrics, "log": mark}
             checkpoints.publish(self.path, head | state, write_tensors)

@@ -68,13 +68,22 @@ def assign(model: nn.Module, weights: dict[str, Any]) -> None:
     model.load_state_dict(own)
 
 
-def load_weights(run_dir_or_checkpoint: str | os.PathLike[str], model: nn.Module, *, best: bool = False) -> int:
+def load_weights(
+    run_dir_or_checkpoint: str | os.PathLike[str], model: nn.Module, *, best: bool = False, ema: bool = False
+) -> int:
     """Load a checkpoint's weights into `model`, and return its step.
 
-    From a run directory, that is the newest whole checkpoint, or with `best` the best one.
+    From a run directory, that is the newest whole checkpoint, or with `best` the best one. With `ema`, parameters
+    are those that the run's first EMA callback had averaged.
     """
     saved = find(run_dir_or_checkpoint, best=best)
     weights = read_part(saved, "model")
     check_fit(model, weights, saved.path)
+    averages = read_part(saved, "state")["objects"].get("callback EMA 1", {}).get("averages") if ema else {}
+    if averages is None:
+        raise CheckpointError(f"{saved.path} has no averaged weights. Train with callbacks.EMA, or leave out `ema`.")
     assign(model, weights)
+    for name, parameter in model.named_parameters():
+        if plain_name(name) in averages:
+            parameter.detach().copy_(averages[plain_name(name)])
     return saved.step
