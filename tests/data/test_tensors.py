@@ -139,6 +139,12 @@ def test_workers_open_a_memory_map_themselves(tmp_path, mode):
     assert sorted(torch.cat(flat(run.seen)).tolist()) == list(range(100, 400))
 
 
+needs_moving = pytest.mark.skipif(
+    not hasattr(torch.UntypedStorage, "_swap_data_ptr_"), reason="this torch cannot move a tensor's memory"
+)
+
+
+@needs_moving
 def test_a_tensor_that_has_moved_to_shared_memory_is_still_the_callers_own(tmp_path):
     data = torch.ones(8, 100_000)
     view = data[:, 0]
@@ -161,6 +167,7 @@ def test_a_tensor_that_has_moved_to_shared_memory_is_still_the_callers_own(tmp_p
     assert torch.load(tmp_path / "data.pt").eq(3).all() and view.eq(3).all()
 
 
+@needs_moving
 def test_a_gigabyte_on_four_workers_is_in_memory_about_once():
     def memory():
         return sum(each.memory_full_info().pss for each in (psutil.Process(), *psutil.Process().children()))

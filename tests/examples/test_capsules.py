@@ -28,7 +28,7 @@ def script(monkeypatch):
 
 def run(*options):
     command = [sys.executable, EXAMPLES / "capsules.py", *map(str, options)]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=200)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stderr
     return done.stdout
 

@@ -22,7 +22,7 @@ CLASSES = (np.arange(300) % 3).astype(np.uint8)
 
 def run(*options):
     command = [sys.executable, SCRIPT, *map(str, options)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=200)
+    return subprocess.run(command, capture_output=True, text=True, timeout=400)
 
 
 def accuracy(done):

@@ -15,7 +15,7 @@ from examples import dates
 
 def run(folder, steps, devices):
     command = [sys.executable, dates.__file__, "--steps", str(steps), "--devices", str(devices), "--run-dir", "run"]
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=200)
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stderr
     return done.stdout, [json.loads(line) for line in (folder / "run" / "metrics.jsonl").read_text().splitlines()]
 

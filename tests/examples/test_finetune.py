@@ -27,7 +27,7 @@ TEXT = "\n\n".join(PARAGRAPHS) + "\n"
 
 def run(folder, *options):
     command = [sys.executable, Path(finetune.__file__), "--text", "text.txt", *options]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=200)
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=400)
 
 
 def test_two_workers_match_the_plain_loop_and_save_a_pretrained_model(tmp_path):

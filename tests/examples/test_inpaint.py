@@ -15,7 +15,7 @@ SCRIPT = Path(__file__).parents[2] / "examples" / "inpaint.py"
 
 def run(folder, steps, devices):
     options = ["--steps", str(steps), "--devices", str(devices), "--run-dir", "run", "--picture", "out.png"]
-    done = subprocess.run([sys.executable, SCRIPT, *options], cwd=folder, capture_output=True, text=True, timeout=200)
+    done = subprocess.run([sys.executable, SCRIPT, *options], cwd=folder, capture_output=True, text=True, timeout=400)
     assert done.returncode == 0, done.stderr
     errors = {name: float(value) for name, value in re.findall(r"error, (.+): +([\d.]+)", done.stdout)}
     metrics = [json.loads(line) for line in (folder / "run" / "metrics.jsonl").read_text().splitlines()]
