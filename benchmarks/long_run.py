@@ -28,6 +28,15 @@ class Lap(NamedTuple):
     step: int
     seconds: float  # per step
     memory: int  # bytes
+    reference: float  # seconds per step of plain PyTorch just afterwards, since the machine's speed drifts
+
+
+def reference_seconds() -> float:
+    layer, inputs, steps = nn.Linear(16, 32), torch.ones(32, 16), 500
+    started = time.perf_counter()
+    for _ in range(steps):
+        layer(inputs).tanh().mean().backward()
+    return (time.perf_counter() - started) / steps
 
 
 def make_trainer(run_dir: Path, workers: int, steps: list[int], fn: Callable[..., None]) -> turret.Trainer:
@@ -62,7 +71,8 @@ def long_run(run_dir: Path, workers: int, steps: int) -> tuple[list[Lap], int]:
         nonlocal started
         seconds = (time.perf_counter() - started) / length
         # RSS, because PSS moves whenever another program maps the same libraries.
-        laps.append(Lap(trainer.step, seconds, sum(p.memory_info().rss for p in family(psutil.Process()))))
+        memory = sum(p.memory_info().rss for p in family(psutil.Process()))
+        laps.append(Lap(trainer.step, seconds, memory, reference_seconds()))
         started = time.perf_counter()
 
     with make_trainer(run_dir, workers, list(range(length, steps + 1, length)), lap) as trainer:
@@ -98,19 +108,25 @@ def main() -> None:
     parts = [laps[a:b] for a, b in pairwise(range(0, len(laps) + 1, LAPS))]
     seconds = [statistics.median(lap.seconds for lap in part) for part in parts]
     memory = [statistics.median(lap.memory for lap in part) for part in parts]
+    relative = [statistics.median(lap.seconds / lap.reference for lap in part) for part in parts]
     rows = [
-        [f"{part[-1].step:,}", f"{1e6 * each:.0f} µs", f"{size / 1e6:.2f} MB"]
-        for part, each, size in zip(parts, seconds, memory, strict=True)
+        [f"{part[-1].step:,}", f"{1e6 * each:.0f} µs", f"{ratio:.2f}x", f"{size / 1e6:.2f} MB"]
+        for part, each, ratio, size in zip(parts, seconds, relative, memory, strict=True)
     ]
-    show("The run", ["Up to step", "Time per step", "RSS"], rows, f"Medians of {LAPS} laps.")
+    show("The run", ["Up to step", "Time per step", "Against the reference", "RSS"], rows, f"Medians of {LAPS} laps.")
 
-    slowdown = seconds[-1] / seconds[0]
+    slowdown = relative[-1] / relative[0]
     # From the second part on, since the first holds what is allocated once, such as the first save's buffers.
     growth = (memory[-1] - memory[1]) / (parts[-1][0].step - parts[1][0].step)
     allowed = numbers * BYTES_PER_NUMBER
     first, again = statistics.median(fresh), statistics.median(resumed)
     rows = [
-        ["Time per step, last tenth over first", f"{slowdown:.2f}x", f"{FLAT}x", verdict(slowdown <= FLAT)],
+        [
+            "Time against the reference, last tenth over first",
+            f"{slowdown:.2f}x",
+            f"{FLAT}x",
+            verdict(slowdown <= FLAT),
+        ],
         [
             "Memory growth per step",
             f"{growth:.0f} bytes",
