@@ -7,6 +7,8 @@ from typing import Any
 
 from turret.errors import TurretError, listed
 
+_BLOCK = 2048  # values
+
 
 class UnknownMetricError(TurretError, KeyError):
     """No step has logged this metric."""
@@ -16,7 +18,7 @@ class UnknownMetricError(TurretError, KeyError):
 
 class _Series:
     def __init__(self) -> None:
-        self.values = array("d")
+        self.blocks = [array("d")]  # one growing array would leave holes in the heap each time that it moved
         self.stretches = array("q")  # the first step and the step after the last, of each unbroken stretch
 
 
@@ -32,7 +34,9 @@ class History(Mapping[str, list[float]]):
         closed = self._step
         for name, value in self._latest.items():
             series = self._series.get(name) or self._series.setdefault(name, _Series())
-            series.values.append(value)
+            if len(series.blocks[-1]) == _BLOCK:
+                series.blocks.append(array("d"))
+            series.blocks[-1].append(value)
             if series.stretches and series.stretches[-1] == closed:
                 series.stretches[-1] = closed + 1
             else:
@@ -43,7 +47,8 @@ class History(Mapping[str, list[float]]):
         """The metrics of each step from `first` on, in order, at a cost that earlier steps do not add to."""
         rows = {self._step: dict(self._latest)} if self._step >= max(first, 1) else {}
         for name, series in self._series.items():
-            values, edges = reversed(series.values), reversed(series.stretches)
+            values = (value for block in reversed(series.blocks) for value in reversed(block))
+            edges = reversed(series.stretches)
             for end, start in zip(edges, edges, strict=True):
                 if end <= first:
                     break
@@ -57,7 +62,8 @@ class History(Mapping[str, list[float]]):
         return self._series.get(name) or _Series()
 
     def __getitem__(self, name: str) -> list[float]:
-        return self._closed(name).values.tolist() + ([self._latest[name]] if name in self._latest else [])
+        values = [value for block in self._closed(name).blocks for value in block]
+        return values + ([self._latest[name]] if name in self._latest else [])
 
     def steps(self, name: str) -> list[int]:
         """The step of each of `history[name]`."""
