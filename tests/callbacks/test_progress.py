@@ -56,7 +56,7 @@ def test_a_terminal_gets_one_bar_that_starts_where_the_run_stands(monkeypatch, t
     notice, _, bar = reading.result().partition("\n")
     assert notice.strip() == f"resuming {tmp_path} after step 4"
     assert bar.count("\n") == 1
-    frames = reading.result().strip().split("\r")
+    frames = bar.strip().split("\r")
     assert frames[0].startswith("50%")
     assert re.match(r"100%\|█+\| epoch 2  step 8/8  loss \S+  [\d,]+ examples/s", frames[-1])
 
