@@ -119,9 +119,9 @@ def test_restart_after_a_stop_does_not_train_on(tmp_path):
     assert run.step == 3
 
 
-def test_loader_processes_outlive_the_async_thread_that_started_them():
+def test_loader_processes_outlive_the_pauses_of_async():
     def tower(model, x, y):
-        time.sleep(0.02 * (os.getpid() == chief))  # so that the other worker's thread opens most passes
+        time.sleep(0.02 * (os.getpid() == chief))  # so that the other worker takes most towers
         return classify(model, x, y)
 
     chief, loader = os.getpid(), DataLoader(TensorDataset(*examples(80)), batch_size=8, num_workers=1)

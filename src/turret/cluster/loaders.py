@@ -1,6 +1,7 @@
 """Load data ahead of the towers, in forked processes."""
 
 import copy
+import gc
 import os
 import shutil
 import signal
@@ -33,7 +34,15 @@ def iterate(iterable: Iterable[Any]) -> Any:
     if type(iterable) is DataLoader and iterable.persistent_workers:  # they would keep their first seeds
         iterable = copy.copy(iterable)
         vars(iterable).update(persistent_workers=False, _iterator=None)
-    items: Any = iter(iterable)
+    # A fork must not collect this process's garbage, whose destructors may need threads that only exist here.
+    freezes = isinstance(iterable, DataLoader) and iterable.num_workers > 0 and not gc.get_freeze_count()
+    if freezes:
+        gc.freeze()
+    try:
+        items: Any = iter(iterable)
+    finally:
+        if freezes:
+            gc.unfreeze()
     if getattr(items, "_worker_pids_set", False):
         # Otherwise torch reports a dead process from a signal handler, in the middle of whatever is running.
         signal_handling._remove_worker_pids(id(items))
