@@ -7,7 +7,8 @@ demo: .venv-demo/ready
 	.venv-demo/bin/python examples/classify.py --devices 2
 
 test: lint
-	.venv/bin/pytest -n 2 --dist worksteal -q
+	.venv/bin/pytest -n 2 --dist worksteal -q -m "not cuda"
+	.venv/bin/python -m tests.standin -m pytest -n 2 --dist worksteal -q -m cuda
 
 lint: .venv/ready
 	.venv/bin/ruff check .

@@ -6,6 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from tests.helpers import ON_STANDIN
 from turret.chief import connection
 from turret.cluster.crew import Crew
 
@@ -40,7 +41,9 @@ def _workers(request, monkeypatch):
     if not request.node.get_closest_marker("own_workers"):
         monkeypatch.setattr(connection, "Crew", PooledCrew.hire)
     if request.node.get_closest_marker("cuda") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
+        pytest.skip("needs a GPU, or the stand-in: python -m tests.standin -m pytest -m cuda")
+    if request.node.get_closest_marker("real_gpu" if ON_STANDIN else "standin"):
+        pytest.skip("needs a real GPU" if ON_STANDIN else "reads the stand-in's counters")
     if not request.node.get_closest_marker("cuda"):  # a count of devices then means CPU workers
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")

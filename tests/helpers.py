@@ -1,5 +1,7 @@
 """Small models, data and comparisons that many tests share."""
 
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,8 +11,27 @@ import turret
 
 # One worker, and every synchronous strategy on two and on three.
 LAYOUTS = [(1, "auto")] + [(n, s) for s in ("auto", "replicated", "sharded_optimizer") for n in (2, 3)]
-on_every_layout = pytest.mark.parametrize(("devices", "strategy"), LAYOUTS)
-on_1_2_3 = pytest.mark.parametrize("devices", [1, 2, 3])
+GPU_LAYOUTS = [(1, "auto"), (2, "replicated"), (2, "sharded_optimizer")]
+ON_STANDIN = "tests.standin.cuda" in sys.modules
+
+
+def _on_gpus(*values):
+    """In a test that is marked `cuda`, a count of devices means GPUs."""
+    return pytest.param(*values, marks=pytest.mark.cuda, id="-".join(map(str, ("gpu", *values))))
+
+
+on_every_layout = pytest.mark.parametrize(("devices", "strategy"), LAYOUTS + [_on_gpus(*each) for each in GPU_LAYOUTS])
+on_1_2_3 = pytest.mark.parametrize("devices", [1, 2, 3, _on_gpus(1), _on_gpus(2)])
+
+
+def gpus(count):
+    """Workers share GPUs where there are too few."""
+    return [f"cuda:{index % torch.cuda.device_count()}" for index in range(count)]
+
+
+def counters():
+    """The stand-in's counts of waits, launches and bytes."""
+    return sys.modules["tests.standin.cuda"].counters()
 
 
 def examples(count=103, dtype=torch.float32):
@@ -49,6 +70,8 @@ def trainer(model=None, tower=classify, optimizer=None, data=None, **options):
     model = mlp() if model is None else model
     if data is None:
         data, options = examples(), {"batch_size": 32, **options}
+    if torch.cuda.device_count() and isinstance(devices := options.get("devices", 1), int):
+        options["devices"] = gpus(devices)
     return turret.Trainer(model, tower, optimizer or sgd(model), data, **{"progress": False, **options})
 
 
@@ -57,7 +80,7 @@ def assert_close(actual, expected, tolerance=2e-5):
     actual, expected = (each.state_dict() for each in (actual, expected))
     if "param_groups" in expected:
         actual, expected = actual["state"], expected["state"]
-    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance)
+    torch.testing.assert_close(actual, expected, rtol=tolerance, atol=tolerance, check_device=False)
 
 
 def assert_identical(actual, expected):

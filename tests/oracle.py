@@ -21,6 +21,8 @@ def batches(data, batch_size, seed=0, label=""):
 def seed_all(key):
     key %= 2**32
     torch.default_generator.manual_seed(key)
+    if torch.cuda.device_count():
+        torch.cuda.manual_seed(key)
     np.random.seed(2**32 - 1 - key)
     random.seed(key)
 
@@ -41,7 +43,23 @@ def _transformed(gradients, transforms):
     return gradients
 
 
-def update(
+def _move(model, optimizer, device):
+    model.to(device)
+    for state in optimizer.state.values():
+        state.update({name: v.to(device) for name, v in state.items() if torch.is_tensor(v) and name != "step"})
+
+
+def update(model, tower, optimizer, batch, **options):
+    """Make one update, and return its loss. It visits a GPU where Turret takes one, since that has its own draws."""
+    if not torch.cuda.device_count():
+        return _update(model, tower, optimizer, batch, **options)
+    _move(model, optimizer, "cuda")
+    loss = _update(model, tower, optimizer, [field.cuda() for field in batch], **options)
+    _move(model, optimizer, "cpu")
+    return loss
+
+
+def _update(
     model,
     tower,
     optimizer,
@@ -55,7 +73,6 @@ def update(
     grad_transforms=(),
     tower_grad_transforms=(),
 ):
-    """Make one update, and return its loss."""
     own = {id(p) for group in optimizer.param_groups for p in group["params"]}
     trained = {n: p for n, p in model.named_parameters() if id(p) in own and p.requires_grad}
     start, kept, total, losses, sums = _buffers(model), None, 0, 0, {}

@@ -55,7 +55,7 @@ def replaced_data(model, optimizer, settings):
 
 def buffers(model, optimizer, settings):
     model.norm.running_mean.add_(1)
-    model.offset = torch.linspace(-1, 1, 8, dtype=torch.float64)
+    model.offset = torch.linspace(-1, 1, 8, dtype=torch.float64, device=model.offset.device)
 
 
 def thaw(model, optimizer, settings):
@@ -111,8 +111,12 @@ CHANGES = [
 ]
 
 
-@cache
 def expected(change, after_step):
+    return by_hand(change, after_step, torch.cuda.device_count())
+
+
+@cache
+def by_hand(change, after_step, gpus):
     (model, optimizer), settings = build(), {}
     oracle.train(
         model,

@@ -247,7 +247,7 @@ def test_a_callback_sees_the_exposed_tensors_and_gradients_that_it_wants(devices
         gradients(x, y),
         list(map(gradients, x.tensor_split(3), y.tensor_split(3))),
     )
-    torch.testing.assert_close(look.seen, expected)
+    torch.testing.assert_close(look.seen, expected, check_device=False)
     assert later == [({}, {}, [])]
 
 

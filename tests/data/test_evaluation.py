@@ -31,11 +31,12 @@ def counting(model, x, y):
     return loss
 
 
+@pytest.mark.parametrize("devices", [4, *(pytest.param(count, marks=pytest.mark.cuda) for count in (1, 2))])
 @pytest.mark.parametrize("count", [101, 2])
 @pytest.mark.parametrize("kind", KINDS)
-def test_four_workers_count_each_example_once_and_predict_in_order(kind, count):
+def test_workers_count_each_example_once_and_predict_in_order(kind, count, devices):
     x, y = examples(count)
-    with trainer(noisy_mlp(), counting, devices=4) as run:
+    with trainer(noisy_mlp(), counting, devices=devices) as run:
         metrics = run.evaluate(*KINDS[kind](x, y))
         data, size = KINDS[kind](x, y)
         predicted = run.predict(data, ["logits"], size)

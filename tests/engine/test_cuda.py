@@ -6,23 +6,19 @@ from torch import nn
 
 import turret
 from tests import oracle
-from tests.helpers import adamw, assert_close, assert_identical, classify, examples, mlp, noisy_mlp, sgd, trainer
+from tests.helpers import adamw, assert_close, assert_identical, classify, examples, gpus, mlp, noisy_mlp, sgd, trainer
 
 pytestmark = pytest.mark.cuda
 
 
-def gpus(count):
-    return [f"cuda:{index % torch.cuda.device_count()}" for index in range(count)]
-
-
 @pytest.mark.parametrize(("count", "strategy"), [(1, "auto"), (2, "replicated"), (2, "sharded_optimizer")])
 @pytest.mark.parametrize("precision", [None, "bf16", "fp16"])
-def test_update_on_gpus_matches_the_oracle_on_the_cpu(count, strategy, precision):
+def test_update_on_gpus_matches_the_oracle(count, strategy, precision):
     model, twin = mlp(), mlp()
     with trainer(model, towers=3, devices=gpus(count), strategy=strategy, precision=precision) as run:
         run.fit(steps=6)
     oracle.train(twin, classify, sgd(twin), examples(), batch_size=32, towers=3, steps=6)
-    assert_close(model.cpu(), twin, 2e-2 if precision else 1e-4)
+    assert_close(model, twin, 2e-2 if precision else 1e-4)
 
 
 @pytest.mark.parametrize("strategy", ["replicated", "sharded_optimizer"])
@@ -45,14 +41,16 @@ def test_sparse_gradients_travel_between_gpus():
     with trainer(model, tower, devices=gpus(2)) as run:
         run.fit(steps=3)
     oracle.train(twin, tower, sgd(twin), examples(), batch_size=32, towers=2, steps=3)
-    assert_close(model.cpu(), twin)
+    assert_close(model, twin)
 
 
-def test_async_and_compile_learn_on_gpus():
-    for options in ({"strategy": "async", "devices": gpus(2)}, {"compile": True, "devices": gpus(1)}):
-        with trainer(**options) as run:
-            losses = run.fit(steps=40)["loss"]
-        assert sum(losses[-4:]) < sum(losses[:4])
+@pytest.mark.parametrize(
+    "options", [{"strategy": "async", "devices": 2}, pytest.param({"compile": True}, marks=pytest.mark.real_gpu)]
+)
+def test_async_and_compile_learn_on_gpus(options):
+    with trainer(**options) as run:
+        losses = run.fit(steps=40)["loss"]
+    assert sum(losses[-4:]) < sum(losses[:4])
 
 
 def test_a_predictor_on_the_cpu_follows_weights_on_a_gpu():

@@ -19,21 +19,21 @@ def gan():
 
 
 def critic_loss(model, real):
-    fake = model["generator"](torch.randn(len(real), 2))
+    fake = model["generator"](torch.randn(len(real), 2, device=real.device))
     gap = -model["critic"](real).square().mean() + model["critic"](fake).square().mean()
-    between = torch.lerp(real, fake.float(), torch.rand(len(real), 1))
+    between = torch.lerp(real, fake.float(), torch.rand(len(real), 1, device=real.device))
     (slope,) = torch.autograd.grad(model["critic"](between).sum(), between, create_graph=True)
     turret.log("gap", gap)
     return gap + (slope.norm(dim=1) - 1).square().mean()
 
 
 def generator_loss(model, real):
-    return -model["critic"](model["generator"](torch.randn(len(real), 2))).square().mean()
+    return -model["critic"](model["generator"](torch.randn(len(real), 2, device=real.device))).square().mean()
 
 
 def under_autocast(tower):
     def run(model, *batch):
-        with torch.autocast("cpu", torch.float16):
+        with torch.autocast(batch[0].device.type, torch.float16):
             return tower(model, *batch)
 
     return run

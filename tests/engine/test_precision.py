@@ -18,7 +18,7 @@ def test_precision_is_autocast(devices, precision, dtype):
         return classify(model, x, y)
 
     def by_hand(model, x, y):
-        with torch.autocast("cpu", dtype):
+        with torch.autocast(x.device.type, dtype):
             return tower(model, x, y)
 
     model, twin = mlp(), mlp()

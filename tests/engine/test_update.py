@@ -106,7 +106,7 @@ def test_unreached_parameters_do_not_move(matches, warned):
 
     model, _ = matches(build, tower, adamw, steps=10)
     torch.manual_seed(0)
-    assert torch.equal(model["never"].weight, build()["never"].weight)
+    assert torch.equal(model["never"].weight.cpu(), build()["never"].weight)
     assert [("never.weight" in text, "rarely" in text) for text in warned()] == [(True, False)]
 
 
@@ -307,7 +307,7 @@ def test_transforms_see_whole_gradients_before_and_after_averaging(matches):
         return {name: g - g.mean() for name, g in gradients.items() if name != "2.bias"}
 
     def noise(gradients):
-        gradients["0.bias"] += 0.01 * torch.randn(16)
+        gradients["0.bias"] += 0.01 * torch.randn_like(gradients["0.bias"])
 
     transforms = {"tower_grad_transforms": [noise, turret.clip_value(0.05)], "grad_transforms": [centre]}
     matches(mlp, **transforms)

@@ -34,6 +34,9 @@ from tests.helpers import adamw, assert_close, assert_identical, classify, examp
 ACROSS_DEVICES = [(2, 2, "auto"), (4, 4, "auto"), (5, 1, "auto"), (9, 3, "auto")]
 ACROSS_STRATEGIES = [(3, 2, "sharded_optimizer"), (5, 3, "auto"), (6, 2, "replicated"), (9, 3, "sharded_optimizer")]
 ALONE = [(3, 1, "auto"), (6, 1, "auto"), (9, 1, "auto")]
+ACROSS_GPUS = [(2, 2, "sharded_optimizer"), (4, 1, "auto"), (6, 2, "replicated"), (9, 2, "sharded_optimizer")]
+ON_GPUS = pytest.param(ACROSS_GPUS, marks=pytest.mark.cuda, id="gpus")
+across_strategies = pytest.mark.parametrize("legs", [pytest.param(ACROSS_STRATEGIES, id="cpus"), ON_GPUS])
 
 
 def assert_resumes(make, run_dir, legs):
@@ -58,7 +61,7 @@ def assert_resumes(make, run_dir, legs):
     return run, whole
 
 
-@pytest.mark.parametrize("legs", [ACROSS_DEVICES, ACROSS_STRATEGIES], ids=["devices", "strategies"])
+@pytest.mark.parametrize("legs", [ACROSS_DEVICES, ACROSS_STRATEGIES, ON_GPUS], ids=["devices", "strategies", "gpus"])
 def test_a_resumed_run_is_the_plain_pytorch_run(tmp_path, legs):
     def make(**options):
         model = noisy_mlp()
@@ -254,11 +257,12 @@ OPTIMIZERS = {
 
 
 @pytest.mark.parametrize("kind", OPTIMIZERS)
-def test_optimizers_resume_across_strategies(tmp_path, kind):
+@across_strategies
+def test_optimizers_resume_across_strategies(tmp_path, kind, legs):
     def make(**options):
         return trainer(model := mlp(), optimizer=OPTIMIZERS[kind](model.parameters()), **options)
 
-    run, whole = assert_resumes(make, tmp_path, ACROSS_STRATEGIES)
+    run, whole = assert_resumes(make, tmp_path, legs)
     if kind != "the user's own":
         assert_identical(run.optimizer, whole.optimizer)
 
@@ -323,12 +327,13 @@ MODELS = {
 
 
 @pytest.mark.parametrize("kind", MODELS)
-def test_models_resume_across_strategies(tmp_path, kind):
+@across_strategies
+def test_models_resume_across_strategies(tmp_path, kind, legs):
     def make(**options):
         torch.manual_seed(0)
         return trainer(model := MODELS[kind][0](), optimizer=MODELS[kind][1](model), **options)
 
-    run, whole = assert_resumes(make, tmp_path, ACROSS_STRATEGIES)
+    run, whole = assert_resumes(make, tmp_path, legs)
     assert_identical(run.optimizer, whole.optimizer)
     assert [p.stride() for p in run.model.parameters()] == [p.stride() for p in whole.model.parameters()]
     assert kind != "tied" or run.model.out.weight is run.model.embed.weight
@@ -398,7 +403,7 @@ def test_what_callbacks_changed_and_their_own_state_resume(tmp_path):
         model[0].requires_grad_(False)
         return trainer(model, tower, adamw(model[4]), examples(108), batch_size=32, callbacks=[Changer()], **options)
 
-    run, _ = assert_resumes(make, tmp_path, ACROSS_STRATEGIES)
+    run, _ = assert_resumes(make, tmp_path, legs)
     assert not torch.equal(run.model[0].weight, noisy_mlp()[0].weight)
 
 

@@ -22,7 +22,7 @@ def assert_like_whole_batch(build, tower, whole=None, convert=lambda model: mode
 
 def contrastive(model, x, y):
     queries, keys = model(x), turret.gather(model(x.flip(1)))
-    return F.cross_entropy(queries @ keys.T, torch.arange(len(x)) + turret.context().offset)
+    return F.cross_entropy(queries @ keys.T, torch.arange(len(x), device=x.device) + turret.context().offset)
 
 
 @on_every_layout
@@ -96,7 +96,7 @@ def test_interleaved_towers_keep_their_own_seeds_and_buffers(devices):
 @on_1_2_3
 def test_evaluation_gathers_too(devices):
     with trainer(tower=contrastive, towers=4, devices=devices) as run:
-        assert run.evaluate(examples(3))["loss"] == pytest.approx(contrastive(run.model, *examples(3)).item())
+        assert run.evaluate(examples(3))["loss"] == pytest.approx(contrastive(mlp(), *examples(3)).item())
 
 
 @on_every_layout

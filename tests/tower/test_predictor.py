@@ -18,7 +18,7 @@ def tower(model, x, y):
 
 def in_eval_mode(model, x):
     try:
-        return model.eval()(x)
+        return model.eval()(x.to(next(model.parameters()).device))
     finally:
         model.train()
 
