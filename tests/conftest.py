@@ -8,7 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.helpers import ON_STANDIN
 from turret.chief import connection
-from turret.cluster.crew import Crew
+from turret.cluster.processes.supervision import WorkerProcesses
 
 settings.register_profile(
     "quick", max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -18,19 +18,19 @@ settings.load_profile("quick")
 _idle = {}
 
 
-class PooledCrew(Crew):
-    """Real worker processes. Every `fit` ships its whole job, so a healthy crew can serve the next trainer."""
+class PooledProcesses(WorkerProcesses):
+    """Real worker processes. Every `fit` ships its whole job, so a healthy processes can serve the next trainer."""
 
     @classmethod
     def hire(cls, devices, entry):
-        crew = _idle.pop(tuple(devices), None)
-        if crew is None or crew.team.lost:
-            crew = cls(devices, entry)
-            crew.devices = tuple(devices)
-        return crew
+        processes = _idle.pop(tuple(devices), None)
+        if processes is None or processes.group.lost:
+            processes = cls(devices, entry)
+            processes.devices = tuple(devices)
+        return processes
 
     def close(self):
-        if self.team.lost or self.team.busy or self.devices in _idle:
+        if self.group.lost or self.group.busy or self.devices in _idle:
             super().close()
         else:
             _idle[self.devices] = self
@@ -39,7 +39,7 @@ class PooledCrew(Crew):
 @pytest.fixture(autouse=True)
 def _workers(request, monkeypatch):
     if not request.node.get_closest_marker("own_workers"):
-        monkeypatch.setattr(connection, "Crew", PooledCrew.hire)
+        monkeypatch.setattr(connection, "WorkerProcesses", PooledProcesses.hire)
     if request.node.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU, or the stand-in: python -m tests.standin -m pytest -m cuda")
     if request.node.get_closest_marker("real_gpu" if ON_STANDIN else "standin"):

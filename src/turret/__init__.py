@@ -9,7 +9,6 @@ if TYPE_CHECKING:
     from turret.chief.objective import Objective
     from turret.cluster.parallel import parallel_map
     from turret.data.per_tower import PerTower
-    from turret.engine.verification import Report
     from turret.errors import CheckpointError, NonFiniteError, TowerError, TurretError, WorkerError
     from turret.gradients.average import average_gradients
     from turret.gradients.transforms import clip_norm, clip_value, scale_gradients
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
     from turret.tower.batch_norm import sync_batch_norm
     from turret.tower.context import Loss, context, count_tokens, expose, gather, log
     from turret.trainer import Trainer
+    from turret.verify.diagnosis import Report
 
 __all__ = [
     "Async",
@@ -64,7 +64,7 @@ _HOMES = {
     "chief.objective": ["Objective"],
     "cluster.parallel": ["parallel_map"],
     "data.per_tower": ["PerTower"],
-    "engine.verification": ["Report"],
+    "verify.diagnosis": ["Report"],
     "errors": ["CheckpointError", "NonFiniteError", "TowerError", "TurretError", "WorkerError"],
     "gradients.average": ["average_gradients"],
     "gradients.transforms": ["clip_norm", "clip_value", "scale_gradients"],

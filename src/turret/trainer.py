@@ -21,19 +21,19 @@ from turret.chief import fitting, preparation
 from turret.chief.objective import Objective, check_model, tasks_of
 from turret.chief.ranks import on_every_rank
 from turret.chief.saving import identity
-from turret.chief.session import Session
 from turret.chief.state import RunState
 from turret.chief.storage import Storage
+from turret.chief.workers import Workers
 from turret.cluster import devices as device_choice
-from turret.cluster import launchers, signals
+from turret.cluster import launchers
 from turret.cluster.devices import Devices
+from turret.cluster.processes import signals
 from turret.data.kinds import holds_examples, source_beside
 from turret.data.source import Source
-from turret.engine.job import Job
-from turret.engine.verification import Report, verify
 from turret.errors import TowerError, TurretError, one_of, whole_number
 from turret.gradients.transforms import Transform
 from turret.runs.history import History
+from turret.state.job import Job
 from turret.strategies import choice
 from turret.strategies.base import Strategy
 from turret.strategies.placement import Placement
@@ -41,6 +41,7 @@ from turret.strategies.sharded import ShardedOptimizer
 from turret.tower.binding import Input
 from turret.tower.modes import PRECISIONS
 from turret.tower.predictor import Predictor, names_of
+from turret.verify.diagnosis import Report, verify
 
 T = TypeVar("T")
 
@@ -108,9 +109,9 @@ class Trainer:
             whole_number("seed", seed, least=0),
             None if steps_per_epoch is None else whole_number("steps_per_epoch", steps_per_epoch),
         )
-        self._session = Session(self._job, places, launch)
-        preparation.check_combination(self._job, self._session.size)
-        if launch is None and self._session.size > 1:
+        self._workers = Workers(self._job, places, launch)
+        preparation.check_combination(self._job, self._workers.size)
+        if launch is None and self._workers.size > 1:
             preparation.check_shipping(self._job)
 
         self._state = RunState()
@@ -122,7 +123,7 @@ class Trainer:
             if not isinstance(run_dir, str | os.PathLike) or not os.fspath(run_dir):
                 raise TurretError(f"`run_dir` must be a path or None, but it is {run_dir!r}.")
             path = Path(run_dir).expanduser().absolute()
-            self._storage = Storage(path, self._session, self._state, self._schedulers, self._callbacks)
+            self._storage = Storage(path, self._workers, self._state, self._schedulers, self._callbacks)
         self._restarts = whole_number("restarts", restarts, least=0)
         if restarts and (launch or run_dir is None):
             raise TurretError(
@@ -137,7 +138,7 @@ class Trainer:
         self._inside: str | None = None  # the public method that is running
         for callback in callbacks:
             self.add_callback(callback)
-        weakref.finalize(self, self._session.close)
+        weakref.finalize(self, self._workers.close)
 
     def fit(self, steps: int | None = None, epochs: int | None = None) -> History:
         """Train until the run has made `steps` steps or `epochs` epochs in all; with neither, until stopped."""
@@ -151,14 +152,14 @@ class Trainer:
     def evaluate(self, data: Any, batch_size: int | None = None) -> dict[str, float]:
         """The primary tower's loss and logged metrics over `data`, in eval mode, each example counted once."""
         source = self._source_for(data, batch_size)
-        return self._run("evaluate", lambda: self._session.evaluate(source, self.step, self.epoch, None), source)
+        return self._run("evaluate", lambda: self._workers.evaluate(source, self.step, self.epoch, None), source)
 
     def predict(
         self, data: Any, outputs: Sequence[str] | str, batch_size: int | None = None
     ) -> dict[str, torch.Tensor]:
         """The exposed tensors named in `outputs`, for each example of `data` in order, on the CPU."""
         source, names = self._source_for(data, batch_size), names_of("outputs", outputs)
-        return self._run("predict", lambda: self._session.evaluate(source, self.step, self.epoch, names), source)
+        return self._run("predict", lambda: self._workers.evaluate(source, self.step, self.epoch, names), source)
 
     def predictor(
         self, inputs: Sequence[str] | str, outputs: Sequence[str] | str, device: str | torch.device | None = None
@@ -179,7 +180,7 @@ class Trainer:
         """Compare one batch's gradient, cut into towers, with the uncut one. Nothing is changed."""
 
         def check() -> Report:
-            device = self._session.devices[0]
+            device = self._workers.devices[0]
             if self._inside == "verify":
                 preparation.prepare(self._job, device)
             return verify(self._job, self._state.step + 1, self._state.epochs + 1, device)
@@ -209,14 +210,14 @@ class Trainer:
             data = data.dataset if type(data) is DataLoader and data.batch_sampler is not None else data
             self._job.known += [data] if holds_examples(data) else []
         if isinstance(callback, EMA):
-            callback._session = self._session
+            callback._workers = self._workers
         self._callbacks.append(callback)
 
     def close(self) -> None:
         """End the worker processes. A later call that needs them starts new ones."""
         if self._inside:
             raise TurretError(f"close cannot be called while `{self._inside}` is running. To end a run, call stop().")
-        self._session.close()
+        self._workers.close()
 
     def __enter__(self) -> Self:
         return self
@@ -291,7 +292,7 @@ class Trainer:
     @property
     def signature(self) -> dict[str, Input]:
         """The dtype and shape of each of the primary tower's inputs, from a first batch."""
-        part = preparation.first_part(self._job, self._job.primary, self._session.devices[0])
+        part = preparation.first_part(self._job, self._job.primary, self._workers.devices[0])
         if part.failure:
             raise TowerError(f"Loading the first batch raised {part.failure}", tower=part.tower)
         return self._job.primary.binding.inputs(part.data)
@@ -299,7 +300,7 @@ class Trainer:
     @property
     def placement(self) -> Placement | None:
         """Under ShardedOptimizer, which worker owns each trained parameter."""
-        job, workers = self._job, self._session.size
+        job, workers = self._job, self._workers.size
         if not isinstance(job.strategy, ShardedOptimizer):
             return None
         return job.strategy._place([job.plan(task, workers) for task in job.tasks], workers)
@@ -309,15 +310,15 @@ class Trainer:
 
     def _describe(self) -> dict[str, Any]:
         """The settings of the run, as plain values."""
-        job, session = self._job, self._session
+        job, workers = self._job, self._workers
         return {
             "model": type(job.model).__name__,
             "parameters": sum(parameter.numel() for parameter in job.model.parameters()),
             "tower": job.primary.binding.name,
             **identity(job),
             "batches per pass": job.primary.source.batches,
-            "devices": f"{session.size} x {session.devices[0].type}",
-            "launcher": session.launch.launcher if session.launch else None,
+            "devices": f"{workers.size} x {workers.devices[0].type}",
+            "launcher": workers.launch.launcher if workers.launch else None,
             "strategy": repr(job.strategy),
             **{name: getattr(job, name) for name in ("exact", "precision", "compile", "nonfinite")},
             "torch": str(torch.__version__),
@@ -326,26 +327,26 @@ class Trainer:
     def _run(self, name: str, action: Callable[[], T], source: Source | None = None) -> T:
         """Carry out a public method: within the one that is running, if a callback called it."""
         if self._inside:
-            if self._session.team.busy:
+            if self._workers.group.busy:
                 raise TurretError(f"{name} cannot be called from a tower, a transform or a hook. Use a callback.")
             return action()
-        session, fits = self._session, name == "fit"
-        if torch.is_autocast_enabled(session.devices[0].type) or (fits and torch.is_inference_mode_enabled()):
+        workers, fits = self._workers, name == "fit"
+        if torch.is_autocast_enabled(workers.devices[0].type) or (fits and torch.is_inference_mode_enabled()):
             raise TurretError(
                 f"{name} was called under autocast or inference mode, which would hold for this process alone. "
                 "Call it outside; for autocast, pass `precision`."
             )
-        if name in ("evaluate", "predict") and self._storage and session.is_chief:
+        if name in ("evaluate", "predict") and self._storage and workers.is_chief:
             self._storage.warn_if_not_resumed(name)
         self._inside = name
         try:
-            with session.entered(name, source):
-                session.team.signal = 0
+            with workers.entered(name, source):
+                workers.group.signal = 0
                 with (
-                    signals.deferred(lambda number: setattr(session.team, "signal", number)) if fits else nullcontext()
+                    signals.deferred(lambda number: setattr(workers.group, "signal", number)) if fits else nullcontext()
                 ):
                     averages = [callback for callback in self._callbacks if isinstance(callback, EMA)]
                     stateful = self._schedulers | {f"/EMA {at}": ema for at, ema in enumerate(averages)}
-                    return on_every_rank(session, action, self._state if fits else None, stateful)
+                    return on_every_rank(workers, action, self._state if fits else None, stateful)
         finally:
             self._inside = None

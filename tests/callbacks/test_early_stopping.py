@@ -5,7 +5,7 @@ import pytest
 import turret
 from tests.helpers import classify, examples, on_1_2_3, trainer
 from turret.callbacks import EarlyStopping, Evaluate
-from turret.chief.session import Session
+from turret.chief.workers import Workers
 
 # By evaluation, one every two steps: a best, a strike, a new best, and then three strikes in a row.
 ERRORS = [5.0, 6.0, 4.0, 4.0, 4.5, 7.0, 1.0, 2.0, 2.0, 2.0, 2.0, 2.0]
@@ -56,8 +56,8 @@ def test_strikes_are_counted_on_a_metric_from_any_callback(name, values, options
 
 
 def test_workers_pause_only_when_the_evaluation_runs(monkeypatch):
-    starts, train = [], Session.train
-    monkeypatch.setattr(Session, "train", lambda self, step, wants: (starts.append(step), train(self, step, wants)))
+    starts, train = [], Workers.train
+    monkeypatch.setattr(Workers, "train", lambda self, step, wants: (starts.append(step), train(self, step, wants)))
     with trainer(callbacks=[Evaluate(examples(8)), EarlyStopping(patience=9)]) as run:
         run.fit(epochs=3)
     assert starts == [1, 5, 9]

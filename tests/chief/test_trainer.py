@@ -71,7 +71,7 @@ def aliased():
     ],
 )
 def test_impossible_arguments_are_refused_by_name_before_any_worker_starts(options, message, monkeypatch):
-    monkeypatch.setattr(connection, "Crew", None)
+    monkeypatch.setattr(connection, "WorkerProcesses", None)
     with pytest.raises(turret.TurretError, match=message):
         trainer(**{"model": MODEL, **options})
 
@@ -91,7 +91,7 @@ def test_limits_are_totals_and_the_first_reached_ends_the_run():
 
 
 def test_one_device_starts_no_process_and_writes_nothing(monkeypatch, tmp_path):
-    monkeypatch.setattr(connection, "Crew", None)
+    monkeypatch.setattr(connection, "WorkerProcesses", None)
     monkeypatch.chdir(tmp_path)
     assert len(trainer(towers=3).fit(steps=2)["loss"]) == 2
     assert not list(tmp_path.iterdir())

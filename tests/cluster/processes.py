@@ -118,4 +118,4 @@ def run(command, folder, **variables):
 
 
 def workers_of(trainer):
-    return [psutil.Process(process.popen.pid) for process in trainer._session._crew._processes]
+    return [psutil.Process(process.popen.pid) for process in trainer._workers._processes._processes]

@@ -81,7 +81,7 @@ def test_worker_that_dies_between_two_calls_is_replaced():
     with jobs.exact(devices=2) as run:
         run.fit(4)
         workers_of(run)[0].kill()
-        wait_until(lambda: run._session.team.lost)
+        wait_until(lambda: run._workers.group.lost)
         run.fit(jobs.STEPS)
         jobs.assert_same(jobs.outcome(run), jobs.outcome(jobs.undisturbed()))
 

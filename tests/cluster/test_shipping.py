@@ -11,7 +11,7 @@ from torch.utils.data import TensorDataset
 import turret
 from tests import oracle
 from tests.helpers import assert_close, classify, examples, mlp, sgd, trainer
-from turret.cluster import shipping, wire
+from turret.cluster.transport import serialization, shipping
 
 
 def shipped(value):
@@ -81,7 +81,7 @@ TENSORS = [
 
 @pytest.mark.parametrize("tensor", TENSORS)
 def test_odd_tensors_survive_shipping_and_the_wire(tensor):
-    for copy in (shipped(tensor), wire.unpack(wire.pack(tensor), torch.device("cpu"))):
+    for copy in (shipped(tensor), serialization.unpack(serialization.pack(tensor), torch.device("cpu"))):
         torch.testing.assert_close(copy, tensor, rtol=0, atol=0)
 
 

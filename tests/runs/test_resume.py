@@ -403,7 +403,7 @@ def test_what_callbacks_changed_and_their_own_state_resume(tmp_path):
         model[0].requires_grad_(False)
         return trainer(model, tower, adamw(model[4]), examples(108), batch_size=32, callbacks=[Changer()], **options)
 
-    run, _ = assert_resumes(make, tmp_path, legs)
+    run, _ = assert_resumes(make, tmp_path, ACROSS_STRATEGIES)
     assert not torch.equal(run.model[0].weight, noisy_mlp()[0].weight)
 
 

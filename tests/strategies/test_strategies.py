@@ -12,8 +12,8 @@ from torch import nn
 import turret
 from tests import oracle
 from tests.helpers import adamw, assert_close, classify, examples, mlp, trainer
-from turret.cluster.collectives import Collectives
-from turret.cluster.links import SocketLinks
+from turret.cluster.transport.collectives import Collectives
+from turret.cluster.transport.messages import SocketTransport
 from turret.strategies.fused import CUT
 from turret.strategies.shared import slice_of
 
@@ -35,7 +35,7 @@ def test_an_ordinary_step_in_shared_memory_uses_no_socket_and_no_pickle(monkeypa
         original = getattr(owner, name)
         monkeypatch.setattr(owner, name, lambda *args, **kwargs: calls.append(name) or original(*args, **kwargs))
 
-    for owner, name in [(SocketLinks, "send"), (SocketLinks, "receive"), (pickle, "loads"), (pickle, "dumps")]:
+    for owner, name in [(SocketTransport, "send"), (SocketTransport, "receive"), (pickle, "loads"), (pickle, "dumps")]:
         count(owner, name)
     count(socket.socket, "send")
     marks = []

@@ -12,7 +12,7 @@ from turret.errors import TurretError
 from turret.names import plain_name
 
 if TYPE_CHECKING:
-    from turret.chief.session import Session
+    from turret.chief.workers import Workers
     from turret.trainer import Trainer
 
 
@@ -28,7 +28,7 @@ class EMA(Callback):
         self._decay = number("decay", decay, lambda d: 0 <= d < 1, "from 0 to just under 1, such as 0.999")
         self._averages: dict[str, torch.Tensor] = {}
         self._steps = 0
-        self._session: Session | None = None  # set by the trainer, on every rank
+        self._workers: Workers | None = None  # set by the trainer, on every rank
         self._swaps = 0
 
     def due(self, event: str, number: int) -> bool:
@@ -52,9 +52,9 @@ class EMA(Callback):
 
     def _pairs(self) -> list[tuple[torch.nn.Parameter, torch.Tensor]]:
         """Each parameter with its average. One that has just been thawed or resized starts at its present value."""
-        assert self._session is not None
+        assert self._workers is not None
         pairs = []
-        for path, parameter in self._session.job.model.named_parameters():
+        for path, parameter in self._workers.job.model.named_parameters():
             name = plain_name(path)
             average = self._averages.get(name)
             if average is None and not parameter.requires_grad:
@@ -71,12 +71,12 @@ class EMA(Callback):
     @contextmanager
     def swapped(self) -> Iterator[None]:
         """Within it the model holds the averaged weights: to evaluate, predict or export, in a callback too."""
-        session = self._session
-        if session is None:
+        workers = self._workers
+        if workers is None:
             raise TurretError("This EMA belongs to no trainer. Add it to `callbacks`.")
         pairs = self._pairs() if self._steps else []
         trained = [parameter.detach().clone() for parameter, _ in pairs]
-        session.watch()  # the caller may be a readonly callback
+        workers.watch()  # the caller may be a readonly callback
         self._swaps += 1
         try:
             for parameter, average in pairs:
@@ -84,7 +84,7 @@ class EMA(Callback):
             yield
         finally:
             self._swaps -= 1
-            session.watch()
+            workers.watch()
             for (parameter, _), value in zip(pairs, trained, strict=True):
                 parameter.detach().copy_(value)
 

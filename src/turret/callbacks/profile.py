@@ -60,17 +60,17 @@ class Profile(Callback):
         return number == self._first + (self._steps - 1 if event == "step_end" else 0)
 
     def on_step_start(self, trainer: "Trainer") -> None:
-        trainer._session.start_clock(str(self._trace) if self._trace else None)
+        trainer._workers.start_clock(str(self._trace) if self._trace else None)
         self._timing = True
 
     def on_step_end(self, trainer: "Trainer") -> None:
         if not self._timing:
             return
-        trainer._session.stop_clock()
+        trainer._workers.stop_clock()
         self._timing, last = False, trainer._state.step
         steps = last - self._first + 1
         if steps > 0:
-            self.seconds = [{phase: s / steps for phase, s in worker.items()} for worker in trainer._session.seconds]
+            self.seconds = [{phase: s / steps for phase, s in worker.items()} for worker in trainer._workers.seconds]
         if self.seconds:
             traces = f"\nThe traces are in {printable(self._trace)}." if self._trace else ""
             tqdm.write(f"Milliseconds a step, over steps {self._first} to {last}:\n{report(self.seconds)}{traces}")

@@ -8,8 +8,8 @@ from torch import nn
 from torch.optim import Optimizer
 
 from turret.callbacks.base import Callback
-from turret.engine import hyper
 from turret.errors import TurretError, listed, one_of, whole_number
+from turret.state import hyper
 
 if TYPE_CHECKING:
     from turret.trainer import Trainer
@@ -112,7 +112,7 @@ class Schedule(Callback):
     def on_step_start(self, trainer: "Trainer") -> None:
         self._last = self._at(trainer.step)
         target, (value,) = self._target, self._last
-        with trainer._session.changing_controls():
+        with trainer._workers.changing_controls():
             if isinstance(target, Optimizer):
                 for group in target.param_groups if self._group is None else [target.param_groups[self._group]]:
                     hyper.assign(group, {self._name: value})

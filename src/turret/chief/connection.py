@@ -10,19 +10,21 @@ import torch
 from turret import seeding
 from turret.chief.preparation import check_combination, check_shipping, prepare
 from turret.cluster import devices as device_choice
-from turret.cluster import settings, shipping, surroundings
-from turret.cluster.arena import Arena
-from turret.cluster.collectives import PeerLostError
-from turret.cluster.crew import Crew
+from turret.cluster import settings
+from turret.cluster.group import WorkerGroup
 from turret.cluster.launchers import Launch
-from turret.cluster.stalls import Watchdog, warning_if_slow
-from turret.cluster.team import Team
+from turret.cluster.processes import interpreter_state
+from turret.cluster.processes.stalls import Watchdog, warning_if_slow
+from turret.cluster.processes.supervision import WorkerProcesses
+from turret.cluster.transport import shipping
+from turret.cluster.transport.arena import Arena
+from turret.cluster.transport.collectives import PeerLostError
 from turret.data.source import Source
-from turret.engine import controls
-from turret.engine.changes import Changes, buffers_of
-from turret.engine.job import Job
-from turret.engine.worker import PARTING, ROUTINE, SHIPMENT, SURROUNDINGS, Worker, serve
 from turret.errors import TurretError, WorkerError, logger
+from turret.state import plain_attributes
+from turret.state.changes import Changes, buffers_of
+from turret.state.job import Job
+from turret.worker import PARTING, ROUTINE, SHIPMENT, SURROUNDINGS, Worker, serve
 
 # Connections that a fork has inherited. Freeing their Gloo groups there would wait for threads that it lacks.
 _inherited: list["Connection"] = []
@@ -36,17 +38,17 @@ class Connection:
         self.job = job
         self.devices = devices
         self.launch = launch
-        self.worker = Worker(Team(devices[0]))
+        self.worker = Worker(WorkerGroup(devices[0]))
         self.worker.job = job
-        self._crew: Crew | None = None
+        self._processes: WorkerProcesses | None = None
         self._watchdog: Watchdog | None = None
         self._warned_idle = False
         self._threads = 1
         self._owner = os.getpid()
 
     @property
-    def team(self) -> Team:
-        return self.worker.team
+    def group(self) -> WorkerGroup:
+        return self.worker.group
 
     @property
     def is_chief(self) -> bool:
@@ -83,9 +85,9 @@ class Connection:
         rule = "Every rank must call the same Trainer methods, in the same order."
         try:
             with warning_if_slow(f"Rank {launch.rank} is waiting for the other ranks to call `{method}`. {rule}"):
-                if self.team.size < launch.size:
-                    self.worker.team = launch.join(self.devices[0])
-                methods, counts = zip(*self.team.exchange((method, len(self.job.known))), strict=True)
+                if self.group.size < launch.size:
+                    self.worker.group = launch.join(self.devices[0])
+                methods, counts = zip(*self.group.exchange((method, len(self.job.known))), strict=True)
         except BaseException as error:
             self.close()
             if isinstance(error, PeerLostError):
@@ -102,7 +104,7 @@ class Connection:
     def _leave(self) -> None:
         self._stop_watching()
         self.worker.in_common = None
-        self.team.shared_error = None  # its traceback would keep the trainer, and so the workers, alive
+        self.group.shared_error = None  # its traceback would keep the trainer, and so the workers, alive
 
     def _stop_watching(self) -> None:
         if self._watchdog:
@@ -117,15 +119,15 @@ class Connection:
                 "There are %d devices but only %d tower(s), so %d device(s) will idle. Raise `towers` to use them.",
                 *(self.available, self.job.towers, self.available - self.job.towers),
             )
-        if self.launch is None and (self.team.lost or self.team.size != self.size):
+        if self.launch is None and (self.group.lost or self.group.size != self.size):
             self.close()
             if self.size > 1:
-                self._crew = Crew(self.devices[: self.size], serve)
-                self._crew.team.signal = self.team.signal
-                self.worker.team = self._crew.team
+                self._processes = WorkerProcesses(self.devices[: self.size], serve)
+                self._processes.group.signal = self.group.signal
+                self.worker.group = self._processes.group
         if self.launch is None and not self.job.exact:
             share = max(1, min(self._threads, device_choice.cores()) // self.size)
-            settings.apply({"threads": share if self._crew else self._threads})
+            settings.apply({"threads": share if self._processes else self._threads})
 
     def close(self) -> None:
         """End the other workers, or leave them."""
@@ -133,28 +135,30 @@ class Connection:
             _inherited.append(self)
             return
         self._stop_watching()
-        crew, team, self._crew = self._crew, self.team, None
-        self.worker.team = Team(self.devices[0])
-        self.team.signal = team.signal
-        if crew:
-            crew.close()
+        processes, group, self._processes = self._processes, self.group, None
+        self.worker.group = WorkerGroup(self.devices[0])
+        self.group.signal = group.signal
+        if processes:
+            processes.close()
         else:
-            team.close()
+            group.close()
 
     @contextmanager
     def _in_step(self) -> Iterator[None]:
         """Around a command. After an error that the workers do not all share, they are given up."""
-        team = self.team
-        if team.size > 1 and self._watchdog is None:
-            self._watchdog = Watchdog(team, self._crew)
-        team.busy = True
+        group = self.group
+        if group.size > 1 and self._watchdog is None:
+            self._watchdog = Watchdog(group, self._processes)
+        group.busy = True
         try:
             yield
         except BaseException as error:
-            if error is team.shared_error and not team.lost:
+            if error is group.shared_error and not group.lost:
                 raise
             cause = (
-                self._crew.cause_of_loss() if self._crew and (isinstance(error, PeerLostError) or team.lost) else None
+                self._processes.cause_of_loss()
+                if self._processes and (isinstance(error, PeerLostError) or group.lost)
+                else None
             )
             self.close()
             self._broken()
@@ -162,7 +166,7 @@ class Connection:
                 raise WorkerError(cause) from None
             raise
         finally:
-            team.busy = False
+            group.busy = False
 
     def _broken(self) -> None:
         """The other workers have been given up."""
@@ -171,13 +175,13 @@ class Connection:
     def _call(self, name: str, *arguments: Any) -> Any:
         """Have every worker carry out a command."""
         with self._in_step():
-            if self.team.size > 1:
-                self.team.links.broadcast(ROUTINE + shipping.dumps((name, arguments)))
+            if self.group.size > 1:
+                self.group.transport.broadcast(ROUTINE + shipping.dumps((name, arguments)))
             return getattr(self.worker, name)(*arguments)
 
     def _ship(self, name: str, *arguments: Any, known: bool) -> None:
         """Send the others a command that holds the user's objects, and wait until they have read it."""
-        job, arena = self.job, Arena() if self._crew else None
+        job, arena = self.job, Arena() if self._processes else None
         own = [*job.model.parameters(), *buffers_of(job.model).values()]
         own += [
             v for task in job.tasks for s in task.optimizer.state.values() if isinstance(s, dict) for v in s.values()
@@ -190,11 +194,11 @@ class Connection:
             shipping.check("data", arguments)
             raise TurretError(f"The job cannot be shipped to the other workers: {error}") from error
         with self._in_step():
-            if self._crew:
-                self._crew.connect()
-                self.team.links.broadcast(SURROUNDINGS + surroundings.current())
-            self.team.links.broadcast(message)
-            self.team.agree(lambda: None)
+            if self._processes:
+                self._processes.connect()
+                self.group.transport.broadcast(SURROUNDINGS + interpreter_state.current())
+            self.group.transport.broadcast(message)
+            self.group.agree(lambda: None)
         if arena and not known:
             arena.move_in()
 
@@ -204,29 +208,29 @@ class Connection:
         self.summon()
         prepare(job, self.devices[0])
         check_combination(job, self.size)  # hooks may have come since the constructor
-        controls.read(job)  # refuses bad settings on one worker, as it would on several
-        if self._crew:
+        plain_attributes.read(job)  # refuses bad settings on one worker, as it would on several
+        if self._processes:
             self._ship("receive_job", job, settings.current(), known=False)
-        elif self.team.size > 1:
+        elif self.group.size > 1:
             shared = {name: value for name, value in settings.current().items() if name != "threads"}
             self._call("mirror_job", Changes.everything(job), job.towers, job.facts(self.devices[0]), shared)
 
     def part(self, message: bytes) -> None:
         """Under a launcher, release the other ranks from `follow`."""
         with self._in_step():
-            self.team.links.broadcast(PARTING + message)
+            self.group.transport.broadcast(PARTING + message)
         self._take_leave()
 
     def _take_leave(self) -> None:
         """Gloo drops what is unsent when a process ends, so none goes on until all have the parting message."""
         with suppress(PeerLostError):  # one of them is ahead, and has ended
-            self.team.signal = max(self.team.links.exchange(bytes([self.team.signal])))[0] or self.team.signal
+            self.group.signal = max(self.group.transport.exchange(bytes([self.group.signal])))[0] or self.group.signal
 
     def follow(self) -> bytes:
         """On a launched rank other than 0: serve the chief, and return its parting message."""
         try:
             prepare(self.job, self.devices[0])
-            self._watchdog = Watchdog(self.team, None)
+            self._watchdog = Watchdog(self.group, None)
             message = self.worker.serve()
             self._take_leave()
             return message

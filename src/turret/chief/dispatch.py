@@ -4,20 +4,20 @@ from typing import TYPE_CHECKING, Any
 
 from turret import seeding
 from turret.callbacks.base import EVENTS, Callback, handles
-from turret.chief.session import Session
 from turret.chief.state import RunState
-from turret.engine.job import NOTHING, Wants
-from turret.engine.update import Outcome
+from turret.chief.workers import Workers
 from turret.errors import TurretError, listed, logger
+from turret.state.job import NOTHING, CaptureRequest
+from turret.step.update import Outcome
 
 if TYPE_CHECKING:
     from turret.trainer import Trainer
 
 
 class Dispatcher:
-    def __init__(self, trainer: "Trainer", session: Session, state: RunState, callbacks: list[Callback]) -> None:
+    def __init__(self, trainer: "Trainer", workers: Workers, state: RunState, callbacks: list[Callback]) -> None:
         self._trainer = trainer
-        self._session = session
+        self._workers = workers
         self._state = state
         self._callbacks = callbacks
         self._count = -1
@@ -31,12 +31,12 @@ class Dispatcher:
 
     def fire(self, event: str, number: int | None = None, *arguments: Any) -> None:
         """Call the hooks for an event, in order. `number` is its step or epoch, if it has one."""
-        state, session = self._state, self._session
+        state, workers = self._state, self._workers
         due = [callback for callback in self._listening(event) if number is None or callback.due(event, number)]
         if not due:
             return
         # Otherwise a callback's random draws would depend on which tower the chief ran last.
-        seeding.seed_all(seeding.base(session.job.seed, "callback", event) + state.step, session.devices[0])
+        seeding.seed_all(seeding.base(workers.job.seed, "callback", event) + state.step, workers.devices[0])
         outer, state.event = state.event, event
         known = len(self._callbacks)
         try:
@@ -51,7 +51,7 @@ class Dispatcher:
 
     def _call(self, callback: Callback, event: str, *arguments: Any) -> None:
         if not callback.readonly:
-            self._session.watch()
+            self._workers.watch()
         try:
             getattr(callback, f"on_{event}")(self._trainer, *arguments)
         except Exception:
@@ -69,7 +69,7 @@ class Dispatcher:
                 return True
         return self.wants(step + 1) is not NOTHING
 
-    def wants(self, step: int) -> Wants:
+    def wants(self, step: int) -> CaptureRequest:
         """What the callbacks at the end of this step, or of the epoch that it may end, want to see of it."""
         curious = [c for c in self._callbacks if c.wants or c.wants_gradients or c.wants_tower_gradients]
         if not curious:
@@ -82,10 +82,10 @@ class Dispatcher:
             or (callback in self._by_event["epoch_end"] and callback.due("epoch_end", epoch))
         ]
         names = tuple(sorted({name for callback in due for name in callback.wants}))
-        wants = Wants(names, any(c.wants_gradients for c in due), any(c.wants_tower_gradients for c in due))
+        wants = CaptureRequest(names, any(c.wants_gradients for c in due), any(c.wants_tower_gradients for c in due))
         return wants if due else NOTHING
 
-    def show(self, wants: Wants, outcome: Outcome | None) -> None:
+    def show(self, wants: CaptureRequest, outcome: Outcome | None) -> None:
         """Lay out what was wanted of a step."""
         state, looks = self._state, outcome.looks if outcome else None
         state.exposed, state.tower_gradients = {}, []

@@ -13,7 +13,7 @@ from turret.callbacks.evaluate import Evaluate
 from turret.chief.dispatch import Dispatcher
 from turret.chief.loop import Loop
 from turret.chief.preparation import prepare
-from turret.cluster import signals
+from turret.cluster.processes import signals
 from turret.errors import WorkerError, listed, logger
 from turret.strategies.sharded import ShardedOptimizer
 from turret.text import printable
@@ -41,8 +41,8 @@ def _training_mode(model: nn.Module) -> Iterator[None]:
 
 
 def fit(trainer: "Trainer", steps: int | None, epochs: int | None) -> None:
-    session, state, storage = trainer._session, trainer._state, trainer._storage
-    dispatcher = Dispatcher(trainer, session, state, trainer._callbacks)
+    workers, state, storage = trainer._workers, trainer._state, trainer._storage
+    dispatcher = Dispatcher(trainer, workers, state, trainer._callbacks)
     if storage and not any(isinstance(callback, Checkpoint) for callback in trainer._callbacks):
         trainer._callbacks.append(trainer._default_checkpoint)
     with ExitStack() as stack:
@@ -60,24 +60,24 @@ def fit(trainer: "Trainer", steps: int | None, epochs: int | None) -> None:
                 break
             except Exception as error:
                 _announce(dispatcher, error)
-                if not (isinstance(error, WorkerError) and restarts_left) or session.team.signal:
+                if not (isinstance(error, WorkerError) and restarts_left) or workers.group.signal:
                     raise
-                session.torn = True
+                workers.torn = True
                 logger.warning(
                     "%s\nGoing on from the last checkpoint; %d more restart(s) allowed.", error, restarts_left - 1
                 )
-        stopped = signals.exception_for(session.team.signal) if session.team.signal else None
+        stopped = signals.exception_for(workers.group.signal) if workers.group.signal else None
         if stopped:
             _announce(dispatcher, stopped)
         dispatcher.fire("train_end")
     if storage:
         storage.directory.raise_failure()
-    if session.team.signal:  # it may have come during the closing callbacks or the last save
-        raise stopped or signals.exception_for(session.team.signal)
+    if workers.group.signal:  # it may have come during the closing callbacks or the last save
+        raise stopped or signals.exception_for(workers.group.signal)
 
 
 def _resume(trainer: "Trainer") -> None:
-    session, storage = trainer._session, trainer._storage
+    workers, storage = trainer._workers, trainer._storage
     if storage:
         before = trainer.step
         storage.resume(trainer._towers_given)
@@ -85,22 +85,22 @@ def _resume(trainer: "Trainer") -> None:
             print(
                 f"resuming {printable(storage.directory.path)} after step {trainer.step}", file=sys.stderr, flush=True
             )
-    elif session.torn:
-        session.torn = False
+    elif workers.torn:
+        workers.torn = False
         lost = (
             ", and the optimizer state of the other workers is lost"
-            if isinstance(session.job.strategy, ShardedOptimizer)
+            if isinstance(workers.job.strategy, ShardedOptimizer)
             else ""
         )
         logger.warning(
             "The last fit was cut off, perhaps within an update%s. With a `run_dir` it would be redone.", lost
         )
-    session.summon()
-    prepare(session.job, session.devices[0])
+    workers.summon()
+    prepare(workers.job, workers.devices[0])
 
 
 def _attempt(trainer: "Trainer", dispatcher: Dispatcher, steps: int | None, epochs: int | None) -> None:
-    session, state, storage, callbacks = (trainer._session, trainer._state, trainer._storage, trainer._callbacks)
+    workers, state, storage, callbacks = (trainer._workers, trainer._state, trainer._storage, trainer._callbacks)
     description = trainer._describe() | {"steps": steps, "epochs": epochs}
     logger.info("Training with %s.", ", ".join(f"{name}={value}" for name, value in description.items()))
     schedulers = {name: s for name, s in trainer._schedulers.items() if not isinstance(s, ReduceLROnPlateau)}
@@ -111,7 +111,7 @@ def _attempt(trainer: "Trainer", dispatcher: Dispatcher, steps: int | None, epoc
         storage.directory.write_settings(description)
         storage.rehearse()
     checkpoint = next((callback for callback in callbacks if isinstance(callback, Checkpoint)), None)
-    loop = Loop(session, state, dispatcher, storage, checkpoint, steps, epochs)
+    loop = Loop(workers, state, dispatcher, storage, checkpoint, steps, epochs)
     loop.run(schedulers, trainer._progress, save_first=trainer._restarts > 0)
     if storage:
         storage.directory.wait()

@@ -5,13 +5,13 @@ from typing import Any
 from turret.callbacks.checkpoint import Checkpoint
 from turret.chief.dispatch import Dispatcher
 from turret.chief.progress import Progress
-from turret.chief.session import Session
 from turret.chief.state import RunState
 from turret.chief.storage import Storage
-from turret.engine.job import NOTHING
-from turret.engine.training import Command, DataEndedError
-from turret.engine.update import Outcome
+from turret.chief.workers import Workers
 from turret.errors import TowerError, TurretError, listed, logger
+from turret.state.job import NOTHING
+from turret.step.executor import Command, DataEndedError
+from turret.step.update import Outcome
 
 _UNREACHED_STEP = 100
 
@@ -21,7 +21,7 @@ class Loop:
 
     def __init__(
         self,
-        session: Session,
+        workers: Workers,
         state: RunState,
         dispatcher: Dispatcher,
         storage: Storage | None,
@@ -29,8 +29,8 @@ class Loop:
         steps: int | None,
         epochs: int | None,
     ) -> None:
-        self._session = session
-        self._job = session.job
+        self._workers = workers
+        self._job = workers.job
         self._state = state
         self._dispatcher = dispatcher
         self._storage = storage
@@ -45,7 +45,7 @@ class Loop:
 
     def run(self, schedulers: dict[str, Any], show_progress: bool, save_first: bool) -> None:
         """Train until a limit, a stop, a signal or the end of the data, and save."""
-        session, state = self._session, self._state
+        workers, state = self._workers, self._state
         if self._storage:  # an earlier `fit` may have failed before it could save
             newest = self._storage.directory.newest_step()
             self._unsaved = (newest or 0) < state.step or (save_first and newest is None)
@@ -53,10 +53,10 @@ class Loop:
             self._save(anyway=True)
         if self._finished():
             return
-        session.worker.command = Command(self._pause, self._record, schedulers)
+        workers.worker.command = Command(self._pause, self._record, schedulers)
         first_step = state.step
         try:
-            session.start()
+            workers.start()
             if not any(parameter.requires_grad for parameter in self._job.model.parameters()):
                 logger.warning("No parameter requires grad, so nothing is trained until a callback thaws one.")
             self._progress = Progress(state.step, self._last_step()) if show_progress else None
@@ -70,23 +70,23 @@ class Loop:
                 logger.warning("The data%s ran dry after step %d, so training ends there.", ended, state.step)
             except TowerError as error:
                 # The signal may have killed a stream's loader processes. With one objective, nothing is half done.
-                if not session.team.signal or len(self._job.tasks) > 1 or session.torn:
+                if not workers.group.signal or len(self._job.tasks) > 1 or workers.torn:
                     raise
                 logger.warning("While stopping: %s", error)
             if state.step > first_step:
                 self._warn_unreached()
             self._save(anyway=True)
         finally:
-            session.worker.command = None
+            workers.worker.command = None
             if self._progress:
                 self._progress.close()
-            session.stop()
+            workers.stop()
 
     def _train(self) -> None:
-        session, state, dispatcher = self._session, self._state, self._dispatcher
+        workers, state, dispatcher = self._workers, self._state, self._dispatcher
         while not self._finished():
-            if not self._job.primary.source.foreseeable and not session.peek():
-                if session.worker.feeds[""].dry:
+            if not self._job.primary.source.foreseeable and not workers.peek():
+                if workers.worker.feeds[""].dry:
                     raise DataEndedError("")
                 self._end_epochs()
                 continue
@@ -95,7 +95,7 @@ class Loop:
             if state.stopping:
                 return
             self._wants, self._outcome = dispatcher.wants(step), None
-            session.train(step, self._wants)
+            workers.train(step, self._wants)
             if self._outcome is None:  # Async found the stream's end instead of a step
                 continue
             self._from_towers = frozenset(state.metrics)
@@ -111,7 +111,7 @@ class Loop:
             return True
         return (
             state.stopping
-            or bool(self._session.team.signal)
+            or bool(self._workers.group.signal)
             or (self._epochs is not None and state.epochs >= self._epochs)
         )
 
@@ -120,7 +120,7 @@ class Loop:
         return bool(
             (step % per_epoch == 0 if per_epoch else ends_pass)
             or step in (self._steps, _UNREACHED_STEP)
-            or self._session.team.signal
+            or self._workers.group.signal
             or self._state.stopping
             or self._wants is not NOTHING
             or (self._checkpoint and self._checkpoint._scheduled(step))
@@ -142,7 +142,7 @@ class Loop:
     def _end_epochs(self) -> None:
         """Announce an epoch that has ended, and then save if that is due."""
         state = self._state
-        finished = self._job.epoch_of(state.step + 1, self._session.worker.feeds[""].passes) - 1
+        finished = self._job.epoch_of(state.step + 1, self._workers.worker.feeds[""].passes) - 1
         while state.epochs < finished:
             state.epochs, self._unsaved = state.epochs + 1, True
             self._dispatcher.fire("epoch_end", state.epochs)
@@ -167,7 +167,7 @@ class Loop:
 
     def _warn_unreached(self) -> None:
         state = self._state
-        if not state.warned_unreached and (names := self._session.find_unreached()):
+        if not state.warned_unreached and (names := self._workers.find_unreached()):
             state.warned_unreached = True
             logger.warning(
                 "By step %d, no tower has given a gradient to %s. Unless that is meant, look for a detach() or an "

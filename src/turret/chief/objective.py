@@ -11,9 +11,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from turret.data.kinds import source_beside, source_of
 from turret.data.source import Source
-from turret.engine.job import Task
 from turret.errors import TurretError, whole_number
 from turret.gradients.transforms import BuiltIn, Transform
+from turret.state.job import Task
 from turret.strategies.plan import names_in_groups
 from turret.tower.binding import Binding
 

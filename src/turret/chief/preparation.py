@@ -6,19 +6,19 @@ import torch
 from torch import nn
 
 from turret import seeding
-from turret.cluster import shipping
-from turret.cluster.team import Team
+from turret.cluster.group import WorkerGroup
+from turret.cluster.transport import shipping
 from turret.data.source import Part
-from turret.engine.changes import conform_state
-from turret.engine.job import Job, Task
-from turret.engine.runner import Moment, Runner
 from turret.errors import TurretError
+from turret.state.buffers import Buffers
+from turret.state.changes import conform_state
+from turret.state.job import Job, Task
+from turret.step.towers import Runner, StepContext
 from turret.strategies.choice import Async
 from turret.strategies.flat import ALIGNMENT, is_packed
 from turret.strategies.hooks import global_hook_count, hook_count
 from turret.strategies.sharded import ShardedOptimizer
 from turret.tower import modes
-from turret.tower.buffers import Buffers
 
 
 def check_combination(job: Job, workers: int) -> None:
@@ -69,7 +69,7 @@ def is_lazy(model: nn.Module) -> bool:
 def first_part(job: Job, task: Task, device: torch.device) -> Part:
     """The first tower's slice of a first batch."""
     with seeding.preserved(device):
-        parts = task.source.sample(job.place(Team(device), task.name))
+        parts = task.source.sample(job.place(WorkerGroup(device), task.name))
     if not parts:
         raise TurretError("`data` is empty. If it is a generator, it has been used up already.")
     return parts[0]
@@ -90,9 +90,9 @@ def prepare(job: Job, device: torch.device) -> None:
 
 def _initialise(job: Job, device: torch.device) -> None:
     """Run each tower once, in eval mode, which leaves running statistics alone."""
-    moment = Moment(1, 1, seeding.base(job.seed, "initialise"))
+    moment = StepContext(1, 1, seeding.base(job.seed, "initialise"))
     for task in job.tasks:
-        runner = Runner(job, Team(device), task.binding, Buffers(nn.Module()))
+        runner = Runner(job, WorkerGroup(device), task.binding, Buffers(nn.Module()))
         with seeding.preserved(device), modes.evaluating(job.model), torch.no_grad():
             runner.run([first_part(job, task, device)], moment, runner.forward)  # type: ignore[arg-type]
         runner.report(None)

@@ -5,38 +5,39 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from turret.chief.session import Session
 from turret.chief.state import RunState
-from turret.cluster import shipping, signals
-from turret.engine.changes import Changes
+from turret.chief.workers import Workers
+from turret.cluster.processes import signals
+from turret.cluster.transport import shipping
 from turret.errors import TurretError
+from turret.state.changes import Changes
 
 T = TypeVar("T")
 
 
-def on_every_rank(session: Session, action: Callable[[], T], state: RunState | None, schedulers: dict[str, Any]) -> T:
+def on_every_rank(workers: Workers, action: Callable[[], T], state: RunState | None, schedulers: dict[str, Any]) -> T:
     """Run `action` on the chief, while the other ranks serve it. With a `state`, they end up with its trainer's."""
-    job = session.job
-    if not session.is_chief:
-        result, failure, trained = pickle.loads(session.follow())
+    job = workers.job
+    if not workers.is_chief:
+        result, failure, trained = pickle.loads(workers.follow())
         if trained and state:
             everything, job.towers, (state.history, state.epochs, state.examples), scheduled = trained
-            everything.apply(job, session.devices[0])
+            everything.apply(job, workers.devices[0])
             for name, scheduler in schedulers.items():
                 scheduler.load_state_dict(scheduled[name])
         if failure:
             raise _unpacked(failure)
-        return _unless_signalled(session, result)
+        return _unless_signalled(workers, result)
 
     def part(result: T | None, error: BaseException | None) -> None:
-        if session.launch and session.team.size > 1:
+        if workers.launch and workers.group.size > 1:
             trained = state and (
                 Changes.everything(job),
                 job.towers,
                 (state.history, state.epochs, state.examples),
                 {name: scheduler.state_dict() for name, scheduler in schedulers.items()},
             )
-            session.part(shipping.dumps((result, None if error is None else _packed(error), trained)))
+            workers.part(shipping.dumps((result, None if error is None else _packed(error), trained)))
 
     try:
         result = action()
@@ -44,20 +45,20 @@ def on_every_rank(session: Session, action: Callable[[], T], state: RunState | N
         try:
             part(None, error)
         except Exception:  # the others then learn of it from the broken connection
-            session.close()
+            workers.close()
         raise
     try:
         part(result, None)
     except BaseException:
-        session.close()
+        workers.close()
         raise
-    return _unless_signalled(session, result)
+    return _unless_signalled(workers, result)
 
 
-def _unless_signalled(session: Session, result: T) -> T:
+def _unless_signalled(workers: Workers, result: T) -> T:
     """A signal may have reached some rank after the last step."""
-    if session.team.signal:
-        raise signals.exception_for(session.team.signal)
+    if workers.group.signal:
+        raise signals.exception_for(workers.group.signal)
     return result
 
 

@@ -12,17 +12,17 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from turret.callbacks.base import Callback
-from turret.chief.session import Session
 from turret.chief.state import RunState
-from turret.engine import controls
-from turret.engine.changes import buffers_of, conform_state
-from turret.engine.job import Job, Task
-from turret.engine.scaling import Scaling
+from turret.chief.workers import Workers
 from turret.errors import CheckpointError, listed, logger
 from turret.names import plain_name
 from turret.runs import codec, weights
 from turret.runs.checkpoints import Saved
 from turret.runs.tensors import read_part
+from turret.state import plain_attributes
+from turret.state.changes import buffers_of, conform_state
+from turret.state.job import Job, Task
+from turret.state.loss_scale import LossScale
 from turret.strategies.flat import is_packed
 from turret.strategies.plan import names_in_groups
 from turret.trees import map_tensors
@@ -44,15 +44,15 @@ class Saver:
     """Copies a trainer's state out and in."""
 
     def __init__(
-        self, session: Session, state: RunState, schedulers: dict[str, Any], callbacks: list[Callback]
+        self, workers: Workers, state: RunState, schedulers: dict[str, Any], callbacks: list[Callback]
     ) -> None:
-        self._session = session
-        self._job = session.job
+        self._workers = workers
+        self._job = workers.job
         self._state = state
         self._schedulers = schedulers
         self._callbacks = callbacks
         # Only what differs from this is saved, so that a script may be edited between a stop and a resume.
-        self._baseline = controls.read(session.job)
+        self._baseline = plain_attributes.read(workers.job)
         self._scripted = self._numbers()
 
     def _numbers(self) -> dict[str, Any]:
@@ -100,10 +100,10 @@ class Saver:
 
     def capture(self) -> dict[str, Any]:
         """The three parts of a checkpoint. They hold the live tensors."""
-        job, session, state = self._job, self._session, self._state
-        positions = session.current_positions()
+        job, workers, state = self._job, self._workers, self._state
+        positions = workers.current_positions()
         model = {plain_name(name): value for name, value in job.model.state_dict().items()}
-        now = controls.read(job)
+        now = plain_attributes.read(job)
         return {
             "model": model,
             "optimizer": {task.name: _optimizer_state(job.model, task.optimizer) for task in job.tasks},
@@ -111,10 +111,11 @@ class Saver:
                 "epochs": state.epochs,
                 "examples": state.examples,
                 "positions": positions,
-                "scalings": {name: asdict(scaling) for name, scaling in session.scalings.items()},
-                "controls": controls.changed(self._baseline, now) | {k: v for k, v in now.items() if k[0] == "groups"},
+                "scalings": {name: asdict(scaling) for name, scaling in workers.scalings.items()},
+                "controls": plain_attributes.changed(self._baseline, now)
+                | {k: v for k, v in now.items() if k[0] == "groups"},
                 "buffers": {plain_name(n): b for n, b in buffers_of(job.model).items() if plain_name(n) not in model},
-                "unreached": sorted(map(plain_name, session.find_unreached())) if state.step else None,
+                "unreached": sorted(map(plain_name, workers.find_unreached())) if state.step else None,
                 "scripted": self._scripted,
                 "warned_unreached": state.warned_unreached,
                 "objects": {name: saved for name, owner in self._stateful().items() if (saved := _state_of(owner))},
@@ -123,7 +124,7 @@ class Saver:
 
     def restore(self, saved: Saved) -> None:
         """Become the trainer that wrote `saved`. Nothing is changed unless the checkpoint fits."""
-        job, session = self._job, self._session
+        job, workers = self._job, self._workers
         model, optimizers, state = (read_part(saved, part) for part in ("model", "optimizer", "state"))
         for name, now in identity(job).items():
             if saved.state["identity"].get(name) != now:
@@ -137,8 +138,10 @@ class Saver:
             task.source.check_rewind()
 
         self._warn_of_edits(saved, state.get("scripted", {}))
-        controls.write(job, controls.changed(controls.read(job), self._baseline) | state["controls"])
-        _load_buffers(job.model, state["buffers"], session.devices[0])
+        plain_attributes.write(
+            job, plain_attributes.changed(plain_attributes.read(job), self._baseline) | state["controls"]
+        )
+        _load_buffers(job.model, state["buffers"], workers.devices[0])
         weights.assign(job.model, model)
         for task in job.tasks:
             _load_optimizer_state(job.model, task.optimizer, optimizers[task.name], model)
@@ -148,16 +151,16 @@ class Saver:
                 owner.load_state_dict(state["objects"][name])
         if orphans := [name for name in state["objects"] if name not in owners]:
             logger.warning("%s has state for %s, which this trainer lacks.", saved.path, listed(orphans))
-        for feed in session.worker.feeds.values():
+        for feed in workers.worker.feeds.values():
             feed.close()
-        session.worker.feeds.clear()
-        session.positions = state["positions"]
-        session.scalings = {name: Scaling(**values) for name, values in state["scalings"].items()}
+        workers.worker.feeds.clear()
+        workers.positions = state["positions"]
+        workers.scalings = {name: LossScale(**values) for name, values in state["scalings"].items()}
         if job.precision != saved.state["precision"]:
-            session.scalings = {name: Scaling.initial(job.precision) for name in session.scalings}
+            workers.scalings = {name: LossScale.initial(job.precision) for name in workers.scalings}
         names = [name for name, _ in job.model.named_parameters()]
         unreached = state["unreached"]
-        session.unreached = None if unreached is None else {name for name in names if plain_name(name) in unreached}
+        workers.unreached = None if unreached is None else {name for name in names if plain_name(name) in unreached}
         self._state.epochs, self._state.examples = state["epochs"], state["examples"]
         self._state.warned_unreached = state["warned_unreached"]
 

@@ -6,8 +6,8 @@ from typing import Any
 from turret.callbacks.base import Callback
 from turret.chief.preparation import prepare
 from turret.chief.saving import Saver, identity
-from turret.chief.session import Session
 from turret.chief.state import RunState
+from turret.chief.workers import Workers
 from turret.errors import CheckpointError, logger
 from turret.runs.checkpoints import Saved
 from turret.runs.directory import RunDirectory
@@ -16,27 +16,27 @@ from turret.runs.tensors import copy_parts
 
 class Storage:
     def __init__(
-        self, path: Path, session: Session, state: RunState, schedulers: dict[str, Any], callbacks: list[Callback]
+        self, path: Path, workers: Workers, state: RunState, schedulers: dict[str, Any], callbacks: list[Callback]
     ) -> None:
         self.directory = RunDirectory(path)
-        self._session = session
+        self._workers = workers
         self._state = state
-        self._make_saver = lambda: Saver(session, state, schedulers, callbacks)
+        self._make_saver = lambda: Saver(workers, state, schedulers, callbacks)
         self._saver: Saver | None = None
         self._warned = False
         self._level = False  # whether the trainer and the directory tell of the same run
 
     def resume(self, towers_given: bool) -> None:
         """Go on from the newest checkpoint, unless this trainer has itself gone on from there."""
-        session, directory = self._session, self.directory
-        if self._level and directory.untouched and not session.torn:
+        workers, directory = self._workers, self.directory
+        if self._level and directory.untouched and not workers.torn:
             return
         self._level = False
         saved = directory.newest()
         if saved and not towers_given:
-            session.job.towers = saved.state["identity"]["towers"]
-        session.summon()
-        prepare(session.job, session.devices[0])
+            workers.job.towers = saved.state["identity"]["towers"]
+        workers.summon()
+        prepare(workers.job, workers.devices[0])
         self._saver = self._saver or self._make_saver()
         if saved:
             self._restore(self._saver, saved)
@@ -44,7 +44,7 @@ class Storage:
             directory.adopt(self._state.history)
         else:
             self._state.history = directory.rewind(None)
-        self._level, directory.untouched, session.torn = True, True, False
+        self._level, directory.untouched, workers.torn = True, True, False
 
     def _restore(self, saver: Saver, saved: Saved) -> None:
         try:
@@ -70,7 +70,7 @@ class Storage:
     def save(self, keep: int, best: int | None) -> None:
         """Copy the state, and leave the writing to the background."""
         assert self._saver is not None
-        job = self._session.job
+        job = self._workers.job
         self.directory.await_save()
         trees, write = copy_parts(self._saver.capture())
         self.directory.save(

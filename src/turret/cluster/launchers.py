@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 
 from turret.cluster import devices
-from turret.cluster.collectives import CONNECTING
-from turret.cluster.links import GlooLinks
-from turret.cluster.team import Team
+from turret.cluster.group import WorkerGroup
+from turret.cluster.transport.collectives import CONNECTING
+from turret.cluster.transport.messages import GlooTransport
 from turret.errors import TurretError, WorkerError
 from turret.seeding import CPU
 
@@ -44,22 +44,22 @@ class Launch:
         chosen = torch.cuda.current_device() if torch.cuda.is_initialized() else 0
         return torch.device("cuda", chosen or (self.local_rank or 0) % gpus)
 
-    def join(self, device: torch.device) -> Team:
+    def join(self, device: torch.device) -> WorkerGroup:
         """Meet the other ranks, which call this too."""
         if self.size == 1:
-            return Team(device)
+            return WorkerGroup(device)
         try:
             store = _fresh_corner(self._store(), self.rank, self.size)
-            team = Team(device, self.rank, self.size, GlooLinks(store, self.rank, self.size))
+            group = WorkerGroup(device, self.rank, self.size, GlooTransport(store, self.rank, self.size))
         except (RuntimeError, ValueError) as error:
             raise WorkerError(
                 f"Rank {self.rank} could not meet the other ranks of {self.launcher}: {error}\n"
                 "Every rank must call the same Trainer methods. Across hosts, set GLOO_SOCKET_IFNAME to "
                 "the interface that joins them."
             ) from error
-        team.connect()
-        team.watch_peers()
-        return team
+        group.connect()
+        group.watch_peers()
+        return group
 
     def _store(self) -> dist.Store:
         if self.launcher == "the process group":

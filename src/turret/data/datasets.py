@@ -12,10 +12,11 @@ import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset
 
 from turret import seeding
-from turret.cluster import loaders, shipping
+from turret.cluster.processes import loaders
+from turret.cluster.transport import shipping
 from turret.data import order
 from turret.data.fields import collate
-from turret.data.source import Batch, Part, Place, Reader, Source, describe, failed_batch, set_epoch, split
+from turret.data.source import Batch, DataShard, Part, Reader, Source, describe, failed_batch, set_epoch, split
 from turret.trees import map_tensors
 
 # A bare dataset moves to a loader process once this many batches running have each taken this long.
@@ -37,23 +38,23 @@ class DatasetSource(Source):
             except TypeError:  # a sampler need not know its length
                 self.batches = None
 
-    def open(self, place: Place, number: int, start: int, state: dict[int, Any]) -> Reader:
+    def open(self, shard: DataShard, number: int, start: int, state: dict[int, Any]) -> Reader:
         self.opened = True
-        return _DatasetReader(self, place, number, start, number if place.training else None)
+        return _DatasetReader(self, shard, number, start, number if shard.training else None)
 
-    def sample(self, place: Place) -> list[Part]:
-        with closing(_DatasetReader(self, place, 0, 0, None if self.opened else 0)) as reader:
+    def sample(self, shard: DataShard) -> list[Part]:
+        with closing(_DatasetReader(self, shard, 0, 0, None if self.opened else 0)) as reader:
             batch = reader.read()
         return batch.parts if batch else []
 
-    def tasks(self, place: Place, number: int, start: int) -> Iterator["_Task"]:
+    def tasks(self, shard: DataShard, number: int, start: int) -> Iterator["_Task"]:
         """What each batch of a pass holds, from batch `start` on. Nothing is loaded."""
         if self.loader is None:
-            rows, size = order.of_pass(place, number, len(self.dataset)), self.batch_size or 1
+            rows, size = order.of_pass(shard, number, len(self.dataset)), self.batch_size or 1
             for at in range(start * size, len(rows), size):
                 yield _Task(at, rows[at : at + size].tolist(), at + size >= len(rows))
             return
-        batches = order.from_loader(self.loader, place, number)
+        batches = order.from_loader(self.loader, shard, number)
         position = sum(len(indices) for indices in islice(batches, start))
         indices = next(batches, None)
         while indices is not None:
@@ -103,15 +104,15 @@ def _bytes_in(batch: Batch) -> int:
 class _Table:
     """Maps a task to this worker's batch, in this process or in a loader process."""
 
-    def __init__(self, source: DatasetSource, place: Place, number: int) -> None:
+    def __init__(self, source: DatasetSource, shard: DataShard, number: int) -> None:
         self._dataset = source.dataset
         self._collate: Callable[[list[Any]], Any] = source.loader.collate_fn if source.loader is not None else collate
         self._draws = not _only_stores(source.dataset)
         self._by_batch = _loads_by_batch(source.dataset)
-        self._sampled = source.loader is not None and place.team.size > 1
-        self._towers, self._mine = place.towers, place.mine
-        self._example_key = seeding.base(place.seed, "example", place.label, number)
-        self._collate_key = seeding.base(place.seed, "collate", place.label, number)
+        self._sampled = source.loader is not None and shard.group.size > 1
+        self._towers, self._mine = shard.towers, shard.mine
+        self._example_key = seeding.base(shard.seed, "example", shard.label, number)
+        self._collate_key = seeding.base(shard.seed, "collate", shard.label, number)
 
     def __getitem__(self, task: _Task) -> Batch:
         edges, parts = split(len(task.indices), self._towers), []
@@ -140,13 +141,13 @@ class _Table:
 
 
 class _DatasetReader(Reader):
-    def __init__(self, source: DatasetSource, place: Place, number: int, start: int, epoch: int | None) -> None:
+    def __init__(self, source: DatasetSource, shard: DataShard, number: int, start: int, epoch: int | None) -> None:
         """The dataset is told the `epoch`, unless that is None: it may be in the middle of a training pass."""
         self._source = source
-        self._place = place
+        self._shard = shard
         self._epoch = epoch
-        self._table = _Table(source, place, number)
-        self._tasks = source.tasks(place, number, start)
+        self._table = _Table(source, shard, number)
+        self._tasks = source.tasks(shard, number, start)
         self._ahead: loaders.Loaders | None = None
         self._begun = False
         self._slow = 0
@@ -156,7 +157,7 @@ class _DatasetReader(Reader):
         try:
             return self._read()
         except Exception as error:  # from a sampler or a loader process
-            return failed_batch(error, self._place.mine.start)
+            return failed_batch(error, self._shard.mine.start)
 
     def _read(self) -> Batch | None:
         dataset, loader = self._source.dataset, self._source.loader
@@ -176,7 +177,7 @@ class _DatasetReader(Reader):
         self._slow = self._slow + 1 if time.perf_counter() - began > _SLOW_SECONDS else 0
         if self._may_move and self._slow >= _SLOW_BATCHES and not task.last:
             self._may_move = False
-            if loaders.has_room(_bytes_in(batch) * self._place.team.size) and shipping.is_self_contained(dataset):
+            if loaders.has_room(_bytes_in(batch) * self._shard.group.size) and shipping.is_self_contained(dataset):
                 self._ahead = loaders.Loaders(self._tasks, self._table, dataset, None)
         return batch
 

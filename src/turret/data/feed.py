@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from turret.data.source import Batch, Place, Reader, Source
+from turret.data.source import Batch, DataShard, Reader, Source
 
 Position = dict[str, Any]
 
@@ -21,18 +21,18 @@ class Feed:
         self._unused = False  # whether the reader's last batch still has to be trained on
         self.dry = False  # whether a pass has turned out empty
 
-    def attach(self, place: Place) -> None:
+    def attach(self, shard: DataShard) -> None:
         """Say who reads from now on."""
-        self._place = place
+        self._shard = shard
         self.dry = False
         if self._reader:
-            self._reader.move(place, self._unused)
+            self._reader.move(shard, self._unused)
             self._held = None
 
     def peek(self) -> Batch | None:
         """The next batch, or None if this pass turns out to be over. Collective."""
         if self._reader is None:
-            self._reader = self.source.open(self._place, self.passes, self.batches, self._streams if self._jump else {})
+            self._reader = self.source.open(self._shard, self.passes, self.batches, self._streams if self._jump else {})
         if self._held is None:
             self._held = self._reader.read()
             self._unused = self._held is not None

@@ -4,9 +4,9 @@ import copy
 from typing import Any
 
 from turret import seeding
-from turret.cluster import shipping
+from turret.cluster.transport import shipping
 from turret.data.fields import Fields, collate
-from turret.data.source import Batch, Part, Place, Reader, Source, failed_batch, split
+from turret.data.source import Batch, DataShard, Part, Reader, Source, failed_batch, split
 from turret.data.stream import END, Pass, Stream
 from turret.errors import TurretError
 
@@ -26,11 +26,11 @@ class IterableSource(Source):
     def __reduce__(self) -> tuple[Any, ...]:
         return IterableSource, ((), self.batch_size)  # the other workers get slices, never the iterable
 
-    def open(self, place: Place, number: int, start: int, state: dict[int, Any]) -> Reader:
-        labels = () if self.stream.once else (place.label, number)
-        key, skip = seeding.base(place.seed, "stream", *labels), start * (self.batch_size or 1)
-        reading = Pass(self.stream, key, number if place.training else None, skip, state.get(0))
-        return _IterableReader(self, place, reading)
+    def open(self, shard: DataShard, number: int, start: int, state: dict[int, Any]) -> Reader:
+        labels = () if self.stream.once else (shard.label, number)
+        key, skip = seeding.base(shard.seed, "stream", *labels), start * (self.batch_size or 1)
+        reading = Pass(self.stream, key, number if shard.training else None, skip, state.get(0))
+        return _IterableReader(self, shard, reading)
 
     def share_with(self, other: Source) -> None:
         assert isinstance(other, IterableSource)
@@ -45,12 +45,12 @@ class IterableSource(Source):
                 "Start the script again, or pass an iterable that can be iterated more than once."
             )
 
-    def sample(self, place: Place) -> list[Part]:
-        stream, reader = self.stream, self.open(place, 0, 0, {})
+    def sample(self, shard: DataShard) -> list[Part]:
+        stream, reader = self.stream, self.open(shard, 0, 0, {})
         assert isinstance(reader, _IterableReader)
         if self.latest:  # a pass may be under way, which a second one could disturb
             reader.items = self.latest
-            reader.move(place, again=True)
+            reader.move(shard, again=True)
             batch = reader.read()
         else:
             batch = reader.read()
@@ -62,32 +62,32 @@ class IterableSource(Source):
 
 
 class _IterableReader(Reader):
-    def __init__(self, source: IterableSource, place: Place, reading: Pass) -> None:
+    def __init__(self, source: IterableSource, shard: DataShard, reading: Pass) -> None:
         self._source = source
         self.reading = reading
-        self.place = place
+        self.shard = shard
         self.items: list[Any] = []
         self._again = False
 
-    def move(self, place: Place, again: bool) -> None:
-        self.place, self._again = place, again
+    def move(self, shard: DataShard, again: bool) -> None:
+        self.shard, self._again = shard, again
 
     def read(self) -> Batch | None:
-        team = self.place.team
-        if team.index:
-            return team.receive(0)
+        group = self.shard.group
+        if group.index:
+            return group.receive(0)
         try:
             batch = self._whole()
-            messages = [shipping.dumps(self._for(worker, batch)) for worker in range(1, team.size)]
+            messages = [shipping.dumps(self._for(worker, batch)) for worker in range(1, group.size)]
         except Exception as error:
             batch = failed_batch(error, 0)
-            messages = [shipping.dumps(self._for(worker, batch)) for worker in range(1, team.size)]
+            messages = [shipping.dumps(self._for(worker, batch)) for worker in range(1, group.size)]
         for worker, message in enumerate(messages, 1):
-            team.links.send(worker, message)
+            group.transport.send(worker, message)
         return self._for(0, batch)
 
     def _for(self, worker: int, batch: Batch | None) -> Batch | None:
-        towers = self.place.shares[worker]
+        towers = self.shard.shares[worker]
         return batch and batch._replace(parts=[part for part in batch.parts if part.tower in towers])
 
     def _whole(self) -> Batch | None:
@@ -103,11 +103,11 @@ class _IterableReader(Reader):
         size = fields.size if fields else len(items)
         parts = [
             Part(tower, start, stop - start, fields.cut(start, stop) if fields else collate(items[start:stop]))
-            for tower, (start, stop) in enumerate(split(size, self.place.towers))
+            for tower, (start, stop) in enumerate(split(size, self.shard.towers))
             if start < stop
         ]
         listed = self._source.length is not None and self.reading.taken == len(self._source.stream.iterable)
         return Batch(size, parts, last=listed or len(items) < (batch_size or 1))
 
     def state(self, unused: bool) -> dict[int, Any]:
-        return {} if self.place.team.index else {0: self.reading.save(unused)}
+        return {} if self.shard.group.index else {0: self.reading.save(unused)}

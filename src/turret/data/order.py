@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SubsetRandomSampler
 
 from turret import seeding
-from turret.data.source import Place, set_epoch
+from turret.data.source import DataShard, set_epoch
 
 _BLOCK = 64  # batches that a sampler draws under one seed
 
@@ -21,20 +21,20 @@ def permutation(seed: int, epoch: int, length: int, label: str = "") -> torch.Te
     return torch.randperm(length, generator=generator, device="cpu")
 
 
-def of_pass(place: Place, number: int, length: int) -> torch.Tensor:
+def of_pass(shard: DataShard, number: int, length: int) -> torch.Tensor:
     """Shuffled for training; otherwise as given."""
-    if place.training:
-        return permutation(place.seed, number, length, place.label)
+    if shard.training:
+        return permutation(shard.seed, number, length, shard.label)
     return torch.arange(length, device="cpu")
 
 
-def from_loader(loader: DataLoader[Any], place: Place, number: int) -> Iterator[list[Any]]:
+def from_loader(loader: DataLoader[Any], shard: DataShard, number: int) -> Iterator[list[Any]]:
     """The batches of a loader's sampler, with every source of chance seeded by (seed, pass)."""
     batches: Any = loader.batch_sampler
     sampler = getattr(batches, "sampler", None)
-    if not place.training and type(batches) is BatchSampler:
+    if not shard.training and type(batches) is BatchSampler:
         batches = BatchSampler(_unshuffled(sampler), batches.batch_size, drop_last=False)
-    key = seeding.base(place.seed, "sampler", place.label, number)
+    key = seeding.base(shard.seed, "sampler", shard.label, number)
     _seed(key, batches, sampler)
     set_epoch(number, batches, sampler)
     drawn = iter(batches)

@@ -6,7 +6,7 @@ from typing import Any
 
 from turret import seeding
 from turret.data.fields import Fields
-from turret.data.source import Batch, Part, Place, Reader, Source, describe
+from turret.data.source import Batch, DataShard, Part, Reader, Source, describe
 from turret.data.stream import Pass, Stream
 from turret.errors import TurretError
 
@@ -31,14 +31,16 @@ class PerTowerSource(Source):
     def __init__(self, data: PerTower) -> None:
         self.streams = data.streams
 
-    def open(self, place: Place, number: int, start: int, state: dict[int, Any]) -> Reader:
-        return _PerTowerReader(self, place, number, start, state if start else {})
+    def open(self, shard: DataShard, number: int, start: int, state: dict[int, Any]) -> Reader:
+        return _PerTowerReader(self, shard, number, start, state if start else {})
 
 
 class _PerTowerReader(Reader):
-    def __init__(self, source: PerTowerSource, place: Place, number: int, start: int, saved: dict[int, Any]) -> None:
+    def __init__(
+        self, source: PerTowerSource, shard: DataShard, number: int, start: int, saved: dict[int, Any]
+    ) -> None:
         self._source = source
-        self.place = place
+        self.shard = shard
         self._number = number
         self._start = start
         self._saved = saved
@@ -47,10 +49,10 @@ class _PerTowerReader(Reader):
         self._habits: dict[str, bool] = {}
 
     def _open(self, tower: int) -> Pass:
-        key = seeding.base(self.place.seed, "per tower", self.place.label, self._number, tower)
+        key = seeding.base(self.shard.seed, "per tower", self.shard.label, self._number, tower)
         seeding.seed_all(key - 2)
-        stream = Stream(self._source.streams(tower, self.place.towers))
-        number = self._number if self.place.training else None
+        stream = Stream(self._source.streams(tower, self.shard.towers))
+        number = self._number if self.shard.training else None
         return Pass(stream, key, number, self._start, self._saved.get(tower))
 
     def _next(self, tower: int) -> Part | None:
@@ -66,8 +68,8 @@ class _PerTowerReader(Reader):
         return None
 
     def read(self) -> Batch | None:
-        parts = [part for tower in self.place.mine if tower not in self._ended and (part := self._next(tower))]
-        told = self.place.team.exchange([(part.tower, part.size) for part in parts])
+        parts = [part for tower in self.shard.mine if tower not in self._ended and (part := self._next(tower))]
+        told = self.shard.group.exchange([(part.tower, part.size) for part in parts])
         sizes = {tower: size for worker in told for tower, size in worker}
         if not sizes:
             return None
@@ -79,6 +81,6 @@ class _PerTowerReader(Reader):
         return Batch(sum(sizes.values()), placed, first=min((t for t in sizes if sizes[t]), default=0))
 
     def state(self, unused: bool) -> dict[int, Any]:
-        states = {tower: self._saved[tower] for tower in self.place.mine if tower in self._saved}
+        states = {tower: self._saved[tower] for tower in self.shard.mine if tower in self._saved}
         states |= {tower: reading.save(unused) for tower, reading in self._passes.items()}
-        return states | {tower: {"ended": True} for tower in self._ended if tower in self.place.mine}
+        return states | {tower: {"ended": True} for tower in self._ended if tower in self.shard.mine}

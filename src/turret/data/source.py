@@ -7,7 +7,7 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
-from turret.cluster.team import Team
+from turret.cluster.group import WorkerGroup
 from turret.errors import TurretError
 
 
@@ -32,10 +32,10 @@ class Batch(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Place:
+class DataShard:
     """Who reads, and for what."""
 
-    team: Team
+    group: WorkerGroup
     towers: int
     shares: list[range]  # by worker: its towers
     seed: int
@@ -44,7 +44,7 @@ class Place:
 
     @property
     def mine(self) -> range:
-        return self.shares[self.team.index]
+        return self.shares[self.group.index]
 
 
 class Reader(ABC):
@@ -58,7 +58,7 @@ class Reader(ABC):
         """Where this worker's streams stand, by stream; before the last batch, if that is `unused`."""
         return {}
 
-    def move(self, place: Place, again: bool) -> None:
+    def move(self, shard: DataShard, again: bool) -> None:
         """Serve other workers from now on, starting with the last batch `again`. For `on_chief` sources."""
         raise NotImplementedError
 
@@ -77,7 +77,7 @@ class Source(ABC):
     on_chief = False  # whether only the chief reads, so that its reader can outlast a `fit`
 
     @abstractmethod
-    def open(self, place: Place, number: int, start: int, state: dict[int, Any]) -> Reader:
+    def open(self, shard: DataShard, number: int, start: int, state: dict[int, Any]) -> Reader:
         """Begin pass `number` (from 0) at batch `start`. `state` is from `Reader.state`, or empty."""
 
     def share_with(self, other: "Source") -> None:  # noqa: B027
@@ -86,9 +86,9 @@ class Source(ABC):
     def check_rewind(self) -> None:  # noqa: B027
         """Raise if the source cannot go back to an earlier position."""
 
-    def sample(self, place: Place) -> list[Part]:
-        """The parts of a first batch, using up nothing. `place` has a team of one."""
-        reader = self.open(place, 0, 0, {})
+    def sample(self, shard: DataShard) -> list[Part]:
+        """The parts of a first batch, using up nothing. `shard` has a group of one."""
+        reader = self.open(shard, 0, 0, {})
         try:
             batch = reader.read()
         finally:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from turret import seeding
-from turret.cluster import loaders
+from turret.cluster.processes import loaders
 from turret.data.source import set_epoch
 
 END = object()

@@ -4,7 +4,7 @@ from typing import Any
 
 from turret.data import order
 from turret.data.fields import Fields
-from turret.data.source import Batch, Part, Place, Reader, Source, split
+from turret.data.source import Batch, DataShard, Part, Reader, Source, split
 
 
 class TensorSource(Source):
@@ -18,19 +18,19 @@ class TensorSource(Source):
         self.length: int = Fields(data, "data").size
         self.batches = -(-self.length // batch_size)
 
-    def open(self, place: Place, number: int, start: int, state: dict[int, Any]) -> Reader:
-        return _TensorReader(self, place, number, start)
+    def open(self, shard: DataShard, number: int, start: int, state: dict[int, Any]) -> Reader:
+        return _TensorReader(self, shard, number, start)
 
 
 class _TensorReader(Reader):
-    def __init__(self, source: TensorSource, place: Place, number: int, start: int) -> None:
+    def __init__(self, source: TensorSource, shard: DataShard, number: int, start: int) -> None:
         self._take = Fields(source.data, "data").take
-        self._order = order.of_pass(place, number, source.length)
+        self._order = order.of_pass(shard, number, source.length)
         self._length = source.length
         self._batch_size = source.batch_size
         self._at = start * source.batch_size
-        self._towers = place.towers
-        self._mine = place.mine
+        self._towers = shard.towers
+        self._mine = shard.mine
 
     def read(self) -> Batch | None:
         at = self._at

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from turret import seeding
-from turret.cluster.team import Team
+from turret.cluster.group import WorkerGroup
 from turret.errors import TurretError
 from turret.gradients.summation import Gradients, merge_kinds
 from turret.strategies.fused import Fused
@@ -40,8 +40,8 @@ class Reducer(ABC):
 
     shares_weights = False  # whether all workers see the chief's writes to parameters
 
-    def __init__(self, team: Team, plan: Plan, fused: Fused | None) -> None:
-        self.team = team
+    def __init__(self, group: WorkerGroup, plan: Plan, fused: Fused | None) -> None:
+        self.group = group
         self.plan = plan
         self.fused = fused
         self.offered: list[Gradients] = []
@@ -69,26 +69,26 @@ class Reducer(ABC):
         """The gradients for the optimizer, on a worker that holds the whole dense average."""
         if agreed.loose:
             dense = merge_kinds(dense | agreed.loose)
-        return self.team.agree(lambda: finish(dense)) if finish else dense
+        return self.group.agree(lambda: finish(dense)) if finish else dense
 
     def step(self, gradients: Gradients, agreed: Agreed) -> None:
         """Step whole parameters, on every worker."""
         if self.fused:
             self.fused.step(gradients)
         else:
-            self.team.agree(lambda: self.step_optimizer(gradients, agreed))
+            self.group.agree(lambda: self.step_optimizer(gradients, agreed))
         self.offered = []
-        self.team.clock.mark("optimizer")
+        self.group.clock.mark("optimizer")
 
     def step_optimizer(self, gradients: Gradients, agreed: Agreed) -> None:
         """Call the optimizer's own `step`."""
         optimizer, parameters = self.plan.optimizer, self.plan.parameters
         # Someone else's optimizer may keep a gradient, whose memory the next update reuses.
-        copy = self.team.size > 1 and not type(optimizer).__module__.startswith("torch.optim.")
+        copy = self.group.size > 1 and not type(optimizer).__module__.startswith("torch.optim.")
         for index, gradient in gradients.items():
             parameters[index].grad = gradient.clone() if copy else gradient
         if agreed.key is not None:
-            seeding.seed_all(agreed.key, self.team.device)
+            seeding.seed_all(agreed.key, self.group.device)
         try:
             optimizer.step()
         except Exception as error:
@@ -102,5 +102,5 @@ class Strategy(ABC):
     """How workers share an update."""
 
     @abstractmethod
-    def _deploy(self, team: Team, model: nn.Module, plans: list[Plan], undo: ExitStack) -> list[Reducer]:
+    def _deploy(self, group: WorkerGroup, model: nn.Module, plans: list[Plan], undo: ExitStack) -> list[Reducer]:
         """A reducer for each plan. Collective. `undo` makes the model and optimizers ordinary again."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from turret.cluster.team import Team
+from turret.cluster.group import WorkerGroup
 from turret.errors import TurretError, logger, whole_number
 from turret.strategies import shared
 from turret.strategies.base import Reducer, Strategy
@@ -38,18 +38,18 @@ class Auto(Strategy):
     def __repr__(self) -> str:
         return "auto"
 
-    def _deploy(self, team: Team, model: nn.Module, plans: list[Plan], undo: ExitStack) -> list[Reducer]:
-        if team.device.type == "cpu" and team.one_host:
-            reducers = shared.deploy(team, model, plans, undo)
+    def _deploy(self, group: WorkerGroup, model: nn.Module, plans: list[Plan], undo: ExitStack) -> list[Reducer]:
+        if group.device.type == "cpu" and group.one_host:
+            reducers = shared.deploy(group, model, plans, undo)
             if reducers is not None:
                 return reducers
-            if team.index == 0 and not self._warned:
+            if group.index == 0 and not self._warned:
                 self._warned = True
                 logger.warning(
                     "There is not enough shared memory for this model, so Turret falls back to the slower "
                     "`Replicated` strategy. Check the limits on file size (ulimit -f) and on memory."
                 )
-        return Replicated()._deploy(team, model, plans, undo)
+        return Replicated()._deploy(group, model, plans, undo)
 
 
 def resolve(strategy: object) -> Strategy | Async:
@@ -65,8 +65,10 @@ def resolve(strategy: object) -> Strategy | Async:
     )
 
 
-def deploy(strategy: Strategy, team: Team, model: nn.Module, plans: list[Plan], undo: ExitStack) -> list[Reducer]:
+def deploy(
+    strategy: Strategy, group: WorkerGroup, model: nn.Module, plans: list[Plan], undo: ExitStack
+) -> list[Reducer]:
     """A reducer for each plan. Collective. With one worker, every strategy is the local one."""
-    if team.size == 1:
-        return [LocalReducer(team, plan) for plan in plans]
-    return strategy._deploy(team, model, plans, undo)
+    if group.size == 1:
+        return [LocalReducer(group, plan) for plan in plans]
+    return strategy._deploy(group, model, plans, undo)

@@ -1,6 +1,6 @@
 """The update of a single worker."""
 
-from turret.cluster.team import Team
+from turret.cluster.group import WorkerGroup
 from turret.gradients.summation import add_gradients, scale, tree_sum
 from turret.strategies.base import Agreed, Finish, Reducer
 from turret.strategies.fused import Fused, can_fuse
@@ -10,8 +10,8 @@ from turret.strategies.plan import Plan
 class LocalReducer(Reducer):
     """Steps with the gradients where autograd left them."""
 
-    def __init__(self, team: Team, plan: Plan) -> None:
-        super().__init__(team, plan, Fused(plan) if can_fuse(plan) else None)
+    def __init__(self, group: WorkerGroup, plan: Plan) -> None:
+        super().__init__(group, plan, Fused(plan) if can_fuse(plan) else None)
 
     def update(self, agreed: Agreed, finish: Finish | None) -> None:
         sums = self.offered

@@ -2,8 +2,8 @@
 
 import torch
 
-from turret.cluster.collectives import wait
-from turret.cluster.team import Team
+from turret.cluster.group import WorkerGroup
+from turret.cluster.transport.collectives import wait
 from turret.gradients.summation import Gradients, scale, tree_sum
 from turret.strategies.flat import Flat, by_dtype, total_bytes
 from turret.strategies.plan import Plan
@@ -12,17 +12,17 @@ from turret.strategies.plan import Plan
 class Owners:
     """Flat storage sorted by owner, so that each worker's part of it is one stretch."""
 
-    def __init__(self, team: Team, plan: Plan, owners: list[int]) -> None:
-        self._index = team.index
+    def __init__(self, group: WorkerGroup, plan: Plan, owners: list[int]) -> None:
+        self._index = group.index
         self._plan = plan
-        self._collectives = team.collectives()
+        self._collectives = group.collectives()
         self._flats: list[tuple[Flat, list[int]]] = []
         self.views: Gradients = {}
         for indices in by_dtype(plan.parameters, sorted(plan.dense, key=owners.__getitem__)):
             flat = Flat(plan.parameters, indices)
             sizes = [
                 total_bytes(plan.parameters[i] for i in indices if owners[i] == worker) // flat.numbers.itemsize
-                for worker in range(team.size)
+                for worker in range(group.size)
             ]
             self._flats.append((flat, sizes))
             self.views.update(flat.views)

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from turret.cluster.collectives import wait
-from turret.cluster.team import Team
+from turret.cluster.group import WorkerGroup
+from turret.cluster.transport.collectives import wait
 from turret.gradients.summation import Gradients, scale
 from turret.strategies.base import Agreed, Finish, Reducer, Strategy
 from turret.strategies.flat import Flat, by_dtype
@@ -25,8 +25,8 @@ _BUCKET_BYTES = {"cpu": 4 << 20, "cuda": 25 << 20}
 class Replicated(Strategy):
     """Bucketed all-reduce, overlapped with the backward pass. Every worker steps the whole optimizer."""
 
-    def _deploy(self, team: Team, model: nn.Module, plans: list[Plan], undo: ExitStack) -> list[Reducer]:
-        return [OrderedReducer(team, plan) if plan.exact else BucketReducer(team, plan, undo) for plan in plans]
+    def _deploy(self, group: WorkerGroup, model: nn.Module, plans: list[Plan], undo: ExitStack) -> list[Reducer]:
+        return [OrderedReducer(group, plan) if plan.exact else BucketReducer(group, plan, undo) for plan in plans]
 
 
 def _buckets(plan: Plan, limit: int) -> list[Flat]:
@@ -50,10 +50,10 @@ class BucketReducer(Reducer):
     guess: if one comes later still, the bucket is marked stale and all workers reduce it again.
     """
 
-    def __init__(self, team: Team, plan: Plan, undo: ExitStack) -> None:
-        super().__init__(team, plan, Fused(plan) if can_fuse(plan) else None)
-        self._collectives = team.collectives()
-        self._buckets = _buckets(plan, _BUCKET_BYTES[team.device.type])
+    def __init__(self, group: WorkerGroup, plan: Plan, undo: ExitStack) -> None:
+        super().__init__(group, plan, Fused(plan) if can_fuse(plan) else None)
+        self._collectives = group.collectives()
+        self._buckets = _buckets(plan, _BUCKET_BYTES[group.device.type])
         self._views = {index: view for bucket in self._buckets for index, view in bucket.views.items()}
         self._started: list[Any] = []
         self._stale: set[int] = set()
@@ -107,21 +107,21 @@ class BucketReducer(Reducer):
             wait(self._start(number, self.offered[0]))
         self.offered = []
         scale((bucket.numbers for bucket in self._buckets), agreed.factor)
-        self.team.clock.mark("exchange")
+        self.group.clock.mark("exchange")
         self.step(self.finished({index: self._views[index] for index in agreed.union()}, agreed, finish), agreed)
 
 
 class OrderedReducer(Reducer):
     """An all-reduce whose order of additions is Turret's own, for `exact`. It does not overlap."""
 
-    def __init__(self, team: Team, plan: Plan) -> None:
-        super().__init__(team, plan, Fused(plan) if can_fuse(plan) else None)
-        placement = place(dict(zip(plan.names, plan.parameters, strict=True)), team.size, "greedy")
-        self._owners = Owners(team, plan, list(placement.owners.values()))
+    def __init__(self, group: WorkerGroup, plan: Plan) -> None:
+        super().__init__(group, plan, Fused(plan) if can_fuse(plan) else None)
+        placement = place(dict(zip(plan.names, plan.parameters, strict=True)), group.size, "greedy")
+        self._owners = Owners(group, plan, list(placement.owners.values()))
 
     def update(self, agreed: Agreed, finish: Finish | None) -> None:
         self._owners.average(self.offered, agreed.factor)
         self._owners.share()
-        self.team.clock.mark("exchange")
+        self.group.clock.mark("exchange")
         dense = {index: self._owners.views[index] for index in agreed.union()}
         self.step(self.finished(dense, agreed, finish), agreed)

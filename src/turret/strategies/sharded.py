@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from turret import seeding
-from turret.cluster.collectives import wait
-from turret.cluster.team import Team
+from turret.cluster.group import WorkerGroup
+from turret.cluster.transport.collectives import wait
 from turret.errors import TurretError
 from turret.gradients.summation import Gradients, numbers
 from turret.strategies import hooks
@@ -47,28 +47,28 @@ class ShardedOptimizer(Strategy):
             sizes |= placed.bytes
         return Placement(owners, sizes, workers)
 
-    def _deploy(self, team: Team, model: nn.Module, plans: list[Plan], undo: ExitStack) -> list[Reducer]:
-        owners = team.exchange(None if team.index else self._place(plans, team.size).owners)[0]
+    def _deploy(self, group: WorkerGroup, model: nn.Module, plans: list[Plan], undo: ExitStack) -> list[Reducer]:
+        owners = group.exchange(None if group.index else self._place(plans, group.size).owners)[0]
         assert owners is not None
-        return [ShardedReducer(team, plan, [owners[name] for name in plan.names]) for plan in plans]
+        return [ShardedReducer(group, plan, [owners[name] for name in plan.names]) for plan in plans]
 
 
 class ShardedReducer(Reducer):
-    def __init__(self, team: Team, plan: Plan, owners: list[int]) -> None:
+    def __init__(self, group: WorkerGroup, plan: Plan, owners: list[int]) -> None:
         self._owner = owners
         self._seeded_by_hooks = hooks.hook_count(plan.optimizer) > 0
-        self._foreign = [p for p, owner in zip(plan.parameters, owners, strict=True) if owner != team.index]
+        self._foreign = [p for p, owner in zip(plan.parameters, owners, strict=True) if owner != group.index]
         self.plan = plan
         self._drop_foreign_state()
-        super().__init__(team, plan, Fused(plan) if can_fuse(plan) else None)
-        self._owners = Owners(team, plan, owners)
+        super().__init__(group, plan, Fused(plan) if can_fuse(plan) else None)
+        self._owners = Owners(group, plan, owners)
 
     def _drop_foreign_state(self) -> None:
         for parameter in self._foreign:
             self.plan.optimizer.state.pop(parameter, None)
 
     def foreign_state(self) -> dict[int, Any]:
-        state, me = self.plan.optimizer.state, self.team.index
+        state, me = self.plan.optimizer.state, self.group.index
         return {i: state[p] for i, p in enumerate(self.plan.parameters) if self._owner[i] == me != 0 and p in state}
 
     def update(self, agreed: Agreed, finish: Finish | None) -> None:
@@ -76,7 +76,7 @@ class ShardedReducer(Reducer):
         self._owners.average(self.offered, agreed.factor)
         if finish or hooked:
             self._owners.share()
-        self.team.clock.mark("exchange")
+        self.group.clock.mark("exchange")
         gradients = self.finished({index: self._owners.views[index] for index in agreed.union()}, agreed, finish)
         self._drop_foreign_state()  # a checkpoint may have gathered it on the chief
         if not hooked:
@@ -93,9 +93,9 @@ class ShardedReducer(Reducer):
         for index, gradient in gradients.items():
             parameters[index].grad = gradient
         if key is not None:
-            seeding.seed_all(key, self.team.device)
+            seeding.seed_all(key, self.group.device)
         try:
-            self.team.agree(lambda: hooks.call(self.plan.optimizer, functions))
+            self.group.agree(lambda: hooks.call(self.plan.optimizer, functions))
             return {index: p.grad for index, p in enumerate(parameters) if p.grad is not None}
         finally:
             for parameter in parameters:
@@ -103,7 +103,7 @@ class ShardedReducer(Reducer):
 
     def _step_own(self, gradients: Gradients, agreed: Agreed) -> None:
         """Step this worker's parameters, and trade the new weights."""
-        me, views, parameters = self.team.index, self._owners.views, self.plan.parameters
+        me, views, parameters = self.group.index, self._owners.views, self.plan.parameters
         own = {index: gradient for index, gradient in gradients.items() if self._owner[index] == me}
         self.step(own, agreed._replace(key=None) if self._seeded_by_hooks else agreed)
         for index, view in views.items():
@@ -116,6 +116,6 @@ class ShardedReducer(Reducer):
         for index in sorted(self.plan.loose):
             weights = parameters[index].detach()
             table = weights.contiguous()
-            wait(self.team.collectives().start_broadcast(numbers(table), self._owner[index]))
+            wait(self.group.collectives().start_broadcast(numbers(table), self._owner[index]))
             weights.copy_(table)
-        self.team.clock.mark("exchange")
+        self.group.clock.mark("exchange")

@@ -9,7 +9,7 @@ from functools import lru_cache
 import torch
 from torch import nn
 
-from turret.cluster.team import Team
+from turret.cluster.group import WorkerGroup
 from turret.gradients.summation import Gradients, merge_kinds, scale, tree_sum
 from turret.strategies.base import Agreed, Finish, Reducer
 from turret.strategies.flat import laid_out_as, total_bytes, views_in
@@ -19,27 +19,27 @@ from turret.strategies.plan import Plan
 _BATCH = 64 * CUT  # elements that are summed and then stepped while they are still in cache
 
 
-def deploy(team: Team, model: nn.Module, plans: list[Plan], undo: ExitStack) -> list[Reducer] | None:
+def deploy(group: WorkerGroup, model: nn.Module, plans: list[Plan], undo: ExitStack) -> list[Reducer] | None:
     """Move the weights into shared memory, or return None, on every worker, if there is too little."""
     parameters = list(model.parameters())
     sizes = [total_bytes(parameters)]
     for plan in plans:  # pages that nobody touches cost nothing, so slots and moments are sized generously
         room = total_bytes(plan.parameters)
         sizes += [room * len(plan.all_spans), room * MOMENTS if can_fuse(plan) else 0]
-    found = [memory for size in sizes if (memory := team.shared_memory(size)) is not None]
+    found = [memory for size in sizes if (memory := group.shared_memory(size)) is not None]
     if len(found) < len(sizes):
         return None
     homes = views_in(found[0], 0, parameters)
     undo.callback(_unshare, parameters)
     for parameter, home in zip(parameters, homes, strict=True):
-        parameter.data = home.copy_(parameter.detach()) if team.index == 0 else home
+        parameter.data = home.copy_(parameter.detach()) if group.index == 0 else home
     reducers = [
-        SharedReducer(team, plan, slots, moments, list(zip(parameters, homes, strict=True)))
+        SharedReducer(group, plan, slots, moments, list(zip(parameters, homes, strict=True)))
         for plan, slots, moments in zip(plans, found[1::2], found[2::2], strict=True)
     ]
     for reducer in reducers:
         undo.callback(reducer.close)
-    team.barrier()
+    group.barrier()
     return list(reducers)
 
 
@@ -94,7 +94,7 @@ class SharedReducer(Reducer):
 
     def __init__(
         self,
-        team: Team,
+        group: WorkerGroup,
         plan: Plan,
         slots: mmap.mmap,
         moments: mmap.mmap,
@@ -104,17 +104,17 @@ class SharedReducer(Reducer):
         shared = [views_in(moments, at * room, plan.parameters) for at in range(MOMENTS)] if fusing else []
 
         def allocate(index: int, moment: int, old: torch.Tensor | None) -> torch.Tensor:
-            if old is not None and team.index == 0:
+            if old is not None and group.index == 0:
                 shared[moment][index].copy_(laid_out_as(plan.parameters[index].detach(), old))
             return shared[moment][index]
 
-        super().__init__(team, plan, Fused(plan, allocate) if fusing else None)
+        super().__init__(group, plan, Fused(plan, allocate) if fusing else None)
         self._homes = homes
         self._slots = [views_in(slots, at * room, plan.parameters) for at in range(len(plan.all_spans))]
-        first = sum(map(len, plan.spans[: team.index]))
-        self._own_slots = range(first, first + len(plan.spans[team.index]))
+        first = sum(map(len, plan.spans[: group.index]))
+        self._own_slots = range(first, first + len(plan.spans[group.index]))
         self._sizes = {index: plan.parameters[index].numel() for index in plan.dense}
-        self._slice = slice_of(team.index, team.size, self._sizes)
+        self._slice = slice_of(group.index, group.size, self._sizes)
         self._copies = lru_cache(64)(self._find_copies)
         self._batches = lru_cache(64)(self._find_batches)
 
@@ -174,17 +174,17 @@ class SharedReducer(Reducer):
             for batch in batches:
                 gradients = batch.sums(self.offered)
                 scale(gradients, agreed.factor)
-                self.team.clock.mark("exchange")
+                self.group.clock.mark("exchange")
                 self._step_batch(self.fused, batch, gradients)
         else:
             self._update_through_chief(agreed, finish)
         self.offered = []
-        self.team.arrive()  # the engine catches up before anything reads the weights
+        self.group.arrive()  # the engine catches up before anything reads the weights
 
     def _step_batch(self, fused: Fused, batch: _Batch, gradients: list[torch.Tensor]) -> None:
         batch.kernel = batch.kernel or fused.kernel(batch.pieces)
         batch.kernel(gradients)
-        self.team.clock.mark("optimizer")
+        self.group.clock.mark("optimizer")
 
     def _update_through_chief(self, agreed: Agreed, finish: Finish | None) -> None:
         """Put the average together in slot 0, for a transform or an optimizer that needs whole tensors."""
@@ -194,11 +194,11 @@ class SharedReducer(Reducer):
             gradients = batch.sums(self.offered)
             scale(gradients, agreed.factor)
             torch._foreach_copy_([piece.of(average[piece.parameter]) for piece in batch.pieces], gradients)
-        self.team.clock.mark("exchange")
-        self.team.barrier()
-        stepped = self.team.agree(lambda: () if self.team.index else self._on_chief(union, agreed, finish))
+        self.group.clock.mark("exchange")
+        self.group.barrier()
+        stepped = self.group.agree(lambda: () if self.group.index else self._on_chief(union, agreed, finish))
         if self.fused:
-            stepped = self.team.exchange(stepped)[0]
+            stepped = self.group.exchange(stepped)[0]
             self.fused.count(stepped)
             for batch in self._batches((stepped,) * len(self._slots))[1]:
                 self._step_batch(self.fused, batch, [piece.of(average[piece.parameter]) for piece in batch.pieces])
@@ -217,7 +217,7 @@ class SharedReducer(Reducer):
             for parameter, home in self._homes:
                 if parameter.data_ptr() != home.data_ptr():  # `p.data = ...` left the shared copy
                     parameter.data = home.copy_(parameter.detach())
-        self.team.clock.mark("optimizer")
+        self.group.clock.mark("optimizer")
         return tuple(gradients)
 
     def close(self) -> None:
@@ -225,7 +225,7 @@ class SharedReducer(Reducer):
         self._slots, self._homes, self.offered = [], [], []
         self._copies.cache_clear()
         self._batches.cache_clear()
-        if self.team.index:
+        if self.group.index:
             self.plan.optimizer.state.clear()
         elif self.fused:
             for state in self.plan.optimizer.state.values():

@@ -48,7 +48,7 @@ class Missing:
         self.__name = name
 
     def refuse(self, *_args: Any, **_kwargs: Any) -> NoReturn:
-        shortfall = active.tap.shortfall() if active.tap else ""
+        shortfall = active.capture.shortfall() if active.capture else ""
         raise TurretError(
             f"The tower uses its input `{self.__name}`, which was not given. {shortfall} "
             "Give that input, or check the names, or call turret.expose earlier."

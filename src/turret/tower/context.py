@@ -8,7 +8,7 @@ import torch
 
 from turret.errors import TurretError
 from turret.seeding import CPU
-from turret.tower.tap import Tap
+from turret.tower.capture import Capture
 
 T = TypeVar("T")
 REDUCTIONS = ("mean", "sum", "min", "max")
@@ -46,7 +46,7 @@ class Active:
     def __init__(self) -> None:
         self.context: Context | None = None
         self.logs: list[tuple[str, Any, str, Any]] | None = None
-        self.tap: Tap | None = None
+        self.capture: Capture | None = None
         self.gather: Callable[[torch.Tensor], torch.Tensor] | None = None
 
 
@@ -74,7 +74,7 @@ def log(
 
 def expose(name: str, tensor: T) -> T:
     """Name a tensor for predictors and callbacks, and return it. It is free unless someone asks for it."""
-    return tensor if active.tap is None else active.tap(name, tensor)
+    return tensor if active.capture is None else active.capture(name, tensor)
 
 
 def gather(tensor: torch.Tensor) -> torch.Tensor:

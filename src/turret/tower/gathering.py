@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from turret.cluster import wire
+from turret.cluster.transport import serialization
 from turret.errors import TurretError
 from turret.tower.binding import sketch
 
@@ -36,8 +36,8 @@ class Gatherer:
 
     def concatenate(self, label: str, tensor: torch.Tensor, chain: bool) -> tuple[torch.Tensor, slice]:
         """All towers' rows, and which of them are this tower's."""
-        told = self._meet(label, (tensor.requires_grad and torch.is_grad_enabled(), wire.pack(tensor)))
-        pieces = {tower: wire.unpack(packed, tensor.device) for tower, (_, packed) in told.items()}
+        told = self._meet(label, (tensor.requires_grad and torch.is_grad_enabled(), serialization.pack(tensor)))
+        pieces = {tower: serialization.unpack(packed, tensor.device) for tower, (_, packed) in told.items()}
         if len({(piece.dtype, piece.shape[1:]) for piece in pieces.values()}) > 1:
             raise TurretError(
                 "turret.gather needs tensors that differ only in their first dimension, but the towers gave "

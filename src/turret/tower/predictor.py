@@ -11,8 +11,8 @@ from torch import nn
 from turret.errors import TurretError, listed
 from turret.tower import modes
 from turret.tower.binding import Binding
+from turret.tower.capture import Capture, Finished
 from turret.tower.context import Active, Context, active
-from turret.tower.tap import Finished, Tap
 from turret.trees import map_tensors, to_device
 
 
@@ -67,22 +67,22 @@ class Predictor:
         given = {name: torch.tensor(v) if isinstance(v, np.ndarray) else v for name, v in given.items()}
         given = to_device(given, device)
         strangers = [name for name in given if name not in self._binding.names]
-        tap = Tap(self._outputs, stop=True, given={name: given[name] for name in strangers})
+        capture = Capture(self._outputs, stop=True, given={name: given[name] for name in strangers})
         outer = vars(active).copy()
-        vars(active).update(vars(Active()), context=self._context(device), tap=tap)
+        vars(active).update(vars(Active()), context=self._context(device), capture=capture)
         try:
             with modes.evaluating(self._model), torch.no_grad(), modes.autocast(self._precision, device):
                 self._run(given, device)
         except Finished:
-            self._check_inputs(strangers, tap)
-            return {name: map_tensors(self._independent, tap.found[name]) for name in self._outputs}
+            self._check_inputs(strangers, capture)
+            return {name: map_tensors(self._independent, capture.found[name]) for name in self._outputs}
         except TurretError:
-            self._check_inputs(strangers, tap)
+            self._check_inputs(strangers, capture)
             raise
         finally:
             vars(active).update(outer)
-        self._check_inputs(strangers, tap)
-        raise tap.unknown()
+        self._check_inputs(strangers, capture)
+        raise capture.unknown()
 
     def _run(self, given: dict[str, Any], device: torch.device) -> None:
         args, kwargs = self._binding.bind(given, partial=True)
@@ -97,12 +97,12 @@ class Predictor:
         shares = tensor._base is not None or any(tensor is weight for weight in weights)
         return tensor.detach().clone() if shares else tensor.detach()
 
-    def _check_inputs(self, strangers: list[str], tap: Tap) -> None:
-        unknown = [name for name in strangers if name not in tap.seen]
+    def _check_inputs(self, strangers: list[str], capture: Capture) -> None:
+        unknown = [name for name in strangers if name not in capture.seen]
         if unknown and not self._binding.any_name:
             raise TurretError(
                 f"The predictor's input {listed(unknown)} is neither a parameter of the tower "
                 f"({listed(self._binding.names, 40)}) nor a name that it exposed "
-                f"({listed(tap.seen, 40) or 'none so far'}). To replace an exposed tensor, also give the "
+                f"({listed(capture.seen, 40) or 'none so far'}). To replace an exposed tensor, also give the "
                 "inputs that the tower uses before it."
             )

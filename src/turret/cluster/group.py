@@ -1,0 +1,210 @@
+"""One worker's handle on all the workers. Every worker calls a collective method, in the same order."""
+
+import marshal
+import mmap
+import os
+import pickle
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from functools import partial
+from threading import Thread
+from typing import Any, TypeVar
+
+import torch
+
+from turret.clock import Clock
+from turret.cluster import devices
+from turret.cluster.processes.liveness import Liveness
+from turret.cluster.transport import collectives, memory, shipping
+from turret.cluster.transport.collectives import Collectives, PeerLostError
+from turret.cluster.transport.mailbox import Mailbox, find_fence
+from turret.cluster.transport.messages import Transport
+from turret.errors import TurretError
+
+T = TypeVar("T")
+E = TypeVar("E", bound=BaseException)
+
+
+class WorkerGroup:
+    """Worker `index` of `size`. The chief is worker 0, and a group of one needs no links."""
+
+    def __init__(self, device: torch.device, index: int = 0, size: int = 1, links: Transport | None = None) -> None:
+        self.device = device
+        self.index = index
+        self.size = size
+        self.clock = Clock()
+        self.one_host = True
+        self.lost = False  # set from another thread when a worker dies
+        self.beats = 0  # rises whenever the workers are seen to make progress
+        self.busy = False  # whether this worker is carrying out a command, and so should make progress
+        self.signal = 0  # the signal that has asked this worker to stop
+        self.shared_error: BaseException | None = None
+        self._transport = links
+        self._mailbox: Mailbox | None = None
+        self._collectives: Collectives | None = None
+        self._liveness: Liveness | None = None
+        self._own_gpus = False
+
+    @property
+    def links(self) -> Transport:
+        if self._transport is None:
+            raise PeerLostError
+        return self._transport
+
+    def connect(self) -> None:
+        """Find out where the others are, and take the quickest way to them. Collective."""
+        try:
+            find_fence()
+            fenced = True
+        except OSError:
+            fenced = False
+        hosts, gpus, fences = zip(*self.exchange((memory.host(), devices.identity(self.device), fenced)), strict=True)
+        self.one_host = len(set(hosts)) == 1
+        self._own_gpus = "cpu" not in gpus and len(set(gpus)) == self.size
+        shared = self.shared_memory(Mailbox.bytes_needed(self.size)) if all(fences) else None
+        if shared is not None:
+            self._mailbox = Mailbox(shared, self.index, self.size, self.size > devices.cores(), self.check)
+
+    def watch_peers(self) -> None:
+        """Where no supervisor sets `lost`, have `check` look for itself. Collective."""
+        if self._mailbox:  # otherwise all waiting is on sockets, which close
+            segment = None if self.index else memory.Segment()
+            path = self.transport.broadcast(segment.path.encode() if segment else b"").decode()
+            liveness = Liveness(path, self.index, self.size, segment)
+            self.transport.exchange(b"")
+            self._liveness = liveness
+            if segment:
+                segment.hide()
+
+    def check(self) -> None:
+        """Raise if a worker has died."""
+        if self.lost:
+            raise PeerLostError
+        if self._liveness and (absent := self._liveness.absent()):
+            raise PeerLostError(f"Lost the connection to worker {absent[0]}, which has died or left.")
+
+    def abandon(self) -> None:
+        """Wake whatever waits for the others. Safe on any thread."""
+        self.lost = True
+        if self._collectives:
+            self._collectives.abort()
+
+    def close(self) -> None:
+        if self._collectives:
+            self._collectives.abort()
+            self._collectives = None  # before its store goes
+        if self._transport:
+            self._transport.close()
+        if self._liveness:
+            self._liveness.leave()
+        self._transport = self._mailbox = self._liveness = None
+
+    def send(self, worker: int, value: Any) -> None:
+        """Send any picklable value along one link."""
+        self.transport.send(worker, shipping.dumps(value))
+
+    def receive(self, worker: int) -> Any:
+        message = self.transport.receive(worker)
+        self.beats += 1
+        return pickle.loads(message)
+
+    def gather(self, value: T) -> list[T]:
+        """Every worker's picklable value on the chief, and an empty list on the others. Collective."""
+        if self.index:
+            self.send(0, value)
+            return []
+        return [value, *(self.receive(worker) for worker in range(1, self.size))]
+
+    def exchange(self, value: T) -> list[T]:
+        """Every worker's value, on every worker. Values are of built-in types only. Collective."""
+        if self.size == 1:
+            return [value]
+        self.clock.mark("exchange")
+        messages = (self._mailbox or self.transport).exchange(marshal.dumps(value))  # type: ignore[arg-type]
+        self.beats += 1
+        self.clock.mark("waiting")
+        index = self.index
+        return [value if worker == index else marshal.loads(text) for worker, text in enumerate(messages)]
+
+    def arrive(self) -> None:
+        """The first half of a barrier. Work that needs nothing of the others fits before `catch_up`. Collective."""
+        if self._mailbox:
+            self.catch_up()
+            self._mailbox.arrive()
+        else:
+            self.exchange(None)
+
+    def catch_up(self) -> None:
+        """The second half, if one is owed."""
+        if self._mailbox and self._mailbox.ahead:
+            self._mailbox.catch_up()
+            self.clock.mark("waiting")
+
+    def barrier(self) -> None:
+        """Wait for every worker. Collective."""
+        self.arrive()
+        self.catch_up()
+
+    def agree(self, action: Callable[[], T]) -> T:
+        """Run `action`. If it raises a TurretError on any worker, raise that on all. Collective."""
+        try:
+            result = action()
+        except TurretError as error:
+            self.exchange(pickle.dumps(error))
+            self.together(error)
+            raise
+        for failure in self.exchange(b""):
+            if failure:
+                raise self.together(pickle.loads(failure))
+        return result
+
+    def together(self, error: E) -> E:
+        """Note that every worker is leaving its command with this error, so the group is still in step."""
+        self.shared_error = error
+        return error
+
+    def shared_memory(self, size: int) -> mmap.mmap | None:
+        """Zeroed memory that all workers map, or None on all of them if there is none. Collective."""
+        if not self.one_host:
+            return None
+        path, mapped = "", None
+        if self.index == 0:
+            try:
+                segment = memory.Segment()
+                os.ftruncate(segment.fd, max(size, 1))
+                path = segment.path
+            except OSError:
+                pass
+        path = self.exchange(path)[0]
+        try:
+            mapped = memory.map_file(path) if path else None
+        except OSError:
+            mapped = None
+        return mapped if all(self.exchange(mapped is not None)) else None
+
+    def collectives(self) -> Collectives:
+        """NCCL if every worker has a GPU to itself, else Gloo. Collective on the first call."""
+        if self._collectives is None:
+            with self.transport.meeting_point(lasting=self._own_gpus) as store:  # NCCL keeps polling its store
+                connect = partial(collectives.nccl, device=self.device) if self._own_gpus else collectives.gloo
+                group = self._unless_lost(lambda: connect(store, self.index, self.size, loopback=self.one_host))
+            self._collectives = Collectives(group, on_gloo=not self._own_gpus)
+        return self._collectives
+
+    def _unless_lost(self, connect: Callable[[], T]) -> T:
+        """Connecting cannot be interrupted and does not notice a dead peer, so another thread does it."""
+        future: Future[T] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(connect())
+            except Exception as error:
+                future.set_exception(error)
+
+        Thread(target=run, name="turret-connect", daemon=True).start()
+        while not wait([future], 0.1).done:
+            self.check()
+        try:
+            return future.result()
+        except RuntimeError as error:
+            raise PeerLostError(f"Worker {self.index} could not connect to the other workers: {error}") from error

@@ -1,0 +1,111 @@
+"""Load data ahead of the towers, in forked processes."""
+
+import copy
+import gc
+import os
+import shutil
+import signal
+import sys
+import threading
+import warnings
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from functools import partial
+from typing import Any
+
+from torch.utils.data import DataLoader, get_worker_info
+from torch.utils.data._utils import signal_handling
+
+from turret.cluster.processes.lifeline import die_with, leave_no_sockets
+
+_AHEAD = 2  # batches, for a dataset that has no DataLoader to say
+
+
+def has_room(batch_bytes: int) -> bool:
+    """Whether a loader process can hand over batches of this size, which torch passes through /dev/shm."""
+    try:
+        return sys.platform == "linux" and shutil.disk_usage("/dev/shm").free > 2 * (_AHEAD + 2) * batch_bytes
+    except OSError:
+        return False
+
+
+def iterate(iterable: Iterable[Any]) -> Any:
+    """`iter`, but a DataLoader's pass has processes of its own, whose death shows only when it is read."""
+    if type(iterable) is DataLoader and iterable.persistent_workers:  # they would keep their first seeds
+        iterable = copy.copy(iterable)
+        vars(iterable).update(persistent_workers=False, _iterator=None)
+    # A fork must not collect this process's garbage, whose destructors may need threads that only exist here.
+    freezes = isinstance(iterable, DataLoader) and iterable.num_workers > 0 and not gc.get_freeze_count()
+    if freezes:
+        gc.freeze()
+    try:
+        items: Any = iter(iterable)
+    finally:
+        if freezes:
+            gc.unfreeze()
+    if getattr(items, "_worker_pids_set", False):
+        # Otherwise torch reports a dead process from a signal handler, in the middle of whatever is running.
+        signal_handling._remove_worker_pids(id(items))
+        items._worker_pids_set = False
+    return items
+
+
+class Loaders:
+    """Processes that work out `table[task]` for each task: as many as the loader `like` has, or one."""
+
+    def __init__(self, tasks: Iterable[Any], table: Any, dataset: Any, like: DataLoader[Any] | None) -> None:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This DataLoader will create")  # the user's loader has said so
+            loader = DataLoader(
+                table,
+                batch_size=None,
+                sampler=tasks,
+                collate_fn=_unchanged,
+                num_workers=like.num_workers if like is not None else 1,
+                prefetch_factor=like.prefetch_factor if like is not None else _AHEAD,
+                timeout=like.timeout if like is not None else 0,
+                worker_init_fn=partial(_start, os.getpid(), dataset, like.worker_init_fn if like is not None else None),
+                multiprocessing_context="fork",  # any other way would run the user's script again
+            )
+            self._closed = threading.Event()
+            started: Future[Any] = Future()
+            threading.Thread(target=self._keep, args=(loader, started), name="turret-loaders", daemon=True).start()
+            self._results = started.result()
+
+    def _keep(self, loader: DataLoader[Any], started: Future[Any]) -> None:
+        """A process dies with the thread that forked it, and the reader's own thread may end before the pass."""
+        try:
+            results = iterate(loader)
+        except BaseException as error:
+            started.set_exception(error)
+        else:
+            started.set_result(results)
+            self._closed.wait()
+
+    def next(self) -> Any:
+        """The next result in order, or None at the end."""
+        return next(self._results, None)
+
+    def close(self) -> None:
+        try:
+            self._results._shutdown_workers()
+        finally:
+            for process in self._results._workers:  # one that is stuck ignores torch's SIGTERM
+                process.kill()
+                process.join()
+            self._closed.set()
+
+
+def _unchanged(item: Any) -> Any:
+    return item
+
+
+def _start(parent: int, dataset: Any, then: Callable[[int], None] | None, index: int) -> None:
+    die_with(parent)
+    leave_no_sockets()
+    # A terminal or a scheduler signals every process, but the step in hand still needs its data.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    object.__setattr__(get_worker_info(), "dataset", dataset)
+    if then:
+        then(index)

@@ -1,0 +1,1 @@
+"""Carry messages, objects and tensors between workers."""

@@ -1,0 +1,1 @@
+"""What a run is, where it stands, and how workers keep the same view of it."""

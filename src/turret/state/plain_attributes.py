@@ -1,0 +1,77 @@
+"""The plain values that a callback may change: flags, attributes, hyper-parameters and settings."""
+
+import copy
+from typing import Any
+
+import numpy as np
+
+from turret.errors import TurretError
+from turret.names import plain_name
+from turret.state import hyper
+from turret.state.job import Job
+from turret.strategies.plan import names_in_groups
+
+# By ("module", name, attribute), ("requires_grad", name), ("optimizer", objective, attribute),
+# ("groups", objective) or ("setting", name).
+PlainAttributes = dict[tuple[Any, ...], Any]
+_ATTRIBUTES = {bool, int, float, str, type(None), np.float64, np.float32, np.int64, np.int32, np.bool_}
+_REMOVED = ("removed",)
+
+
+def read(job: Job) -> PlainAttributes:
+    """The controls as they stand."""
+    found: PlainAttributes = {}
+    for name, module in job.model.named_modules():
+        for attribute, value in vars(module).items():
+            if type(value) in _ATTRIBUTES and attribute != "_compiled_call_impl":
+                found["module", plain_name(name), attribute] = value
+    for name, parameter in job.model.named_parameters():
+        found["requires_grad", plain_name(name)] = parameter.requires_grad
+    for task in job.tasks:
+        groups = zip(task.optimizer.param_groups, names_in_groups(job.model, task.optimizer), strict=True)
+        for attribute, value in vars(task.optimizer).items():
+            if type(value) in (int, float):  # a user's optimizer may count its steps here
+                found["optimizer", task.name, attribute] = value
+        found["groups", task.name] = [
+            hyper.of_group(g) | {"params": list(map(plain_name, names))} for g, names in groups
+        ]
+    for name, value in job.settings.items():
+        found["setting", name] = hyper.plain(value)
+        if found["setting", name] is hyper.OPAQUE:
+            raise TurretError(
+                f"trainer.settings[{name!r}] is a {type(value).__name__}, but settings are numbers, strings, "
+                "and lists and dicts of those. Keep tensors in buffers of the model."
+            )
+    return found
+
+
+def changed(before: PlainAttributes, after: PlainAttributes) -> PlainAttributes:
+    """What `write` needs to turn `before` into `after`."""
+    if before == after:
+        return {}
+    removed: PlainAttributes = {key: _REMOVED for key in before if key[0] == "setting" and key not in after}
+    return removed | {key: value for key, value in after.items() if key not in before or before[key] != value}
+
+
+def write(job: Job, controls: PlainAttributes) -> None:
+    """Set controls."""
+    modules = {plain_name(name): module for name, module in job.model.named_modules()}
+    parameters = {plain_name(name): parameter for name, parameter in job.model.named_parameters()}
+    optimizers = {task.name: task.optimizer for task in job.tasks}
+    for (kind, name, *attribute), value in controls.items():
+        if kind == "module" and name in modules:
+            setattr(modules[name], attribute[0], value)
+        elif kind == "optimizer":
+            setattr(optimizers[name], attribute[0], value)
+        elif kind == "requires_grad":
+            parameters[name].requires_grad_(value)
+        elif kind == "setting" and value == _REMOVED:
+            job.settings.pop(name, None)
+        elif kind == "setting":
+            job.settings[name] = copy.deepcopy(value)
+        elif kind == "groups":
+            groups = optimizers[name].param_groups
+            del groups[len(value) :]
+            groups += [dict(optimizers[name].defaults) for _ in value[len(groups) :]]
+            for group, values in zip(groups, value, strict=True):
+                hyper.assign(group, values | {"params": [parameters[member] for member in values["params"]]})

@@ -1,0 +1,1 @@
+"""The update, and the executor that makes one after another."""

@@ -1,0 +1,1 @@
+"""The `Async` strategy: a parameter server, with a loop of its own."""

@@ -1,0 +1,1 @@
+"""Check that cutting a batch into towers leaves its gradient alone."""

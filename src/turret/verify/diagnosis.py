@@ -1,0 +1,184 @@
+"""Check that cutting a batch into towers leaves its gradient alone, and if not, find out why."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.modules.instancenorm import _InstanceNorm
+
+from turret import seeding
+from turret.cluster.group import WorkerGroup
+from turret.data.per_tower import PerTowerSource
+from turret.data.source import Part
+from turret.errors import TurretError, listed
+from turret.state.changes import same_bits
+from turret.state.job import Job, Task
+from turret.step.evaluation import joined
+from turret.step.towers import StepContext
+from turret.tower import modes
+from turret.tower.batch_norm import SyncedBatchNorm
+from turret.verify.trial import Trial, trial
+
+
+@dataclass(frozen=True)
+class Report:
+    """What `verify` found. Printing it gives a few plain lines."""
+
+    ok: bool
+    cause: str | None  # the likeliest, such as "loss weight"
+    difference: float  # between the cut and the uncut gradient, relative to the uncut one's norm
+    text: str
+
+    def __str__(self) -> str:
+        return self.text
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+@contextmanager
+def _frozen(layers: list[nn.Module]) -> Iterator[None]:
+    before = {layer: layer.training for layer in layers}
+    for layer in layers:
+        layer.training = False
+    try:
+        yield
+    finally:
+        for layer, training in before.items():
+            layer.training = training
+
+
+def _distance(one: torch.Tensor, reference: torch.Tensor) -> float:
+    return float((one - reference).norm() / reference.norm().clamp(min=1e-30))
+
+
+class _Check:
+    """One objective's batch, cut and uncut."""
+
+    def __init__(self, job: Job, task: Task, step: int, epoch: int, device: torch.device) -> None:
+        if job.towers == 1 and not isinstance(task.source, PerTowerSource):
+            job = replace(job, towers=2)  # as on two devices; one tower would pass whatever it did
+        self._job = replace(job, exact=False, precision=None, compile=False)
+        self._task = replace(task, tower_grad_transforms=())
+        self._device = device
+        self._moment = StepContext(step, epoch, seeding.base(job.seed, "verify"), stride=0)
+        self._cut = task.source.sample(job.place(WorkerGroup(device), task.name))
+        if not self._cut:
+            raise TurretError("`data` has no batch to verify with.")
+        self._size = sum(part.size for part in self._cut)
+        if isinstance(task.source, PerTowerSource) and not any(part.failure for part in self._cut):
+            self._uncut = [Part(0, 0, self._size, joined("batch", [part.data for part in self._cut], top=True))]
+        else:
+            self._uncut = task.source.sample(replace(job, towers=1).place(WorkerGroup(device), task.name))
+        narrow = any(parameter.element_size() < 4 for parameter in job.model.parameters())
+        self._tolerance = 5e-2 if narrow else 1e-2 if device.type == "cuda" else 2e-4  # TF32 is coarse
+
+    def _run(self, cut: bool, key: int = 0) -> Trial:
+        job = self._job if cut else replace(self._job, towers=1)
+        moment = self._moment._replace(key=self._moment.key + key)
+        return trial(job, self._task, self._cut if cut else self._uncut, moment, self._device)
+
+    def report(self) -> Report:
+        cut, uncut = self._run(True), self._run(False)
+        difference = _distance(cut.gradient, uncut.gradient)
+        name = self._task.name or self._task.binding.name
+        head = (
+            f"`{name}`: the gradient of {self._size} examples in {self._job.towers} tower(s) differs from the "
+            f"uncut batch's by {difference:.1e} of its norm."
+        )
+        findings = self._written(cut, uncut)
+        if not cut.written and not 0 < uncut.gradient.norm() < math.inf:
+            advice = "On this batch the gradient is zero or not finite, so there is nothing to compare."
+            findings = [("no gradient", advice), *findings]
+        elif not difference <= self._tolerance and not cut.written:
+            findings = self._explain(cut, uncut) + findings
+        if not findings:
+            return Report(True, None, difference, f"OK. {head} That is rounding.")
+        lines = [f"Likely cause: {cause}. {advice}" for cause, advice in findings]
+        return Report(False, findings[0][0], difference, "\n".join([f"Not OK. {head}", *lines]))
+
+    def _written(self, cut: Trial, uncut: Trial) -> list[tuple[str, str]]:
+        norms = {name for name, m in self._job.model.named_modules() if isinstance(m, _BatchNorm | _InstanceNorm)}
+        names = cut.written + [
+            name
+            for name, kept in cut.buffers.items()
+            if name.rpartition(".")[0] not in norms and not cut.written and not _close(kept, uncut.buffers[name])
+        ]
+        advice = (
+            f"The forward pass writes {listed(names)}. A write to a parameter or an attribute reaches one worker "
+            "only, and a buffer keeps only the first tower's. Make the change in a callback, or compute a "
+            "buffer's new value from turret.gather(...)."
+        )
+        return [("state written", advice)] if names else []
+
+    def _explain(self, cut: Trial, uncut: Trial) -> list[tuple[str, str]]:
+        findings = []
+        norms = {
+            name: module
+            for name, module in self._job.model.named_modules()
+            if isinstance(module, _BatchNorm) and not isinstance(module, SyncedBatchNorm)
+            if module.training or module.running_mean is None
+        }
+        if norms:
+            advice = (
+                f"{listed(list(norms))} normalise(s) each tower by its own examples. Training is still the same on "
+                "any devices. For the whole batch's statistics, use turret.sync_batch_norm(model)."
+            )
+            findings.append(("batch statistics", advice))
+            with _frozen(list(norms.values())):
+                cut, uncut = self._run(True), self._run(False)
+            untracked = any(module.running_mean is None for module in norms.values())
+            if untracked or _distance(cut.gradient, uncut.gradient) <= self._tolerance:
+                return findings
+        basis = torch.stack(cut.towers, 1)
+        mix = torch.linalg.pinv(basis.T @ basis, hermitian=True) @ (basis.T @ uncut.gradient)
+        plausible = len(basis) > len(mix) and bool((mix > -1e-3).all())
+        if plausible and _distance(basis @ mix, uncut.gradient) <= self._tolerance:
+            advice = (
+                "Other weights for the towers would give the right gradient, so the loss is not a mean over examples. "
+                "Return turret.Loss(mean, weight=n), with n the number of tokens or pixels in that mean."
+            )
+            return [*findings, ("loss weight", advice + (" For a sum, take the mean." if mix.sum() > 1.5 else ""))]
+        with _frozen(list(norms.values())):
+            if _distance(self._run(False, key=1).gradient, uncut.gradient) > self._tolerance:
+                advice = "The tower draws random numbers that verify cannot hold still, so it cannot compare."
+                return [*findings, ("randomness", advice)]
+        advice = (
+            "One example's loss depends on other examples, as in a contrastive loss or a mean taken inside the "
+            "model. Use turret.gather(tensor) to see the whole batch. A tower that gathers already must not keep "
+            "results in a global across that call, since the other towers run in between."
+        )
+        return [*findings, ("coupled loss", advice)]
+
+
+def _close(one: torch.Tensor | None, other: torch.Tensor | None) -> bool:
+    if same_bits(one, other):
+        return True
+    if one is None or other is None or one.shape != other.shape or not one.is_floating_point():
+        return False
+    return torch.allclose(one, other, rtol=1e-3, atol=1e-5)
+
+
+def verify(job: Job, step: int, epoch: int, device: torch.device) -> Report:
+    """Check each objective on its first batch, in this process, and leave everything as it was."""
+    gradients = {parameter: parameter.grad for parameter in job.model.parameters()}
+    flags = modes.flags(job.model)
+    try:
+        if not job.model.training:
+            job.model.train()
+        for parameter in gradients:
+            parameter.grad = None
+        with seeding.preserved(device):
+            reports = [_Check(job, task, step, epoch, device).report() for task in reversed(job.tasks)]
+    finally:
+        for parameter, gradient in gradients.items():
+            parameter.grad = gradient
+        for module, training in flags.items():
+            module.training = training
+    causes = [report.cause for report in reports if report.cause]
+    text = "\n".join(report.text for report in reports)
+    return Report(not causes, causes[0] if causes else None, max(report.difference for report in reports), text)
