@@ -78,7 +78,7 @@ def test_the_commands_work_on_a_live_run_without_torch_and_leave_it_alone(comman
     outputs = []
 
     def look(run):
-        run._storage.directory.wait()
+        run._run.storage.directory.wait()
         outputs.append(command("show", "live")[1])
         outputs.append(
             subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout

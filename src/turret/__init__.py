@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from turret.runs.history import History
     from turret.runs.weights import load_weights
     from turret.schedules import exponential_decay
-    from turret.strategies.choice import Async
+    from turret.strategies.asynchronous.strategy import Async
     from turret.strategies.replicated import Replicated
     from turret.strategies.sharded import ShardedOptimizer
     from turret.tower.batch_norm import sync_batch_norm
@@ -71,7 +71,7 @@ _HOMES = {
     "runs.history": ["History"],
     "runs.weights": ["load_weights"],
     "schedules": ["exponential_decay"],
-    "strategies.choice": ["Async"],
+    "strategies.asynchronous.strategy": ["Async"],
     "strategies.replicated": ["Replicated"],
     "strategies.sharded": ["ShardedOptimizer"],
     "tower.batch_norm": ["sync_batch_norm"],

@@ -2,10 +2,11 @@
 
 import os
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import torch
 from torch import nn
@@ -14,36 +15,29 @@ from torch.utils.data import DataLoader
 from turret.callbacks import base
 from turret.callbacks.base import Callback
 from turret.callbacks.checkpoint import Checkpoint
-from turret.callbacks.early_stopping import EarlyStopping
-from turret.callbacks.ema import EMA
-from turret.callbacks.evaluate import Evaluate
 from turret.chief import fitting, preparation
-from turret.chief.objective import Objective, check_model, tasks_of
-from turret.chief.ranks import on_every_rank
-from turret.chief.saving import identity
-from turret.chief.state import RunState
+from turret.chief.objective import Objective, check_model, checked_objectives
+from turret.chief.run import Retention, Run
 from turret.chief.storage import Storage
 from turret.chief.workers import Workers
 from turret.cluster import devices as device_choice
 from turret.cluster import launchers
 from turret.cluster.devices import Devices
-from turret.cluster.processes import signals
 from turret.data.kinds import holds_examples, source_beside
-from turret.data.source import Source
 from turret.errors import TowerError, TurretError, one_of, whole_number
 from turret.gradients.transforms import Transform
 from turret.runs.history import History
 from turret.state.job import Job
+from turret.state.loss_scale import LossScale
+from turret.state.train_state import PRIMARY, TrainState
 from turret.strategies import choice
 from turret.strategies.base import Strategy
 from turret.strategies.placement import Placement
-from turret.strategies.sharded import ShardedOptimizer
 from turret.tower.binding import Input
+from turret.tower.context import Context
 from turret.tower.modes import PRECISIONS
 from turret.tower.predictor import Predictor, names_of
 from turret.verify.diagnosis import Report, verify
-
-T = TypeVar("T")
 
 
 class Trainer:
@@ -68,7 +62,7 @@ class Trainer:
         secondary: Sequence[Objective] = (),
         devices: Devices = "auto",
         towers: int | None = None,
-        strategy: str | Strategy | choice.Async = "auto",
+        strategy: str | Strategy = "auto",
         exact: bool = False,
         precision: str | None = None,
         compile: bool = False,
@@ -86,21 +80,19 @@ class Trainer:
             one_of(name, flag, (True, False))
         launch = launchers.detect()
         places = [launch.device(devices)] if launch else device_choice.resolve(devices)
-        workers = launch.size if launch else len(places)
         primary = Objective(
             tower,
             optimizer,
             data,
-            name="",
+            name=PRIMARY,
             batch_size=batch_size,
             scheduler=scheduler,
             grad_transforms=grad_transforms,
             tower_grad_transforms=tower_grad_transforms,
         )
-        self._job = Job(
-            model,
-            tasks_of(model, secondary, primary),
-            workers if towers is None else whole_number("towers", towers),
+        job = Job(
+            checked_objectives(model, secondary, primary),
+            (launch.size if launch else len(places)) if towers is None else whole_number("towers", towers),
             choice.resolve(strategy),
             exact,
             precision,
@@ -109,23 +101,20 @@ class Trainer:
             whole_number("seed", seed, least=0),
             None if steps_per_epoch is None else whole_number("steps_per_epoch", steps_per_epoch),
         )
-        self._workers = Workers(self._job, places, launch)
-        preparation.check_combination(self._job, self._workers.size)
-        if launch is None and self._workers.size > 1:
-            preparation.check_shipping(self._job)
-
-        self._state = RunState()
-        self._schedulers = {each.name: each.scheduler for each in (*secondary, primary) if each.scheduler is not None}
-        self._callbacks: list[Callback] = []
-        self._default_checkpoint = Checkpoint()
-        self._storage = None
-        if run_dir is not None:
-            if not isinstance(run_dir, str | os.PathLike) or not os.fspath(run_dir):
-                raise TurretError(f"`run_dir` must be a path or None, but it is {run_dir!r}.")
-            path = Path(run_dir).expanduser().absolute()
-            self._storage = Storage(path, self._workers, self._state, self._schedulers, self._callbacks)
-        self._restarts = whole_number("restarts", restarts, least=0)
-        if restarts and (launch or run_dir is None):
+        self._objectives = (*secondary, primary)
+        state = TrainState(
+            model,
+            optimizers={each.name: each.optimizer for each in self._objectives},
+            loss_scales={each.name: LossScale.initial(precision) for each in self._objectives},
+            schedulers={each.name: each.scheduler for each in self._objectives if each.scheduler is not None},
+        )
+        workers = Workers(job, state, places, launch)
+        preparation.check_combination(job, state, workers.size)
+        if launch is None and workers.size > 1:
+            preparation.check_shipping(job, state)
+        if run_dir is not None and not (isinstance(run_dir, str | os.PathLike) and os.fspath(run_dir)):
+            raise TurretError(f"`run_dir` must be a path or None, but it is {run_dir!r}.")
+        if whole_number("restarts", restarts, least=0) and (launch or run_dir is None):
             raise TurretError(
                 "`restarts` cannot replace a launcher's processes. Use torchrun --max-restarts, or requeue the job."
                 if launch
@@ -133,47 +122,49 @@ class Trainer:
             )
         if not isinstance(callbacks, Sequence):
             raise TurretError(f"`callbacks` must be a list, but it is {callbacks!r}.")
-        self._towers_given = towers is not None
-        self._progress = progress
-        self._inside: str | None = None  # the public method that is running
+        storage = None if run_dir is None else Storage(Path(run_dir).expanduser().absolute(), workers)
+        self._run = Run(job, state, workers, storage, int(restarts), progress, towers_given=towers is not None)
+        self._job, self._state, self._workers = job, state, workers
+        self._default_checkpoint = Checkpoint()
         for callback in callbacks:
             self.add_callback(callback)
-        weakref.finalize(self, self._workers.close)
+        weakref.finalize(self, workers.close)
 
     def fit(self, steps: int | None = None, epochs: int | None = None) -> History:
         """Train until the run has made `steps` steps or `epochs` epochs in all; with neither, until stopped."""
-        if self._inside:
-            raise TurretError(f"fit cannot be called while `{self._inside}` is running. To end a run, call stop().")
+        self._check_idle("fit")
         steps = None if steps is None else whole_number("steps", steps, least=0)
         epochs = None if epochs is None else whole_number("epochs", epochs, least=0)
-        self._run("fit", lambda: fitting.fit(self, steps, epochs))
+        if self.run_dir and not any(isinstance(callback, Checkpoint) for callback in self.callbacks):
+            self.add_callback(self._default_checkpoint)
+        self._run.call("fit", partial(fitting.fit, self._run, self, steps, epochs))
         return self.history
 
     def evaluate(self, data: Any, batch_size: int | None = None) -> dict[str, float]:
         """The primary tower's loss and logged metrics over `data`, in eval mode, each example counted once."""
-        source = self._source_for(data, batch_size)
-        return self._run("evaluate", lambda: self._workers.evaluate(source, self.step, self.epoch, None), source)
+        source = source_beside(self._job.primary.source, data, batch_size)
+        return self._run.call("evaluate", lambda: self._workers.evaluate(source, self.step, self.epoch, None), source)
 
     def predict(
         self, data: Any, outputs: Sequence[str] | str, batch_size: int | None = None
     ) -> dict[str, torch.Tensor]:
         """The exposed tensors named in `outputs`, for each example of `data` in order, on the CPU."""
-        source, names = self._source_for(data, batch_size), names_of("outputs", outputs)
-        return self._run("predict", lambda: self._workers.evaluate(source, self.step, self.epoch, names), source)
+        source, names = source_beside(self._job.primary.source, data, batch_size), names_of("outputs", outputs)
+        return self._run.call("predict", lambda: self._workers.evaluate(source, self.step, self.epoch, names), source)
 
     def predictor(
         self, inputs: Sequence[str] | str, outputs: Sequence[str] | str, device: str | torch.device | None = None
     ) -> Callable[..., dict[str, torch.Tensor]]:
         """A function from `inputs` to the exposed `outputs`. It runs in this process, with the live weights."""
-        job, state = self._job, self._state
+        run, settings = self._run, self.settings
         return Predictor(
-            job.model,
-            job.primary.binding,
+            self.model,
+            self._job.primary.binding,
             names_of("inputs", inputs),
             names_of("outputs", outputs),
             None if device is None else device_choice.parse(device),
-            job.precision,
-            lambda place: job.context(state.step_in_hand, state.epoch_in_hand, place),
+            self._job.precision,
+            lambda place: Context(run.step_in_hand, run.epoch_in_hand, training=False, device=place, settings=settings),
         )
 
     def verify(self) -> Report:
@@ -181,43 +172,83 @@ class Trainer:
 
         def check() -> Report:
             device = self._workers.devices[0]
-            if self._inside == "verify":
-                preparation.prepare(self._job, device)
-            return verify(self._job, self._state.step + 1, self._state.epochs + 1, device)
+            if self._run.method == "verify":
+                preparation.prepare(self._job, self._state, device)
+            return verify(self._job, self._state, device)
 
-        return self._run("verify", check)
+        return self._run.call("verify", check)
 
     def stop(self) -> None:
         """End the `fit` in hand after this step's callbacks. At the start of a step, that step is not run."""
-        self._state.stopping = True
+        self._run.stopping = True
+
+    def save(self, *, keep: int | None = None, best: int | None = None) -> None:
+        """From a callback: ask for a checkpoint at the end of this pause, or else of the next.
+
+        From then on only the last `keep` checkpoints stay, and that of step `best`. Left out, each stays as it was.
+        """
+        run = self._run
+        if run.storage is None or run.method != "fit" or run.event in ("train_end", "exception"):
+            raise TurretError(
+                "save needs a `run_dir`, and works in a callback while `fit` trains. Each `fit` ends with one."
+            )
+        run.saving, run.retention = (
+            True,
+            Retention(
+                run.retention.keep if keep is None else whole_number("keep", keep),
+                run.retention.best if best is None else whole_number("best", best, least=0),
+            ),
+        )
+
+    def keep_data(self, data: Any, batch_size: int | None = None) -> None:
+        """Check data for `evaluate` or `predict`. Given before `fit`, it is sent to the workers once for all calls."""
+        source_beside(self._job.primary.source, data, batch_size)
+        data = data.dataset if type(data) is DataLoader and data.batch_sampler is not None else data
+        if holds_examples(data) and not self._run.method and not any(data is kept for kept in self._job.kept_data):
+            self._job.kept_data.append(data)
+
+    @contextmanager
+    def editing(self, *, tensors: bool = True) -> Iterator[None]:
+        """What a `readonly` callback changes within it reaches every worker. Without `tensors`, it costs far less."""
+        self._run.check_paused("editing")
+        if tensors:
+            self._workers.watch()
+        with self._workers.changing_attributes():
+            yield
+
+    def start_timing(self, trace: str | os.PathLike[str] | None = None) -> None:
+        """From a step's callback: time each worker's phases. With a `trace` folder, each writes a profile."""
+        self._run.check_paused("start_timing")
+        if self._workers.worker.executor is None:
+            raise TurretError("start_timing works in a step's or an epoch's callback, when the workers are training.")
+        self._workers.start_clock(None if trace is None else os.fspath(trace))
+
+    def stop_timing(self) -> list[dict[str, float]]:
+        """Each worker's seconds by phase, from `start_timing` until now or the end of training."""
+        self._run.check_paused("stop_timing")
+        self._workers.stop_clock()
+        return self._workers.seconds
 
     def add_callback(self, callback: Callback) -> None:
         """Add a callback after the others."""
         base.check(callback)
-        if isinstance(callback, Checkpoint):
-            if self._storage is None:
-                raise TurretError("A Checkpoint callback needs a `run_dir` to write to.")
-            if self._default_checkpoint in self._callbacks and not self._inside:
-                self._callbacks.remove(self._default_checkpoint)
-            if any(isinstance(other, Checkpoint) for other in self._callbacks):
-                raise TurretError("`callbacks` has two Checkpoints. Give one of them all the options.")
-        if isinstance(callback, Evaluate):
-            callback._check_name(self._callbacks)
-        if isinstance(callback, Checkpoint | EarlyStopping | EMA):  # a sweep may give one to each of its trainers
-            callback.load_state_dict(vars(callback).setdefault("_at_first", callback.state_dict()))
-        if isinstance(callback, Evaluate) and not self._inside:
-            data = callback._data
-            data = data.dataset if type(data) is DataLoader and data.batch_sampler is not None else data
-            self._job.known += [data] if holds_examples(data) else []
-        if isinstance(callback, EMA):
-            callback._workers = self._workers
-        self._callbacks.append(callback)
+        if self._run.event:
+            self._run.check_paused("add_callback")
+        if isinstance(callback, Checkpoint) and self._default_checkpoint in self.callbacks and not self._run.method:
+            self._state.callbacks.remove(self._default_checkpoint)
+        callback.on_attach(self)
+        self._state.callbacks.append(callback)
 
     def close(self) -> None:
         """End the worker processes. A later call that needs them starts new ones."""
-        if self._inside:
-            raise TurretError(f"close cannot be called while `{self._inside}` is running. To end a run, call stop().")
+        self._check_idle("close")
         self._workers.close()
+
+    def _check_idle(self, name: str) -> None:
+        if self._run.method:
+            raise TurretError(
+                f"{name} cannot be called while `{self._run.method}` is running. To end a run, call stop()."
+            )
 
     def __enter__(self) -> Self:
         return self
@@ -230,22 +261,22 @@ class Trainer:
 
     @property
     def model(self) -> nn.Module:
-        return self._job.model
+        return self._state.model
 
     @property
     def optimizer(self) -> torch.optim.Optimizer:
         """The primary objective's."""
-        return self._job.primary.optimizer
+        return self._state.optimizers[PRIMARY]
 
     @property
     def step(self) -> int:
         """In a step's callbacks, that step, counted from 1. Otherwise the number of finished steps."""
-        return self._state.step_in_hand
+        return self._run.step_in_hand
 
     @property
     def epoch(self) -> int:
         """In a step's or an epoch's callbacks, that epoch, counted from 1. Otherwise the number finished."""
-        return self._state.epoch_in_hand
+        return self._run.epoch_in_hand
 
     @property
     def examples(self) -> int:
@@ -258,7 +289,7 @@ class Trainer:
 
     @property
     def run_dir(self) -> Path | None:
-        return self._storage.directory.path if self._storage else None
+        return self._run.storage.directory.path if self._run.storage else None
 
     @property
     def history(self) -> History:
@@ -267,27 +298,27 @@ class Trainer:
     @property
     def metrics(self) -> dict[str, float]:
         """The latest step's metrics. Numbers that a callback adds join the history."""
-        return self._state.metrics
+        return self._state.history.latest
 
     @property
     def settings(self) -> dict[str, Any]:
         """Plain values that towers read as `turret.context().settings`."""
-        return self._job.settings
+        return self._state.settings
 
     @property
     def exposed(self) -> dict[str, list[Any]]:
         """`exposed[name][tower]` of the latest step, for the names in a due callback's `wants`."""
-        return self._state.exposed
+        return self._run.exposed
 
     @property
     def gradients(self) -> dict[str, torch.Tensor]:
         """The latest step's averaged gradients, before transforms, if a due callback `wants_gradients`."""
-        return self._state.gradients
+        return self._run.gradients
 
     @property
     def tower_gradients(self) -> list[dict[str, torch.Tensor]]:
         """`tower_gradients[tower][name]` of the latest step, if a due callback `wants_tower_gradients`."""
-        return self._state.tower_gradients
+        return self._run.tower_gradients
 
     @property
     def signature(self) -> dict[str, Input]:
@@ -300,53 +331,28 @@ class Trainer:
     @property
     def placement(self) -> Placement | None:
         """Under ShardedOptimizer, which worker owns each trained parameter."""
-        job, workers = self._job, self._workers.size
-        if not isinstance(job.strategy, ShardedOptimizer):
-            return None
-        return job.strategy._place([job.plan(task, workers) for task in job.tasks], workers)
+        return self._job.strategy.place(self._job.plans(self._state, self._workers.size), self._workers.size)
 
-    def _source_for(self, data: Any, batch_size: int | None) -> Source:
-        return source_beside(self._job.primary.source, data, batch_size)
+    @property
+    def objectives(self) -> tuple[Objective, ...]:
+        """In the order of their updates. The last is the primary one."""
+        return self._objectives
 
-    def _describe(self) -> dict[str, Any]:
-        """The settings of the run, as plain values."""
-        job, workers = self._job, self._workers
-        return {
-            "model": type(job.model).__name__,
-            "parameters": sum(parameter.numel() for parameter in job.model.parameters()),
-            "tower": job.primary.binding.name,
-            **identity(job),
-            "batches per pass": job.primary.source.batches,
-            "devices": f"{workers.size} x {workers.devices[0].type}",
-            "launcher": workers.launch.launcher if workers.launch else None,
-            "strategy": repr(job.strategy),
-            **{name: getattr(job, name) for name in ("exact", "precision", "compile", "nonfinite")},
-            "torch": str(torch.__version__),
-        }
+    @property
+    def callbacks(self) -> tuple[Callback, ...]:
+        return tuple(self._state.callbacks)
 
-    def _run(self, name: str, action: Callable[[], T], source: Source | None = None) -> T:
-        """Carry out a public method: within the one that is running, if a callback called it."""
-        if self._inside:
-            if self._workers.group.busy:
-                raise TurretError(f"{name} cannot be called from a tower, a transform or a hook. Use a callback.")
-            return action()
-        workers, fits = self._workers, name == "fit"
-        if torch.is_autocast_enabled(workers.devices[0].type) or (fits and torch.is_inference_mode_enabled()):
-            raise TurretError(
-                f"{name} was called under autocast or inference mode, which would hold for this process alone. "
-                "Call it outside; for autocast, pass `precision`."
-            )
-        if name in ("evaluate", "predict") and self._storage and workers.is_chief:
-            self._storage.warn_if_not_resumed(name)
-        self._inside = name
-        try:
-            with workers.entered(name, source):
-                workers.group.signal = 0
-                with (
-                    signals.deferred(lambda number: setattr(workers.group, "signal", number)) if fits else nullcontext()
-                ):
-                    averages = [callback for callback in self._callbacks if isinstance(callback, EMA)]
-                    stateful = self._schedulers | {f"/EMA {at}": ema for at, ema in enumerate(averages)}
-                    return on_every_rank(workers, action, self._state if fits else None, stateful)
-        finally:
-            self._inside = None
+    @property
+    def description(self) -> dict[str, Any]:
+        """The run's options and sizes, as plain values."""
+        return self._run.describe()
+
+    @property
+    def logged(self) -> frozenset[str]:
+        """The names among `metrics` that no callback has added."""
+        return self._run.logged
+
+    @property
+    def saving(self) -> bool:
+        """Whether a checkpoint has been asked for, and not yet made."""
+        return self._run.saving

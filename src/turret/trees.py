@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 Rebuild = Callable[[list[Any]], Any]
 
@@ -57,12 +58,34 @@ def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     return rebuild([map_tensors(function, child) for child in children])
 
 
-def to_device(tree: Any, device: torch.device) -> Any:
-    """Move a tree's tensors. Copies to a GPU go through pinned memory, so the host does not wait."""
+def to_device(tree: Any, device: torch.device, move: Callable[[torch.Tensor], torch.Tensor]) -> Any:
+    """The tree on `device`, each tensor taken there by `move`. What has a `.to` of its own decides what goes."""
+    if isinstance(tree, torch.Tensor):
+        return move(tree)
+    if callable(getattr(type(tree), "to", None)) and not isinstance(tree, torch.nn.Module):
+        twin = copy.copy(tree)  # `.to` may work in place
+        with _MovingBy(device, move):
+            moved = twin.to(device)
+        return twin if moved is None else moved
+    found = branches(tree)
+    if found is None:
+        return tree
+    _, children, rebuild = found
+    return rebuild([to_device(child, device, move) for child in children])
 
-    def move(tensor: torch.Tensor) -> torch.Tensor:
-        if device.type == "cuda" and tensor.is_cpu and tensor.layout == torch.strided:
-            return tensor.contiguous().pin_memory().to(device, non_blocking=True)
-        return tensor.to(device)
 
-    return map_tensors(move, tree)
+class _MovingBy(TorchFunctionMode):
+    """Has `tensor.to(device)` go by way of `move`."""
+
+    def __init__(self, device: torch.device, move: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        super().__init__()
+        self._device = device
+        self._move = move
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.Tensor.to and any(
+            isinstance(value, torch.device) and value == self._device for value in (*args, *kwargs.values())
+        ):
+            args = (self._move(args[0]), *args[1:])
+        return func(*args, **kwargs)

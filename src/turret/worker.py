@@ -1,6 +1,5 @@
 """The commands that the chief gives, and every worker, the chief too, carries out."""
 
-import pickle
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
@@ -12,50 +11,53 @@ from turret.cluster import settings
 from turret.cluster.group import WorkerGroup
 from turret.cluster.processes import interpreter_state
 from turret.cluster.transport import shipping
+from turret.cluster.transport.shipping import Shipment
 from turret.data.feed import Feed, Position
 from turret.data.source import Source, describe
-from turret.errors import TurretError
+from turret.errors import TurretError, listed, logger
+from turret.state.buffers import Buffers
 from turret.state.changes import Changes
-from turret.state.job import CaptureRequest, Job
-from turret.state.loss_scale import LossScale
+from turret.state.job import Job
+from turret.state.train_state import TrainState
+from turret.step.captured import Captured, CaptureRequest
 from turret.step.evaluation import Evaluation
-from turret.step.executor import Command, Synchronous, Training
-from turret.strategies.asynchronous.executor import Asynchronous
-from turret.strategies.choice import Async
+from turret.step.executor import Executor, SynchronousExecutor
+from turret.strategies.fused import release_counts
+from turret.tensors import Edit, buffers_of
 
-# The first byte of a command. Workers confirm a shipment, since it holds the user's own classes.
-ROUTINE, SHIPMENT, SURROUNDINGS, PARTING = b"r", b"s", b"u", b"p"
+# The first byte of a command. Workers confirm one with the user's objects, since they may fail to unpickle it.
+ROUTINE, USERS_OBJECTS, INTERPRETER, PARTING = b"r", b"s", b"u", b"p"
 
 
 class Worker:
     """Every public method is collective, but for `known`, `facts_of`, `own_positions` and `stop`."""
 
     job: Job
+    state: TrainState
 
     def __init__(self, group: WorkerGroup) -> None:
         self.group = group
-        self.training: Training | None = None
-        self.command: Command | None = None  # on the chief only
+        self.executor: Executor | None = None
         self.feeds: dict[str, Feed] = {}
-        self.scalings: dict[str, LossScale] = {}
         self.in_common: list[Any] | None = None  # under a launcher: the data that every rank has its own copy of
         self._undo = ExitStack()
         self._profiler: torch.profiler.profile | None = None
 
-    def serve(self) -> bytes:
+    def serve(self) -> Shipment:
         """Carry out the chief's commands until it sends a parting message, and return that."""
         while True:
-            message = self.group.transport.broadcast(b"")
-            self.group.beats += 1
-            if message.startswith(PARTING):
-                return message[1:]
-            if message.startswith(SURROUNDINGS):
-                interpreter_state.adopt(message[1:])
+            message, storages = self.group.broadcast()
+            kind, shipment = message[:1], Shipment(message[1:], storages)
+            del message, storages  # they may be as large as the model
+            if kind == PARTING:
+                return shipment
+            if kind == INTERPRETER:
+                interpreter_state.adopt(shipment.message)
                 continue
             try:
                 self.group.busy = True
-                name, arguments = self._read(message)
-                del message  # it may be as large as the model
+                name, arguments = shipping.unpack(shipment) if kind == ROUTINE else self._unpack(shipment, self.known())
+                del shipment
                 getattr(self, name)(*arguments)
             except TurretError as error:
                 if error is not self.group.shared_error:
@@ -63,43 +65,42 @@ class Worker:
             finally:
                 self.group.busy, arguments = False, ()
 
-    def _read(self, message: bytes) -> Any:
-        if message.startswith(SHIPMENT):
-            return self.group.agree(lambda: self._decode(message[1:]))
-        return pickle.loads(memoryview(message)[1:])
+    def _unpack(self, shipment: Shipment, known: list[Any]) -> Any:
+        def unpacked() -> Any:
+            try:
+                return shipping.unpack(shipment, known) if self.group.index else None
+            except Exception as error:
+                raise TurretError(
+                    f"Worker {self.group.index} could not unpickle what the chief shipped. Classes must be defined in "
+                    f"the script or notebook, or in a module on sys.path. The error: {describe(error)}"
+                ) from error
 
-    def _decode(self, message: bytes) -> Any:
-        try:
-            return shipping.loads(message, self.known())
-        except Exception as error:
-            raise TurretError(
-                f"Worker {self.group.index} could not unpickle what the chief shipped. Classes must be defined in "
-                f"the script or notebook, or in a module on sys.path. The error: {describe(error)}"
-            ) from error
+        return self.group.agree(unpacked)
 
     def known(self) -> list[Any]:
-        """The data that every worker holds already, so that a shipment need only refer to it."""
-        if self.in_common is not None:
-            return self.in_common
-        return self.job.known if hasattr(self, "job") else []
+        """What every worker holds already, so that a shipment need only refer to it: data, and the model's parts."""
+        if not hasattr(self, "job"):
+            return []
+        model = self.state.model
+        data = self.job.kept_data if self.in_common is None else self.in_common
+        return [*data, *model.modules(), *model.parameters(), *model.buffers()]
 
-    def receive_job(self, job: Job, torch_settings: dict[str, Any]) -> None:
-        """Take the chief's job."""
-        self.job = job
+    def receive_job(self, job: Job, state: TrainState, torch_settings: dict[str, Any]) -> None:
+        self.job, self.state = job, state
         self.group.signal = 0
         settings.apply(torch_settings)
 
     def mirror_job(self, everything: Changes, towers: int, facts: Any, torch_settings: dict[str, Any]) -> None:
-        """Make the job that this rank built equal to the chief's."""
+        """Make the job and the state that this rank built equal to the chief's."""
+
+        def mirror() -> None:
+            if self.group.index:
+                self._compare(self.job.facts(self.group.device), facts, "")
+                everything.apply(self.state, self.group.device)
+
         settings.apply(torch_settings)
         self.job.towers = towers
-        self.group.agree(lambda: self._mirror(everything, facts))
-
-    def _mirror(self, everything: Changes, facts: dict[str, Any]) -> None:
-        if self.group.index == 0:
-            return
-        self._compare(self.job.facts(self.group.device), facts, "")
-        everything.apply(self.job, self.group.device)
+        self.group.agree(mirror)
 
     def _compare(self, own_facts: dict[str, Any], facts: dict[str, Any], where: str) -> None:
         for name, own in own_facts.items():
@@ -112,51 +113,83 @@ class Worker:
     def facts_of(self, source: Source) -> dict[str, Any]:
         """What ranks that each hold a copy of this data must agree on."""
         with seeding.preserved(self.group.device):
-            return replace(self.job, tasks=[replace(self.job.primary, source=source)]).facts(self.group.device)
+            return replace(self.job, objectives=[replace(self.job.primary, source=source)]).facts(self.group.device)
 
     def change(self, changes: Changes) -> None:
         """Repeat what callbacks changed on the chief."""
         if self.group.index:
-            changes.apply(self.job, self.group.device)
+            changes.apply(self.state, self.group.device)
 
-    def start(self, positions: dict[str, Position], scalings: dict[str, LossScale]) -> None:
+    def start(self) -> None:
         """Deploy the strategy."""
-        self.scalings = scalings
-        for task in self.job.tasks:
-            if self.group.index or task.name not in self.feeds:  # the chief's streams carry on
-                self.feeds[task.name] = Feed(task.source, positions.get(task.name))
+        job, state = self.job, self.state
+        for objective in job.objectives:
+            if self.group.index or objective.name not in self.feeds:  # the chief's streams carry on
+                self.feeds[objective.name] = Feed(objective.source, state.positions.get(objective.name))
+            self._undo.callback(release_counts, state.optimizers[objective.name])
+        trained = {name for plan in job.plans(state, 1) for name in plan.names}
+        state.unreached = trained if state.unreached is None or not state.examples else trained & state.unreached
         settings.keep_freed_memory(True)
         self._undo.callback(settings.keep_freed_memory, False)
-        loop = Asynchronous if isinstance(self.job.strategy, Async) else Synchronous
-        self.training = loop(self.job, self.group, self.feeds, scalings, self._undo)
+        self.executor = (job.strategy.executor or SynchronousExecutor)(job, state, self.group, self.feeds, self._undo)
 
-    def train(self, step: int, wants: CaptureRequest) -> None:
-        assert self.training is not None
-        self.training.train(step, wants, self.command)
+    def set_edits(self, edits: list[Edit]) -> None:
+        assert self.executor is not None
+        self.executor.edits = edits
+
+    def train(self, step: int, request: CaptureRequest | None) -> None:
+        """On the other workers. The chief calls its executor itself."""
+        assert self.executor is not None
+        self.executor.train(step, request, None)
+
+    def gather_captured(self) -> Captured | None:
+        """On the chief, what callbacks asked to see of all towers in the last step."""
+        assert self.executor is not None
+        own, self.executor.captured = self.executor.captured, None
+        for other in self.group.gather(own)[1:]:
+            if own and other:
+                own.include(other)
+        return own
 
     def peek(self) -> bool:
-        assert self.training is not None
-        return self.training.peek()
+        assert self.executor is not None
+        return self.executor.peek()
 
-    def collect_state(self, but: list[str]) -> None:
-        """Make the chief's optimizers whole, `but` for those objectives'. What it has already stays."""
-        assert self.training is not None
-        named = dict(self.job.model.named_parameters())
-        optimizers = {task.name: task.optimizer for task in self.job.tasks if task.name not in but}
-        for states in self.group.gather(self.training.foreign_state()):
-            for objective, optimizer in optimizers.items():
-                for name, state in states.get(objective, {}).items():
-                    if name in named and not optimizer.state.get(named[name]):
-                        optimizer.state[named[name]] = state
+    def gather_optimizer_state(self, but: list[str]) -> None:
+        """Make the chief's optimizers whole, `but` for those objectives'."""
+        assert self.executor is not None
+        for name, reducer in self.executor.reducers.items():
+            if name not in but:
+                reducer.gather_state()
 
-    def collect_positions(self) -> dict[str, Position]:
-        """On the chief, where each objective's data stands, with every worker's streams."""
-        told = self.group.gather(self.group.agree(self._positions))
-        for positions in told[1:] if not isinstance(self.job.strategy, Async) else ():
+    def gather_progress(self) -> None:
+        """Bring the chief's `state.positions` up to date, with every worker's streams."""
+        told = self.group.gather((self.group.agree(self._positions), self._written_unseen()))
+        if not told:
+            return
+        self.state.positions = told[0][0]
+        for positions, _ in told[1:]:
             for name, position in positions.items():
-                if not self.feeds[name].source.on_chief:
-                    told[0][name]["streams"] = told[0][name]["streams"] | position["streams"]
-        return told[0] if told else {}
+                self.state.positions[name]["streams"] = self.state.positions[name]["streams"] | position["streams"]
+        if names := sorted({name for _, names in told for name in names}):
+            logger.warning(
+                "%s had seemed constant, but was written in a way that torch does not record, such as through a raw "
+                "pointer or an array made earlier. Towers and workers may have seen different values since. Write "
+                "it with torch's operations, as in buffer.copy_(values).",
+                listed(names),
+            )
+
+    def _positions(self) -> dict[str, Position]:
+        assert self.executor is not None
+        try:
+            return {name: feed.position() for name, feed in self.feeds.items() if self.executor.reads(name)}
+        except Exception as error:
+            raise TurretError(f"The `state_dict()` of a stream in `data` raised {describe(error)}") from error
+
+    def _written_unseen(self) -> list[str]:
+        assert self.executor is not None
+        changed = {id(buffer.tensor) for buffer in self.executor.buffers.constant() if buffer.changed_unseen()}
+        return [name for name, buffer in buffers_of(self.state.model).items() if id(buffer) in changed]
 
     def own_positions(self) -> dict[str, Position]:
         """Where the data stands, without the streams' own state, which a resume makes up for by replaying."""
@@ -164,15 +197,9 @@ class Worker:
             name: {"passes": feed.passes, "batches": feed.batches, "streams": {}} for name, feed in self.feeds.items()
         }
 
-    def _positions(self) -> dict[str, Position]:
-        try:
-            return {name: feed.position() for name, feed in self.feeds.items()}
-        except Exception as error:
-            raise TurretError(f"The `state_dict()` of a stream in `data` raised {describe(error)}") from error
-
     def stop(self) -> None:
         """Make model and optimizers ordinary again."""
-        self.training = None
+        self.executor = None
         for name, feed in list(self.feeds.items()):
             if self.group.index or not feed.source.on_chief:
                 self.feeds.pop(name).close()
@@ -186,13 +213,14 @@ class Worker:
         self, source: Source, step: int, epoch: int, outputs: list[str] | None, facts: dict[str, Any] | None
     ) -> dict[str, Any]:
         """`facts` are those of the chief's data, where each worker has its own copy."""
+        group, executor = self.group, self.executor
         if facts:
-            index = self.group.index
-            self.group.agree(lambda: self._compare(self.facts_of(source) if index else {}, facts, " in evaluation"))
-        evaluation = Evaluation(
-            self.job, self.group, source, step, epoch, bool(self.training and self.training.weights_shared)
-        )
-        return evaluation.metrics() if outputs is None else evaluation.outputs(outputs)
+            group.agree(lambda: self._compare(self.facts_of(source) if group.index else {}, facts, " in evaluation"))
+        with ExitStack() as undo:
+            buffers = executor.buffers if executor else Buffers(self.state.model, undo)
+            shared = bool(executor and executor.weights_shared)
+            evaluation = Evaluation(self.job, self.state, group, buffers, step, epoch, shared)
+            return evaluation.metrics(source) if outputs is None else evaluation.outputs(source, outputs)
 
     def start_clock(self, trace: bool) -> None:
         """Time the phases of a step, and with `trace` run torch's profiler too."""

@@ -110,7 +110,7 @@ def test_restart_after_a_stop_does_not_train_on(tmp_path):
     def stop_and_kill(run):
         run.stop()
         if not killed:
-            run._storage.save(3, None)
+            run._run.storage.save(3, None)
             killed.append(workers_of(run)[0].kill())
 
     killed = []

@@ -1,5 +1,6 @@
 """What reaches another worker behaves as the original does, and what cannot is refused by name."""
 
+import pickle
 import threading
 
 import numpy as np
@@ -15,7 +16,7 @@ from turret.cluster.transport import serialization, shipping
 
 
 def shipped(value):
-    return shipping.loads(shipping.dumps(value))
+    return pickle.loads(shipping.dumps(value))
 
 
 def hooked():
@@ -81,7 +82,7 @@ TENSORS = [
 
 @pytest.mark.parametrize("tensor", TENSORS)
 def test_odd_tensors_survive_shipping_and_the_wire(tensor):
-    for copy in (shipped(tensor), serialization.unpack(serialization.pack(tensor), torch.device("cpu"))):
+    for copy in (shipped(tensor), serialization.unpack(serialization.pack(tensor))):
         torch.testing.assert_close(copy, tensor, rtol=0, atol=0)
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import turret
 from tests.helpers import trainer
 from turret.gradients.summation import Tree, tree_sum
-from turret.strategies.plan import towers_of
+from turret.strategies.plan import even_share
 
 
 @given(st.lists(st.tuples(st.integers(0, 9), st.sampled_from(["dense", "sparse", None])), min_size=1, max_size=6))
@@ -43,7 +43,7 @@ def pairwise(items):
 def test_the_order_of_additions_does_not_depend_on_the_workers(towers, workers):
     trees = [Tree(lambda left, right: (left, right)) for _ in range(workers)]
     for worker, tree in enumerate(trees):
-        for tower in towers_of(worker, workers, towers):
+        for tower in even_share(worker, workers, towers):
             tree.push((tower, 1), tower)
     spans, values = (sum(map(operator.attrgetter(name), trees), []) for name in ("spans", "values"))  # noqa: RUF017
     assert tree_sum(spans, values, lambda left, right: (left, right)) == pairwise(list(range(towers)))

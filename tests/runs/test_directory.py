@@ -358,7 +358,9 @@ def on_a_small_disk(disk):
     """Runs in a mount namespace, where `disk` is a file system of its own."""
     for number, room in enumerate([0, 4096, 12288]):  # the save fails at one file after another
         run_dir = disk / f"full-{number}"
-        run = saving(run_dir, turret.at(7, lambda run, room=room: (run._storage.directory.wait(), fill(disk, room))))
+        run = saving(
+            run_dir, turret.at(7, lambda run, room=room: (run._run.storage.directory.wait(), fill(disk, room)))
+        )
         with pytest.raises(turret.CheckpointError, match=r"step-0+\d+: No space left.*Free some disk space"):
             run.fit(8)
         assert folders(run_dir) == named(2, 4, 6)

@@ -5,12 +5,13 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from turret.errors import TurretError, listed, logger, one_of, whole_number
+from turret.tensors import Edit
 
 if TYPE_CHECKING:
     from turret.trainer import Trainer
 
 COUNTED_EVENTS = ("step_start", "step_end", "epoch_end")
-EVENTS = ("train_start", *COUNTED_EVENTS, "train_end", "exception")
+EVENTS = ("attach", "train_start", *COUNTED_EVENTS, "pause", "train_end", "exception")
 
 
 class Callback:
@@ -20,13 +21,19 @@ class Callback:
     wants: Sequence[str] = ()  # names to find in `trainer.exposed` at the end of a step
     wants_gradients: bool = False  # to fill `trainer.gradients`
     wants_tower_gradients: bool = False  # to fill `trainer.tower_gradients`
+    pauses: bool = True  # False: `on_step_end` reads only parameters and metrics, so workers need not wait for it
+    mirrored: bool = False  # under a launcher: each rank's callback gets rank 0's `state_dict()` when `fit` ends
+    steps_plateau: bool = False  # it steps a ReduceLROnPlateau, so Turret need not warn that nothing does
 
     def due(self, event: str, number: int) -> bool:
-        """Whether the hook for "step_start", "step_end" or "epoch_end" fires for this step or epoch.
+        """Whether "step_start", "worker_edit", "step_end" or "epoch_end" fires for this step or epoch.
 
         It is asked in advance, perhaps more than once. Workers pause only for hooks that are due.
         """
         return True
+
+    def on_attach(self, trainer: "Trainer") -> None:
+        """When it is added to a trainer, on every rank. It is not yet among `trainer.callbacks`."""
 
     def on_train_start(self, trainer: "Trainer") -> None:
         """At the start of each `fit`, after any resume."""
@@ -40,11 +47,18 @@ class Callback:
     def on_epoch_end(self, trainer: "Trainer") -> None:
         """After the last step of epoch `trainer.epoch`."""
 
+    def on_pause(self, trainer: "Trainer") -> None:
+        """At the end of a pause, after its step's and epoch's hooks and before any save. It causes no pause itself."""
+
     def on_train_end(self, trainer: "Trainer") -> None:
         """After the last checkpoint, when the run has finished or was stopped. Not after an error."""
 
     def on_exception(self, trainer: "Trainer", error: BaseException) -> None:
         """When an error or a signal ends the run."""
+
+    def worker_edit(self, trainer: "Trainer") -> Edit | None:
+        """A function that every worker calls, without a pause, just after each step that is due for it."""
+        return None
 
     def state_dict(self) -> dict[str, Any]:
         """What checkpoints keep for this callback."""
@@ -57,6 +71,11 @@ class Callback:
 def handles(callback: Callback, event: str) -> bool:
     """Whether the callback has a hook of its own for the event."""
     return getattr(getattr(callback, f"on_{event}"), "__func__", None) is not getattr(Callback, f"on_{event}")
+
+
+def start_afresh(callback: Callback) -> None:
+    """Go back to the state in which it was first attached, since a sweep may give it to each of its trainers."""
+    callback.load_state_dict(vars(callback).setdefault("_at_first", callback.state_dict()))
 
 
 def check(callback: object) -> Callback:
@@ -82,6 +101,8 @@ def check(callback: object) -> Callback:
         )
     if callback.wants and not (handles(callback, "step_end") or handles(callback, "epoch_end")):
         raise TurretError('`wants` is filled only for a callback at "step_end" or "epoch_end".')
+    if not callback.pauses and not callback.readonly:
+        raise TurretError(f"{type(callback).__name__} has `pauses = False`, so it must have `readonly = True` too.")
     if isinstance(callback.wants, str):
         raise TurretError(f"`wants` must be a list of names, as in [{callback.wants!r}].")
     return callback

@@ -4,7 +4,7 @@ import time
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
-from turret.callbacks.base import Callback
+from turret.callbacks.base import Callback, start_afresh
 from turret.callbacks.best import Best
 from turret.errors import TurretError, listed, logger, whole_number
 
@@ -47,6 +47,13 @@ class Checkpoint(Callback):
         self._warned = False
         self._saved_at = time.monotonic()
 
+    def on_attach(self, trainer: "Trainer") -> None:
+        if trainer.run_dir is None:
+            raise TurretError("A Checkpoint callback needs a `run_dir` to write to.")
+        if any(isinstance(other, Checkpoint) for other in trainer.callbacks):
+            raise TurretError("`callbacks` has two Checkpoints. Give one of them all the options.")
+        start_afresh(self)
+
     def on_train_start(self, trainer: "Trainer") -> None:
         self._saved_at = time.monotonic()
 
@@ -59,21 +66,23 @@ class Checkpoint(Callback):
             self._warned = True
             logger.warning("Checkpoint kept no best: nothing has logged %r. The run has %s.", metric, listed(known, 40))
 
-    def _scheduled(self, step: int) -> bool:
+    def due(self, event: str, number: int) -> bool:
         late = self._seconds is not None and time.monotonic() - self._saved_at >= self._seconds
-        return late or (self._every is not None and step % self._every == 0)
+        return late or (self._every is not None and number % self._every == 0)
 
-    def _saves(self, step: int, metrics: dict[str, float], from_towers: frozenset[str], anyway: bool) -> bool:
-        """Decide, once a step's callbacks have all run."""
-        saves, best = anyway or self._scheduled(step), self._best
+    def on_step_end(self, trainer: "Trainer") -> None:
+        trainer.save()
+
+    def on_pause(self, trainer: "Trainer") -> None:
+        best, metrics, saves = self._best, trainer.metrics, trainer.saving or self.due("step_end", trainer.step)
         if best and best.metric not in metrics and _letters(best.metric) in map(_letters, metrics):
             self._warn(best.metric, list(metrics))  # as for "val_loss", long before the run ends
-        judged = best and best.metric in metrics and (saves or best.metric not in from_towers)
+        judged = best and best.metric in metrics and (saves or best.metric not in trainer.logged)
         if best and judged and best.improves(metrics[best.metric]):
-            self._best_step, saves = step, True
+            self._best_step, saves = trainer.step, True
         if saves:
             self._saved_at = time.monotonic()
-        return saves
+            trainer.save(keep=self._keep, best=self._best_step)
 
     def state_dict(self) -> dict[str, Any]:
         return {"metric": self._best.metric, "value": self._best.value, "step": self._best_step} if self._best else {}

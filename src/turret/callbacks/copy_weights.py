@@ -1,14 +1,17 @@
 """Let a target network follow another."""
 
+from collections.abc import Iterator
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from turret.callbacks.arguments import number
-from turret.callbacks.base import Callback
+from turret.callbacks.base import Callback, handles
 from turret.errors import TurretError, listed, whole_number
 from turret.names import plain_name
+from turret.tensors import Edit
 
 if TYPE_CHECKING:
     from turret.trainer import Trainer
@@ -28,41 +31,61 @@ class CopyWeights(Callback):
         self._source, self._target = source, target
         self._every = whole_number("every", every)
         self._tau = number("tau", tau, lambda tau: 0 < tau <= 1, "above 0 and at most 1")
-        self._pairs()
-
-    def _pairs(self) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        sources, targets = (
-            {plain_name(name): t for name, t in (*module.named_parameters(), *module.named_buffers())}
-            for module in (self._source, self._target)
-        )
-        different = sorted(sources.keys() ^ targets.keys()) or [
-            name
-            for name, source in sources.items()
-            if not (nn.parameter.is_lazy(source) or nn.parameter.is_lazy(targets[name]))
-            and source.shape != targets[name].shape
-        ]
-        if different:
-            raise TurretError(
-                f"`source` and `target` differ in the names or shapes of {listed(different)}. "
-                "Build the target as copy.deepcopy(source)."
-            )
-        return [(source, targets[name]) for name, source in sources.items() if source is not targets[name]]
+        self._on_workers = False
+        self._earlier: list[Callback] = []
+        self._in_turn = (0, False)  # a step, and whether `on_step_end` makes its copy
+        _pairs(source, target)
 
     def on_train_start(self, trainer: "Trainer") -> None:
-        if self._target not in set(trainer.model.modules()):
+        modules = set(trainer.model.modules())
+        if self._target not in modules:
             raise TurretError(
                 "CopyWeights' `target` must be part of `model`, or the workers and checkpoints would not see it."
             )
-        if any(nn.parameter.is_lazy(tensor) for pair in self._pairs() for tensor in pair):
+        if any(nn.parameter.is_lazy(tensor) for pair in _pairs(self._source, self._target) for tensor in pair):
             raise TurretError("CopyWeights has a lazy layer that the tower never runs. Call it once before `fit`.")
+        self._on_workers = self._source in modules and type(self) is CopyWeights  # a subclass may have its own hooks
+        earlier = trainer.callbacks[: trainer.callbacks.index(self)]
+        self._earlier = [other for other in earlier if other.pauses and handles(other, "step_end")]
+        self._in_turn = (0, False)
 
     def due(self, event: str, number: int) -> bool:
-        return number % self._every == 0
+        """The workers make the copy, unless a callback that comes before this one pauses them at that step."""
+        if number % self._every:
+            return False
+        if self._in_turn[0] != number:  # asked once, as an answer may depend on the time
+            self._in_turn = number, not self._on_workers or any(c.due("step_end", number) for c in self._earlier)
+        return self._in_turn[1] == (event == "step_end")
+
+    def worker_edit(self, trainer: "Trainer") -> Edit | None:
+        return partial(_new_values, self._source, self._target, self._tau) if self._on_workers else None
 
     @torch.no_grad()
     def on_step_end(self, trainer: "Trainer") -> None:
-        for source, target in self._pairs():
-            if self._tau < 1 and (target.is_floating_point() or target.is_complex()):
-                target.lerp_(source.to(target), self._tau)
-            else:
-                target.copy_(source)
+        for target, value in _new_values(self._source, self._target, self._tau, trainer.step):
+            target.copy_(value)
+
+
+def _new_values(source: nn.Module, target: nn.Module, tau: float, _step: int) -> Iterator[tuple[Tensor, Tensor]]:
+    for new, old in _pairs(source, target):
+        blends = tau < 1 and (old.is_floating_point() or old.is_complex())
+        yield old, old.lerp(new.to(old), tau) if blends else new
+
+
+def _pairs(source: nn.Module, target: nn.Module) -> list[tuple[Tensor, Tensor]]:
+    sources, targets = (
+        {plain_name(name): t for name, t in (*module.named_parameters(), *module.named_buffers())}
+        for module in (source, target)
+    )
+    different = sorted(sources.keys() ^ targets.keys()) or [
+        name
+        for name, tensor in sources.items()
+        if not (nn.parameter.is_lazy(tensor) or nn.parameter.is_lazy(targets[name]))
+        and tensor.shape != targets[name].shape
+    ]
+    if different:
+        raise TurretError(
+            f"`source` and `target` differ in the names or shapes of {listed(different)}. "
+            "Build the target as copy.deepcopy(source)."
+        )
+    return [(tensor, targets[name]) for name, tensor in sources.items() if tensor is not targets[name]]

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from turret.callbacks.arguments import number
-from turret.callbacks.base import Callback
+from turret.callbacks.base import Callback, start_afresh
 from turret.callbacks.best import Best
 from turret.callbacks.evaluate import Evaluate
 from turret.errors import listed, logger, whole_number
@@ -32,9 +32,12 @@ class EarlyStopping(Callback):
         self._expected = False  # whether the metric should have appeared by now
         self._warned = False
 
+    def on_attach(self, trainer: "Trainer") -> None:
+        start_afresh(self)
+
     def on_train_start(self, trainer: "Trainer") -> None:
-        earlier = trainer._callbacks[: trainer._callbacks.index(self)]
-        sources = (c for c in earlier if isinstance(c, Evaluate) and self._best.metric.startswith(f"{c._name}/"))
+        earlier = trainer.callbacks[: trainer.callbacks.index(self)]
+        sources = (c for c in earlier if isinstance(c, Evaluate) and self._best.metric.startswith(f"{c.name}/"))
         self._source = next(sources, None)
         if self._strikes >= self._patience:
             logger.warning("This run was stopped early at step %d. To go on, raise `patience`.", trainer.step)
@@ -44,7 +47,7 @@ class EarlyStopping(Callback):
         return self._source is None or self._source.due(event, number)
 
     def on_step_end(self, trainer: "Trainer") -> None:
-        best, step = self._best, trainer._state.step
+        best, step = self._best, trainer.history.last_step
         if best.metric not in trainer.metrics:
             if self._source:  # some other callback logs it, or none does
                 self._source, self._expected = None, True
@@ -65,7 +68,7 @@ class EarlyStopping(Callback):
             self.on_train_end(trainer)
 
     def on_train_end(self, trainer: "Trainer") -> None:
-        if self._best.metric not in trainer.history and trainer._state.step and not self._warned:
+        if self._best.metric not in trainer.history and trainer.history.last_step and not self._warned:
             self._warned = True
             known = listed(list(trainer.history), 40)
             logger.warning(

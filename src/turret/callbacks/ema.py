@@ -1,18 +1,19 @@
 """An exponential moving average of the weights."""
 
+import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from turret.callbacks.arguments import number
-from turret.callbacks.base import Callback
+from turret.callbacks.base import Callback, start_afresh
 from turret.errors import TurretError
 from turret.names import plain_name
+from turret.torch_internals import foreach_lerp_
 
 if TYPE_CHECKING:
-    from turret.chief.workers import Workers
     from turret.trainer import Trainer
 
 
@@ -22,14 +23,20 @@ class EMA(Callback):
     It covers the parameters that require grad, in float32 at least. Buffers are not averaged.
     """
 
-    readonly = True
+    readonly = mirrored = True
 
     def __init__(self, decay: float = 0.999) -> None:
         self._decay = number("decay", decay, lambda d: 0 <= d < 1, "from 0 to just under 1, such as 0.999")
         self._averages: dict[str, torch.Tensor] = {}
         self._steps = 0
-        self._workers: Workers | None = None  # set by the trainer, on every rank
+        self._model: torch.nn.Module | None = None
         self._swaps = 0
+        self.pauses = type(self).on_step_end is not EMA.on_step_end  # a subclass's may need the workers
+
+    def on_attach(self, trainer: "Trainer") -> None:
+        start_afresh(self)
+        self._model = trainer.model
+        self._trainer = weakref.ref(trainer)  # a cycle would keep its workers alive
 
     def due(self, event: str, number: int) -> bool:
         return event == "step_end" or self._steps == 0
@@ -48,13 +55,13 @@ class EMA(Callback):
         decay = min(self._decay, (1 + self._steps) / (10 + self._steps))
         if pairs := self._pairs():
             weights = [parameter.detach().to(average.dtype) for parameter, average in pairs]
-            torch._foreach_lerp_([average for _, average in pairs], weights, 1 - decay)
+            foreach_lerp_([average for _, average in pairs], weights, 1 - decay)
 
     def _pairs(self) -> list[tuple[torch.nn.Parameter, torch.Tensor]]:
         """Each parameter with its average. One that has just been thawed or resized starts at its present value."""
-        assert self._workers is not None
+        assert self._model is not None
         pairs = []
-        for path, parameter in self._workers.job.model.named_parameters():
+        for path, parameter in self._model.named_parameters():
             name = plain_name(path)
             average = self._averages.get(name)
             if average is None and not parameter.requires_grad:
@@ -71,21 +78,22 @@ class EMA(Callback):
     @contextmanager
     def swapped(self) -> Iterator[None]:
         """Within it the model holds the averaged weights: to evaluate, predict or export, in a callback too."""
-        workers = self._workers
-        if workers is None:
+        if self._model is None:
             raise TurretError("This EMA belongs to no trainer. Add it to `callbacks`.")
         pairs = self._pairs() if self._steps else []
-        trained = [parameter.detach().clone() for parameter, _ in pairs]
-        workers.watch()  # the caller may be a readonly callback
+        trained = [(parameter, parameter.detach().clone()) for parameter, _ in pairs]
         self._swaps += 1
         try:
-            for parameter, average in pairs:
-                parameter.detach().copy_(average)
+            self._set(pairs)
             yield
         finally:
             self._swaps -= 1
-            workers.watch()
-            for (parameter, _), value in zip(pairs, trained, strict=True):
+            self._set(trained)
+
+    def _set(self, pairs: list[tuple[torch.nn.Parameter, torch.Tensor]]) -> None:
+        trainer = self._trainer()
+        with trainer.editing() if trainer else nullcontext():  # the caller may be a readonly callback
+            for parameter, value in pairs:
                 parameter.detach().copy_(value)
 
     def state_dict(self) -> dict[str, Any]:

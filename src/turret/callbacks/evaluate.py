@@ -1,6 +1,6 @@
 """Evaluate on held-out data during training."""
 
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
@@ -20,6 +20,8 @@ class Evaluate(Callback):
     averaged weights are the ones evaluated.
     """
 
+    steps_plateau = True
+
     def __init__(
         self,
         data: Any,
@@ -32,28 +34,30 @@ class Evaluate(Callback):
     ) -> None:
         if not isinstance(name, str) or not name:
             raise TurretError(f'`name` must be a string such as "val", but it is {name!r}.')
-        self._data = data
+        self.data = data
         self._every = None if every is None else whole_number("every", every)
-        self._name = name
+        self.name = name
         self._batch_size = batch_size
         self._monitor = monitor.removeprefix(f"{name}/")
         self._ema = ema
         self._plateaus: list[ReduceLROnPlateau] = []
 
-    def _check_name(self, others: list[Callback]) -> None:
-        if any(isinstance(o, Evaluate) and o._name == self._name and o._data is not self._data for o in others):
-            raise TurretError(f"Two Evaluate callbacks would both log `{self._name}/...`. Give one another `name`.")
+    def on_attach(self, trainer: "Trainer") -> None:
+        if any(isinstance(o, Evaluate) and o.name == self.name and o.data is not self.data for o in trainer.callbacks):
+            raise TurretError(f"Two Evaluate callbacks would both log `{self.name}/...`. Give one another `name`.")
+        with suppress(TurretError):  # `fit` reports it
+            trainer.keep_data(self.data, self._batch_size)
 
     def on_train_start(self, trainer: "Trainer") -> None:
-        if hasattr(self._data, "__next__"):
+        if hasattr(self.data, "__next__"):
             raise TurretError(
                 "Evaluate reads its data many times, so it cannot be a generator. Pass a list of its items."
             )
-        if self._ema is not None and self._ema not in trainer._callbacks:
+        if self._ema is not None and self._ema not in trainer.callbacks:
             raise TurretError("Evaluate's `ema` must be an EMA that is in `callbacks` too. Put it before the Evaluate.")
-        trainer._source_for(self._data, self._batch_size)  # bad data fails now, not after an epoch
-        first = next(callback for callback in trainer._callbacks if isinstance(callback, Evaluate))
-        schedulers = trainer._schedulers.values() if first is self else ()
+        trainer.keep_data(self.data, self._batch_size)  # bad data fails now, not after an epoch
+        first = next(callback for callback in trainer.callbacks if isinstance(callback, Evaluate))
+        schedulers = [objective.scheduler for objective in trainer.objectives] if first is self else ()
         self._plateaus = [scheduler for scheduler in schedulers if isinstance(scheduler, ReduceLROnPlateau)]
         self.readonly = not self._plateaus
 
@@ -62,8 +66,8 @@ class Evaluate(Callback):
 
     def on_step_end(self, trainer: "Trainer") -> None:
         with self._ema.swapped() if self._ema else nullcontext():
-            metrics = trainer.evaluate(self._data, self._batch_size)
-        trainer.metrics.update({f"{self._name}/{name}": value for name, value in metrics.items()})
+            metrics = trainer.evaluate(self.data, self._batch_size)
+        trainer.metrics.update({f"{self.name}/{name}": value for name, value in metrics.items()})
         for scheduler in self._plateaus:
             if self._monitor not in metrics:
                 raise TurretError(

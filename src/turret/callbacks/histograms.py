@@ -46,7 +46,7 @@ class Histograms(EventWriter):
             raise TurretError(
                 f"No parameter matches {listed(unmatched)} in `names`. The model has {listed(known, 20)}."
             )
-        self._file = self._open(trainer, trainer._state.step + 1)
+        self._file = self._open(trainer, trainer.history.last_step + 1)
 
     def on_step_end(self, trainer: "Trainer") -> None:
         assert self._file is not None

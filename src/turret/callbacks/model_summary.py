@@ -19,7 +19,7 @@ class ModelSummary(Callback):
 
     def on_train_start(self, trainer: "Trainer") -> None:
         named, placement = dict(trainer.model.named_parameters()), trainer.placement
-        groups = [group for task in trainer._job.tasks for group in task.optimizer.param_groups]
+        groups = [group for objective in trainer.objectives for group in objective.optimizer.param_groups]
         stepped = {parameter for group in groups for parameter in group["params"]}
         rows: list[list[object]] = [["parameter", "shape", "dtype", "count", "bytes", "trained", "owner"]]
         for name, p in named.items():

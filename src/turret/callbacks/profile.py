@@ -44,9 +44,9 @@ class Profile(Callback):
         self.seconds: list[dict[str, float]] = []
 
     def on_train_start(self, trainer: "Trainer") -> None:
-        if sum(isinstance(callback, Profile) for callback in trainer._callbacks) > 1:
+        if sum(isinstance(callback, Profile) for callback in trainer.callbacks) > 1:
             raise TurretError("`callbacks` has two Profiles, but a worker has one clock. Keep one of them.")
-        self._first = trainer._state.step + self._skip + 1
+        self._first = trainer.history.last_step + self._skip + 1
         self._timing, self.seconds = False, []
         if self._trace:
             try:
@@ -60,17 +60,17 @@ class Profile(Callback):
         return number == self._first + (self._steps - 1 if event == "step_end" else 0)
 
     def on_step_start(self, trainer: "Trainer") -> None:
-        trainer._workers.start_clock(str(self._trace) if self._trace else None)
+        trainer.start_timing(self._trace)
         self._timing = True
 
     def on_step_end(self, trainer: "Trainer") -> None:
         if not self._timing:
             return
-        trainer._workers.stop_clock()
-        self._timing, last = False, trainer._state.step
+        totals = trainer.stop_timing()
+        self._timing, last = False, trainer.history.last_step
         steps = last - self._first + 1
         if steps > 0:
-            self.seconds = [{phase: s / steps for phase, s in worker.items()} for worker in trainer._workers.seconds]
+            self.seconds = [{phase: s / steps for phase, s in worker.items()} for worker in totals]
         if self.seconds:
             traces = f"\nThe traces are in {printable(self._trace)}." if self._trace else ""
             tqdm.write(f"Milliseconds a step, over steps {self._first} to {last}:\n{report(self.seconds)}{traces}")

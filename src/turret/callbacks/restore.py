@@ -65,7 +65,7 @@ class Restore(Callback):
         return offered
 
     def on_train_start(self, trainer: "Trainer") -> None:
-        if trainer._state.step:
+        if trainer.history.last_step:
             logger.info("The run is past its first step, so %s is not loaded.", self._path)
             return
         offered, state = self._offered(), trainer.model.state_dict(keep_vars=True)

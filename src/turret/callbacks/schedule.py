@@ -98,10 +98,10 @@ class Schedule(Callback):
         if isinstance(target, nn.Module) and target not in set(trainer.model.modules()):
             raise TurretError(f"The {type(target).__name__} whose `{self._name}` is scheduled must be part of `model`.")
         if isinstance(target, Optimizer):
-            task = next((task for task in trainer._job.tasks if task.optimizer is target), None)
-            if task is None:
+            objective = next((each for each in trainer.objectives if each.optimizer is target), None)
+            if objective is None:
                 raise TurretError(f"The optimizer whose `{self._name}` is scheduled must be one of this trainer's.")
-            if self._name == "lr" and task.name in trainer._schedulers:
+            if self._name == "lr" and objective.scheduler is not None:
                 raise TurretError("Both a Schedule and the `scheduler` set this optimizer's `lr`. Keep one of them.")
         if trainer.step == 0:
             self._last = []
@@ -112,7 +112,7 @@ class Schedule(Callback):
     def on_step_start(self, trainer: "Trainer") -> None:
         self._last = self._at(trainer.step)
         target, (value,) = self._target, self._last
-        with trainer._workers.changing_controls():
+        with trainer.editing(tensors=False):
             if isinstance(target, Optimizer):
                 for group in target.param_groups if self._group is None else [target.param_groups[self._group]]:
                     hyper.assign(group, {self._name: value})

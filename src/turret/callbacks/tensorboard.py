@@ -41,7 +41,7 @@ class EventWriter(Callback):
     def due(self, event: str, number: int) -> bool:
         return number % self._every == 0
 
-    def _place(self, trainer: "Trainer") -> Path:
+    def place(self, trainer: "Trainer") -> Path:
         folder = self._folder or (trainer.run_dir and trainer.run_dir / "tensorboard")
         if folder is None:
             raise TurretError(
@@ -50,8 +50,8 @@ class EventWriter(Callback):
         return folder / self._subfolder
 
     def _open(self, trainer: "Trainer", first_step: int) -> EventFile:
-        place, earlier = self._place(trainer), trainer._callbacks[: trainer._callbacks.index(self)]
-        rivals = sum(isinstance(other, EventWriter) and other._place(trainer) == place for other in earlier)
+        place, earlier = self.place(trainer), trainer.callbacks[: trainer.callbacks.index(self)]
+        rivals = sum(isinstance(other, EventWriter) and other.place(trainer) == place for other in earlier)
         return EventFile(place / str(rivals + 1) if rivals else place, first_step)
 
 
@@ -75,17 +75,17 @@ class TensorBoard(EventWriter):
         self._lap = (0.0, 0)  # the time and the count of examples at the last measure of throughput
 
     def on_train_start(self, trainer: "Trainer") -> None:
-        step = trainer._state.step
+        step = trainer.history.last_step
         self._history, self._step, self._names = trainer.history, min(self._step, step), None
         self._file = self._open(trainer, self._step + 1)
-        settings = trainer._describe() | {f"settings[{name!r}]": value for name, value in trainer.settings.items()}
+        settings = trainer.description | {f"settings[{name!r}]": value for name, value in trainer.settings.items()}
         self._file.text(step + 1, "settings", table(list(settings.items()), "<<"))
-        self._written_at, self._lap = time.time(), (time.perf_counter(), trainer._state.examples)
+        self._written_at, self._lap = time.time(), (time.perf_counter(), trainer.examples)
         self._catch_up()
 
     def on_step_end(self, trainer: "Trainer") -> None:
         assert self._file is not None
-        (then, before), self._lap = self._lap, (time.perf_counter(), trainer._state.examples)
+        (then, before), self._lap = self._lap, (time.perf_counter(), trainer.examples)
         self._catch_up()
         self._file.scalars(
             trainer.step, {"examples_per_second": (self._lap[1] - before) / (self._lap[0] - then)}, time.time()
@@ -99,7 +99,7 @@ class TensorBoard(EventWriter):
         """Write what the history has gained. Steps between two pauses are given evenly spaced times."""
         if self._file is None:
             return
-        rows, now = self._history._since(self._step), time.time()
+        rows, now = self._history.since(self._step), time.time()
         for at, (step, metrics) in enumerate(rows.items(), start=1):
             if step == self._step:
                 metrics = {
@@ -107,8 +107,8 @@ class TensorBoard(EventWriter):
                 }
             if metrics:
                 self._file.scalars(step, metrics, self._written_at + (now - self._written_at) * at / len(rows))
-        if self._names is not None or self._history._step > self._step:
-            self._step, self._names = self._history._step, set(self._history._latest)
+        if self._names is not None or self._history.last_step > self._step:
+            self._step, self._names = self._history.last_step, set(self._history.latest)
         self._written_at = now
         self._file.flush()
 

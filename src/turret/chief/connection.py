@@ -19,12 +19,15 @@ from turret.cluster.processes.supervision import WorkerProcesses
 from turret.cluster.transport import shipping
 from turret.cluster.transport.arena import Arena
 from turret.cluster.transport.collectives import PeerLostError
+from turret.cluster.transport.shipping import Shipment
 from turret.data.source import Source
 from turret.errors import TurretError, WorkerError, logger
 from turret.state import plain_attributes
-from turret.state.changes import Changes, buffers_of
+from turret.state.changes import Changes
 from turret.state.job import Job
-from turret.worker import PARTING, ROUTINE, SHIPMENT, SURROUNDINGS, Worker, serve
+from turret.state.train_state import TrainState
+from turret.torch_internals import storage_id
+from turret.worker import INTERPRETER, PARTING, ROUTINE, USERS_OBJECTS, Worker, serve
 
 # Connections that a fork has inherited. Freeing their Gloo groups there would wait for threads that it lacks.
 _inherited: list["Connection"] = []
@@ -33,13 +36,14 @@ _inherited: list["Connection"] = []
 class Connection:
     """Under a launcher every rank has one, and those of the other ranks only `follow`."""
 
-    def __init__(self, job: Job, devices: list[torch.device], launch: Launch | None) -> None:
+    def __init__(self, job: Job, state: TrainState, devices: list[torch.device], launch: Launch | None) -> None:
         """Under a `launch`, `devices` holds this rank's alone."""
         self.job = job
+        self.state = state
         self.devices = devices
         self.launch = launch
         self.worker = Worker(WorkerGroup(devices[0]))
-        self.worker.job = job
+        self.worker.job, self.worker.state = job, state
         self._processes: WorkerProcesses | None = None
         self._watchdog: Watchdog | None = None
         self._warned_idle = False
@@ -87,7 +91,7 @@ class Connection:
             with warning_if_slow(f"Rank {launch.rank} is waiting for the other ranks to call `{method}`. {rule}"):
                 if self.group.size < launch.size:
                     self.worker.group = launch.join(self.devices[0])
-                methods, counts = zip(*self.group.exchange((method, len(self.job.known))), strict=True)
+                methods, counts = zip(*self.group.exchange((method, len(self.job.kept_data))), strict=True)
         except BaseException as error:
             self.close()
             if isinstance(error, PeerLostError):
@@ -99,7 +103,7 @@ class Connection:
             if theirs != methods[0]:
                 raise TurretError(f"Rank 0 called `{methods[0]}`, but rank {rank} called `{theirs}`. {rule}")
         # A script may give its callbacks to rank 0 alone, and then their data has to travel.
-        self.worker.in_common = ([source] if source else []) + (self.job.known if len(set(counts)) == 1 else [])
+        self.worker.in_common = ([source] if source else []) + (self.job.kept_data if len(set(counts)) == 1 else [])
 
     def _leave(self) -> None:
         self._stop_watching()
@@ -155,11 +159,8 @@ class Connection:
         except BaseException as error:
             if error is group.shared_error and not group.lost:
                 raise
-            cause = (
-                self._processes.cause_of_loss()
-                if self._processes and (isinstance(error, PeerLostError) or group.lost)
-                else None
-            )
+            lost = isinstance(error, PeerLostError) or group.lost
+            cause = self._processes.cause_of_loss() if self._processes and lost else None
             self.close()
             self._broken()
             if cause and isinstance(error, Exception):
@@ -172,68 +173,83 @@ class Connection:
         """The other workers have been given up."""
         self.worker.stop()
 
-    def _call(self, name: str, *arguments: Any) -> Any:
-        """Have every worker carry out a command."""
+    def _send(self, kind: bytes, shipment: Shipment) -> None:
+        self.group.broadcast(Shipment(kind + shipment.message, shipment.storages))
+
+    @contextmanager
+    def _commanding(self, name: str, *arguments: Any) -> Iterator[None]:
+        """Have the others carry out a command, while the chief does its own part."""
         with self._in_step():
             if self.group.size > 1:
-                self.group.transport.broadcast(ROUTINE + shipping.dumps((name, arguments)))
+                self._send(ROUTINE, shipping.pack((name, arguments), self.devices[0]))
+            yield
+
+    def _call(self, name: str, *arguments: Any) -> Any:
+        """Have every worker carry out a command."""
+        with self._commanding(name, *arguments):
             return getattr(self.worker, name)(*arguments)
 
-    def _ship(self, name: str, *arguments: Any, known: bool) -> None:
-        """Send the others a command that holds the user's objects, and wait until they have read it."""
-        job, arena = self.job, Arena() if self._processes else None
-        own = [*job.model.parameters(), *buffers_of(job.model).values()]
+    def _ship(self, name: str, *arguments: Any, what: str | None) -> None:
+        """Send the others a command with the user's objects, and wait until they have read it.
+
+        `what` names them for a message, unless they are the job itself, which can refer to nothing that workers hold.
+        """
+        state, arena = self.state, Arena() if self._processes else None
+        own = [*state.model.parameters(), *state.model.buffers()]
         own += [
-            v for task in job.tasks for s in task.optimizer.state.values() if isinstance(s, dict) for v in s.values()
+            v for o in state.optimizers.values() for s in o.state.values() if isinstance(s, dict) for v in s.values()
         ]
-        private = {t.untyped_storage()._cdata for t in own if isinstance(t, torch.Tensor) and t.layout == torch.strided}
+        private = {storage_id(t.untyped_storage()) for t in own if torch.is_tensor(t) and t.layout == torch.strided}
         try:
-            message = SHIPMENT + shipping.dumps((name, arguments), arena, private, self.worker.known() if known else ())
+            known = self.worker.known() if what else ()
+            shipment = shipping.pack((name, arguments), self.devices[0], known, arena, private)
         except Exception as error:
-            check_shipping(job)
-            shipping.check("data", arguments)
+            shipping.check(what, arguments) if what else check_shipping(self.job, state)
             raise TurretError(f"The job cannot be shipped to the other workers: {error}") from error
         with self._in_step():
             if self._processes:
                 self._processes.connect()
-                self.group.transport.broadcast(SURROUNDINGS + interpreter_state.current())
-            self.group.transport.broadcast(message)
+                self._send(INTERPRETER, Shipment(interpreter_state.current()))
+            self._send(USERS_OBJECTS, shipment)
             self.group.agree(lambda: None)
-        if arena and not known:
+        if arena and not what:
             arena.move_in()
 
     def _load(self) -> None:
-        """Give every worker the job as it stands now."""
-        job = self.job
+        """Give every worker the job and the state as they stand now."""
+        job, state = self.job, self.state
         self.summon()
-        prepare(job, self.devices[0])
-        check_combination(job, self.size)  # hooks may have come since the constructor
-        plain_attributes.read(job)  # refuses bad settings on one worker, as it would on several
+        prepare(job, state, self.devices[0])
+        check_combination(job, state, self.size)  # hooks may have come since the constructor
+        plain_attributes.read(state)  # refuses bad settings on one worker, as it would on several
         if self._processes:
-            self._ship("receive_job", job, settings.current(), known=False)
+            self._ship("receive_job", job, state, settings.current(), what=None)
         elif self.group.size > 1:
             shared = {name: value for name, value in settings.current().items() if name != "threads"}
-            self._call("mirror_job", Changes.everything(job), job.towers, job.facts(self.devices[0]), shared)
+            self._call("mirror_job", Changes.everything(state), job.towers, job.facts(self.devices[0]), shared)
 
-    def part(self, message: bytes) -> None:
+    def part(self, message: Any) -> None:
         """Under a launcher, release the other ranks from `follow`."""
+        shipment = shipping.pack(message, self.devices[0])
         with self._in_step():
-            self.group.transport.broadcast(PARTING + message)
+            self._send(PARTING, shipment)
         self._take_leave()
 
     def _take_leave(self) -> None:
-        """Gloo drops what is unsent when a process ends, so none goes on until all have the parting message."""
+        """What is unsent when a process ends is lost, so none goes on until all have the parting message."""
+        if self.devices[0].type == "cuda":
+            torch.cuda.synchronize(self.devices[0])
         with suppress(PeerLostError):  # one of them is ahead, and has ended
             self.group.signal = max(self.group.transport.exchange(bytes([self.group.signal])))[0] or self.group.signal
 
-    def follow(self) -> bytes:
+    def follow(self) -> Any:
         """On a launched rank other than 0: serve the chief, and return its parting message."""
         try:
-            prepare(self.job, self.devices[0])
+            prepare(self.job, self.state, self.devices[0])
             self._watchdog = Watchdog(self.group, None)
             message = self.worker.serve()
             self._take_leave()
-            return message
+            return shipping.unpack(message)
         except BaseException:
             self.close()
             raise

@@ -3,24 +3,18 @@
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING
 
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from turret.callbacks.checkpoint import Checkpoint
-from turret.callbacks.evaluate import Evaluate
 from turret.chief.dispatch import Dispatcher
 from turret.chief.loop import Loop
 from turret.chief.preparation import prepare
+from turret.chief.run import Run
 from turret.cluster.processes import signals
 from turret.errors import WorkerError, listed, logger
-from turret.strategies.sharded import ShardedOptimizer
 from turret.text import printable
 from turret.tower import modes
-
-if TYPE_CHECKING:
-    from turret.trainer import Trainer
 
 
 @contextmanager
@@ -40,29 +34,30 @@ def _training_mode(model: nn.Module) -> Iterator[None]:
                 module.training = training
 
 
-def fit(trainer: "Trainer", steps: int | None, epochs: int | None) -> None:
-    workers, state, storage = trainer._workers, trainer._state, trainer._storage
-    dispatcher = Dispatcher(trainer, workers, state, trainer._callbacks)
-    if storage and not any(isinstance(callback, Checkpoint) for callback in trainer._callbacks):
-        trainer._callbacks.append(trainer._default_checkpoint)
+def fit(run: Run, trainer: object, steps: int | None, epochs: int | None) -> None:
+    """Callbacks are given `trainer`."""
+    workers, state, storage, dispatcher = run.workers, run.state, run.storage, Dispatcher(run, trainer)
     with ExitStack() as stack:
-        stack.enter_context(_training_mode(trainer.model))
+        stack.enter_context(_training_mode(state.model))
         if storage:
             stack.enter_context(storage.directory.held())
             stack.callback(storage.let_go)
-        state.stopping = False
-        for restarts_left in range(trainer._restarts, -1, -1):
+        run.stopping = run.saving = False
+        for restarts_left in range(run.restarts, -1, -1):
             reached = state.step
-            _resume(trainer)
-            state.stopping &= state.step == reached  # a restart that loses no step keeps a callback's `stop`
+            _resume(run)
+            run.stopping &= state.step == reached  # a restart that loses no step keeps a callback's `stop`
             try:
-                _attempt(trainer, dispatcher, steps, epochs)
+                _begin(run, dispatcher, steps, epochs)
+                Loop(run, dispatcher, steps, epochs).run()
+                if storage:
+                    storage.directory.wait()
                 break
             except Exception as error:
                 _announce(dispatcher, error)
                 if not (isinstance(error, WorkerError) and restarts_left) or workers.group.signal:
                     raise
-                workers.torn = True
+                workers.interrupted = True
                 logger.warning(
                     "%s\nGoing on from the last checkpoint; %d more restart(s) allowed.", error, restarts_left - 1
                 )
@@ -76,45 +71,35 @@ def fit(trainer: "Trainer", steps: int | None, epochs: int | None) -> None:
         raise stopped or signals.exception_for(workers.group.signal)
 
 
-def _resume(trainer: "Trainer") -> None:
-    workers, storage = trainer._workers, trainer._storage
+def _resume(run: Run) -> None:
+    workers, storage, before = run.workers, run.storage, run.state.step
     if storage:
-        before = trainer.step
-        storage.resume(trainer._towers_given)
-        if trainer._progress and trainer.step != before:
+        run.retention = run.retention._replace(best=None)  # the directory knows its own
+        storage.resume(run.towers_given)
+        if run.show_progress and run.state.step != before:
             print(
-                f"resuming {printable(storage.directory.path)} after step {trainer.step}", file=sys.stderr, flush=True
+                f"resuming {printable(storage.directory.path)} after step {run.state.step}", file=sys.stderr, flush=True
             )
-    elif workers.torn:
-        workers.torn = False
-        lost = (
-            ", and the optimizer state of the other workers is lost"
-            if isinstance(workers.job.strategy, ShardedOptimizer)
-            else ""
-        )
+    elif workers.interrupted:
+        workers.interrupted = False
+        lost = ", and the optimizer state of the other workers is lost" if run.job.strategy.shards_state else ""
         logger.warning(
             "The last fit was cut off, perhaps within an update%s. With a `run_dir` it would be redone.", lost
         )
     workers.summon()
-    prepare(workers.job, workers.devices[0])
+    prepare(run.job, run.state, workers.devices[0])
 
 
-def _attempt(trainer: "Trainer", dispatcher: Dispatcher, steps: int | None, epochs: int | None) -> None:
-    workers, state, storage, callbacks = (trainer._workers, trainer._state, trainer._storage, trainer._callbacks)
-    description = trainer._describe() | {"steps": steps, "epochs": epochs}
+def _begin(run: Run, dispatcher: Dispatcher, steps: int | None, epochs: int | None) -> None:
+    description = run.describe() | {"steps": steps, "epochs": epochs}
     logger.info("Training with %s.", ", ".join(f"{name}={value}" for name, value in description.items()))
-    schedulers = {name: s for name, s in trainer._schedulers.items() if not isinstance(s, ReduceLROnPlateau)}
-    if schedulers != trainer._schedulers and not any(isinstance(callback, Evaluate) for callback in callbacks):
+    has_plateau = any(isinstance(scheduler, ReduceLROnPlateau) for scheduler in run.state.schedulers.values())
+    if has_plateau and not any(callback.steps_plateau for callback in run.state.callbacks):
         logger.warning("ReduceLROnPlateau is stepped by callbacks.Evaluate, and there is none.")
     dispatcher.fire("train_start")
-    if storage:
-        storage.directory.write_settings(description)
-        storage.rehearse()
-    checkpoint = next((callback for callback in callbacks if isinstance(callback, Checkpoint)), None)
-    loop = Loop(workers, state, dispatcher, storage, checkpoint, steps, epochs)
-    loop.run(schedulers, trainer._progress, save_first=trainer._restarts > 0)
-    if storage:
-        storage.directory.wait()
+    if run.storage:
+        run.storage.directory.write_settings(description)
+        run.storage.rehearse()
 
 
 def _announce(dispatcher: Dispatcher, error: BaseException) -> None:

@@ -1,67 +1,84 @@
-"""One call of `fit`, on the chief: from the resume to the last checkpoint."""
+"""The chief's loop in one call of `fit`: what happens in the pauses between the workers' steps."""
 
-from typing import Any
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
-from turret.callbacks.checkpoint import Checkpoint
+from turret.callbacks.base import Callback
 from turret.chief.dispatch import Dispatcher
 from turret.chief.progress import Progress
-from turret.chief.state import RunState
-from turret.chief.storage import Storage
-from turret.chief.workers import Workers
+from turret.chief.run import Run
 from turret.errors import TowerError, TurretError, listed, logger
-from turret.state.job import NOTHING
-from turret.step.executor import Command, DataEndedError
-from turret.step.update import Outcome
+from turret.state.train_state import PRIMARY
+from turret.step.captured import CaptureRequest
+from turret.step.executor import ChiefHooks, DataEndedError
 
 _UNREACHED_STEP = 100
 
 
-class Loop:
-    """Workers run on by themselves until `_pause` says that the chief has something to do between steps."""
+class _StoppedError(TurretError):
+    """A callback that pauses nobody has called `stop`, so the step that the workers have begun is dropped."""
 
-    def __init__(
-        self,
-        workers: Workers,
-        state: RunState,
-        dispatcher: Dispatcher,
-        storage: Storage | None,
-        checkpoint: Checkpoint | None,
-        steps: int | None,
-        epochs: int | None,
-    ) -> None:
-        self._workers = workers
-        self._job = workers.job
-        self._state = state
+
+class Loop:
+    """Workers run on by themselves until `_plan` says that the chief has something to do between steps."""
+
+    def __init__(self, run: Run, dispatcher: Dispatcher, steps: int | None, epochs: int | None) -> None:
+        self._run = run
+        self._job, self._state, self._workers = run.job, run.state, run.workers
         self._dispatcher = dispatcher
-        self._storage = storage
-        self._checkpoint = checkpoint
         self._steps = steps
         self._epochs = epochs
         self._progress: Progress | None = None
-        self._wants = NOTHING
-        self._outcome: Outcome | None = None
-        self._from_towers: frozenset[str] = frozenset()
+        self._request: CaptureRequest | None = None
+        self._at_once: dict[int, list[Callback]] = {}  # by step: those whose hooks fire as soon as it is recorded
+        self._at_pause: list[Callback] = []  # those whose hooks fire in the pause that is coming
         self._unsaved = False
 
-    def run(self, schedulers: dict[str, Any], show_progress: bool, save_first: bool) -> None:
+    def run(self) -> None:
         """Train until a limit, a stop, a signal or the end of the data, and save."""
-        workers, state = self._workers, self._state
-        if self._storage:  # an earlier `fit` may have failed before it could save
-            newest = self._storage.directory.newest_step()
-            self._unsaved = (newest or 0) < state.step or (save_first and newest is None)
-        if save_first or self._finished():
-            self._save(anyway=True)
+        run, state, workers, dispatcher = self._run, self._state, self._workers, self._dispatcher
+        if run.storage:  # an earlier `fit` may have failed before it could save
+            newest = run.storage.directory.newest_step()
+            self._unsaved = (newest or 0) < state.step or (run.restarts > 0 and newest is None)
+        if run.restarts or self._finished():
+            self._end_pause(save=True)
         if self._finished():
             return
-        workers.worker.command = Command(self._pause, self._record, schedulers)
+        with self._training():
+            while not self._finished():
+                if not self._job.primary.source.foreseeable and not workers.peek():
+                    if workers.worker.feeds[PRIMARY].dry:
+                        raise DataEndedError("")
+                    self._end_epochs()
+                    continue
+                step = state.step + 1
+                dispatcher.fire("step_start", dispatcher.due("step_start", step))
+                if run.stopping:
+                    break
+                workers.sync()
+                dispatcher.update_edits()
+                self._request, self._at_pause, captured = dispatcher.request(step), [], None
+                with suppress(_StoppedError):
+                    captured = workers.train(step, self._request, ChiefHooks(self._plan, self._record))
+                if state.step < step:  # Async found the stream's end instead of a step
+                    continue
+                dispatcher.show(captured)
+                if state.step >= _UNREACHED_STEP:
+                    self._warn_unreached()
+                dispatcher.fire("step_end", self._at_pause)
+                self._end_epochs()
+
+    @contextmanager
+    def _training(self) -> Iterator[None]:
+        run, state, workers = self._run, self._state, self._workers
         first_step = state.step
         try:
             workers.start()
-            if not any(parameter.requires_grad for parameter in self._job.model.parameters()):
+            if not any(parameter.requires_grad for parameter in state.model.parameters()):
                 logger.warning("No parameter requires grad, so nothing is trained until a callback thaws one.")
-            self._progress = Progress(state.step, self._last_step()) if show_progress else None
+            self._progress = Progress(state.step, self._last_step()) if run.show_progress else None
             try:
-                self._train()
+                yield
             except DataEndedError as ended:
                 if state.step == 0:
                     raise TurretError(
@@ -69,94 +86,83 @@ class Loop:
                     ) from None
                 logger.warning("The data%s ran dry after step %d, so training ends there.", ended, state.step)
             except TowerError as error:
-                # The signal may have killed a stream's loader processes. With one objective, nothing is half done.
-                if not workers.group.signal or len(self._job.tasks) > 1 or workers.torn:
+                if not workers.group.signal or workers.interrupted:
                     raise
-                logger.warning("While stopping: %s", error)
+                logger.warning("While stopping: %s", error)  # the signal may have killed a stream's loader processes
             if state.step > first_step:
                 self._warn_unreached()
-            self._save(anyway=True)
+            self._end_pause(save=True)
         finally:
-            workers.worker.command = None
             if self._progress:
                 self._progress.close()
             workers.stop()
-
-    def _train(self) -> None:
-        workers, state, dispatcher = self._workers, self._state, self._dispatcher
-        while not self._finished():
-            if not self._job.primary.source.foreseeable and not workers.peek():
-                if workers.worker.feeds[""].dry:
-                    raise DataEndedError("")
-                self._end_epochs()
-                continue
-            step = state.step + 1
-            dispatcher.fire("step_start", step)
-            if state.stopping:
-                return
-            self._wants, self._outcome = dispatcher.wants(step), None
-            workers.train(step, self._wants)
-            if self._outcome is None:  # Async found the stream's end instead of a step
-                continue
-            self._from_towers = frozenset(state.metrics)
-            dispatcher.show(self._wants, self._outcome)
-            if state.step >= _UNREACHED_STEP:
-                self._warn_unreached()
-            dispatcher.fire("step_end", state.step)
-            self._end_epochs()
 
     def _finished(self) -> bool:
         state = self._state
         if self._steps is not None and state.step >= self._steps:
             return True
         return (
-            state.stopping
+            self._run.stopping
             or bool(self._workers.group.signal)
             or (self._epochs is not None and state.epochs >= self._epochs)
         )
 
-    def _pause(self, step: int, ends_pass: bool) -> bool:
-        per_epoch = self._job.steps_per_epoch
-        return bool(
-            (step % per_epoch == 0 if per_epoch else ends_pass)
+    def _plan(self, step: int, ends_pass: bool) -> tuple[bool, list[int]]:
+        """Whether the workers are to pause after this step, and which edits they make first."""
+        run, dispatcher, per_epoch = self._run, self._dispatcher, self._job.steps_per_epoch
+        executor = self._workers.worker.executor
+        assert executor is not None
+        due, edits = dispatcher.due("step_end", step), dispatcher.edits(step)
+        waited_for = self._request or (due and (not executor.weights_current or any(c.pauses for c in due)))
+        self._at_pause, self._at_once[step] = (due, []) if waited_for else ([], due)
+        pause = (
+            waited_for
+            or (step % per_epoch == 0 if per_epoch else ends_pass)
             or step in (self._steps, _UNREACHED_STEP)
             or self._workers.group.signal
-            or self._state.stopping
-            or self._wants is not NOTHING
-            or (self._checkpoint and self._checkpoint._scheduled(step))
-            or self._dispatcher.needs_pause(step)
+            or run.stopping
+            or run.saving
+            or dispatcher.due("step_start", step + 1)
+            or dispatcher.request(step + 1)
         )
+        return bool(pause), edits
 
-    def _record(self, step: int, outcome: Outcome) -> None:
-        state, storage = self._state, self._storage
-        self._outcome, self._unsaved = outcome, True
+    def _record(self, step: int, metrics: dict[str, float], examples: int) -> None:
+        run, state, storage = self._run, self._state, self._run.storage
+        self._unsaved, run.logged = True, frozenset(metrics)
         if storage:
             storage.directory.close_step(state.history)
-        state.history._append(step, outcome.metrics)
-        state.examples += outcome.examples
+        state.history.append(step, metrics)
+        state.examples += examples
         if self._progress:
-            self._progress.update(step, state.epochs + 1, outcome.metrics["loss"], outcome.examples)
+            self._progress.update(step, state.epochs + 1, metrics["loss"], examples)
+        if due := self._at_once.pop(step):
+            self._workers.group.catch_up()
+            self._dispatcher.show(None)
+            stopping = run.stopping
+            self._dispatcher.fire("step_end", due)
+            if run.stopping and not stopping:
+                raise _StoppedError
         if storage:
             storage.directory.keep_up(state.history)
 
     def _end_epochs(self) -> None:
-        """Announce an epoch that has ended, and then save if that is due."""
+        """Announce an epoch that has ended, and then end the pause."""
         state = self._state
-        finished = self._job.epoch_of(state.step + 1, self._workers.worker.feeds[""].passes) - 1
+        finished = self._job.epoch_of(state.step + 1, self._workers.worker.feeds[PRIMARY].passes) - 1
         while state.epochs < finished:
             state.epochs, self._unsaved = state.epochs + 1, True
-            self._dispatcher.fire("epoch_end", state.epochs)
-        self._save(anyway=False)
+            self._dispatcher.fire("epoch_end", self._dispatcher.due("epoch_end", state.epochs))
+        self._end_pause(save=False)
 
-    def _save(self, *, anyway: bool) -> None:
-        storage, checkpoint, state = self._storage, self._checkpoint, self._state
-        if (
-            storage
-            and checkpoint
-            and self._unsaved
-            and checkpoint._saves(state.step, state.metrics, self._from_towers, anyway)
-        ):
-            storage.save(checkpoint._keep, checkpoint._best_step)
+    def _end_pause(self, *, save: bool) -> None:
+        """Save, if anyone asks to and there is something new."""
+        run = self._run
+        run.saving |= save and run.storage is not None
+        self._dispatcher.fire("pause")
+        asked, run.saving = run.saving, False
+        if asked and run.storage and self._unsaved:
+            run.storage.save(*run.retention)
             self._unsaved = False
 
     def _last_step(self) -> int | None:
@@ -167,11 +173,11 @@ class Loop:
 
     def _warn_unreached(self) -> None:
         state = self._state
-        if not state.warned_unreached and (names := self._workers.find_unreached()):
+        if state.unreached and not state.warned_unreached:
             state.warned_unreached = True
             logger.warning(
                 "By step %d, no tower has given a gradient to %s. Unless that is meant, look for a detach() or an "
                 "unused layer; if it is, set requires_grad=False.",
                 state.step,
-                listed(sorted(names)),
+                listed(sorted(state.unreached)),
             )

@@ -1,4 +1,4 @@
-"""An objective as the user gives it, and the checks that turn it into a task for the engine."""
+"""An objective as the user gives it, and the checks that it has to pass."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ from turret.data.kinds import source_beside, source_of
 from turret.data.source import Source
 from turret.errors import TurretError, whole_number
 from turret.gradients.transforms import BuiltIn, Transform
-from turret.state.job import Task
+from turret.state.job import CheckedObjective
 from turret.strategies.plan import names_in_groups
 from turret.tower.binding import Binding
 
@@ -71,7 +71,7 @@ def check_model(model: object) -> None:
             )
 
 
-def tasks_of(model: nn.Module, secondary: Sequence[Objective], primary: Objective) -> list[Task]:
+def checked_objectives(model: nn.Module, secondary: Sequence[Objective], primary: Objective) -> list[CheckedObjective]:
     """The checked objectives, in the order of their updates."""
     if not isinstance(secondary, Sequence) or not all(isinstance(objective, Objective) for objective in secondary):
         raise TurretError("`secondary` must be a list of turret.Objective.")
@@ -80,8 +80,8 @@ def tasks_of(model: nn.Module, secondary: Sequence[Objective], primary: Objectiv
         raise TurretError(f"Each Objective needs a `name` of its own, but the names are {names}.")
     if len({id(objective.optimizer) for objective in (*secondary, primary)}) <= len(secondary):
         raise TurretError("Each objective needs an `optimizer` of its own. They may train the same parameters.")
-    main = _task(model, primary, source_of(primary.data, primary.batch_size))
-    tasks = []
+    main = _checked(model, primary, source_of(primary.data, primary.batch_size))
+    checked = []
     for objective in secondary:
         try:
             if objective.data is None or objective.data is primary.data:
@@ -90,13 +90,13 @@ def tasks_of(model: nn.Module, secondary: Sequence[Objective], primary: Objectiv
                     source.share_with(main.source)
             else:
                 source = source_beside(main.source, objective.data, objective.batch_size)
-            tasks.append(_task(model, objective, source))
+            checked.append(_checked(model, objective, source))
         except TurretError as error:
             raise TurretError(f"In the Objective `{objective.name}`: {error}") from None
-    return [*tasks, main]
+    return [*checked, main]
 
 
-def _task(model: nn.Module, objective: Objective, source: Source) -> Task:
+def _checked(model: nn.Module, objective: Objective, source: Source) -> CheckedObjective:
     optimizer, scheduler = objective.optimizer, objective.scheduler
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TurretError(f"`optimizer` must be a torch.optim.Optimizer, but it is {optimizer!r}.")
@@ -113,10 +113,9 @@ def _task(model: nn.Module, objective: Objective, source: Source) -> Task:
             raise TurretError(f"`scheduler` must be a torch learning-rate scheduler, but it is {scheduler!r}.")
         if getattr(scheduler, "optimizer", optimizer) is not optimizer:
             raise TurretError("`scheduler` belongs to another optimizer. Build it from `optimizer`.")
-    return Task(
+    return CheckedObjective(
         objective.name,
         Binding(objective.tower),
-        optimizer,
         source,
         whole_number("repeat", objective.repeat),
         whole_number("every", objective.every),

@@ -1,65 +1,72 @@
 """Under a launcher, give every rank the result that the chief gets."""
 
 import pickle
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any, TypeVar
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
 
-from turret.chief.state import RunState
+from turret.chief.saving import stateful_objects
 from turret.chief.workers import Workers
-from turret.cluster.processes import signals
 from turret.cluster.transport import shipping
 from turret.errors import TurretError
+from turret.runs.history import History
 from turret.state.changes import Changes
 
-T = TypeVar("T")
+
+class _Trained(NamedTuple):
+    """The chief's `TrainState` at the end of `fit`, as far as other ranks have a use for it."""
+
+    everything: Changes
+    towers: int
+    history: History
+    objects: dict[str, Any]  # each `state_dict` of `_mirrored`
 
 
-def on_every_rank(workers: Workers, action: Callable[[], T], state: RunState | None, schedulers: dict[str, Any]) -> T:
-    """Run `action` on the chief, while the other ranks serve it. With a `state`, they end up with its trainer's."""
-    job = workers.job
-    if not workers.is_chief:
-        result, failure, trained = pickle.loads(workers.follow())
-        if trained and state:
-            everything, job.towers, (state.history, state.epochs, state.examples), scheduled = trained
-            everything.apply(job, workers.devices[0])
-            for name, scheduler in schedulers.items():
-                scheduler.load_state_dict(scheduled[name])
-        if failure:
-            raise _unpacked(failure)
-        return _unless_signalled(workers, result)
+def _mirrored(workers: Workers) -> dict[str, Any]:
+    found = stateful_objects(workers.job, workers.state)
+    return {name: o for name, o in found.items() if name.startswith("scheduler") or getattr(o, "mirrored", False)}
 
-    def part(result: T | None, error: BaseException | None) -> None:
+
+@contextmanager
+def as_chief(workers: Workers, trains: bool) -> Iterator[list[Any]]:
+    """Around a public method, which puts its result into the list. Then the other ranks get that, or its error."""
+
+    def part(results: list[Any], error: BaseException | None) -> None:
         if workers.launch and workers.group.size > 1:
-            trained = state and (
-                Changes.everything(job),
-                job.towers,
-                (state.history, state.epochs, state.examples),
-                {name: scheduler.state_dict() for name, scheduler in schedulers.items()},
-            )
-            workers.part(shipping.dumps((result, None if error is None else _packed(error), trained)))
+            state, trained = workers.state, None
+            if trains:
+                objects = {name: owner.state_dict() for name, owner in _mirrored(workers).items()}
+                trained = _Trained(Changes.everything(state), workers.job.towers, state.history, objects)
+            workers.part((results, None if error is None else _packed(error), trained))
 
+    results: list[Any] = []
     try:
-        result = action()
+        yield results
     except BaseException as error:
         try:
-            part(None, error)
+            part([], error)
         except Exception:  # the others then learn of it from the broken connection
             workers.close()
         raise
     try:
-        part(result, None)
+        part(results, None)
     except BaseException:
         workers.close()
         raise
-    return _unless_signalled(workers, result)
 
 
-def _unless_signalled(workers: Workers, result: T) -> T:
-    """A signal may have reached some rank after the last step."""
-    if workers.group.signal:
-        raise signals.exception_for(workers.group.signal)
-    return result
+def follow(workers: Workers) -> Any:
+    """On another rank: serve the chief, and end up with its result, and after `fit` with its state."""
+    results, failure, trained = workers.follow()
+    if trained:
+        trained.everything.apply(workers.state, workers.devices[0])
+        workers.job.towers, workers.state.history = trained.towers, trained.history
+        for name, owner in _mirrored(workers).items():
+            if name in trained.objects:
+                owner.load_state_dict(trained.objects[name])
+    if failure:
+        raise _unpacked(failure)
+    return results[0]
 
 
 def _packed(error: BaseException) -> tuple[list[bytes], str]:

@@ -11,8 +11,6 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from turret.callbacks.base import Callback
-from turret.chief.state import RunState
 from turret.chief.workers import Workers
 from turret.errors import CheckpointError, listed, logger
 from turret.names import plain_name
@@ -20,49 +18,59 @@ from turret.runs import codec, weights
 from turret.runs.checkpoints import Saved
 from turret.runs.tensors import read_part
 from turret.state import plain_attributes
-from turret.state.changes import buffers_of, conform_state
-from turret.state.job import Job, Task
+from turret.state.changes import conform_state
+from turret.state.job import Job
 from turret.state.loss_scale import LossScale
-from turret.strategies.flat import is_packed
+from turret.state.train_state import TrainState
 from turret.strategies.plan import names_in_groups
+from turret.tensors import buffers_of, set_tensors
 from turret.trees import map_tensors
 
 
-def identity(job: Job) -> dict[str, Any]:
+def identity(job: Job, state: TrainState) -> dict[str, Any]:
     """What may not change on a resume, since the run would silently become another."""
-    facts = {"towers": job.towers, "seed": job.seed, "steps_per_epoch": job.steps_per_epoch}
-    facts["secondary"] = [task.name for task in job.tasks[:-1]]  # type: ignore[assignment]
-    for task in job.tasks:
-        prefix = f"{task.name}/" if task.name else ""
-        facts[f"{prefix}batch_size"] = task.source.batch_size
-        facts[f"{prefix}data length"] = task.source.length
-        facts[f"{prefix}optimizer"] = type(task.optimizer).__name__  # type: ignore[assignment]
+    facts: dict[str, Any] = {"towers": job.towers, "seed": job.seed, "steps_per_epoch": job.steps_per_epoch}
+    facts["secondary"] = [objective.name for objective in job.objectives[:-1]]
+    for objective in job.objectives:
+        prefix = f"{objective.name}/" if objective.name else ""
+        facts[f"{prefix}batch_size"] = objective.source.batch_size
+        facts[f"{prefix}data length"] = objective.source.length
+        facts[f"{prefix}optimizer"] = type(state.optimizers[objective.name]).__name__
     return facts
 
 
-class Saver:
-    """Copies a trainer's state out and in."""
+def stateful_objects(job: Job, state: TrainState) -> dict[str, Any]:
+    """Each object with a `state_dict`, by a name that survives adding one of another class."""
+    owners = [("scheduler", f"{name}/", scheduler) for name, scheduler in state.schedulers.items()]
+    owners += [("transform", f"{each.name}/", t) for each in job.objectives for t in each.grad_transforms]
+    owners += [("callback", "", callback) for callback in state.callbacks]
+    found, seen = {}, Counter[str]()
+    for kind, prefix, owner in owners:
+        if hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict"):
+            name = f"{kind} {prefix.lstrip('/')}{type(owner).__name__}"
+            seen[name] += 1
+            found[f"{name} {seen[name]}"] = owner
+    return found
 
-    def __init__(
-        self, workers: Workers, state: RunState, schedulers: dict[str, Any], callbacks: list[Callback]
-    ) -> None:
+
+class Saver:
+    """Copies a `TrainState` out and in."""
+
+    def __init__(self, workers: Workers) -> None:
         self._workers = workers
-        self._job = workers.job
-        self._state = state
-        self._schedulers = schedulers
-        self._callbacks = callbacks
+        self._job, self._state = workers.job, workers.state
         # Only what differs from this is saved, so that a script may be edited between a stop and a resume.
-        self._baseline = plain_attributes.read(workers.job)
+        self._baseline = plain_attributes.read(self._state)
         self._scripted = self._numbers()
 
     def _numbers(self) -> dict[str, Any]:
         """The optimizers' and schedulers' numbers, by names for a message."""
         owners = {
-            f"{task.name} optimizer group {at}".strip(): group
-            for task in self._job.tasks
-            for at, group in enumerate(task.optimizer.param_groups)
+            f"{name} optimizer group {at}".strip(): group
+            for name, optimizer in self._state.optimizers.items()
+            for at, group in enumerate(optimizer.param_groups)
         }
-        owners |= {f"{name} scheduler".strip(): each.state_dict() for name, each in self._schedulers.items()}
+        owners |= {f"{name} scheduler".strip(): each.state_dict() for name, each in self._state.schedulers.items()}
         return {
             f"{key} of the {owner}": value
             for owner, values in owners.items()
@@ -80,89 +88,81 @@ class Saver:
                 *("; ".join(edits), saved.path),
             )
 
-    def _stateful(self) -> dict[str, Any]:
-        """Each object with a `state_dict`, by a name that survives adding one of another class."""
-        owners = [("scheduler", f"{name}/", scheduler) for name, scheduler in self._schedulers.items()]
-        owners += [("transform", f"{task.name}/", t) for task in self._job.tasks for t in task.grad_transforms]
-        owners += [("callback", "", callback) for callback in self._callbacks]
-        found, seen = {}, Counter[str]()
-        for kind, prefix, owner in owners:
-            if hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict"):
-                name = f"{kind} {prefix.lstrip('/')}{type(owner).__name__}"
-                seen[name] += 1
-                found[f"{name} {seen[name]}"] = owner
-        return found
-
     def rehearse(self) -> None:
         """Refuse now whatever the first save would refuse."""
-        for name, owner in self._stateful().items():
+        for name, owner in stateful_objects(self._job, self._state).items():
             codec.encode(_state_of(owner), name, {})
 
     def capture(self) -> dict[str, Any]:
         """The three parts of a checkpoint. They hold the live tensors."""
-        job, workers, state = self._job, self._workers, self._state
-        positions = workers.current_positions()
-        model = {plain_name(name): value for name, value in job.model.state_dict().items()}
-        now = plain_attributes.read(job)
+        self._workers.gather_progress()
+        state, now = self._state, plain_attributes.read(self._state)
+        model = {plain_name(name): value for name, value in state.model.state_dict().items()}
+        groups = {key: value for key, value in now.items() if key[0] == "groups"}
+        objects = stateful_objects(self._job, state)
         return {
             "model": model,
-            "optimizer": {task.name: _optimizer_state(job.model, task.optimizer) for task in job.tasks},
+            "optimizer": {name: _optimizer_state(state.model, each) for name, each in state.optimizers.items()},
             "state": {
                 "epochs": state.epochs,
                 "examples": state.examples,
-                "positions": positions,
-                "scalings": {name: asdict(scaling) for name, scaling in workers.scalings.items()},
-                "controls": plain_attributes.changed(self._baseline, now)
-                | {k: v for k, v in now.items() if k[0] == "groups"},
-                "buffers": {plain_name(n): b for n, b in buffers_of(job.model).items() if plain_name(n) not in model},
-                "unreached": sorted(map(plain_name, workers.find_unreached())) if state.step else None,
+                "positions": state.positions,
+                "finished_updates": state.finished_updates,
+                "scalings": {name: asdict(loss_scale) for name, loss_scale in state.loss_scales.items()},
+                "controls": plain_attributes.changed(self._baseline, now) | groups,
+                "buffers": {plain_name(n): b for n, b in buffers_of(state.model).items() if plain_name(n) not in model},
+                "unreached": sorted(map(plain_name, state.unreached or ())) if state.step else None,
                 "scripted": self._scripted,
                 "warned_unreached": state.warned_unreached,
-                "objects": {name: saved for name, owner in self._stateful().items() if (saved := _state_of(owner))},
+                "objects": {name: saved for name, owner in objects.items() if (saved := _state_of(owner))},
             },
         }
 
     def restore(self, saved: Saved) -> None:
-        """Become the trainer that wrote `saved`. Nothing is changed unless the checkpoint fits."""
-        job, workers = self._job, self._workers
-        model, optimizers, state = (read_part(saved, part) for part in ("model", "optimizer", "state"))
-        for name, now in identity(job).items():
+        """Take on the state that `saved` holds. Nothing is changed unless the checkpoint fits."""
+        job, state, workers = self._job, self._state, self._workers
+        model, optimizers, rest = (read_part(saved, part) for part in ("model", "optimizer", "state"))
+        for name, now in identity(job, state).items():
             if saved.state["identity"].get(name) != now:
                 raise CheckpointError(
                     f"{saved.path} was trained with {name} = {saved.state['identity'].get(name)!r}, but this trainer "
                     f"has {now!r}. Set it back to resume. {weights.WAY_ON}"
                 )
-        weights.check_fit(job.model, model, saved.path, optional=state["buffers"])
-        for task in job.tasks:
-            _check_groups(job.model, task, state["controls"]["groups", task.name], saved)
-            task.source.check_rewind()
+        weights.check_fit(state.model, model, saved.path, optional=rest["buffers"])
+        for objective in job.objectives:
+            _check_groups(
+                state.model, state.optimizers[objective.name], rest["controls"]["groups", objective.name], saved
+            )
+            objective.source.check_rewind()
 
-        self._warn_of_edits(saved, state.get("scripted", {}))
-        plain_attributes.write(
-            job, plain_attributes.changed(plain_attributes.read(job), self._baseline) | state["controls"]
-        )
-        _load_buffers(job.model, state["buffers"], workers.devices[0])
-        weights.assign(job.model, model)
-        for task in job.tasks:
-            _load_optimizer_state(job.model, task.optimizer, optimizers[task.name], model)
-        owners = self._stateful()
+        self._warn_of_edits(saved, rest.get("scripted", {}))
+        back_to_script = plain_attributes.changed(plain_attributes.read(state), self._baseline)
+        plain_attributes.write(state, back_to_script | rest["controls"])
+        names = [name for name in buffers_of(state.model) if plain_name(name) in rest["buffers"]]
+        set_tensors(state.model, {name: rest["buffers"][plain_name(name)] for name in names}, workers.devices[0])
+        weights.assign(state.model, model)
+        for name, optimizer in state.optimizers.items():
+            _load_optimizer_state(state.model, optimizer, optimizers[name], model)
+        owners = stateful_objects(job, state)
         for name, owner in owners.items():
-            if name in state["objects"]:
-                owner.load_state_dict(state["objects"][name])
-        if orphans := [name for name in state["objects"] if name not in owners]:
+            if name in rest["objects"]:
+                owner.load_state_dict(rest["objects"][name])
+        if orphans := [name for name in rest["objects"] if name not in owners]:
             logger.warning("%s has state for %s, which this trainer lacks.", saved.path, listed(orphans))
-        for feed in workers.worker.feeds.values():
-            feed.close()
-        workers.worker.feeds.clear()
-        workers.positions = state["positions"]
-        workers.scalings = {name: LossScale(**values) for name, values in state["scalings"].items()}
-        if job.precision != saved.state["precision"]:
-            workers.scalings = {name: LossScale.initial(job.precision) for name in workers.scalings}
-        names = [name for name, _ in job.model.named_parameters()]
-        unreached = state["unreached"]
-        workers.unreached = None if unreached is None else {name for name in names if plain_name(name) in unreached}
-        self._state.epochs, self._state.examples = state["epochs"], state["examples"]
-        self._state.warned_unreached = state["warned_unreached"]
+        while workers.worker.feeds:
+            workers.worker.feeds.popitem()[1].close()
+        state.positions, state.finished_updates = rest["positions"], rest.get("finished_updates", [])
+        state.loss_scales = {
+            name: LossScale(**values) if job.precision == saved.state["precision"] else LossScale.initial(job.precision)
+            for name, values in rest["scalings"].items()
+        }
+        names, unreached = [name for name, _ in state.model.named_parameters()], rest["unreached"]
+        state.unreached = None if unreached is None else {name for name in names if plain_name(name) in unreached}
+        state.epochs, state.examples, state.warned_unreached = (
+            rest["epochs"],
+            rest["examples"],
+            rest["warned_unreached"],
+        )
 
 
 def _state_of(owner: Any) -> Any:
@@ -178,28 +178,13 @@ def _without_functions(state: dict[str, Any]) -> dict[str, Any]:
     return kept
 
 
-def _load_buffers(model: nn.Module, saved: dict[str, torch.Tensor | None], device: torch.device) -> None:
-    """Load the buffers that `state_dict` leaves out; in place where they fit, which keeps ties and memory order."""
-    for prefix, module in model.named_modules():
-        for name, old in module._buffers.items():
-            if (key := plain_name(f"{prefix}.{name}".lstrip("."))) not in saved:
-                continue
-            new = saved[key]
-            if old is None or new is None:
-                module._buffers[name] = None if new is None else new.to(device)
-            elif (old.shape, old.dtype, old.layout) == (new.shape, new.dtype, torch.strided) and is_packed(old):
-                old.detach().copy_(new)
-            else:
-                module._buffers[name] = new.to(device)
-
-
 def _names(model: nn.Module, optimizer: Optimizer) -> list[str]:
     return [plain_name(name) for group in names_in_groups(model, optimizer) for name in group]
 
 
-def _check_groups(model: nn.Module, task: Task, groups: list[dict[str, Any]], saved: Saved) -> None:
+def _check_groups(model: nn.Module, optimizer: Optimizer, groups: list[dict[str, Any]], saved: Saved) -> None:
     known = {name for group in groups for name in group["params"]}
-    if new := [name for name in _names(model, task.optimizer) if name not in known]:
+    if new := [name for name in _names(model, optimizer) if name not in known]:
         raise CheckpointError(
             f"The optimizer trains {listed(new)}, which the one in {saved.path} did not. {weights.WAY_ON}"
         )

@@ -1,12 +1,9 @@
 """A trainer's run directory: decide whether to resume, and save."""
 
 from pathlib import Path
-from typing import Any
 
-from turret.callbacks.base import Callback
 from turret.chief.preparation import prepare
 from turret.chief.saving import Saver, identity
-from turret.chief.state import RunState
 from turret.chief.workers import Workers
 from turret.errors import CheckpointError, logger
 from turret.runs.checkpoints import Saved
@@ -15,13 +12,10 @@ from turret.runs.tensors import copy_parts
 
 
 class Storage:
-    def __init__(
-        self, path: Path, workers: Workers, state: RunState, schedulers: dict[str, Any], callbacks: list[Callback]
-    ) -> None:
+    def __init__(self, path: Path, workers: Workers) -> None:
         self.directory = RunDirectory(path)
         self._workers = workers
-        self._state = state
-        self._make_saver = lambda: Saver(workers, state, schedulers, callbacks)
+        self._state = workers.state
         self._saver: Saver | None = None
         self._warned = False
         self._level = False  # whether the trainer and the directory tell of the same run
@@ -29,22 +23,22 @@ class Storage:
     def resume(self, towers_given: bool) -> None:
         """Go on from the newest checkpoint, unless this trainer has itself gone on from there."""
         workers, directory = self._workers, self.directory
-        if self._level and directory.untouched and not workers.torn:
+        if self._level and directory.untouched and not workers.interrupted:
             return
         self._level = False
         saved = directory.newest()
         if saved and not towers_given:
             workers.job.towers = saved.state["identity"]["towers"]
         workers.summon()
-        prepare(workers.job, workers.devices[0])
-        self._saver = self._saver or self._make_saver()
+        prepare(workers.job, self._state, workers.devices[0])
+        self._saver = self._saver or Saver(workers)
         if saved:
             self._restore(self._saver, saved)
         elif self._state.step:
             directory.adopt(self._state.history)
         else:
             self._state.history = directory.rewind(None)
-        self._level, directory.untouched, workers.torn = True, True, False
+        self._level, directory.untouched, workers.interrupted = True, True, False
 
     def _restore(self, saver: Saver, saved: Saved) -> None:
         try:
@@ -67,14 +61,18 @@ class Storage:
         assert self._saver is not None
         self._saver.rehearse()
 
-    def save(self, keep: int, best: int | None) -> None:
+    def save(self, keep: int | None, best: int | None) -> None:
         """Copy the state, and leave the writing to the background."""
         assert self._saver is not None
         job = self._workers.job
         self.directory.await_save()
         trees, write = copy_parts(self._saver.capture())
         self.directory.save(
-            self._state.history, {"identity": identity(job), "precision": job.precision} | trees, write, keep, best
+            self._state.history,
+            {"identity": identity(job, self._state), "precision": job.precision} | trees,
+            write,
+            keep,
+            best,
         )
 
     def let_go(self) -> None:

@@ -8,25 +8,24 @@ import torch
 
 from turret.chief.connection import Connection
 from turret.cluster.launchers import Launch
-from turret.data.feed import Position
 from turret.data.source import Source
 from turret.errors import TurretError
 from turret.state import plain_attributes
 from turret.state.changes import Changes, Snapshot
-from turret.state.job import CaptureRequest, Job
-from turret.state.loss_scale import LossScale
-from turret.strategies.sharded import ShardedOptimizer
+from turret.state.job import Job
+from turret.state.train_state import TrainState
+from turret.step.captured import Captured, CaptureRequest
+from turret.step.executor import ChiefHooks
+from turret.tensors import Edit, buffers_of, set_tensors
 
 
 class Workers(Connection):
-    """A connection, and what the chief keeps of the workers' state between one `start` and the next."""
+    """A connection, and what the chief needs to know of the workers between `start` and `stop`."""
 
-    def __init__(self, job: Job, devices: list[torch.device], launch: Launch | None) -> None:
-        super().__init__(job, devices, launch)
-        self.positions: dict[str, Position] = {}  # as of the last `stop` or resume
-        self.scalings = {task.name: LossScale.initial(job.precision) for task in job.tasks}
-        self.unreached: set[str] | None = None  # parameters without a gradient, as of the last `stop`
-        self.torn = False  # whether an update may have been cut off halfway
+    def __init__(self, job: Job, state: TrainState, devices: list[torch.device], launch: Launch | None) -> None:
+        super().__init__(job, state, devices, launch)
+        self.interrupted = False  # whether an update may have been cut off halfway
+        self.edits_stale = True  # whether the callbacks' edits may differ from those that the workers have
         self.seconds: list[dict[str, float]] = []  # each worker's time by phase, from `stop_clock`
         self._snapshot: Snapshot | None = None
         self._while_training = ExitStack()
@@ -34,41 +33,42 @@ class Workers(Connection):
         self._in_shards = False  # whether other workers hold optimizer state that the chief lacks
 
     @property
-    def _sharded(self) -> bool:
-        return isinstance(self.job.strategy, ShardedOptimizer) and self.group.size > 1
+    def _shards_state(self) -> bool:
+        executor = self.worker.executor
+        return bool(executor and any(reducer.shards_state for reducer in executor.reducers.values()))
 
     def _broken(self) -> None:
-        if self.worker.training:
-            self.torn = True
-            self.positions = self.worker.own_positions()
+        if self.worker.executor:
+            self.interrupted = True
+            self.state.positions = self.worker.own_positions()
         self._wind_down()
 
     def start(self) -> None:
         """Get every worker ready to train."""
         self._load()
+        self.edits_stale = True
         try:
-            self._call("start", self.positions, self.scalings)
+            self._call("start")
         except BaseException:
             self._wind_down()
             raise
-        if self._sharded:
-            for task in self.job.tasks:  # so that a callback which saves the optimizer saves all of it
-                hook = task.optimizer.register_state_dict_pre_hook(lambda _: self._collect_state())
-                self._while_training.callback(hook.remove)
-                hook = task.optimizer.register_load_state_dict_post_hook(lambda _: setattr(self, "_in_shards", False))
-                self._while_training.callback(hook.remove)
+        for optimizer in self.state.optimizers.values() if self._shards_state else ():
+            # So that a callback which saves the optimizer saves all of it.
+            hook = optimizer.register_state_dict_pre_hook(lambda _: self._gather_optimizer_state())
+            self._while_training.callback(hook.remove)
+            hook = optimizer.register_load_state_dict_post_hook(lambda _: setattr(self, "_in_shards", False))
+            self._while_training.callback(hook.remove)
 
     def stop(self) -> None:
-        """Make the chief's model and optimizers whole and ordinary."""
-        if self.worker.training is None:
+        """Make the chief's `TrainState` whole, and its model and optimizers ordinary."""
+        if self.worker.executor is None:
             return
         try:
             self.stop_clock()
-            self._collect_state()
-            self.positions = self._call("collect_positions")
+            self._gather_optimizer_state()
+            self._call("gather_progress")
         finally:
-            if self.worker.training:
-                self.unreached = self.find_unreached()
+            if self.worker.executor:
                 self._call("stop")
             self._wind_down()
 
@@ -77,37 +77,35 @@ class Workers(Connection):
         self._while_training.close()
         self.worker.stop()
 
-    def find_unreached(self) -> set[str]:
-        """The trained parameters that have had no gradient yet."""
-        now = self.worker.training.unreached() if self.worker.training else self.unreached or set()
-        return now if self.unreached is None else now & self.unreached
-
-    def _collect_state(self) -> None:
-        if self._sharded:
+    def _gather_optimizer_state(self) -> None:
+        if self._shards_state:
             snapshot = self._snapshot
-            unchanged = snapshot and not snapshot.states_changed()
-            self._call("collect_state", snapshot.states_cleared() if snapshot else [])
+            unchanged = snapshot and not snapshot.optimizer_states_changed()
+            self._call("gather_optimizer_state", snapshot.optimizers_cleared() if snapshot else [])
             self._in_shards = False
             if snapshot and unchanged:
-                snapshot.note_states()
+                snapshot.note_optimizer_states()
 
     def watch(self) -> None:
-        """A callback that may change things is about to run."""
-        if self._snapshot is None and self.worker.training:
-            self._snapshot = Snapshot(
-                self.job, alone=self.group.size == 1, weights_shared=self.worker.training.weights_shared
-            )
+        """Code that may change things is about to run."""
+        executor, self.edits_stale = self.worker.executor, True
+        if self._snapshot is None and executor:
+            alone, shared = self.group.size == 1, executor.weights_shared
+            self._snapshot = Snapshot(self.state, executor.buffers, alone=alone, weights_shared=shared)
 
     def sync(self) -> None:
-        """Repeat on every worker what callbacks have changed since `watch`."""
-        snapshot = self._snapshot
+        """Repeat on every worker what has changed since `watch`."""
+        snapshot, model, device = self._snapshot, self.state.model, self.devices[0]
         if snapshot is None:
             return
-        if self._in_shards and snapshot.states_changed() and not snapshot.states_cleared():
+        if self._in_shards and snapshot.optimizer_states_changed() and not snapshot.optimizers_cleared():
             raise TurretError(
                 "A callback changed `optimizer.state`, of which this process holds only its own part under "
                 "ShardedOptimizer. Call optimizer.state_dict() first, which gathers the rest."
             )
+        if strays := {name: b for name, b in buffers_of(model).items() if b is not None and b.device != device}:
+            set_tensors(model, dict.fromkeys(strays), device)
+            set_tensors(model, dict(strays), device)
         if snapshot.restructured():
             clock = self._clock_running
             self.stop()
@@ -120,33 +118,44 @@ class Workers(Connection):
         self._snapshot = None
 
     @contextmanager
-    def changing_controls(self) -> Iterator[None]:
+    def changing_attributes(self) -> Iterator[None]:
         """Around a change to plain values only: the workers repeat it, and no tensor is copied or compared."""
-        if self.group.size == 1 or self._snapshot is not None:
+        if self.group.size == 1 or self._snapshot is not None or not self.worker.executor:
             yield
             return
-        before = plain_attributes.read(self.job)
+        before = plain_attributes.read(self.state)
         yield
-        if changed := plain_attributes.changed(before, plain_attributes.read(self.job)):
+        if changed := plain_attributes.changed(before, plain_attributes.read(self.state)):
             self._call("change", Changes(changed, {}))
 
     def peek(self) -> bool:
         self.sync()
         return self._call("peek")
 
-    def train(self, step: int, wants: CaptureRequest) -> None:
-        self.sync()
-        self._in_shards = self._sharded
-        self._call("train", step, wants)
+    def set_edits(self, edits: list[Edit]) -> None:
+        assert self.worker.executor is not None
+        if (edits or self.worker.executor.edits) and self.group.size > 1:
+            self._ship("set_edits", edits, what="worker_edit")
+        self.worker.set_edits(edits)
+        self.edits_stale = False
 
-    def current_positions(self) -> dict[str, Position]:
-        """Where the data stands, for a checkpoint."""
+    def train(self, step: int, request: CaptureRequest | None, hooks: ChiefHooks) -> Captured | None:
+        """Have the workers run from `step` until `hooks` say to pause."""
+        assert self.worker.executor is not None
+        self._in_shards = self._shards_state
+        with self._commanding("train", step, request):
+            self.worker.executor.train(step, request, hooks)
+        return self._call("gather_captured") if request else None
+
+    def gather_progress(self) -> None:
+        """Bring the chief's `TrainState` up to date, for a checkpoint."""
         self.sync()
-        return self._call("collect_positions") if self.worker.training else self.positions
+        if self.worker.executor:
+            self._call("gather_progress")
 
     def evaluate(self, source: Source, step: int, epoch: int, outputs: list[str] | None) -> dict[str, Any]:
         watching = self._snapshot is not None
-        if self.worker.training:
+        if self.worker.executor:
             self.sync()
         else:
             self._load()
@@ -154,7 +163,7 @@ class Workers(Connection):
             facts = None
             if self.group.size > 1:
                 facts = self.worker.facts_of(source) if self.launch else None
-                self._ship("evaluate", source, step, epoch, outputs, facts, known=True)
+                self._ship("evaluate", source, step, epoch, outputs, facts, what="data")
             with self._in_step():
                 return self.worker.evaluate(source, step, epoch, outputs, facts)
         finally:

@@ -15,10 +15,12 @@ import torch
 from turret.clock import Clock
 from turret.cluster import devices
 from turret.cluster.processes.liveness import Liveness
-from turret.cluster.transport import collectives, memory, shipping
+from turret.cluster.transport import collectives, memory, serialization, shipping
+from turret.cluster.transport.arena import bytes_at
 from turret.cluster.transport.collectives import Collectives, PeerLostError
 from turret.cluster.transport.mailbox import Mailbox, find_fence
 from turret.cluster.transport.messages import Transport
+from turret.cluster.transport.shipping import Shipment
 from turret.errors import TurretError
 
 T = TypeVar("T")
@@ -26,9 +28,9 @@ E = TypeVar("E", bound=BaseException)
 
 
 class WorkerGroup:
-    """Worker `index` of `size`. The chief is worker 0, and a group of one needs no links."""
+    """Worker `index` of `size`. The chief is worker 0, and a group of one needs no transport."""
 
-    def __init__(self, device: torch.device, index: int = 0, size: int = 1, links: Transport | None = None) -> None:
+    def __init__(self, device: torch.device, index: int = 0, size: int = 1, transport: Transport | None = None) -> None:
         self.device = device
         self.index = index
         self.size = size
@@ -39,14 +41,14 @@ class WorkerGroup:
         self.busy = False  # whether this worker is carrying out a command, and so should make progress
         self.signal = 0  # the signal that has asked this worker to stop
         self.shared_error: BaseException | None = None
-        self._transport = links
+        self._transport = transport
         self._mailbox: Mailbox | None = None
         self._collectives: Collectives | None = None
         self._liveness: Liveness | None = None
         self._own_gpus = False
 
     @property
-    def links(self) -> Transport:
+    def transport(self) -> Transport:
         if self._transport is None:
             raise PeerLostError
         return self._transport
@@ -114,6 +116,26 @@ class WorkerGroup:
             self.send(0, value)
             return []
         return [value, *(self.receive(worker) for worker in range(1, self.size))]
+
+    def broadcast(self, shipment: Shipment | None = None) -> Shipment:
+        """The chief's shipment, on every worker. From GPU to GPU it does not pass through the host. Collective."""
+        own = shipment or Shipment(b"")
+        head = marshal.dumps(([len(storage) for storage in own.storages], own.message))
+        sizes, message = marshal.loads(self.transport.broadcast(head))
+        self.beats += 1
+        storages = []
+        for at, size in enumerate(sizes):
+            if self.device.type == "cuda":
+                storage = own.storages[at] if shipment else torch.empty(size, dtype=torch.uint8, device=self.device)
+                collectives.wait(self.collectives().start_broadcast(storage.to(self.device), 0))
+            else:
+                raw = self.transport.broadcast(
+                    bytes_at(own.storages[at].data_ptr(), size).tobytes() if shipment else b""
+                )
+                storage = own.storages[at] if shipment else serialization.unpack(("uint8", (size,), raw))
+            storages.append(storage)
+            self.beats += 1
+        return Shipment(message, storages)
 
     def exchange(self, value: T) -> list[T]:
         """Every worker's value, on every worker. Values are of built-in types only. Collective."""

@@ -11,6 +11,7 @@ from functools import cache
 import torch
 import torch.distributed as dist
 
+from turret import torch_internals
 from turret.cluster import devices
 from turret.cluster.group import WorkerGroup
 from turret.cluster.transport.collectives import CONNECTING
@@ -63,7 +64,7 @@ class Launch:
 
     def _store(self) -> dist.Store:
         if self.launcher == "the process group":
-            return dist.distributed_c10d._get_default_store()
+            return torch_internals.default_store()
         return _own_store(self)
 
 

@@ -5,10 +5,13 @@ import os
 import platform
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 import torch.utils.deterministic
+
+from turret import torch_internals
 
 
 def _attribute(owner: Any, name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
@@ -16,19 +19,16 @@ def _attribute(owner: Any, name: str) -> tuple[Callable[[], Any], Callable[[Any]
 
 
 def _precision(backend: str, operation: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
-    return (
-        lambda: torch._C._get_fp32_precision_getter(backend, operation),
-        lambda value: torch._C._set_fp32_precision_setter(backend, operation, value),
-    )
+    getter, setter = torch_internals.get_fp32_precision, torch_internals.set_fp32_precision
+    return partial(getter, backend, operation), partial(setter, backend, operation)
 
 
 _SETTINGS: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
     "threads": (torch.get_num_threads, torch.set_num_threads),
     "dtype": (torch.get_default_dtype, torch.set_default_dtype),
-    # Not torch.use_deterministic_algorithms, which spends seconds importing the compiler.
     "deterministic": (
         lambda: (torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()),
-        lambda value: torch._C._set_deterministic_algorithms(value[0], warn_only=value[1]),
+        lambda value: torch_internals.set_deterministic(value[0], warn_only=value[1]),
     ),
     "fill": _attribute(torch.utils.deterministic, "fill_uninitialized_memory"),
     "anomaly": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),

@@ -4,6 +4,7 @@ import time
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import closing
+from functools import partial
 from itertools import islice
 from numbers import Integral
 from typing import Any, NamedTuple
@@ -85,7 +86,7 @@ def _loads_by_batch(dataset: Any) -> bool:
     return library != "torch"
 
 
-def _mark(indices: list[Any]) -> int:
+def _checksum(indices: list[Any]) -> int:
     """A checksum of those indices that read the same in every process."""
     plain = [
         index if type(index) in (int, str) else int(index)
@@ -124,7 +125,7 @@ class _Table:
                     parts.append(Part(tower, start, stop - start, data))
                 except Exception as error:
                     parts.append(Part(tower, start, stop - start, None, describe(error)))
-        return Batch(len(task.indices), parts, task.last, mark=_mark(task.indices) if self._sampled else 0)
+        return Batch(len(task.indices), parts, task.last, checksum=_checksum(task.indices) if self._sampled else 0)
 
     def _load(self, position: int, indices: list[Any]) -> Any:
         if self._by_batch:
@@ -179,7 +180,7 @@ class _DatasetReader(Reader):
             self._may_move = False
             if loaders.has_room(_bytes_in(batch) * self._shard.group.size) and shipping.is_self_contained(dataset):
                 self._ahead = loaders.Loaders(self._tasks, self._table, dataset, None)
-        return batch
+        return batch._replace(reload=partial(self._table.__getitem__, task))
 
     def close(self) -> None:
         ahead, self._ahead = self._ahead, None

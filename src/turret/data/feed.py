@@ -17,7 +17,9 @@ class Feed:
         self._streams: dict[int, Any] = position["streams"] if position else {}
         self._jump = True  # whether the streams still have to be put into the state above
         self._reader: Reader | None = None
-        self._held: Batch | None = None
+        self._reader_pass = 0  # after `go_back`, it may be ahead of `passes`
+        self._held: list[Batch] = []  # read, and not yet used
+        self._last_used: tuple[Batch, int, int] | None = None  # with `passes` and `batches` from before it
         self._unused = False  # whether the reader's last batch still has to be trained on
         self.dry = False  # whether a pass has turned out empty
 
@@ -27,36 +29,51 @@ class Feed:
         self.dry = False
         if self._reader:
             self._reader.move(shard, self._unused)
-            self._held = None
+            self._held = []
 
     def peek(self) -> Batch | None:
         """The next batch, or None if this pass turns out to be over. Collective."""
-        if self._reader is None:
-            self._reader = self.source.open(self._shard, self.passes, self.batches, self._streams if self._jump else {})
-        if self._held is None:
-            self._held = self._reader.read()
-            self._unused = self._held is not None
-            if self._held is None:
+        if not self._held:
+            if self._reader is None:
+                streams = self._streams if self._jump else {}
+                self._reader = self.source.open(self._shard, self.passes, self.batches, streams)
+                self._reader_pass = self.passes
+            batch = self._reader.read()
+            self._unused = batch is not None
+            if batch is None:
                 self.dry = self.batches == 0
                 self._end_pass()
-        return self._held
+                return None
+            self._held.append(batch)
+        return self._held[0]
 
     def next_batch(self) -> Batch | None:
         """The next batch, of the next pass if need be; None if the data has run dry. Collective."""
-        return self._held or self.peek() or (None if self.dry else self.peek())
+        return self.peek() or (None if self.dry else self.peek())
 
-    def advance(self) -> None:
-        """The held batch has been used."""
-        assert self._held is not None
-        last, self._held, self._unused = self._held.last, None, False
+    def advance(self, *, for_now: bool = False) -> None:
+        """The held batch has been used. If only `for_now`, `go_back` may follow; a stream cannot."""
+        batch, self._unused = self._held.pop(0), False
+        self._last_used = (batch, self.passes, self.batches) if for_now else None
         self.batches += 1
-        if last:
+        if batch.last:
             self._end_pass()
 
+    def go_back(self) -> None:
+        """Undo `advance`."""
+        assert self._last_used is not None
+        batch, self.passes, self.batches = self._last_used
+        self._held.insert(0, batch)
+
+    def reload(self) -> None:
+        """Load the held batch again, if it may depend on weights that have changed since."""
+        if self._held and self._held[0].reload:
+            self._held[0] = self._held[0].reload()
+
     def _end_pass(self) -> None:
-        assert self._reader is not None
-        self._streams, self._jump = self._reader.state(False), False
-        self.close()
+        if self._reader and self._reader_pass == self.passes:
+            self._streams, self._jump = self._reader.state(False), False
+            self.close()
         self.passes += not self.dry
         self.batches = 0
 
@@ -67,6 +84,6 @@ class Feed:
 
     def close(self) -> None:
         """End the pass in hand."""
-        reader, self._reader, self._held, self._unused = self._reader, None, None, False
+        reader, self._reader, self._held, self._unused = self._reader, None, [], False
         if reader:
             reader.close()

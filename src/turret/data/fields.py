@@ -115,7 +115,7 @@ def _array_taker(array: torch.Tensor | np.ndarray) -> Take:
     if isinstance(array, torch.Tensor):
         if array.is_cpu:
             return lambda rows: array.index_select(0, rows)
-        return lambda rows: array.index_select(0, rows.to(array.device))
+        return lambda rows: array.index_select(0, rows.clone().pin_memory().to(array.device, non_blocking=True))
     if array.dtype.kind not in "biufc":
         return lambda rows: array[rows.numpy()].tolist()
     native = array.dtype.newbyteorder("=")

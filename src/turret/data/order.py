@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SubsetRandomSampler
 
-from turret import seeding
+from turret import seeding, torch_internals
 from turret.data.source import DataShard, set_epoch
 
 _BLOCK = 64  # batches that a sampler draws under one seed
@@ -49,7 +49,7 @@ def from_loader(loader: DataLoader[Any], shard: DataShard, number: int) -> Itera
 
 def _unshuffled(sampler: Any) -> Any:
     """For a sampler that only shuffles, its examples in order."""
-    if type(sampler) is RandomSampler and not sampler.replacement and sampler._num_samples is None:
+    if type(sampler) is RandomSampler and not sampler.replacement and not torch_internals.draws_a_set_number(sampler):
         return range(len(sampler))
     return sampler.indices if type(sampler) is SubsetRandomSampler else sampler
 

@@ -2,13 +2,14 @@
 
 import traceback
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 from turret.cluster.group import WorkerGroup
 from turret.errors import TurretError
+from turret.strategies.plan import even_share
 
 
 class Part(NamedTuple):
@@ -28,7 +29,8 @@ class Batch(NamedTuple):
     parts: list[Part]  # this worker's only
     last: bool = False  # whether the pass is known to end here
     first: int = 0  # the first tower that has a part, on any worker
-    mark: int = 0  # differs between workers that disagree on what is in the batch
+    checksum: int = 0  # differs between workers that disagree on what is in the batch
+    reload: Callable[[], "Batch"] | None = None  # where loading runs the user's code, which may read the weights
 
 
 @dataclass(frozen=True)
@@ -99,9 +101,7 @@ class Source(ABC):
 @lru_cache(maxsize=64)
 def split(size: int, towers: int) -> list[tuple[int, int]]:
     """Each tower's (start, stop), as `torch.tensor_split` cuts."""
-    each, extra = divmod(size, towers)
-    edges = [tower * each + min(tower, extra) for tower in range(towers + 1)]
-    return list(pairwise(edges))
+    return [(rows.start, rows.stop) for rows in (even_share(tower, towers, size) for tower in range(towers))]
 
 
 def describe(error: BaseException) -> str:

@@ -1,19 +1,21 @@
 """Find NaN and infinity in gradients, at the cost of one read."""
 
-from collections.abc import Collection
+import math
+from collections.abc import Iterable
 
 import torch
 
-from turret.gradients.summation import Gradients, numbers
+from turret.gradients.summation import Number, numbers
+from turret.torch_internals import foreach_norm
 
 SAFE = 1e30  # below this magnitude, adding up the towers cannot overflow float32
 
 
-def magnitude(gradients: Collection[torch.Tensor], on_gpu: bool) -> float | torch.Tensor:
-    """A number that is below SAFE only if all is finite. On a GPU it is a tensor, so the host need not wait."""
-    if on_gpu and gradients:
-        norms = torch._foreach_norm([numbers(gradient) for gradient in gradients])
-        return torch.stack(norms).sum(dtype=torch.float32)
+def magnitude(gradients: Iterable[torch.Tensor], on_gpu: bool) -> Number:
+    """A number that is below SAFE only if all is finite."""
+    if on_gpu:
+        values = [value for value in map(numbers, gradients) if value.numel()]
+        return torch.stack(foreach_norm(values, math.inf)).max() if values else 0.0
     total = 0.0
     for gradient in gradients:
         if gradient.dtype is torch.float32 and not gradient.is_sparse:
@@ -23,7 +25,6 @@ def magnitude(gradients: Collection[torch.Tensor], on_gpu: bool) -> float | torc
     return total
 
 
-def first_nonfinite(gradients: Gradients) -> int | None:
+def first_nonfinite(gradients: Iterable[tuple[int, torch.Tensor]]) -> int | None:
     """The index of the first parameter whose gradient holds a NaN or an infinity."""
-    bad = [max(key, ~key) for key, gradient in gradients.items() if not numbers(gradient).isfinite().all()]
-    return min(bad, default=None)
+    return min((index for index, gradient in gradients if not numbers(gradient).isfinite().all()), default=None)

@@ -9,12 +9,13 @@ from typing import Generic, TypeVar
 
 import torch
 
+from turret.torch_internals import foreach_add_, foreach_mul_, sparse_parts
+
 T = TypeVar("T")
 Span = tuple[int, int]  # a subtree: its first leaf and its number of leaves
 
-# Gradients by parameter index. Parameter i's dense gradient is under i and its sparse one under ~i.
-# They meet only at the end, so that neither sum's rounding depends on where the other kind occurs.
-Gradients = dict[int, torch.Tensor]
+Gradients = dict[int, torch.Tensor]  # by parameter index
+Number = float | torch.Tensor  # a tensor of no dimensions while it is on a GPU, so that the host need not wait
 
 
 class Tree(Generic[T]):
@@ -58,33 +59,52 @@ def tree_sum(spans: Iterable[Span], values: Iterable[T], add: Callable[[T, T], T
 
 
 def add_gradients(left: Gradients, right: Gradients) -> Gradients:
-    """Add `right` into `left`. A missing gradient is skipped, as adding 0.0 would turn -0.0 into 0.0."""
-    for key, gradient in right.items():
-        if key not in left:
-            left[key] = gradient
-        elif key < 0:
-            left[key] = (left[key] + gradient).coalesce()
+    """Add dense `right` into `left`. A missing gradient is skipped, as adding 0.0 would turn -0.0 into 0.0."""
+    if both := [index for index in right if index in left]:
+        foreach_add_([left[index] for index in both], [right[index] for index in both])
+    return right | left
+
+
+def add_pieces(pieces: Iterable[tuple[int, torch.Tensor]]) -> Gradients:
+    """Sum towers' gradients, by parameter index, in the order given. Sparse plus dense is dense."""
+    dense: Gradients = {}
+    sparse: dict[int, list[torch.Tensor]] = {}
+    for index, piece in pieces:
+        if piece.is_sparse:
+            sparse.setdefault(index, []).append(piece)
         else:
-            left[key].add_(gradient)
-    return left
+            dense[index] = dense[index] + piece if index in dense else piece
+    joined = {}
+    for index, found in sparse.items():
+        indices, values = zip(*map(sparse_parts, found), strict=True)
+        rows = torch.cat(indices, 1), torch.cat(values)
+        joined[index] = torch.sparse_coo_tensor(*rows, found[0].shape, check_invariants=False).coalesce()
+    return merge(dense, joined)
 
 
-def scale(gradients: Iterable[torch.Tensor], factor: float) -> None:
+def merge(dense: Gradients, others: Gradients) -> Gradients:
+    """Put in gradients that were summed apart, since they may be sparse."""
+    return dense | {index: dense[index].add_(other) if index in dense else other for index, other in others.items()}
+
+
+def scale(gradients: Iterable[torch.Tensor], factor: Number) -> None:
     """Multiply in place."""
-    if factor != 1:
-        for gradient in gradients:
-            numbers(gradient).mul_(factor)
+    if not isinstance(factor, torch.Tensor):
+        if factor != 1 and (values := list(map(numbers, gradients))):
+            foreach_mul_(values, factor)
+        return
+    by_dtype: dict[torch.dtype, list[torch.Tensor]] = {}
+    for value in map(numbers, gradients):
+        by_dtype.setdefault(value.dtype, []).append(value)
+    for dtype, values in by_dtype.items():
+        if dtype.itemsize >= 4:
+            foreach_mul_(values, factor.to(dtype))
+        else:  # in place, the factor would be rounded to 16 bits
+            for value in values:
+                value.copy_(value.float().mul_(factor))
 
 
 def numbers(gradient: torch.Tensor) -> torch.Tensor:
     """A real, dense view of a gradient's stored numbers."""
-    values = gradient._values() if gradient.is_sparse else gradient
+    values = sparse_parts(gradient)[1] if gradient.is_sparse else gradient
     return torch.view_as_real(values) if values.is_complex() else values
-
-
-def merge_kinds(gradients: Gradients) -> Gradients:
-    """Put every gradient under its parameter's index. Sparse plus dense is dense."""
-    for key in [key for key in gradients if key < 0]:
-        sparse = gradients.pop(key)
-        gradients[~key] = gradients[~key].add_(sparse) if ~key in gradients else sparse
-    return gradients

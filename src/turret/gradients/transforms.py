@@ -10,6 +10,7 @@ import torch
 
 from turret.errors import TurretError, listed
 from turret.gradients.summation import numbers
+from turret.torch_internals import foreach_mul_, foreach_norm
 
 Named = dict[str, torch.Tensor]
 Transform = Callable[[Named], Mapping[str, torch.Tensor | None] | None]
@@ -52,10 +53,10 @@ class _ClipNorm(BuiltIn):
         values = _stored(gradients)
         if values:
             wide = [value.float() if value.element_size() < 4 else value for value in values]
-            norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(wide)))
+            norm = torch.linalg.vector_norm(torch.stack(foreach_norm(wide)))
             factor = (self.limit / (norm + 1e-6)).clamp(max=1.0)  # as torch.nn.utils.clip_grad_norm_
             if not factor.is_cpu or factor != 1:
-                torch._foreach_mul_(values, factor)
+                foreach_mul_(values, factor)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from turret import torch_internals
 from turret.errors import CheckpointError
 
 _TAG = "$"
@@ -57,7 +58,8 @@ def encode(value: Any, name: str, tensors: dict[str, torch.Tensor]) -> Any:
 def _encode_tensor(tensor: torch.Tensor, name: str, tensors: dict[str, torch.Tensor]) -> Any:
     if tensor.layout != torch.strided:
         sparse = tensor.detach().to_sparse()
-        parts = {"indices": sparse._indices(), "values": sparse._values()}  # uncoalesced, to keep the rounding
+        indices, values = torch_internals.sparse_parts(sparse)  # uncoalesced, to keep the rounding
+        parts = {"indices": indices, "values": values}
         form = {"shape": list(tensor.shape), "coalesced": sparse.is_coalesced(), "layout": str(tensor.layout)[6:]}
         return {_TAG: "sparse", **form, **encode(parts, name, tensors)}
     while name in tensors:

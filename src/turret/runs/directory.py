@@ -66,7 +66,7 @@ class RunDirectory:
         self._best = saved.state["best"] if saved else None
         history = self._log.rewind(step, saved.state["log"] if saved else None)
         if saved:
-            history._append(step, log.from_json(saved.state["metrics"]))
+            history.append(step, log.from_json(saved.state["metrics"]))
         self.flush(history)
         return history
 
@@ -77,7 +77,7 @@ class RunDirectory:
         for name in history:
             for step, value in zip(history.steps(name), history[name], strict=True):
                 rows.setdefault(step, {})[name] = value
-        for step in sorted(rows.keys() - {history._step}):
+        for step in sorted(rows.keys() - {history.last_step}):
             self._log.close_step(step, rows[step])
 
     def newest_step(self) -> int | None:
@@ -88,8 +88,8 @@ class RunDirectory:
 
     def close_step(self, history: History) -> None:
         """Call just before the next step joins `history`."""
-        if history._step:
-            self._log.close_step(history._step, history._latest)
+        if history.last_step:
+            self._log.close_step(history.last_step, history.latest)
 
     def keep_up(self, history: History) -> None:
         """Now and then, bring the log up to date. Raises if an earlier write has failed."""
@@ -99,7 +99,7 @@ class RunDirectory:
 
     def flush(self, history: History) -> None:
         self._flushed = time.monotonic()
-        self._submit(self._log.flush(history._step, history._latest)[0])
+        self._submit(self._log.flush(history.last_step, history.latest)[0])
 
     def await_save(self) -> None:
         """Wait for the save in hand, so that only one copy of the model is ever waiting to be written."""
@@ -112,12 +112,12 @@ class RunDirectory:
         history: History,
         state: dict[str, Any],
         write_tensors: Callable[[Path], None],
-        keep: int,
+        keep: int | None,
         best: int | None,
     ) -> None:
         """Write a checkpoint of the latest step in the background, and then prune."""
-        step, metrics = history._step, log.as_json(history._latest)
-        write_log, mark = self._log.flush(step, history._latest)
+        step, metrics = history.last_step, log.as_json(history.latest)
+        write_log, mark = self._log.flush(step, history.latest)
 
         def write() -> None:
             write_log()
@@ -129,7 +129,8 @@ class RunDirectory:
             head = {"step": step, "best": kept, "metrics": metrics, "log": mark}
             checkpoints.publish(self.path, head | state, write_tensors)
             self._best = kept
-            checkpoints.prune(self.path, keep, kept)
+            if keep:
+                checkpoints.prune(self.path, keep, kept)
 
         self._saving = self._submit(write)
 

@@ -27,12 +27,13 @@ class History(Mapping[str, list[float]]):
 
     def __init__(self) -> None:
         self._series: dict[str, _Series] = {}
-        self._step = 0
-        self._latest: dict[str, Any] = {}  # still open: callbacks may add to it until the next step ends
+        self.last_step = 0  # how many steps are finished
+        self.latest: dict[str, Any] = {}  # still open: callbacks may add to it until the next step ends
 
-    def _append(self, step: int, metrics: dict[str, Any]) -> None:
-        closed = self._step
-        for name, value in self._latest.items():
+    def append(self, step: int, metrics: dict[str, Any]) -> None:
+        """For Turret: begin the next step."""
+        closed = self.last_step
+        for name, value in self.latest.items():
             series = self._series.get(name) or self._series.setdefault(name, _Series())
             if len(series.blocks[-1]) == _BLOCK:
                 series.blocks.append(array("d"))
@@ -41,11 +42,11 @@ class History(Mapping[str, list[float]]):
                 series.stretches[-1] = closed + 1
             else:
                 series.stretches.extend((closed, closed + 1))
-        self._step, self._latest = step, metrics
+        self.last_step, self.latest = step, metrics
 
-    def _since(self, first: int) -> dict[int, dict[str, float]]:
+    def since(self, first: int) -> dict[int, dict[str, float]]:
         """The metrics of each step from `first` on, in order, at a cost that earlier steps do not add to."""
-        rows = {self._step: dict(self._latest)} if self._step >= max(first, 1) else {}
+        rows = {self.last_step: dict(self.latest)} if self.last_step >= max(first, 1) else {}
         for name, series in self._series.items():
             values = (value for block in reversed(series.blocks) for value in reversed(block))
             edges = reversed(series.stretches)
@@ -57,31 +58,31 @@ class History(Mapping[str, list[float]]):
         return dict(sorted(rows.items()))
 
     def _closed(self, name: str) -> _Series:
-        if name not in self._series and name not in self._latest:
+        if name not in self._series and name not in self.latest:
             raise UnknownMetricError(f"No metric is called {name!r}. The run has {listed(list(self), 40) or 'none'}.")
         return self._series.get(name) or _Series()
 
     def __getitem__(self, name: str) -> list[float]:
         values = [value for block in self._closed(name).blocks for value in block]
-        return values + ([self._latest[name]] if name in self._latest else [])
+        return values + ([self.latest[name]] if name in self.latest else [])
 
     def steps(self, name: str) -> list[int]:
         """The step of each of `history[name]`."""
         edges = self._closed(name).stretches
         steps = [step for first, end in zip(edges[::2], edges[1::2], strict=True) for step in range(first, end)]
-        return steps + ([self._step] if name in self._latest else [])
+        return steps + ([self.last_step] if name in self.latest else [])
 
     def __contains__(self, name: object) -> bool:
-        return name in self._series or name in self._latest
+        return name in self._series or name in self.latest
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._series | self._latest)
+        return iter(self._series | self.latest)
 
     def __len__(self) -> int:
-        return len(self._series | self._latest)
+        return len(self._series | self.latest)
 
     def __repr__(self) -> str:
-        return f"History({self._step} steps of {', '.join(self) or 'nothing'})"
+        return f"History({self.last_step} steps of {', '.join(self) or 'nothing'})"
 
     def plot(self, path: str | os.PathLike[str] | None = None, metrics: Sequence[str] | None = None) -> Any:
         """Draw the curves, save them if there is a `path`, and return the matplotlib figure."""

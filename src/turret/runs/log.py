@@ -57,7 +57,7 @@ def _parse(lines: list[bytes]) -> list[tuple[int, dict[str, float]]]:
 def history_of(content: bytes) -> History:
     history = History()
     for step, metrics in rows(content):
-        history._append(step, metrics)
+        history.append(step, metrics)
     return history
 
 

@@ -13,6 +13,8 @@ from turret.names import plain_name
 from turret.runs import checkpoints
 from turret.runs.checkpoints import Saved
 from turret.runs.tensors import read_part
+from turret.tensors import buffers_of
+from turret.torch_internals import buffer_slots
 
 WAY_ON = "To start a new run from these weights, use callbacks.Restore with another `run_dir`."
 
@@ -35,9 +37,7 @@ def find(place: str | os.PathLike[str], *, best: bool = False) -> Saved:
 def check_fit(model: nn.Module, weights: dict[str, Any], origin: Path, optional: Collection[str] = ()) -> None:
     """Refuse weights whose names, or whose parameters' shapes, are not the model's. They may lack the `optional`."""
     own = {plain_name(name): value for name, value in model.state_dict(keep_vars=True).items()}
-    empty = {
-        plain_name(f"{p}.{n}".lstrip(".")) for p, m in model.named_modules() for n, b in m._buffers.items() if b is None
-    }
+    empty = {plain_name(name) for name, buffer in buffers_of(model).items() if buffer is None}
     problems = []
     if lacking := [name for name in own if name not in weights and name not in optional]:
         problems.append(f"the model has {listed(lacking)}, which the checkpoint lacks")
@@ -56,12 +56,12 @@ def check_fit(model: nn.Module, weights: dict[str, Any], origin: Path, optional:
 def assign(model: nn.Module, weights: dict[str, Any]) -> None:
     """Load weights that fit. A buffer takes the saved shape, since training may have changed it."""
     for prefix, module in model.named_modules():
-        for name, old in module._buffers.items():
+        for name, old in buffer_slots(module).items():
             new = weights.get(plain_name(f"{prefix}.{name}".lstrip(".")))
             if isinstance(new, torch.Tensor) and (
                 old is None or (not nn.parameter.is_lazy(old) and old.shape != new.shape)
             ):
-                module._buffers[name] = new.to(next(model.parameters(), new).device, copy=True)
+                buffer_slots(module)[name] = new.to(next(model.parameters(), new).device, copy=True)
     own = model.state_dict(keep_vars=True)
     for name in own:
         own[name] = weights[plain_name(name)]

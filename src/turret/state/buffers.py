@@ -1,66 +1,66 @@
-"""Give every tower the same buffers, and keep what the first one wrote.
+"""Give every tower the same buffers, and keep what the first one wrote."""
 
-Nothing reveals a write to a buffer (batch norm raises no version counter), so all are copied and compared.
-"""
-
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from operator import is_not
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from turret.cluster.transport import serialization
-from turret.strategies.flat import is_packed
+from turret.state.buffer_blocks import Block, LargeBuffer, noticing_aliases
+from turret.tensors import buffers_of, form, is_packed
+from turret.torch_internals import BatchNorm, InstanceNorm, buffer_slots
 
 _SMALL = 1 << 14  # bytes. Small buffers of one dtype are copied, compared and sent as one.
 
 
-class _Block:
-    """Some buffers, with flat copies from before the update (`start`) and after the first tower (`kept`)."""
+class Writes(NamedTuple):
+    """What the first tower did to the buffers."""
 
-    def __init__(self, tensors: list[torch.Tensor]) -> None:
-        self.tensors = tensors
-        sizes = [tensor.numel() for tensor in tensors]
-        self.start, self.kept = (tensors[0].new_empty(sum(sizes)) for _ in range(2))
-        self.start_views, self.kept_views = (
-            [piece.view(tensor.shape) for piece, tensor in zip(flat.split(sizes), tensors, strict=True)]
-            for flat in (self.start, self.kept)
-        )
-
-    def changed(self) -> bool:
-        return not torch.equal(self.start.view(torch.uint8), self.kept.view(torch.uint8))
+    blocks: list[int]  # that it may have changed
+    slots: list[int]  # that it filled with a tensor of another shape or dtype, or with None
+    tensors: Sequence[Any]  # the new content of each of those blocks, and then of each of those slots
 
 
 class Buffers:
-    """An update is `save`; `keep` after the first tower; `reset` before each other; `commit`; `settle`."""
+    """An update is `save`, `keep` after the first tower, `reset` before each other, and `commit` if all went well."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self._slots = [(module._buffers, name) for module in model.modules() for name in module._buffers]
+    def __init__(self, model: nn.Module, undo: ExitStack | None = None) -> None:
+        """With `undo`, large buffers are watched until then, and copied only while something writes to them."""
+        self._slots = [(buffer_slots(module), name) for module in model.modules() for name in buffer_slots(module)]
+        # Their kernels write running statistics without counting the write.
+        self._norms = {id(buffer_slots(m)) for m in model.modules() if isinstance(m, BatchNorm | InstanceNorm)}
+        self._model = model
+        self._undo = undo
+        self._noticing = False
+        self._own: list[torch.Tensor | None] = []
+        self._blocks: list[Block | LargeBuffer] = []
+        self._replaced: dict[int, torch.Tensor | None] = {}
         self._index()
 
     def __bool__(self) -> bool:
         return bool(self._slots)
 
     def _index(self) -> None:
+        small: dict[Any, dict[int, torch.Tensor]] = {}
+        large = {id(block.tensor): block for block in self._blocks if isinstance(block, LargeBuffer)}
+        watched: dict[int, LargeBuffer] = {}
         for holder, name in self._slots:
             tensor = holder[name]
-            if tensor is not None and tensor.layout == torch.strided and not is_packed(tensor):
-                holder[name] = tensor.contiguous()  # an expanded tensor cannot be written
+            if tensor is None or tensor.layout != torch.strided:
+                continue
+            if not is_packed(tensor):
+                holder[name] = tensor = tensor.contiguous()  # an expanded tensor cannot be written
+            if tensor.nbytes >= _SMALL and self._undo and id(holder) not in self._norms:
+                watched[id(tensor)] = watched.get(id(tensor)) or large.get(id(tensor)) or LargeBuffer(tensor)
+            else:
+                kind = (tensor.dtype, tensor.device) if tensor.nbytes < _SMALL else id(tensor)
+                small.setdefault(kind, {})[id(tensor)] = tensor
+        if watched and self._undo and not self._noticing:
+            self._noticing = self._undo.enter_context(noticing_aliases())
         self._own = self.current()
-        groups: dict[Any, dict[int, torch.Tensor]] = {}
-        for tensor in self._own:
-            if tensor is not None and tensor.layout == torch.strided:
-                group = (tensor.dtype, tensor.device) if tensor.nbytes < _SMALL else id(tensor)
-                groups.setdefault(group, {})[id(tensor)] = tensor
-        self._blocks = [
-            _Block([t.detach() if t.requires_grad else t for t in group.values()]) for group in groups.values()
-        ]
-        self._views = {
-            key: (block.start_views[at], block.kept_views[at])
-            for block, group in zip(self._blocks, groups.values(), strict=True)
-            for at, key in enumerate(group)
-        }
-        self._replaced: dict[int, torch.Tensor | None] = {}
+        self._blocks = [*(Block(list(tensors.values())) for tensors in small.values()), *watched.values()]
 
     def current(self) -> list[torch.Tensor | None]:
         return [holder.get(name) for holder, name in self._slots]
@@ -71,56 +71,67 @@ class Buffers:
 
     def save(self) -> None:
         """Remember the buffers as every tower is to see them."""
+        if self._slots and any(map(is_not, self._own, self.current())):
+            self._index()
         for block in self._blocks:
-            torch._foreach_copy_(block.start_views, block.tensors)
+            block.save()
 
     def reset(self) -> None:
-        """Undo all writes since `save`."""
+        """Undo all writes since `save`, and a `commit` too."""
         self.install(self._own)
         for block in self._blocks:
-            torch._foreach_copy_(block.tensors, block.start_views)
+            block.reset()
+
+    @contextmanager
+    def preserved(self) -> Iterator[None]:
+        """Around towers whose writes are not to last."""
+        self.save()
+        try:
+            yield
+        finally:
+            self.reset()
 
     def copies(self) -> list[torch.Tensor | None]:
         """The saved buffers in new memory, for a tower that runs while another's graph is alive."""
-        fresh = {
-            id(t): torch.empty_like(t).copy_(self._views[id(t)][0])
-            for t in self._own
-            if id(t) in self._views and t is not None
-        }
+        fresh = {key: copy for block in self._blocks for key, copy in block.copies().items()}
         return [fresh.get(id(tensor), tensor) for tensor in self._own]
 
     def keep(self) -> None:
         """Remember the buffers as the first tower left them."""
-        for block in self._blocks:
-            torch._foreach_copy_(block.kept_views, block.tensors)
-        self._replaced = {}
+        rebound, self._replaced = {}, {}
         for at, (own, now) in enumerate(zip(self._own, self.current(), strict=True)):
-            if now is not own:  # `self.buffer = ...` in a forward pass
-                kept = self._views[id(own)][1] if id(own) in self._views else None
-                if kept is not None and now is not None and (now.shape, now.dtype) == (kept.shape, kept.dtype):
-                    kept.copy_(now.detach())
-                else:
-                    self._replaced[at] = None if now is None else now.detach().clone()
+            if now is own:
+                continue
+            # `self.buffer = ...` in a forward pass
+            if own is not None and now is not None and form(own) == form(now) and own.layout == torch.strided:
+                rebound[id(own)] = now.detach()
+            else:
+                self._replaced[at] = _clone(now)
+        for block in self._blocks:
+            block.keep(rebound)
 
-    def export(self, everything: bool = False) -> tuple[Any, Any]:
-        """What `keep` found changed, as plain values."""
-        blocks = {at: serialization.pack(b.kept) for at, b in enumerate(self._blocks) if everything or b.changed()}
-        return blocks, {at: None if new is None else serialization.pack(new) for at, new in self._replaced.items()}
+    def writes(self, compare: bool) -> Writes:
+        """What `keep` found. On a CPU, `compare` leaves out small buffers that are as they were."""
+        kept = {at: new for at, block in enumerate(self._blocks) if (new := block.written(compare)) is not None}
+        return Writes(list(kept), list(self._replaced), [*kept.values(), *self._replaced.values()])
 
-    def commit(self, exported: tuple[Any, Any] | None, device: torch.device) -> None:
-        """Take on another worker's `export`, or with None this worker's own `keep`."""
-        self.install(self._own)
+    def commit(self, writes: Writes, only_if: torch.Tensor | None = None) -> None:
+        """Take on the first tower's writes, whichever worker ran it. The device looks at `only_if` by itself."""
+        kept = dict(zip(writes.blocks, writes.tensors, strict=False))
         for at, block in enumerate(self._blocks):
-            if exported and at in exported[0]:
-                block.kept.copy_(serialization.unpack(exported[0][at], block.kept.device))
-            written = exported is None or at in exported[0]
-            torch._foreach_copy_(block.tensors, block.kept_views if written else block.start_views)
-        if exported:
-            self._replaced = {at: new and serialization.unpack(new, device) for at, new in exported[1].items()}
-        if self._replaced:
-            self.install([self._replaced.get(at, own) for at, own in enumerate(self._own)])
+            block.commit(kept[at], only_if) if at in kept else block.reset()
+        replaced = dict(zip(writes.slots, writes.tensors[len(kept) :], strict=True))
+        self.install([_clone(replaced[at]) if at in replaced else own for at, own in enumerate(self._own)])
 
-    def settle(self) -> None:
-        """Give up the chance to `reset`, and adopt any buffer that has been replaced by another tensor."""
-        if any(map(is_not, self._own, self.current())):
-            self._index()
+    def changing(self) -> dict[str, torch.Tensor | None]:
+        """Copies of all buffers but the constant ones, by name."""
+        constant = {id(buffer.tensor) for buffer in self.constant()}
+        return {name: _clone(b) for name, b in buffers_of(self._model).items() if id(b) not in constant}
+
+    def constant(self) -> list[LargeBuffer]:
+        """The large buffers that nothing has been seen to write lately."""
+        return [block for block in self._blocks if isinstance(block, LargeBuffer) and block.is_constant()]
+
+
+def _clone(tensor: torch.Tensor | None) -> torch.Tensor | None:
+    return None if tensor is None else tensor.detach().clone()

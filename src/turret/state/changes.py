@@ -1,101 +1,62 @@
 """Find what callbacks changed on the chief, and repeat it on another worker."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import nn
 
 from turret.errors import TurretError
 from turret.state import plain_attributes
-from turret.state.job import Job
+from turret.state.buffers import Buffers
 from turret.state.plain_attributes import PlainAttributes
+from turret.state.train_state import PROGRESS, TrainState
 from turret.strategies.flat import laid_out_as
-from turret.strategies.hooks import hook_count
-
-_SAME_SIZE_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def buffers_of(model: nn.Module) -> dict[str, torch.Tensor | None]:
-    """Every buffer by name, those that are None or left out of `state_dict` too."""
-    return {
-        f"{prefix}.{name}".removeprefix("."): buffer
-        for prefix, module in model.named_modules()
-        for name, buffer in module._buffers.items()
-    }
+from turret.tensors import buffers_of, same_bits, set_tensors
+from turret.torch_internals import buffer_slots, step_hook_count, write_stamp
 
 
-def set_tensors(model: nn.Module, tensors: dict[str, torch.Tensor | None], device: torch.device) -> None:
-    """Set parameters and buffers by name, in place where they fit."""
-    modules = dict(model.named_modules())
-    for path, new in tensors.items():
-        prefix, _, name = path.rpartition(".")
-        module = modules[prefix]
-        old = module._parameters[name] if name in module._parameters else module._buffers.get(name)
-        if (
-            old is not None
-            and new is not None
-            and not new.is_sparse
-            and (old.shape, old.dtype) == (new.shape, new.dtype)
-        ):
-            old.detach().copy_(new.detach())
-        elif isinstance(old, nn.Parameter) and new is not None:
-            old.data = new.detach().to(device, copy=True)
-        else:
-            module._buffers[name] = None if new is None else new.detach().to(device, copy=True)
-
-
-def same_bits(one: torch.Tensor | None, other: torch.Tensor | None) -> bool:
-    if one is None or other is None:
-        return one is other
-    if (one.shape, one.dtype, one.layout) != (other.shape, other.dtype, other.layout):
-        return False
-    if one.layout != torch.strided:
-        one, other = one.to_sparse().coalesce(), other.to_sparse().coalesce()
-        return same_bits(one.indices(), other.indices()) and same_bits(one.values(), other.values())
-    integers = _SAME_SIZE_INTEGERS.get(one.element_size(), one.dtype)
-    return torch.equal(one.detach().view(integers), other.detach().view(integers))
-
-
-def structure(job: Job) -> list[Any]:
+def _structure(state: TrainState) -> list[Any]:
     """What must be alike before one worker's values can be set on another."""
-    shapes = [(name, tuple(parameter.shape)) for name, parameter in job.model.named_parameters()]
-    return [shapes, [(task.name, type(task.optimizer).__name__, hook_count(task.optimizer)) for task in job.tasks]]
+    shapes = [(name, tuple(parameter.shape)) for name, parameter in state.model.named_parameters()]
+    return [shapes, [(name, type(each).__name__, step_hook_count(each)) for name, each in state.optimizers.items()]]
 
 
 @dataclass
 class Changes:
-    controls: PlainAttributes
+    attributes: PlainAttributes
     tensors: dict[str, torch.Tensor | None]
-    states: dict[str, dict[str, Any]] = field(default_factory=dict)  # by objective, then by parameter
+    optimizer_states: dict[str, dict[str, Any]] = field(default_factory=dict)  # by objective, then by parameter
+    progress: dict[str, Any] = field(default_factory=dict)
     structure: list[Any] | None = None
 
     @classmethod
-    def everything(cls, job: Job) -> "Changes":
-        """All that makes another worker's job equal to this one."""
-        named = dict(job.model.named_parameters())
-        states = {
-            task.name: {name: task.optimizer.state[p] for name, p in named.items() if p in task.optimizer.state}
-            for task in job.tasks
+    def everything(cls, state: TrainState) -> "Changes":
+        """All that makes another worker's state equal to this one."""
+        named = dict(state.model.named_parameters())
+        optimizer_states = {
+            objective: {name: optimizer.state[p] for name, p in named.items() if p in optimizer.state}
+            for objective, optimizer in state.optimizers.items()
         }
-        tensors = {name: parameter.detach() for name, parameter in named.items()} | buffers_of(job.model)
-        return cls(plain_attributes.read(job), tensors, states, structure(job))
+        tensors = {name: parameter.detach() for name, parameter in named.items()} | buffers_of(state.model)
+        progress = {name: getattr(state, name) for name in PROGRESS}
+        return cls(plain_attributes.read(state), tensors, optimizer_states, progress, _structure(state))
 
-    def apply(self, job: Job, device: torch.device) -> None:
+    def apply(self, state: TrainState, device: torch.device) -> None:
         if self.structure is not None:
-            if self.structure != structure(job):
+            if self.structure != _structure(state):
                 raise TurretError(
                     "The ranks' models or optimizers differ in their parameters or hooks. Under a launcher, build "
                     "them alike on every rank; callbacks run on rank 0 only, so they cannot add any."
                 )
-            job.settings.clear()
-        plain_attributes.write(job, self.controls)
-        set_tensors(job.model, self.tensors, device)
-        named = dict(job.model.named_parameters())
-        for task in job.tasks:
-            if task.name in self.states:
-                task.optimizer.state.clear()
-                task.optimizer.state.update({named[name]: state for name, state in self.states[task.name].items()})
+            state.settings.clear()
+        plain_attributes.write(state, self.attributes)
+        set_tensors(state.model, self.tensors, device)
+        vars(state).update(self.progress)
+        named = dict(state.model.named_parameters())
+        for objective, by_name in self.optimizer_states.items():
+            state.optimizers[objective].state.clear()
+            state.optimizers[objective].state.update({named[name]: each for name, each in by_name.items()})
 
 
 def conform_state(optimizer: torch.optim.Optimizer) -> None:
@@ -107,23 +68,23 @@ def conform_state(optimizer: torch.optim.Optimizer) -> None:
                 state[name] = laid_out_as(parameter.detach(), value) if alike else value.to(parameter.device)
 
 
-def _identities(job: Job) -> list[Any]:
+def _identities(state: TrainState) -> list[Any]:
     """Whatever a deployed strategy holds on to. If any of it changes, the workers start afresh."""
     return [
-        [(p, p.requires_grad, p.data_ptr(), p.stride()) for p in job.model.parameters()],
-        [(module, len(module._buffers)) for module in job.model.modules()],
-        [(hook_count(t.optimizer), [(g, list(g["params"])) for g in t.optimizer.param_groups]) for t in job.tasks],
+        [(p, p.requires_grad, p.data_ptr(), p.stride()) for p in state.model.parameters()],
+        [(module, len(buffer_slots(module))) for module in state.model.modules()],
+        [(step_hook_count(o), [(g, list(g["params"])) for g in o.param_groups]) for o in state.optimizers.values()],
     ]
 
 
-def _states(job: Job) -> list[Any]:
+def _optimizer_states(state: TrainState) -> list[Any]:
     return [
         [
-            (parameter, [(v, v._version) if isinstance(v, torch.Tensor) else v for v in state.values()])
-            for parameter, state in task.optimizer.state.items()
-            if isinstance(state, dict) and state
+            (parameter, [(v, write_stamp(v)) if isinstance(v, torch.Tensor) else v for v in values.values()])
+            for parameter, values in optimizer.state.items()
+            if isinstance(values, dict) and values
         ]
-        for task in job.tasks
+        for optimizer in state.optimizers.values()
     ]
 
 
@@ -134,46 +95,46 @@ def _identical(one: Any, other: Any) -> bool:
 
 
 class Snapshot:
-    """The chief's job just before callbacks that may change it."""
+    """The chief's state just before code that may change it."""
 
-    def __init__(self, job: Job, *, alone: bool, weights_shared: bool) -> None:
-        self._job = job
+    def __init__(self, state: TrainState, buffers: Buffers, *, alone: bool, weights_shared: bool) -> None:
+        self._state = state
+        self._buffers = buffers
         self._alone = alone
         self._weights_shared = weights_shared
-        self._identities = _identities(job)
-        self.note_states()
-        self._controls = {} if alone else plain_attributes.read(job)
-        self._tensors = {name: None if t is None else t.detach().clone() for name, t in self._watched().items()}
+        self._identities = _identities(state)
+        self.note_optimizer_states()
+        self._attributes = {} if alone else plain_attributes.read(state)
+        self._tensors = {} if alone else buffers.changing() | {name: p.detach().clone() for name, p in self._weights()}
 
-    def _watched(self) -> dict[str, torch.Tensor | None]:
-        if self._alone:
-            return {}
-        return buffers_of(self._job.model) | ({} if self._weights_shared else dict(self._job.model.named_parameters()))
+    def _weights(self) -> Iterable[tuple[str, torch.Tensor]]:
+        return () if self._weights_shared else self._state.model.named_parameters()
 
-    def note_states(self) -> None:
+    def note_optimizer_states(self) -> None:
         """Take the optimizers' state as it is now for unchanged."""
-        self._states = _states(self._job)
+        self._optimizer_states = _optimizer_states(self._state)
 
-    def states_changed(self) -> bool:
-        return not _identical(self._states, _states(self._job))
+    def optimizer_states_changed(self) -> bool:
+        return not _identical(self._optimizer_states, _optimizer_states(self._state))
 
-    def states_cleared(self) -> list[str]:
+    def optimizers_cleared(self) -> list[str]:
         """The objectives whose optimizer had state and now has none."""
-        pairs = zip(self._job.tasks, self._states, _states(self._job), strict=True)
-        return [task.name for task, before, now in pairs if before and not now]
+        pairs = zip(self._state.optimizers, self._optimizer_states, _optimizer_states(self._state), strict=True)
+        return [objective for objective, before, now in pairs if before and not now]
 
     def restructured(self) -> bool:
         """Whether more has changed than `changes` can carry."""
-        return self.states_changed() or not _identical(self._identities, _identities(self._job))
+        return self.optimizer_states_changed() or not _identical(self._identities, _identities(self._state))
 
     def changes(self) -> Changes | None:
-        """What the other workers have to repeat, if anything."""
+        """What the other workers have to repeat, if anything. On a GPU, the host waits here, once."""
         if self._alone:
             return None
-        tensors = {
-            name: None if now is None else now.detach().clone()  # a view would be sent with all its storage
-            for name, now in self._watched().items()
-            if not same_bits(now, self._tensors.get(name))
-        }
-        changed = plain_attributes.changed(self._controls, plain_attributes.read(self._job))
+        now = self._buffers.changing() | dict(self._weights())
+        same: dict[str, Any] = {n: n in self._tensors and same_bits(t, self._tensors[n]) for n, t in now.items()}
+        if on_gpu := [name for name, answer in same.items() if isinstance(answer, torch.Tensor)]:
+            same |= zip(on_gpu, torch.stack([same[name] for name in on_gpu]).tolist(), strict=True)
+        # Copies, since a view would be sent with all its storage.
+        tensors = {name: None if t is None else t.detach().clone() for name, t in now.items() if not same[name]}
+        changed = plain_attributes.changed(self._attributes, plain_attributes.read(self._state))
         return Changes(changed, tensors) if changed or tensors else None

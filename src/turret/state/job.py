@@ -1,64 +1,67 @@
-"""All that a worker needs to know about a run."""
+"""What stays the same throughout a run: the objectives, their data and the options."""
 
 import marshal
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import nn
 
 from turret.cluster.group import WorkerGroup
 from turret.cluster.transport import serialization
 from turret.data.source import DataShard, Source
 from turret.gradients.transforms import Transform
+from turret.state.train_state import TrainState
 from turret.strategies.base import Strategy
-from turret.strategies.choice import Async
-from turret.strategies.plan import Plan, towers_of
+from turret.strategies.plan import Plan, even_share
 from turret.tower.binding import Binding
-from turret.tower.context import Context
 from turret.trees import map_tensors
 
 
 @dataclass
-class Task:
-    """A checked objective. The primary one is named by the empty string."""
+class CheckedObjective:
+    """An objective whose arguments have been checked. Its optimizer and scheduler are in the `TrainState`."""
 
     name: str
     binding: Binding
-    optimizer: torch.optim.Optimizer
     source: Source
     repeat: int = 1
     every: int = 1
     grad_transforms: Sequence[Transform] = ()
     tower_grad_transforms: Sequence[Transform] = ()
 
+    @property
+    def title(self) -> str:
+        """Its name for a message."""
+        return self.name or self.binding.name
+
 
 @dataclass
 class Job:
-    model: nn.Module
-    tasks: list[Task]  # in the order of their updates, so the primary is last
+    objectives: list[CheckedObjective]  # in the order of their updates, so the primary is last
     towers: int
-    strategy: Strategy | Async
+    strategy: Strategy
     exact: bool
     precision: str | None
     compile: bool
     nonfinite: str
     seed: int
     steps_per_epoch: int | None
-    settings: dict[str, Any] = field(default_factory=dict)
-    known: list[Any] = field(default_factory=list)  # data that callbacks will evaluate, sent only once
+    kept_data: list[Any] = field(default_factory=list)  # what callbacks will evaluate, sent only once
 
     @property
-    def primary(self) -> Task:
-        return self.tasks[-1]
+    def primary(self) -> CheckedObjective:
+        return self.objectives[-1]
 
-    def plan(self, task: Task, workers: int) -> Plan:
-        return Plan.of(self.model, task.optimizer, workers, self.towers, self.exact)
+    def plan(self, state: TrainState, objective: CheckedObjective, workers: int) -> Plan:
+        return Plan.of(state.model, state.optimizers[objective.name], workers, self.towers, self.exact)
 
-    def place(self, group: WorkerGroup, label: str, training: bool = True) -> DataShard:
-        shares = [towers_of(worker, group.size, self.towers) for worker in range(group.size)]
+    def plans(self, state: TrainState, workers: int) -> list[Plan]:
+        return [self.plan(state, objective, workers) for objective in self.objectives]
+
+    def shard(self, group: WorkerGroup, label: str, training: bool = True) -> DataShard:
+        shares = [even_share(worker, group.size, self.towers) for worker in range(group.size)]
         return DataShard(group, self.towers, shares, self.seed, label, training)
 
     def epoch_of(self, step: int, passes: int) -> int:
@@ -69,30 +72,14 @@ class Job:
         """What ranks that each built this job must agree on."""
         facts = {name: getattr(self, name) for name in ("exact", "precision", "nonfinite", "seed", "steps_per_epoch")}
         facts["strategy"] = type(self.strategy).__name__
-        for task in self.tasks:
-            source, which = task.source, f" of `{task.name}`" if task.name else ""
+        for objective in self.objectives:
+            source, which = objective.source, f" of `{objective.name}`" if objective.name else ""
             facts[f"the batch size{which}"] = source.batch_size
             if source.foreseeable:  # every rank loads from its own copy
-                parts = source.sample(self.place(WorkerGroup(device), task.name))
+                parts = source.sample(self.shard(WorkerGroup(device), objective.name))
                 tensors: list[torch.Tensor] = []
                 map_tensors(tensors.append, [part.data for part in parts])
+                packed = [serialization.pack(tensor.to_dense()) for tensor in tensors]
                 facts[f"the length of the data{which}"] = source.length
-                facts[f"the checksum of the first batch{which}"] = zlib.crc32(
-                    marshal.dumps([serialization.pack(t) for t in tensors], 2)
-                )
+                facts[f"the checksum of the first batch{which}"] = zlib.crc32(marshal.dumps(packed, 2))
         return facts
-
-    def context(self, step: int, epoch: int, device: torch.device) -> Context:
-        """The context of a tower that runs alone, outside training."""
-        return Context(step, epoch, training=False, device=device, settings=self.settings)
-
-
-class CaptureRequest(NamedTuple):
-    """What callbacks will look at after a step."""
-
-    exposed: tuple[str, ...] = ()
-    gradients: bool = False
-    tower_gradients: bool = False
-
-
-NOTHING = CaptureRequest()

@@ -31,7 +31,7 @@ class LossScale:
 
     def refit(self, weight_per_example: float) -> bool:
         """Take a new unit if this weight is far from the old. If so, the update has to be run again."""
-        if 1 / 8 <= weight_per_example / self.unit <= 8:
+        if 1 / 16 < weight_per_example / self.unit <= 1:  # above 1, a sum of finite gradients could overflow
             return False
-        self.unit = 2.0 ** round(math.log2(weight_per_example))
+        self.unit = 2.0 ** math.ceil(math.log2(weight_per_example))
         return True

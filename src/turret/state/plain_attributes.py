@@ -8,7 +8,7 @@ import numpy as np
 from turret.errors import TurretError
 from turret.names import plain_name
 from turret.state import hyper
-from turret.state.job import Job
+from turret.state.train_state import TrainState
 from turret.strategies.plan import names_in_groups
 
 # By ("module", name, attribute), ("requires_grad", name), ("optimizer", objective, attribute),
@@ -18,24 +18,24 @@ _ATTRIBUTES = {bool, int, float, str, type(None), np.float64, np.float32, np.int
 _REMOVED = ("removed",)
 
 
-def read(job: Job) -> PlainAttributes:
-    """The controls as they stand."""
+def read(state: TrainState) -> PlainAttributes:
+    """All of them, as they stand."""
     found: PlainAttributes = {}
-    for name, module in job.model.named_modules():
+    for name, module in state.model.named_modules():
         for attribute, value in vars(module).items():
             if type(value) in _ATTRIBUTES and attribute != "_compiled_call_impl":
                 found["module", plain_name(name), attribute] = value
-    for name, parameter in job.model.named_parameters():
+    for name, parameter in state.model.named_parameters():
         found["requires_grad", plain_name(name)] = parameter.requires_grad
-    for task in job.tasks:
-        groups = zip(task.optimizer.param_groups, names_in_groups(job.model, task.optimizer), strict=True)
-        for attribute, value in vars(task.optimizer).items():
+    for objective, optimizer in state.optimizers.items():
+        groups = zip(optimizer.param_groups, names_in_groups(state.model, optimizer), strict=True)
+        for attribute, value in vars(optimizer).items():
             if type(value) in (int, float):  # a user's optimizer may count its steps here
-                found["optimizer", task.name, attribute] = value
-        found["groups", task.name] = [
+                found["optimizer", objective, attribute] = value
+        found["groups", objective] = [
             hyper.of_group(g) | {"params": list(map(plain_name, names))} for g, names in groups
         ]
-    for name, value in job.settings.items():
+    for name, value in state.settings.items():
         found["setting", name] = hyper.plain(value)
         if found["setting", name] is hyper.OPAQUE:
             raise TurretError(
@@ -53,12 +53,11 @@ def changed(before: PlainAttributes, after: PlainAttributes) -> PlainAttributes:
     return removed | {key: value for key, value in after.items() if key not in before or before[key] != value}
 
 
-def write(job: Job, controls: PlainAttributes) -> None:
-    """Set controls."""
-    modules = {plain_name(name): module for name, module in job.model.named_modules()}
-    parameters = {plain_name(name): parameter for name, parameter in job.model.named_parameters()}
-    optimizers = {task.name: task.optimizer for task in job.tasks}
-    for (kind, name, *attribute), value in controls.items():
+def write(state: TrainState, attributes: PlainAttributes) -> None:
+    modules = {plain_name(name): module for name, module in state.model.named_modules()}
+    parameters = {plain_name(name): parameter for name, parameter in state.model.named_parameters()}
+    optimizers = state.optimizers
+    for (kind, name, *attribute), value in attributes.items():
         if kind == "module" and name in modules:
             setattr(modules[name], attribute[0], value)
         elif kind == "optimizer":
@@ -66,9 +65,9 @@ def write(job: Job, controls: PlainAttributes) -> None:
         elif kind == "requires_grad":
             parameters[name].requires_grad_(value)
         elif kind == "setting" and value == _REMOVED:
-            job.settings.pop(name, None)
+            state.settings.pop(name, None)
         elif kind == "setting":
-            job.settings[name] = copy.deepcopy(value)
+            state.settings[name] = copy.deepcopy(value)
         elif kind == "groups":
             groups = optimizers[name].param_groups
             del groups[len(value) :]

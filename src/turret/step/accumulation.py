@@ -1,144 +1,135 @@
-"""One worker's half of an update: the weighted sum of its towers' gradients."""
+"""One worker's sum of weight · gradient over its towers.
+
+Backward starts from 1, times any loss scale, so hooks and custom functions see what they would in a plain loop.
+Each gradient is then moved out of `.grad`, into memory that nothing else can see, and weighted there.
+"""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
-from torch.autograd.graph import _engine_run_backward
+from torch import nn
 
-from turret.cluster.group import WorkerGroup
-from turret.data.source import Batch, Part
-from turret.errors import TurretError, listed
+from turret import torch_internals
+from turret.errors import TurretError
 from turret.gradients.finite import SAFE, first_nonfinite, magnitude
-from turret.gradients.summation import Gradients, Tree, add_gradients, merge_kinds, scale
-from turret.state.buffers import Buffers
-from turret.state.job import CaptureRequest, Job, Task
-from turret.step.towers import Runner, StepContext, to_host
-from turret.step.transforming import by_name, transform
-from turret.strategies.plan import Plan, towers_of
-from turret.tower.capture import Capture
-from turret.tower.compiling import compiled
-from turret.tower.results import checked_logs, loss_and_weight, scalar
-from turret.trees import map_tensors
+from turret.gradients.summation import Gradients, Number, Tree, add_gradients, scale
+from turret.gradients.transforms import Transform
+from turret.step.captured import Captured, toward_host
+from turret.step.metrics import Row
+from turret.step.transforming import by_name, copies, transform
+from turret.strategies.plan import Plan
+from turret.tower.gathering import Gatherer
+from turret.tower.results import Output, checked, scalar
+
+_LARGE = 1 << 18  # bytes. Such a gradient is added as it arrives, so that no second whole gradient is ever held.
 
 
-@dataclass
-class Captured:
-    """What callbacks asked to see of some towers."""
+class Sums(NamedTuple):
+    dense: list[Gradients]  # one for each of this worker's spans of the summation tree
+    pieces: list[tuple[int, torch.Tensor]]  # each tower's gradients that are sparse, or may be, by parameter index
 
-    exposed: dict[int, dict[str, Any]] = field(default_factory=dict)
-    tower_gradients: dict[int, dict[str, torch.Tensor]] = field(default_factory=dict)
-    names: set[str] = field(default_factory=set)  # all that the towers exposed
-
-    def include(self, other: "Captured") -> None:
-        for mine, theirs in ((self.exposed, other.exposed), (self.tower_gradients, other.tower_gradients)):
-            for tower, named in theirs.items():
-                mine.setdefault(tower, {}).update(named)
-        self.names |= other.names
+    def nonfinite(self, rows: list[Row]) -> tuple[int, int] | None:
+        """The first tower, and the first parameter's index, with a gradient that is not finite. Rows hold floats."""
+        if all(row.magnitude < SAFE for row in rows):
+            return None
+        index = first_nonfinite([*(item for each in self.dense for item in each.items()), *self.pieces])
+        tower = next((row.tower for row in rows if not math.isfinite(row.magnitude)), rows[-1].tower)
+        return None if index is None else (tower, index)
 
 
-class Backprop:
-    """After `run`, `sums` holds Σ weight · gradient · loss_scale / reference, and `rows` the towers' numbers."""
+class Accumulator:
+    """`begin`, then `backward` for each tower in order, then `finish`."""
 
-    def __init__(self, job: Job, task: Task, plan: Plan, group: WorkerGroup, buffers: Buffers) -> None:
-        self.runner = Runner(job, group, task.binding, buffers, plan.parameters)
-        self.runner.no_gather = "tower_grad_transforms" if task.tower_grad_transforms else ""
-        if job.compile:
-            self.runner.function = compiled(task.binding.function)
-        self.narrow = job.precision == "fp16" or any(p.dtype is torch.float16 for p in plan.parameters)
-        self.runner.copies_inputs = self.narrow  # an overflow means a second run, and a tower may write to them
-        self.before_last_backward: Callable[[], None] = lambda: None
-        self._transforms = task.tower_grad_transforms
-        self._plan = plan
-        self._clock = group.clock
-        self._buffers = buffers
-        self._towers = towers_of(group.index, group.size, job.towers)
-        self._on_gpu = group.device.type == "cuda"
-        self._names, self._everything = zip(*job.model.named_parameters(), strict=True)
-        trained = set(plan.names)
-        self._others = [p for name, p in job.model.named_parameters() if p.requires_grad and name not in trained]
-
-    def run(
-        self, batch: Batch, moment: StepContext, reference: float | None, loss_scale: float, wants: CaptureRequest
+    def __init__(
+        self,
+        model: nn.Module,
+        plan: Plan,
+        towers: range,
+        transforms: Sequence[Transform],
+        undo: ExitStack | None = None,
     ) -> None:
-        """With no `reference`, each tower that weighs anything counts as 1."""
-        self._batch, self._reference, self._loss_scale, self._wants = batch, reference, loss_scale, wants
-        self.looks = Captured() if wants.exposed or wants.tower_gradients else None
-        self._rows: list[list[Any]] = []  # [tower, weight, loss, logs, magnitude of the gradient]
-        self._apart: dict[int, Gradients] = {}
+        """`towers` are this worker's. Until `undo`, hooks take gradients as they arrive."""
+        self._plan = plan
+        self._towers = towers
+        self._transforms = transforms
+        self._on_gpu = any(parameter.is_cuda for parameter in plan.parameters)
+        self._every = range(len(plan.parameters))
+        trained = set(plan.names)
+        self._others = [p for name, p in model.named_parameters() if p.requires_grad and name not in trained]
+        self._arriving: Number | None = (
+            None  # during a backward pass whose gradients are added as they arrive: its share
+        )
+        for index, parameter in enumerate(plan.parameters):
+            if undo and len(towers) > 1 and parameter.nbytes >= _LARGE:
+                undo.callback(parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, index)).remove)
+
+    def begin(self, reference: float | None, loss_scale: float, careful: bool, captured: Captured | None) -> None:
+        """The sums will be of weight / `reference` · `loss_scale` · gradient; with no reference, each weight is 1.
+
+        If `careful`, the host reads each tower's weight and the size of its gradient.
+        """
+        self._reference, self._loss_scale, self._careful = reference, loss_scale, careful
+        self._captured = captured if captured and captured.request.tower_gradients else None
+        self._one_by_one = self._plan.exact or bool(self._transforms or self._captured)
+        self._sum: Gradients = {}
+        self._pieces: list[tuple[int, torch.Tensor]] = []
         self._tree, self._next = Tree(add_gradients), self._towers.start
-        # Otherwise autograd adds each tower's gradient to `.grad`, which takes the least memory.
-        self._one_by_one = self._plan.exact or bool(self._transforms) or wants.tower_gradients
 
-        versions = self._versions()
-        self.runner.run(batch.parts, moment, self._tower)
-        if versions != self._versions():
-            self._blame_write(versions)
-
-        left = self._take()
-        if self._plan.exact:
-            self._file(self._towers.stop)
-            self.sums = self._tree.values
-        else:
-            self.sums = [left]
-            for tower in sorted(self._apart):
-                add_gradients(left, self._apart[tower])
-        self._apart, self._tree = {}, Tree(add_gradients)
-        self._read_rows()
-
-    def _versions(self) -> list[int]:
-        """A number per parameter that a write changes, and so does `p.data = ...`."""
-        return [parameter._version + parameter.data_ptr() for parameter in self._everything]
-
-    def _tower(self, part: Part) -> None:
-        runner, parameters = self.runner, self._plan.parameters
-        # The earlier towers' sum is kept out of reach of this one, which may call zero_grad().
-        earlier = [(p, p.grad) for p in parameters if p.grad is not None] if self._rows else []
-        for parameter, _ in earlier:
-            parameter.grad = None
-        capture = Capture(self._wants.exposed) if self._wants.exposed else None
-        result, logs = runner.forward(part, capture)
-        loss, weight = loss_and_weight(result, part.size)
-        row = [part.tower, weight, scalar("The loss", loss), checked_logs(logs, weight) if logs else logs, 0.0]
-        if part.tower == self._batch.first:
-            self._buffers.keep()
-        if capture and self.looks:
-            self.looks.exposed[part.tower] = map_tensors(torch.Tensor.cpu, capture.found)
-            self.looks.names.update(capture.seen)
-        if any(parameter.grad is not None for parameter in parameters):
+    def backward(
+        self,
+        output: Output,
+        gatherer: Gatherer | None = None,
+        overlap: Callable[[Callable[[list[int]], Gradients]], None] | None = None,
+    ) -> Row:
+        """Add one tower's gradient, and return its numbers. `overlap` is told how to collect the sums as they form."""
+        tower = output.part.tower
+        loss, weight, logs = checked(output, read_weight=self._careful)
+        value = scalar("The loss", loss)
+        if any(parameter.grad is not None for parameter in self._plan.parameters):
             raise TurretError(
                 "It called backward() itself. Return the loss instead; for other gradients, use torch.autograd.grad."
             )
-        for parameter, gradient in earlier:
-            parameter.grad = gradient
-        self._rows.append(row)
-        self._clock.mark("forward")
-
         share = weight / self._reference if self._reference else 1.0
-        apart = self._one_by_one or runner.relay.interleaved
-        if not apart and part is self._batch.parts[-1]:
-            self.before_last_backward()
-        seed = self._loss_scale * (1.0 if self._transforms else share)
-        self._backward(part.tower, loss if weight and loss.requires_grad else None, seed)
-        if apart:
-            self._set_apart(row, share)
+        seed: Number = self._loss_scale
+        if gatherer:  # its backward pass carries other towers' losses too, so the weight has to go in first
+            seed, share = seed * share, 1.0
+        elif not self._one_by_one:
+            self._arriving = share
+            if overlap:
+                overlap(self._collect)
+        self._reached: set[int] = set()
+        try:
+            counts = loss.requires_grad and (isinstance(weight, torch.Tensor) or weight > 0)
+            self._run_backward(loss if counts else None, seed, gatherer)
+        finally:
+            self._arriving = None
+        if self._one_by_one:
+            size = self._add_whole(tower, self._take(self._every), share, weight if gatherer else None)
         else:
-            row[4] = magnitude([g for p in self._plan.parameters if (g := p.grad) is not None], self._on_gpu)
-        self._clock.mark("backward")
+            self._add(self._take(self._every), share)
+            size = self._magnitude([*self._sum.values(), *(piece for _, piece in self._pieces)])
+        return Row(tower, weight, value, size, len(self._reached), logs)
 
-    def _backward(self, tower: int, loss: torch.Tensor | None, seed: float) -> None:
-        if type(loss) is torch.Tensor and not self._others and not self.runner.gatherers:
-            # The usual case, without the argument checks of torch.autograd.backward, which a tiny model notices.
-            _engine_run_backward(
-                (loss,), (torch.full_like(loss, seed),), False, False, (), allow_unreachable=True, accumulate_grad=True
-            )
+    def finish(self) -> Sums:
+        for parameter in self._plan.parameters:  # what a tower that failed has left
+            parameter.grad = None
+        if self._plan.exact:
+            self._file(self._towers.stop)
+        sums = Sums(self._tree.values if self._plan.exact else [self._sum], self._pieces)
+        del self._sum, self._pieces, self._tree
+        return sums
+
+    def _run_backward(self, loss: torch.Tensor | None, seed: Number, gatherer: Gatherer | None) -> None:
+        if type(loss) is torch.Tensor and not self._others and not gatherer:
+            torch_internals.backward(loss, torch.full_like(loss, seed))  # type: ignore[arg-type]
             return
         roots, inputs = [], []
         if loss is not None:
-            roots.append((loss, torch.full_like(loss, seed)))
-        gatherer = self.runner.gatherers.get(tower)
+            roots.append((loss, torch.empty_like(loss).fill_(seed)))
         if gatherer and gatherer.last_token is not None:
             gatherer.chaining = False
             roots.append((gatherer.last_token, torch.empty_like(gatherer.last_token)))
@@ -153,67 +144,70 @@ class Backprop:
             for parameter in self._others:
                 parameter.grad = None
 
-    def _take(self) -> Gradients:
-        """Move the gradients out of `.grad`."""
-        gradients = {}
-        for index, parameter in enumerate(self._plan.parameters):
-            gradient = parameter.grad
+    def _on_gradient(self, index: int, _parameter: torch.Tensor) -> None:
+        if self._arriving is not None and index in self._sum:
+            self._add(self._take([index]), self._arriving)
+
+    def _collect(self, indices: list[int]) -> Gradients:
+        assert self._arriving is not None
+        self._add(self._take(indices), self._arriving)
+        return self._sum
+
+    def _take(self, indices: Iterable[int]) -> Gradients:
+        """Move gradients out of `.grad`. Autograd may have given the same memory to two parameters, or to the user."""
+        gradients, parameters = {}, self._plan.parameters
+        for index in indices:
+            gradient = parameters[index].grad
             if gradient is not None:
-                parameter.grad = None
-                if gradient.is_sparse:
-                    gradients[~index] = gradient.coalesce()
+                parameters[index].grad = None
+                if gradient.is_sparse:  # on a GPU, coalescing makes the host wait, so it is done once, at the end
+                    gradients[index] = (gradient.coalesce() if gradient.is_cpu else gradient).clone()
                 else:
-                    gradients[index] = gradient
+                    gradients[index] = gradient if torch_internals.owns_its_memory(gradient) else gradient.clone()
+        self._reached.update(gradients)
         return gradients
 
-    def _set_apart(self, row: list[Any], share: float) -> None:
-        tower, gradients = row[0], self._take()
-        row[4] = magnitude(gradients.values(), self._on_gpu)
-        # A transform could hide an overflow, as clipping would. On a GPU, the host waits here.
-        if self._transforms and gradients and (row[4] < SAFE or first_nonfinite(gradients) is None):
+    def _add(self, gradients: Gradients, share: Number) -> None:
+        scale(gradients.values(), share)
+        apart = [index for index, gradient in gradients.items() if gradient.is_sparse or index in self._plan.sparse]
+        self._pieces += [(index, gradients.pop(index)) for index in apart]
+        self._sum = add_gradients(self._sum, gradients) if self._sum else gradients
+
+    def _add_whole(self, tower: int, gradients: Gradients, share: Number, weighted_by: Number | None) -> Number:
+        """Add a gradient that is first transformed or shown, or that has its own place in the summation tree."""
+        size = self._magnitude(gradients.values())
+        # A transform could hide an overflow, as clipping would. On the device, `size` remembers it.
+        if self._transforms and gradients and not (self._careful and _overflowed(size, gradients)):
             scale(gradients.values(), 1 / self._loss_scale)
-            changed = transform(self._plan, self._transforms, merge_kinds(gradients))
-            gradients = {~index if g.is_sparse else index: g for index, g in changed.items()}
-            scale(gradients.values(), share * self._loss_scale)
-            row[4] = magnitude(gradients.values(), self._on_gpu)
-        if self.looks and self._wants.tower_gradients:
-            copies = merge_kinds({key: gradient.to("cpu", copy=True) for key, gradient in gradients.items()})
-            scale(copies.values(), 1 / ((share or 1.0) * self._loss_scale))
-            self.looks.tower_gradients[tower] = by_name(self._plan, copies)
-        self._apart[tower] = gradients
-        if self.runner.relay.interleaved:
-            return
+            gradients = transform(self._plan, self._transforms, copies(gradients, self._transforms))
+            scale(gradients.values(), self._loss_scale)
+            size = size + self._magnitude(gradients.values())
+        if self._captured:
+            own = {index: g.coalesce().clone() if g.is_sparse else g.clone() for index, g in gradients.items()}
+            seed = float(weighted_by) / self._reference if weighted_by is not None and self._reference else 1.0
+            scale(own.values(), 1 / ((seed or 1.0) * self._loss_scale))
+            self._captured.tower_gradients[tower] = by_name(self._plan, {i: toward_host(g) for i, g in own.items()})
+        if self._plan.exact:
+            self._file(tower)
+        self._add(gradients, share)
         if self._plan.exact:
             self._file(tower + 1)
-        elif len(self._apart) > 1:
-            add_gradients(self._apart[min(self._apart)], self._apart.pop(tower))
+        return size * max(share, 1.0) if not isinstance(share, torch.Tensor) else size * share.clamp(min=1)
 
     def _file(self, stop: int) -> None:
-        """Put the towers before `stop` into the summation tree."""
+        """Put the towers before `stop` into the summation tree. One that had no part is an empty leaf."""
         for tower in range(self._next, stop):
-            self._tree.push((tower, 1), self._apart.pop(tower, {}))
+            self._tree.push((tower, 1), self._sum)
+            self._sum = {}
         self._next = stop
 
-    def _read_rows(self) -> None:
-        """Set `rows`, `large` (whether summing might overflow) and `nonfinite` (tower and parameter, if any)."""
-        rows = sorted(self._rows)
-        if self._on_gpu:
-            to_host(rows + [entry for row in rows for entry in row[3]])
-        self.rows = [tuple(row[:4]) for row in rows]
-        self.large = not all(row[4] < SAFE for row in rows)
-        self.nonfinite: tuple[int, str] | None = None
-        if self.large and (found := [i for sums in self.sums if (i := first_nonfinite(sums)) is not None]):
-            tower = next((row[0] for row in rows if not math.isfinite(row[4])), rows[-1][0])
-            self.nonfinite = tower, self._plan.names[min(found)]
+    def _magnitude(self, gradients: Iterable[torch.Tensor]) -> Number:
+        size = magnitude(gradients, self._on_gpu)
+        return float(size) if self._careful else size
 
-    def _blame_write(self, versions: list[int]) -> None:
-        written = [n for n, new, old in zip(self._names, self._versions(), versions, strict=True) if new != old]
-        self.runner.failure = None  # an error from autograd about this write would be less clear
-        self.runner.fail(
-            self._towers.start,
-            f"It wrote to {listed(written)}, but parameters are read-only in a tower. "
-            "Change them in a callback or in a hook on the optimizer's step.",
-        )
+
+def _overflowed(size: Number, gradients: Gradients) -> bool:
+    return not size < SAFE and first_nonfinite(gradients.items()) is not None
 
 
 def _is_reentrant(outputs: tuple[torch.Tensor, ...]) -> bool:

@@ -1,8 +1,9 @@
 """Run the primary tower over data without training: for metrics, or for what it exposes."""
 
 import pickle
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,11 +16,12 @@ from turret.data.source import Part, Source
 from turret.errors import TowerError, TurretError, logger
 from turret.state.buffers import Buffers
 from turret.state.job import Job
-from turret.step.metrics import Totals
-from turret.step.towers import Runner, StepContext, to_host
+from turret.state.train_state import TrainState
+from turret.step.metrics import Row, check_reductions, reduce_rows, take_numbers, with_numbers
+from turret.step.towers import StepContext, Towers
 from turret.tower import modes
 from turret.tower.capture import Capture, Finished
-from turret.tower.results import checked_logs, loss_and_weight, scalar
+from turret.tower.results import checked, checked_weight, scalar
 from turret.trees import branches, map_tensors
 
 _DIFFERENT_BATCHES = (
@@ -32,32 +34,70 @@ class Evaluation:
     """One pass over a source, on all workers. It changes nothing, and its seeds are the same each time."""
 
     def __init__(
-        self, job: Job, group: WorkerGroup, source: Source, step: int, epoch: int, weights_shared: bool
+        self,
+        job: Job,
+        state: TrainState,
+        group: WorkerGroup,
+        buffers: Buffers,
+        step: int,
+        epoch: int,
+        weights_shared: bool,
     ) -> None:
         self._spectator = weights_shared and group.index > 0
         self._job = job
+        self._model = state.model
         self._group = group
-        self._source = source
-        self._buffers = Buffers(job.model)
-        self._runner = Runner(job, group, job.primary.binding, self._buffers)
-        self._moment = StepContext(step, epoch, seeding.base(job.seed, "evaluation"), training=False)
-        self._results: list[Any] = []
-        self._outputs: list[str] = []
+        self._buffers = buffers
+        self._towers = Towers(job, state, group, job.primary.binding, buffers)
+        self._at = StepContext(step, epoch, seeding.base(job.seed, "evaluation"), training=False)
+        self._examples = 0
 
-    def metrics(self) -> dict[str, float]:
-        """The loss and what the towers log, over all examples. Collective."""
-        totals = Totals()
-        rows = list(self._pass())
-        try:
-            totals.add(rows)
-        except TowerError as error:
-            raise self._group.together(error) from None
-        return {"loss": float("nan")} | totals.result()
+    def metrics(self, source: Source) -> dict[str, float]:
+        """The loss and what the towers log, over all examples. A GPU's numbers are read at the end. Collective."""
+        rows: list[Row] = []  # of the batch in hand
+        batches, vectors = [], []
 
-    def outputs(self, names: list[str]) -> dict[str, Any]:
+        def measure(part: Part) -> None:
+            loss, weight, logs = checked(self._towers.call(part), read_weight=False)
+            rows.append(Row(part.tower, weight, scalar("The loss", loss), 0.0, 0, logs))
+
+        for _ in self._pass(source, measure, lambda: None):
+            plain, on_gpu = take_numbers(rows, self._group.device.type == "cuda")
+            batches.append(plain)
+            vectors += [torch.stack(on_gpu)] if on_gpu else []
+            rows.clear()
+        numbers = iter(torch.cat(vectors).tolist() if vectors else ())
+        told = self._group.exchange([list(map(tuple, with_numbers(plain, numbers))) for plain in batches])
+        rows = [Row._make(row) for batch in zip(*told, strict=True) for worker in batch for row in worker]
+        return self._group.agree(partial(self._reduced, rows))
+
+    def _reduced(self, rows: list[Row]) -> dict[str, float]:
+        check_reductions(rows)
+        for row in rows:
+            try:
+                checked_weight(row.weight)
+            except TurretError as error:
+                self._towers.fail(row.tower, str(error))
+                raise self._towers.failure or error from None
+        return reduce_rows(rows)
+
+    def outputs(self, source: Source, names: list[str]) -> dict[str, Any]:
         """On the chief, the exposed tensors of all examples, in order. Collective."""
-        self._outputs = names
-        found = [pickle.loads(result) for _, result in self._pass() if self._group.index == 0]
+        results: list[bytes] = []  # of the batch in hand
+        found = []
+
+        def predict(part: Part) -> None:
+            capture = Capture(names, stop=True)
+            try:
+                self._towers.call(part, capture)
+            except Finished:
+                results.append(shipping.dumps(map_tensors(lambda t: t.detach().to("cpu", copy=True), capture.found)))
+            else:
+                raise capture.unknown()
+
+        for told in self._pass(source, predict, lambda: results):
+            found += [pickle.loads(result) for worker in told for result in worker if self._group.index == 0]
+            results.clear()
         result = self._group.agree(lambda: {name: joined(name, [f[name] for f in found]) for name in names if found})
         for name, value in result.items():
             if isinstance(value, torch.Tensor) and len(value) != self._examples:
@@ -67,46 +107,23 @@ class Evaluation:
                 )
         return result
 
-    def _pass(self) -> Iterator[Any]:
-        job, group, moment = self._job, self._group, self._moment
-        self._buffers.save()
-        reader = self._source.open(job.place(group, "evaluation", training=False), 0, 0, {})
-        self._examples = 0
-        with closing(reader), modes.evaluating(job.model, spectator=self._spectator), seeding.preserved(group.device):
+    def _pass(self, source: Source, body: Callable[[Part], None], content: Callable[[], Any]) -> Iterator[list[Any]]:
+        """Run `body` for each part, and after each batch yield every worker's `content`."""
+        job, group, at = self._job, self._group, self._at
+        reader = source.open(job.shard(group, "evaluation", training=False), 0, 0, {})
+        with closing(reader), modes.evaluating(self._model, spectator=self._spectator), seeding.preserved(group.device):
             group.barrier()
             while batch := reader.read():
-                self._results = []
-                try:
-                    self._runner.run(batch.parts, moment, self._predict if self._outputs else self._measure)
-                finally:
-                    self._buffers.reset()
-                if not self._outputs:
-                    to_host(self._results + [entry for row in self._results for entry in row[3]])
-                for mark, results in self._runner.report((batch.mark, sorted(self._results))):
-                    if mark != batch.mark:
-                        raise group.together(TowerError(_DIFFERENT_BATCHES))
-                    yield from results
-                moment = moment._replace(key=moment.key + job.towers)
+                with self._buffers.preserved():
+                    self._towers.run(batch.parts, at, torch.no_grad()(body))
+                checksums, contents = zip(*self._towers.report((batch.checksum, content())), strict=True)
+                if len(set(checksums)) > 1:
+                    raise group.together(TowerError(_DIFFERENT_BATCHES))
+                yield list(contents)
+                at = at._replace(key=at.key + job.towers)
                 self._examples += batch.size
         if not self._examples:
             raise group.together(TurretError("`data` is empty. If it is a generator, it has been used up already."))
-
-    def _measure(self, part: Part) -> None:
-        with torch.no_grad():
-            result, logs = self._runner.forward(part)
-        loss, weight = loss_and_weight(result, part.size)
-        self._results.append([part.tower, weight, scalar("The loss", loss), checked_logs(logs, weight)])
-
-    def _predict(self, part: Part) -> None:
-        capture = Capture(self._outputs, stop=True)
-        try:
-            with torch.no_grad():
-                self._runner.forward(part, capture, partial_batch=True)
-        except Finished:
-            found = map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), capture.found)
-            self._results.append([part.tower, shipping.dumps(found)])
-        else:
-            raise capture.unknown()
 
 
 def joined(name: str, pieces: list[Any], *, top: bool = False) -> Any:

@@ -1,180 +1,311 @@
-"""A worker's training loop: steps, each a sequence of updates, until the chief says to pause."""
+"""Make one update after another until the chief pauses, with the host one update ahead of a GPU.
+
+An update's verdict is read once the next update's towers are queued, so the device never runs out of work. If
+the device has dropped the update, the host drops the next one too, goes back, and takes the first again with care.
+"""
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
+from torch import nn
 
+from turret import seeding
 from turret.cluster.group import WorkerGroup
 from turret.data.feed import Feed
-from turret.errors import TurretError
-from turret.state import hyper
+from turret.data.source import Batch, describe
+from turret.errors import TowerError, TurretError
 from turret.state.buffers import Buffers
-from turret.state.job import NOTHING, CaptureRequest, Job, Task
+from turret.state.job import Job
 from turret.state.loss_scale import LossScale
-from turret.step.metrics import mean_of_repeats
-from turret.step.update import CalledOffError, Outcome, Update
-from turret.strategies.base import Strategy
-from turret.strategies.choice import deploy
+from turret.state.train_state import PRIMARY, TrainState
+from turret.step.captured import Captured, CaptureRequest
+from turret.step.metrics import mean_of_repeats, reduce_rows
+from turret.step.objective import ActiveObjective
+from turret.step.schedulers import Schedulers
+from turret.step.stats import Stats, StepControl, first_nonfinite_loss
+from turret.step.towers import StepContext
+from turret.step.update import update
+from turret.strategies.base import Reducer
+from turret.strategies.local import LocalReducer
+from turret.tensors import Edit
 
 
 class DataEndedError(TurretError):
     """An objective's data has run dry."""
 
 
-@dataclass
-class Command:
-    """What only the chief has: its say in the loop, and the schedulers."""
+class ChiefHooks(NamedTuple):
+    """The chief's say in the loop."""
 
-    pause: Callable[[int, bool], bool]  # after this step? The second argument says that it ends a pass.
-    record: Callable[[int, Outcome], None]
-    schedulers: dict[str, Any] = field(default_factory=dict)
-
-    def advance(self, task: Task) -> None:
-        """Step an objective's scheduler."""
-        scheduler = self.schedulers.get(task.name)
-        if scheduler is not None:
-            task.optimizer._opt_called = True  # type: ignore[attr-defined]  # or torch warns, when Turret fuses
-            scheduler.step()
+    # From a step, and whether it ends a pass: whether to pause after it, and which edits follow it.
+    plan: Callable[[int, bool], tuple[bool, list[int]]]
+    record: Callable[[int, dict[str, float], int], None]  # a finished step, its metrics and its number of examples
 
 
-class Training:
+class Executor:
     """What the synchronous and the asynchronous loop have in common."""
 
-    def __init__(self, job: Job, group: WorkerGroup, feeds: dict[str, Feed], scalings: dict[str, LossScale]) -> None:
+    weights_current = True  # whether the model holds a step's weights when it is recorded
+
+    def __init__(
+        self, job: Job, state: TrainState, group: WorkerGroup, feeds: dict[str, Feed], undo: ExitStack
+    ) -> None:
         self.job = job
+        self.state = state
         self.group = group
         self.feeds = feeds
-        self.scalings = scalings
-        self.buffers = Buffers(job.model)
-        self.weights_shared = False
+        self.buffers = Buffers(state.model, undo)
+        self.reducers: dict[str, Reducer] = {}
+        self.edits: list[Edit] = []
+        self.captured: Captured | None = None  # what callbacks have asked to see
+        self.fault: Exception | None = None
 
-    def train(self, step: int, wants: CaptureRequest, command: Command | None) -> None:
-        """Run `step` and those after it, until the chief pauses. `wants` is for the first. Collective."""
+    @property
+    def weights_shared(self) -> bool:
+        return any(reducer.shares_weights for reducer in self.reducers.values())
+
+    def train(self, step: int, request: CaptureRequest | None, chief: ChiefHooks | None) -> None:
+        """Run `step` and those after it, until the chief pauses. With a `request`, it does so at once. Collective."""
         raise NotImplementedError
 
     def peek(self) -> bool:
         """Whether the primary's pass has another batch. Collective."""
-        return self.feeds[""].peek() is not None
+        return self.feeds[PRIMARY].peek() is not None
 
-    def unreached(self) -> set[str]:
-        """The trained parameters that have had no gradient since this object was made."""
-        raise NotImplementedError
+    def reads(self, objective: str) -> bool:
+        """Whether this worker has a position of its own in the objective's data."""
+        return self.group.index == 0 or not self.feeds[objective].source.on_chief
 
-    def foreign_state(self) -> dict[str, dict[str, Any]]:
-        """By objective and parameter, the optimizer state that this worker holds and the chief does not."""
-        return {}
-
-    def clear_gradients(self) -> None:
-        """Drop whatever the user's code left in `.grad`, which autograd would add to."""
-        for parameter in self.job.model.parameters():
+    def resume(self, request: CaptureRequest | None) -> None:
+        """Take over from the user's code, which may have left something in `.grad`."""
+        self.fault, self.captured = None, request and Captured(request)
+        for parameter in self.state.model.parameters():
             parameter.grad = None
-
-
-class Synchronous(Training):
-    def __init__(
-        self, job: Job, group: WorkerGroup, feeds: dict[str, Feed], scalings: dict[str, LossScale], undo: ExitStack
-    ) -> None:
-        assert isinstance(job.strategy, Strategy)
-        super().__init__(job, group, feeds, scalings)
-        reducers = deploy(job.strategy, group, job.model, [job.plan(task, group.size) for task in job.tasks], undo)
-        self.weights_shared = reducers[0].shares_weights
-        self._updates = [
-            Update(job, task, group, reducer, self.buffers, scalings[task.name])
-            for task, reducer in zip(job.tasks, reducers, strict=True)
-        ]
-        for task in job.tasks:
-            feeds[task.name].attach(job.place(group, task.name))
-        self._fault: Exception | None = None
-
-    def train(self, step: int, wants: CaptureRequest, command: Command | None) -> None:
-        self.clear_gradients()
-        self.buffers.settle()
         self.group.clock.mark("callbacks")
-        self._fault = None
+
+    def guarded(self, action: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        """The others are running on, so an error on the chief is kept until it can tell them to stop."""
         try:
-            with torch.enable_grad():
-                while not self._step(step, wants, command):
-                    step, wants = step + 1, NOTHING
-        except CalledOffError:
-            if self._fault is None:
-                raise
-        self.group.catch_up()
-        if self._fault:
-            raise self.group.together(self._fault)
-
-    def _step(self, step: int, wants: CaptureRequest, command: Command | None) -> bool:
-        *secondary, primary = self._updates
-        epoch = self.job.epoch_of(step, self.feeds[""].passes)
-        earlier: list[Outcome] = []
-        metrics: dict[str, float] = {}
-        for update in secondary:
-            if step % update.task.every == 0:
-                repeats = [self._update(update, step, epoch, n, wants, command) for n in range(update.task.repeat)]
-                metrics |= mean_of_repeats(update.task.name, [outcome.metrics for outcome in repeats])
-                earlier += repeats
-        outcome = self._update(primary, step, epoch, 0, wants, command)
-        if command:
-            outcome.metrics |= metrics
-            if wants is not NOTHING:
-                _include_looks(outcome, earlier)
-            self._guarded(command.record, step, outcome)
-        return outcome.pause
-
-    def _update(
-        self, update: Update, step: int, epoch: int, repeat: int, wants: CaptureRequest, command: Command | None
-    ) -> Outcome:
-        task, feed = update.task, self.feeds[update.task.name]
-        if task.source.runs_user_code:  # which may read the weights
-            self.group.catch_up()
-        batch = feed.next_batch()
-        if batch is None:
-            self.group.catch_up()
-            raise self.group.together(DataEndedError(f" of `{task.name}`" if task.name else ""))
-
-        def orders() -> Any:
-            assert command is not None
-            # The end of a stream shows only when the chief reads it, which it does between steps.
-            pause = not task.name and (not task.source.foreseeable or self._guarded(command.pause, step, batch.last))
-            scheduled = task.name in command.schedulers
-            values = [hyper.of_group(group) for group in task.optimizer.param_groups] if scheduled else []
-            return None if self._fault else (bool(pause), values)
-
-        outcome = update.run(batch, step, epoch, repeat, wants, orders)
-        feed.advance()
-        if command and command.schedulers:
-            self._guarded(command.advance, task)
-        return outcome
-
-    def _guarded(self, action: Callable[..., Any], *arguments: Any) -> Any:
-        """The others are running ahead, so an error on the chief waits until it can tell them to stop."""
-        try:
-            return action(*arguments)
+            return action(*arguments, **options)
         except Exception as error:
-            self._fault = self._fault or error
+            self.fault = self.fault or error
             return None
 
-    def unreached(self) -> set[str]:
-        plans = [(update.reducer.plan.names, update.unreached) for update in self._updates]
-        reached = {name for names, missed in plans for index, name in enumerate(names) if index not in missed}
-        return {name for names, _ in plans for name in names} - reached
+    def edit(self, index: int, step: int, only_if: torch.Tensor | None = None) -> None:
+        """Make a callback's edit of the model. The device looks at `only_if` by itself. Collective."""
 
-    def foreign_state(self) -> dict[str, dict[str, Any]]:
-        return {
-            update.task.name: {
-                update.reducer.plan.names[i]: state for i, state in update.reducer.foreign_state().items()
-            }
-            for update in self._updates
-        }
+        def new_values() -> list[tuple[torch.Tensor, torch.Tensor]]:
+            seeding.seed_all(seeding.base(self.job.seed, "edit", index) + step, self.group.device)
+            try:
+                return [(tensor, value.to(tensor).expand_as(tensor)) for tensor, value in self.edits[index](step)]
+            except Exception as error:
+                raise TurretError(f"A callback's `worker_edit` raised at step {step}: {describe(error)}") from error
+
+        self.group.catch_up()
+        chief_writes_weights = self.weights_shared and self.group.index > 0
+        with torch.no_grad():
+            for tensor, value in self.group.agree(new_values):  # so nobody writes before all have read
+                if not (chief_writes_weights and isinstance(tensor, nn.Parameter)):
+                    tensor.copy_(value) if only_if is None else torch.where(only_if, value, tensor, out=tensor)
+        if self.weights_shared:
+            self.group.arrive()
 
 
-def _include_looks(outcome: Outcome, earlier: list[Outcome]) -> None:
-    """Add what callbacks wanted from the secondary objectives. A later update's wins a clash of names."""
-    for other in reversed(earlier):
-        if other.looks and outcome.looks:
-            other.looks.include(outcome.looks)
-            outcome.looks = other.looks
-        if other.gradients:
-            outcome.gradients = other.gradients | (outcome.gradients or {})
+class _Turn(NamedTuple):
+    """One update's place in the run."""
+
+    step: int
+    update: int  # its index among the updates of that step
+    careful: bool = False  # whether it is being taken again
+
+
+class _Queued(NamedTuple):
+    """An update that has been made, as far as the host is concerned."""
+
+    turn: _Turn
+    objective: ActiveObjective
+    examples: int
+    stats: Stats
+    loss_scale: LossScale  # from before it
+
+
+class SynchronousExecutor(Executor):
+    def __init__(
+        self, job: Job, state: TrainState, group: WorkerGroup, feeds: dict[str, Feed], undo: ExitStack
+    ) -> None:
+        super().__init__(job, state, group, feeds, undo)
+        plans = job.plans(state, group.size)
+        alone = group.size == 1
+        reducers = (
+            [LocalReducer(group, p) for p in plans] if alone else job.strategy.deploy(group, state.model, plans, undo)
+        )
+        self._objectives = []
+        for checked, reducer in zip(job.objectives, reducers, strict=True):
+            self.reducers[checked.name], feed = reducer, feeds[checked.name]
+            self._objectives.append(ActiveObjective(job, state, checked, reducer, self.buffers, feed, undo))
+            feed.attach(job.shard(group, checked.name))
+        self._unread: _Queued | None = None  # the update whose verdict only the device knows
+        self._in_hand: ActiveObjective | None = None  # whose update has begun and not ended
+
+    def train(self, step: int, request: CaptureRequest | None, chief: ChiefHooks | None) -> None:
+        self.resume(request)
+        self._chief = chief
+        self._schedulers = Schedulers(self.state, on_chief=chief is not None)
+        self._may_run_ahead = (
+            self.group.device.type == "cuda"
+            and all(objective.source.foreseeable for objective in self.job.objectives)
+            and self._schedulers.can_go_back()
+        )
+        turn: _Turn | None = _Turn(step, len(self.state.finished_updates))
+        postponed = None  # an error from beyond the update that is being taken again
+        with torch.enable_grad():
+            while turn:
+                try:
+                    turn = self._take(turn)
+                    if postponed and turn:
+                        raise self.group.together(postponed)  # a tower that has raised is not run again
+                except TurretError as error:
+                    if error is not self.group.shared_error:
+                        raise
+                    turn = self._go_back()
+                    if turn is None and self.fault is None:
+                        raise
+                    postponed = error if isinstance(error, TowerError) else None
+        self.group.catch_up()
+        if self.fault:
+            raise self.group.together(self.fault)
+
+    def _updates_of(self, step: int) -> list[tuple[ActiveObjective, int]]:
+        """Each update of a step, in order: its objective, and which repeat it is."""
+        due = (objective for objective in self._objectives if step % objective.checked.every == 0)
+        return [(objective, repeat) for objective in due for repeat in range(objective.checked.repeat)]
+
+    def _take(self, turn: _Turn) -> _Turn | None:
+        """Make one update, and return the next one's turn, or None to pause."""
+        job, step = self.job, turn.step
+        objective, repeat = self._updates_of(step)[turn.update]
+        epoch = job.epoch_of(step, self.feeds[PRIMARY].passes)
+        batch = self._next_batch(objective)
+        key = seeding.tower_key(job.seed, step, objective.name, repeat, 0, job.towers)
+        control = partial(self._control, objective, step, batch)
+        careful, scale_before = turn.careful or objective.always_careful, objective.loss_scale.scale
+        while True:
+            at = StepContext(
+                step, epoch, key, repeat=repeat, captured=self.captured and Captured(self.captured.request)
+            )
+            self._in_hand = objective
+            stats = update(objective, batch, at, control, careful)
+            self._in_hand = None
+            ahead = bool(stats.readback) and stats.control.run_ahead
+            if ahead or stats.read():
+                break
+            objective.roll_back()
+            if not (stats.retry or self._lower_loss_scale(objective, stats)):
+                objective.loss_scale.scale = scale_before
+                if stats.error and job.nonfinite == "raise":
+                    raise self.group.together(stats.error)
+                break
+            careful = True
+
+        if self.captured and at.captured:
+            self.captured.include(at.captured)
+        queued = _Queued(
+            turn, objective, batch.size, stats, replace(objective.loss_scale) if ahead else objective.loss_scale
+        )
+        self._advance(queued, ahead)
+        if objective.name != PRIMARY:
+            return _Turn(step, turn.update + 1)
+        return None if stats.control.pause else _Turn(step + 1, 0)
+
+    def _next_batch(self, objective: ActiveObjective) -> Batch:
+        if objective.checked.source.runs_user_code:  # which may read the weights
+            self.group.catch_up()
+        batch = objective.feed.next_batch()
+        if batch is None:
+            raise self.group.together(DataEndedError(f" of `{objective.name}`" if objective.name else ""))
+        return batch
+
+    def _control(self, objective: ActiveObjective, step: int, batch: Batch) -> StepControl | None:
+        """The towers are queued: read the verdict on the update before. On the chief, say how to go on, if at all."""
+        if not self._confirm() or self._chief is None or self.fault:
+            return None
+        pause, edits = False, []
+        if objective.name == PRIMARY:
+            pause, edits = self.guarded(self._chief.plan, step, batch.last) or (True, [])
+            pause |= (
+                not objective.checked.source.foreseeable
+            )  # its end shows only when the chief reads it, between steps
+        run_ahead = self._may_run_ahead and not pause and not self.captured
+        return (
+            None
+            if self.fault
+            else StepControl(pause, run_ahead, self._schedulers.hyper_parameters(objective.name), edits)
+        )
+
+    def _lower_loss_scale(self, objective: ActiveObjective, stats: Stats) -> bool:
+        """In float16, a tower's gradient that is out of range is routine, as long as the losses are finite."""
+        overflowed = stats.error and stats.error.tower is not None and not first_nonfinite_loss(stats.rows)
+        return self.job.precision == "fp16" and bool(overflowed) and objective.loss_scale.lower()
+
+    def _advance(self, queued: _Queued, ahead: bool) -> None:
+        """Move past an update: if `ahead`, only for now."""
+        objective, stats = queued.objective, queued.stats
+        objective.feed.advance(for_now=ahead)
+        if self.job.precision == "fp16" and stats.ok is not False:
+            objective.loss_scale.succeed()
+        self.guarded(self._schedulers.advance, objective.name, for_now=ahead)
+        self._unread = queued
+        for index in stats.control.edits:
+            self.edit(index, queued.turn.step, stats.only_if)
+        if not ahead:
+            self._confirm()
+
+    def _confirm(self) -> bool:
+        """Record the unread update, if there is one. False if the device has dropped it."""
+        queued = self._unread
+        if queued and (queued.stats.read() or not queued.stats.retry):
+            self._unread = None
+            self._record(queued)
+        return self._unread is None
+
+    def _go_back(self) -> _Turn | None:
+        """After an error that all workers share. If the update before it was dropped, return that one's turn."""
+        if self._in_hand:
+            self._in_hand.roll_back()
+        in_hand, self._in_hand = self._in_hand, None
+        if self._confirm():
+            self.group.catch_up()
+            return None
+        assert self._unread is not None
+        (turn, objective, _, _, loss_scale), self._unread = self._unread, None
+        if in_hand:
+            in_hand.feed.reload()
+        objective.feed.go_back()
+        self.state.loss_scales[objective.name] = loss_scale
+        self._schedulers.go_back(objective.name, succeeded=self.fault is None)
+        self.fault = None  # whatever failed on the chief will be tried again
+        return turn._replace(careful=True)
+
+    def _record(self, queued: _Queued) -> None:
+        turn, objective, examples, stats, _ = queued
+        state = self.state
+        if stats.ok and objective.not_yet_stepped:
+            reached = set(stats.gradient.sparse).union(*stats.gradient.reached)
+            state.unreached = (state.unreached or set()) - {objective.plan.names[index] for index in reached}
+            objective.not_yet_stepped -= reached
+        metrics = reduce_rows(stats.rows) | {"lr": stats.learning_rate} if self._chief else {}
+        if not stats.ok:
+            metrics["skipped"] = 1.0
+        if objective.name != PRIMARY:
+            state.finished_updates.append(metrics)
+            return
+        if state.finished_updates:
+            names = [earlier.name for earlier, _ in self._updates_of(turn.step)]
+            metrics |= mean_of_repeats(zip(names, state.finished_updates, strict=False))
+            state.finished_updates = []
+        if self._chief:
+            self.guarded(self._chief.record, turn.step, metrics, examples)

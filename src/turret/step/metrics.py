@@ -1,79 +1,105 @@
 """Reduce what towers logged. Adding in the towers' order makes the result the same on any workers."""
 
 import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
+
 from turret.errors import TowerError
+from turret.tower.results import Log
 
 
 class Row(NamedTuple):
-    """The numbers from one tower's run. Between workers it travels as a plain tuple."""
+    """The numbers from one tower's run. Each is a float, or else a tensor on a GPU, or None in its place."""
 
     tower: int
-    weight: float
-    loss: float
-    logs: list[list[Any]]  # [name, reduction, value, weight]
+    weight: Any
+    loss: Any
+    magnitude: Any  # of its gradient: below SAFE only if that is finite
+    reached: int  # how many parameters it gave a gradient
+    logs: list[Log]
 
 
-def reduce_rows(rows: list[Any]) -> dict[str, float]:
-    """`loss` and each logged metric. A mean whose weights are all 0 is left out."""
-    totals = Totals()
-    totals.add(rows)
-    return totals.result()
+def _mapped(row: Row, change: Callable[[Any], Any]) -> Row:
+    weight, loss, magnitude = change(row.weight), change(row.loss), change(row.magnitude)
+    logs = [(name, reduction, change(value), change(share)) for name, reduction, value, share in row.logs]
+    return Row(row.tower, weight, loss, magnitude, row.reached, logs)
 
 
-class Totals:
-    """Running totals over rows."""
+def take_numbers(rows: list[Row], on_gpu: bool) -> tuple[list[Any], list[torch.Tensor]]:
+    """The rows as plain tuples with None for each tensor, and those tensors in order."""
+    tensors: list[torch.Tensor] = []
 
-    def __init__(self) -> None:
-        self._metrics: dict[str, list[Any]] = {"loss": ["mean", 0.0, 0.0]}  # reduction, value, weight
+    def taken(number: Any) -> Any:
+        return tensors.append(number.double()) if isinstance(number, torch.Tensor) else number
 
-    def add(self, rows: list[Any]) -> None:
-        loss_total = self._metrics["loss"]
-        for tower, weight, loss, logs in rows:
+    return [tuple(_mapped(row, taken) if on_gpu else row) for row in rows], tensors
+
+
+def with_numbers(rows: list[Any], numbers: Iterable[Any]) -> list[Row]:
+    """Fill in what `take_numbers` took."""
+    remaining = iter(numbers)
+    return [_mapped(Row._make(row), lambda number: next(remaining) if number is None else number) for row in rows]
+
+
+def check_reductions(rows: list[Row]) -> None:
+    reductions: dict[str, str] = {}
+    for row in rows:
+        for name, reduction, _, _ in row.logs:
+            if reductions.setdefault(name, reduction) != reduction:
+                raise TowerError(
+                    f"The metric {name!r} is logged with both reduce={reductions[name]!r} and reduce={reduction!r}. "
+                    "Use one, or two names.",
+                    tower=row.tower,
+                )
+
+
+@dataclass
+class _Total:
+    reduction: str
+    value: float = 0.0
+    weight: float = 0.0  # of a mean; otherwise 1 once there is a value
+
+    def add(self, value: float, weight: float) -> None:
+        if self.reduction == "mean":
             if weight:
-                loss_total[1] += weight * loss
-                loss_total[2] += weight
-            for name, reduction, value, share in logs:
-                self._add(tower, name, reduction, value, share)
-
-    def _add(self, tower: int, name: str, reduction: str, value: float, weight: float) -> None:
-        total = self._metrics.setdefault(name, [reduction, 0.0, 0.0])
-        if total[0] != reduction:
-            raise TowerError(
-                f"The metric {name!r} is logged with both reduce={total[0]!r} and reduce={reduction!r}. "
-                "Use one, or two names.",
-                tower=tower,
-            )
-        if reduction == "mean":
-            if weight:
-                total[1] += weight * value
-                total[2] += weight
+                self.value += weight * value
+                self.weight += weight
             return
-        if reduction == "sum":
-            total[1] += value
+        if self.reduction == "sum":
+            self.value += value
         elif math.isnan(value) and not weight:  # 0/0 in a tower that does not count
             return
-        elif not total[2] or math.isnan(value):
-            total[1] = value
+        elif not self.weight or math.isnan(value):
+            self.value = value
         else:
-            total[1] = (min if reduction == "min" else max)(total[1], value)
-        total[2] = 1.0
-
-    def result(self) -> dict[str, float]:
-        return {
-            name: value / weight if reduction == "mean" else value
-            for name, (reduction, value, weight) in self._metrics.items()
-            if weight
-        }
+            self.value = (min if self.reduction == "min" else max)(self.value, value)
+        self.weight = 1.0
 
 
-def mean_of_repeats(name: str, repeats: list[dict[str, float]]) -> dict[str, float]:
-    """A secondary objective's metrics for one step."""
-    values: dict[str, list[float]] = {}
-    for metrics in repeats:
+def reduce_rows(rows: list[Row]) -> dict[str, float]:
+    """`loss`, and each logged metric but for a mean whose weights are all 0."""
+    totals = {"loss": _Total("mean")}
+    for row in rows:
+        totals["loss"].add(row.loss, row.weight)
+        for name, reduction, value, weight in row.logs:
+            (totals.get(name) or totals.setdefault(name, _Total(reduction))).add(value, weight)
+    metrics = {"loss": math.nan}
+    for name, total in totals.items():
+        if total.weight:
+            metrics[name] = total.value / total.weight if total.reduction == "mean" else total.value
+    return metrics
+
+
+def mean_of_repeats(updates: Iterable[tuple[str, dict[str, float]]]) -> dict[str, float]:
+    """The secondary objectives' metrics for one step, from each update's objective and metrics."""
+    values: dict[tuple[str, str], list[float]] = {}
+    for objective, metrics in updates:
         for metric, value in metrics.items():
-            values.setdefault(metric, []).append(value)
+            values.setdefault((objective, metric), []).append(value)
     return {
-        f"{name}/{metric}": sum(found) / (1 if metric == "skipped" else len(found)) for metric, found in values.items()
+        f"{objective}/{metric}": sum(found) / (1 if metric == "skipped" else len(found))
+        for (objective, metric), found in values.items()
     }

@@ -9,17 +9,24 @@ import torch
 
 from turret import seeding
 from turret.cluster.group import WorkerGroup
+from turret.cluster.transport.parcels import Parcel
 from turret.data.source import Part, describe
-from turret.errors import TowerError, TurretError
+from turret.data.staging import Stager
+from turret.errors import TowerError, TurretError, listed
 from turret.state.buffers import Buffers
 from turret.state.job import Job
+from turret.state.train_state import TrainState
+from turret.step.captured import Captured, toward_host
+from turret.torch_internals import write_stamp
 from turret.tower import attributes, modes
 from turret.tower.binding import Binding
 from turret.tower.capture import Capture
+from turret.tower.compiling import compiled
 from turret.tower.context import Active, Context, active
-from turret.tower.gathering import Gatherer
+from turret.tower.gathering import Contribution, Gatherer
+from turret.tower.results import Output
 from turret.tower.scheduler import Abandoned, TowerScheduler
-from turret.trees import map_tensors, to_device
+from turret.trees import map_tensors
 
 # Each round of messages, a worker is at a meeting of towers, or it has finished: with towers or with none.
 _MEETING, _FINISHED, _IDLE = range(3)
@@ -46,37 +53,57 @@ class StepContext(NamedTuple):
     key: int  # seeds tower 0
     training: bool = True
     stride: int = 1  # between the keys of one tower and the next
+    repeat: int = 0  # of a secondary objective, within its step
+    captured: Captured | None = None  # receives what callbacks want to see
 
 
-class Runner:
-    """For each batch: `run`, whose body calls `forward`, and then `report`."""
+class Towers:
+    """For each batch: `run`, whose body makes the `call`, and then `report`."""
 
     def __init__(
-        self, job: Job, group: WorkerGroup, binding: Binding, buffers: Buffers, parameters: Sequence[torch.Tensor] = ()
+        self,
+        job: Job,
+        state: TrainState,
+        group: WorkerGroup,
+        binding: Binding,
+        buffers: Buffers,
+        trained: Sequence[torch.Tensor] | None = None,
     ) -> None:
-        """`parameters` are those whose gradients interleaved towers must keep apart."""
-        self.function = binding.function
+        """In training, `trained` lists the parameters that get gradients."""
         self.no_gather = ""  # if set, the feature that rules out `turret.gather`
-        self.copies_inputs = False
         self.gatherers: dict[int, Gatherer] = {}
+        self.gathered = False  # whether the towers have met, on any worker
         self.failure: TowerError | None = None
         self._job = job
+        self._state = state
         self._group = group
         self._binding = binding
         self._buffers = buffers
-        self._parameters = parameters
-        self._modules = list(job.model.modules())
-        self._on_gpu = group.device.type == "cuda"
+        self._function = compiled(binding.function) if job.compile and trained is not None else binding.function
+        self._trained = trained or ()
+        # In float16 an overflow means a second run, and the first may have written to them. A GPU always gets a copy.
+        self._copies_inputs = job.precision == "fp16" or any(p.dtype is torch.float16 for p in self._trained)
+        self._read_only = {} if trained is None else dict(state.model.named_parameters())
+        self._modules = list(state.model.modules())
+        self._stage = Stager(group.device) if group.device.type == "cuda" else None
         self._abandoned = False
 
-    def run(self, parts: list[Part], moment: StepContext, body: Callable[[Part], None]) -> None:
+    def run(self, parts: list[Part], at: StepContext, body: Callable[[Part], None]) -> None:
         """Call `body` for each part, each time with the saved buffers. The first error is kept as `failure`."""
-        self._parts, self._moment, self.failure, self.gatherers = parts, moment, None, {}
-        self.relay = TowerScheduler([partial(self._attend, body, part) for part in parts], self, self._convene)
+        self._parts, self._at, self.failure, self.gatherers = parts, at, None, {}
+        self.gathered = self._abandoned = False
+        self._scheduler = TowerScheduler([partial(self._attend, body, part) for part in parts], self, self._convene)
+        stamps = list(map(write_stamp, self._read_only.values()))
         try:
-            self._abandoned = not self.relay.run()
+            for task in self._scheduler.own_tasks():
+                task()
+        except Abandoned:
+            self._abandoned = True
         finally:
+            self._scheduler.close()
             vars(active).update(_OUTSIDE)
+        if parts and stamps != list(map(write_stamp, self._read_only.values())):
+            self._blame_write(stamps)
 
     def _attend(self, body: Callable[[Part], None], part: Part) -> None:
         if self.failure:
@@ -84,11 +111,13 @@ class Runner:
         if part.failure is not None:
             self.fail(part.tower, f"Loading its data raised {part.failure}")
             raise Abandoned
-        if part is not self._parts[0] and not self.relay.interleaved:
+        if self.gatherers:  # an interleaved tower has a new thread
+            torch.get_num_threads()  # which makes MKL take torch's count on this one
+            if self._stage:
+                torch.cuda.set_device(self._group.device)
+        elif part is not self._parts[0]:
             self._buffers.reset()
-        if self._on_gpu:
-            torch.cuda.set_device(self._group.device)  # an interleaved tower has a new thread
-        threads = torch._C._is_multithreading_enabled()
+        threads = torch.autograd.is_multithreading_enabled()
         try:
             body(part)
         except Exception as error:
@@ -97,39 +126,54 @@ class Runner:
             raise Abandoned from None
         finally:
             if part.tower in self.gatherers:
-                torch._C._set_multithreading_enabled(threads)
+                torch.autograd.set_multithreading_enabled(threads)
 
-    def fail(self, tower: int, problem: str, cause: Exception | None = None) -> None:
-        """Record an error of a tower, unless there is one already."""
-        moment = self._moment
-        when = f"at step {moment.step}" if moment.training else f"in evaluation at step {moment.step}"
-        error = TowerError(
-            f"Tower {tower} (`{self._binding.name}`) failed {when}. {problem}", tower=tower, step=moment.step
-        )
-        error.__cause__ = None if isinstance(cause, TurretError) else cause
-        self.failure = self.failure or error
-
-    def forward(
-        self, part: Part, capture: Capture | None = None, *, partial_batch: bool = False
-    ) -> tuple[Any, list[Any]]:
-        """Call the tower function, and return its result and what it logged."""
-        job, moment, device = self._job, self._moment, self._group.device
-        data = to_device(part.data, device) if self._on_gpu else part.data
-        if self.copies_inputs:
-            data = map_tensors(torch.clone, data)
-        args, kwargs = self._binding.bind(data, partial=partial_batch)
-        seeding.seed_all(moment.key + moment.stride * part.tower, device)
+    def call(self, part: Part, capture: Capture | None = None) -> Output:
+        """Call the tower function with its seeds, context and autocast. A `capture` may stop it early."""
+        job, state, at, device = self._job, self._state, self._at, self._group.device
+        if self._stage:
+            data = self._stage(part.data)
+        else:
+            data = map_tensors(torch.clone, part.data) if self._copies_inputs else part.data
+        args, kwargs = self._binding.bind(data, partial=capture is not None)
+        if at.captured and at.captured.request.exposed:
+            capture = Capture(at.captured.request.exposed)
+        seeding.seed_all(at.key + at.stride * part.tower, device)
         logs: list[Any] = []
         active.context = Context(
-            moment.step, moment.epoch, part.tower, job.towers, part.offset, moment.training, device, job.settings
+            at.step, at.epoch, part.tower, job.towers, part.offset, at.training, device, state.settings
         )
         active.logs, active.capture, active.gather = logs, capture, self._gather
         self._group.clock.mark("data")
         self._group.catch_up()
         with modes.autocast(job.precision, device, cache=not job.exact):
-            result = self.function(job.model, *args, **kwargs)
+            result = self._function(state.model, *args, **kwargs)
         active.logs = None  # activation checkpointing runs code again, which must not log twice
-        return result, logs
+        if capture and at.captured:
+            at.captured.exposed[part.tower] = map_tensors(toward_host, capture.found)
+            at.captured.names.update(capture.seen)
+        self._group.clock.mark("forward")
+        return Output(part, result, logs)
+
+    def fail(self, tower: int, problem: str, cause: Exception | None = None) -> None:
+        """Record an error of a tower, unless there is one already."""
+        at = self._at
+        when = f"at step {at.step}" if at.training else f"in evaluation at step {at.step}"
+        error = TowerError(
+            f"Tower {tower} (`{self._binding.name}`) failed {when}. {problem}", tower=tower, step=at.step
+        )
+        error.__cause__ = None if isinstance(cause, TurretError) else cause
+        self.failure = self.failure or error
+
+    def _blame_write(self, stamps: list[int]) -> None:
+        pairs = zip(self._read_only.items(), stamps, strict=True)
+        written = [name for (name, parameter), stamp in pairs if write_stamp(parameter) != stamp]
+        self.failure = None  # an error from autograd about this write would be less clear
+        self.fail(
+            self._parts[0].tower,
+            f"It wrote to {listed(written)}, but parameters are read-only in a tower. "
+            "Change them in a callback or in a hook on the optimizer's step.",
+        )
 
     def _gather(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.no_gather:
@@ -137,27 +181,38 @@ class Runner:
         assert active.context is not None
         tower = active.context.tower
         if tower not in self.gatherers:
-            self.gatherers[tower] = Gatherer(tower, lambda label, value: self.relay.meet((tower, label, value)))
-            torch._C._set_multithreading_enabled(False)  # backward passes meet too, each on its own thread
+            self.gatherers[tower] = Gatherer(tower, self._scheduler.meet)
+            torch.autograd.set_multithreading_enabled(False)  # backward passes meet too, each on its own thread
         return self.gatherers[tower](tensor)
 
-    def _convene(self, messages: list[Any]) -> dict[int, Any]:
-        told = self._group.exchange((_MEETING, messages))
-        present = [message for kind, content in told if kind == _MEETING for message in content]
-        if any(kind == _FINISHED for kind, _ in told) or len({label for _, label, _ in present}) > 1:
+    def _convene(self, own: list[Contribution]) -> list[Contribution]:
+        parcel = Parcel.of([each.tensor for each in own], self._group)
+        heads = [(each.tower, each.label, each.differentiable) for each in own]
+        met = self._meeting(self._group.exchange((_MEETING, (heads, parcel.label))), parcel)
+        if met is None:
             raise Abandoned
-        return {tower: value for tower, _, value in present}
+        return met
 
-    def report(self, content: Any, reject: Callable[[], None] = lambda: None) -> list[Any]:
-        """Every worker's `content`. If any tower failed, call `reject` and raise, on every worker."""
+    def _meeting(self, told: list[tuple[int, Any]], parcel: Parcel) -> list[Contribution] | None:
+        """Every tower's contribution, or None if the towers are not all at the same call. Collective."""
+        heads, labels = zip(*(content if kind == _MEETING else ([], []) for kind, content in told), strict=True)
+        present = [head for worker in heads for head in worker]
+        if any(kind == _FINISHED for kind, _ in told) or len({label for _, label, _ in present}) > 1:
+            return None
+        self.gathered = True
+        tensors = parcel.deliver(labels, self._group)
+        return [Contribution._make((*head, tensor)) for head, tensor in zip(present, tensors, strict=True)]
+
+    def report(self, content: Any) -> list[Any]:
+        """Every worker's `content`. If any tower failed, raise on every worker. Collective."""
         failure = self.failure and pickle.dumps(self.failure)
         message = (_FINISHED if self._parts else _IDLE, (failure, self._abandoned, content))
         told = self._group.exchange(message)
         while any(kind == _MEETING for kind, _ in told):
+            self._meeting(told, Parcel.of([], self._group))  # a worker without towers still has to take part
             told = self._group.exchange(message)
         if not any(failure or abandoned for _, (failure, abandoned, _) in told):
             return [content for _, (_, _, content) in told]
-        reject()
         for worker, (_, (failure, _, _)) in enumerate(told):
             if failure:
                 own = self.failure if worker == self._group.index else None  # it has its cause attached
@@ -165,18 +220,18 @@ class Runner:
         raise self._group.together(
             TowerError(
                 f"The towers of `{self._binding.name}` did not make the same calls of turret.gather at step "
-                f"{self._moment.step}. Every tower must gather equally often, and in the same order.",
-                step=self._moment.step,
+                f"{self._at.step}. Every tower must gather equally often, and in the same order.",
+                step=self._at.step,
             )
         )
 
-    # The relay's scene: what each interleaved tower has its own of.
+    # The scheduler's `TowerState`: what each interleaved tower has its own of.
 
     def fresh(self) -> Any:
-        return _OUTSIDE, None, self._buffers.copies(), [None] * len(self._parameters), attributes.save(self._modules)
+        return _OUTSIDE, None, self._buffers.copies(), [None] * len(self._trained), attributes.save(self._modules)
 
     def get(self) -> Any:
-        gradients = [parameter.grad for parameter in self._parameters]
+        gradients = [parameter.grad for parameter in self._trained]
         generators = seeding.get_state(self._group.device)
         return vars(active).copy(), generators, self._buffers.current(), gradients, attributes.save(self._modules)
 
@@ -187,14 +242,5 @@ class Runner:
         if generators:
             seeding.set_state(generators, self._group.device)
         self._buffers.install(buffers)
-        for parameter, gradient in zip(self._parameters, gradients, strict=True):
+        for parameter, gradient in zip(self._trained, gradients, strict=True):
             parameter.grad = gradient
-
-
-def to_host(lists: list[list[Any]]) -> None:
-    """Replace the GPU scalars in these lists by floats, with one transfer. The host waits here."""
-    places = [(items, at) for items in lists for at, item in enumerate(items) if isinstance(item, torch.Tensor)]
-    if places:
-        values = torch.stack([items[at].detach().reshape(()).double() for items, at in places]).tolist()
-        for (items, at), value in zip(places, values, strict=True):
-            items[at] = value

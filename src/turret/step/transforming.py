@@ -1,4 +1,4 @@
-"""Apply a user's gradient transforms, which see names, to the engine's gradients, which go by index."""
+"""Apply a user's gradient transforms, which see names, to Turret's, which go by index."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,21 +6,50 @@ import torch
 
 from turret.data.source import describe
 from turret.errors import TurretError
+from turret.gradients.finite import SAFE, first_nonfinite, magnitude
 from turret.gradients.summation import Gradients
 from turret.gradients.transforms import BuiltIn, Named, Transform
+from turret.state.job import CheckedObjective
+from turret.step.stats import not_applied
 from turret.strategies.flat import laid_out_as
 from turret.strategies.plan import Plan
 
 
-def by_name(plan: Plan, gradients: Gradients, *, copy: bool = False) -> Named:
+def are_built_in(transforms: Sequence[Transform]) -> bool:
+    return all(isinstance(function, BuiltIn) for function in transforms)
+
+
+def by_name(plan: Plan, gradients: Gradients) -> Named:
     """Gradients by parameter name, in the model's order."""
-    return {plan.names[i]: gradients[i].clone() if copy else gradients[i] for i in sorted(gradients)}
+    return {plan.names[index]: gradients[index] for index in sorted(gradients)}
+
+
+def copies(gradients: Gradients, transforms: Sequence[Transform]) -> Gradients:
+    """What to give these transforms. A user's may keep its input, so it gets none of Turret's own memory."""
+    if are_built_in(transforms):
+        return gradients
+    return {index: (g.coalesce() if g.is_sparse else g).clone() for index, g in gradients.items()}
+
+
+def transform_average(
+    objective: CheckedObjective, plan: Plan, step: int, gradients: Gradients, large: bool
+) -> Gradients:
+    """Transform the averaged gradient, and check it wherever it may have stopped being finite."""
+    if objective.grad_transforms:
+        gradients = transform(plan, objective.grad_transforms, gradients)
+    if large or not are_built_in(objective.grad_transforms):
+        on_gpu = any(parameter.is_cuda for parameter in plan.parameters)
+        index = None if magnitude(gradients.values(), on_gpu) < SAFE else first_nonfinite(gradients.items())
+        if index is not None:
+            problem = f"After averaging and transforms, the gradient of `{plan.names[index]}` is not finite"
+            raise not_applied(problem, objective.title, step, None, plan.names[index])
+    return gradients
 
 
 def transform(plan: Plan, transforms: Sequence[Transform], gradients: Gradients) -> Gradients:
-    """The transformed gradients: sparse, or laid out as their parameters, and in no memory that the user holds."""
-    trusted = all(isinstance(function, BuiltIn) for function in transforms)
-    named: Mapping[str, torch.Tensor | None] = by_name(plan, gradients, copy=not trusted)
+    """The transformed `copies`: sparse, or laid out as their parameters, and in no memory that the user holds."""
+    trusted = are_built_in(transforms)
+    named: Mapping[str, torch.Tensor | None] = by_name(plan, gradients)
     for function in transforms:
         label = getattr(function, "__name__", type(function).__name__)
         given = {name: gradient for name, gradient in named.items() if gradient is not None}

@@ -1,44 +1,43 @@
-"""The protocol between the engine and a synchronous strategy.
+"""The protocol between the update and a strategy.
 
-For each update, every worker's engine calls `offer` with its sums of gradients. The workers then
-exchange reports, and all of them call `update` or all call `discard`.
+For each update, every worker calls `offer` with its sums of gradients, and `start` once the workers have exchanged
+reports. Then all call `average` and `step`; or, at any point after `offer`, all call `discard`.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import ExitStack
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
+import torch
 from torch import nn
 
 from turret import seeding
 from turret.cluster.group import WorkerGroup
 from turret.errors import TurretError
-from turret.gradients.summation import Gradients, merge_kinds
+from turret.gradients.summation import Gradients, Number
 from turret.strategies.fused import Fused
+from turret.strategies.placement import Placement
 from turret.strategies.plan import Plan
 
-# Takes the whole averaged gradient. It returns gradients laid out as their parameters, or raises.
-Finish = Callable[[Gradients], Gradients]
 
-
-class Agreed(NamedTuple):
-    """What every worker knows once the reports are in."""
+class Reduced(NamedTuple):
+    """What every worker knows of the gradient once the reports are in."""
 
     reached: tuple[tuple[int, ...], ...]  # for each offered sum, in tree order: the gradients in it
     notes: list[Any]  # by worker: what its `offer` returned
-    loose: Gradients  # the sparse gradients, which travel in the reports, averaged already
-    factor: float  # turns the sum of what was offered into the average
-    key: int | None  # seeds an optimizer that draws random numbers
+    sparse: Gradients  # those that travel with the reports, averaged already
+    factor: Number  # turns the sum of what was offered into the average
 
     def union(self) -> list[int]:
         return sorted(set().union(*self.reached))
 
 
 class Reducer(ABC):
-    """One worker's part in one objective's updates."""
+    """One worker's part in one objective's updates. It owns that objective's weights and optimizer state."""
 
     shares_weights = False  # whether all workers see the chief's writes to parameters
+    shards_state = False  # whether the chief holds only a part of the optimizer's state
 
     def __init__(self, group: WorkerGroup, plan: Plan, fused: Fused | None) -> None:
         self.group = group
@@ -46,49 +45,43 @@ class Reducer(ABC):
         self.fused = fused
         self.offered: list[Gradients] = []
 
-    def before_last_backward(self) -> None:  # noqa: B027
-        """After the coming backward pass, `.grad` will hold all that this worker offers."""
+    def before_last_backward(self, collect: Callable[[list[int]], Gradients]) -> None:  # noqa: B027
+        """During the coming backward pass, `collect` gives this worker's sums so far, of the parameters named."""
 
     def offer(self, sums: list[Gradients]) -> Any:
         """Take this worker's dense sums, one per span, and return a note for the other workers."""
         self.offered = sums
+
+    def start(self) -> None:  # noqa: B027
+        """Begin whatever collectives other workers may have begun during their backward pass."""
 
     def discard(self) -> None:
         """There is no update."""
         self.offered = []
 
     @abstractmethod
-    def update(self, agreed: Agreed, finish: Finish | None) -> None:
-        """Average, `finish` and step. A TurretError is raised on all workers or on none."""
+    def average(self, reduced: Reduced, whole: bool) -> Gradients | None:
+        """What `step` needs. With `whole`: all of the average, or None on a worker that leaves it to the chief."""
 
-    def foreign_state(self) -> dict[int, Any]:
-        """The optimizer state, by parameter index, that this worker holds and the chief does not."""
-        return {}
-
-    def finished(self, dense: Gradients, agreed: Agreed, finish: Finish | None) -> Gradients:
-        """The gradients for the optimizer, on a worker that holds the whole dense average."""
-        if agreed.loose:
-            dense = merge_kinds(dense | agreed.loose)
-        return self.group.agree(lambda: finish(dense)) if finish else dense
-
-    def step(self, gradients: Gradients, agreed: Agreed) -> None:
-        """Step whole parameters, on every worker."""
+    def step(self, gradients: Gradients | None, seed: int | None, only_if: torch.Tensor | None = None) -> None:
+        """Step the optimizer. Only a `fused` one takes `only_if`. A TurretError is raised on all workers or none."""
+        assert gradients is not None
         if self.fused:
-            self.fused.step(gradients)
+            self.fused.step(gradients, only_if)
         else:
-            self.group.agree(lambda: self.step_optimizer(gradients, agreed))
+            self.group.agree(lambda: self.step_optimizer(gradients, seed))
         self.offered = []
         self.group.clock.mark("optimizer")
 
-    def step_optimizer(self, gradients: Gradients, agreed: Agreed) -> None:
+    def step_optimizer(self, gradients: Gradients, seed: int | None) -> None:
         """Call the optimizer's own `step`."""
         optimizer, parameters = self.plan.optimizer, self.plan.parameters
         # Someone else's optimizer may keep a gradient, whose memory the next update reuses.
         copy = self.group.size > 1 and not type(optimizer).__module__.startswith("torch.optim.")
         for index, gradient in gradients.items():
             parameters[index].grad = gradient.clone() if copy else gradient
-        if agreed.key is not None:
-            seeding.seed_all(agreed.key, self.group.device)
+        if seed is not None:
+            seeding.seed_all(seed, self.group.device)
         try:
             optimizer.step()
         except Exception as error:
@@ -97,10 +90,23 @@ class Reducer(ABC):
             for index in gradients:
                 parameters[index].grad = None
 
+    def gather_state(self) -> None:  # noqa: B027
+        """Make the chief's optimizer whole. What it has already stays. Collective."""
 
-class Strategy(ABC):
+
+class Strategy:
     """How workers share an update."""
 
-    @abstractmethod
-    def _deploy(self, group: WorkerGroup, model: nn.Module, plans: list[Plan], undo: ExitStack) -> list[Reducer]:
-        """A reducer for each plan. Collective. `undo` makes the model and optimizers ordinary again."""
+    executor: ClassVar[Any] = None  # a loop of its own, in place of the synchronous one
+    shards_state: ClassVar[bool] = False  # whether a worker's death takes optimizer state with it
+
+    def check(self, plans: list[Plan], workers: int) -> None:
+        """Refuse objectives or options that this strategy cannot train."""
+
+    def place(self, plans: list[Plan], workers: int) -> Placement | None:
+        """Which worker holds each parameter's optimizer state, if only one does."""
+        return None
+
+    def deploy(self, group: WorkerGroup, model: nn.Module, plans: list[Plan], undo: ExitStack) -> list[Reducer]:
+        """A reducer for each plan, on several workers. Collective. `undo` makes model and optimizers ordinary again."""
+        raise NotImplementedError

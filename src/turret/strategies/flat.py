@@ -7,6 +7,7 @@ from itertools import accumulate
 import torch
 
 from turret.gradients.summation import Gradients, numbers
+from turret.torch_internals import foreach_copy_
 
 ALIGNMENT = 64  # bytes. Vector kernels round differently at other addresses.
 
@@ -28,12 +29,6 @@ def views_in(memory: mmap.mmap, start: int, like: Sequence[torch.Tensor]) -> lis
         else t.detach().clone()
         for t, offset in zip(like, offsets, strict=False)
     ]
-
-
-def is_packed(tensor: torch.Tensor) -> bool:
-    """Whether the elements fill one stretch of memory, in whatever order."""
-    strides = tensor.stride()
-    return tensor.permute(sorted(range(tensor.dim()), key=lambda axis: -strides[axis])).is_contiguous()
 
 
 def laid_out_as(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
@@ -62,7 +57,7 @@ class Flat:
         """Copy in what there is. The rest becomes -0.0, which leaves any sum's bits alone."""
         present = [index for index in self.views if index in tensors]
         if present:
-            torch._foreach_copy_([self.views[i] for i in present], [tensors[i].detach() for i in present])
+            foreach_copy_([self.views[i] for i in present], [tensors[i].detach() for i in present])
         if len(present) < len(self.views):
             for index, view in self.views.items():
                 if index not in tensors:

@@ -1,6 +1,7 @@
 """Step Adam, AdamW and SGD through torch's fused kernels, on whole parameters or on pieces of them.
 
-The state stays in `optimizer.state`, in the form that the optimizer itself would give it.
+The state stays in `optimizer.state`, in the form that the optimizer itself would give it. Only Adam's step counts
+move, to their parameters' device, until `release_counts`.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,13 +13,21 @@ from torch.optim import SGD, Adam, AdamW
 
 from turret.gradients.summation import Gradients
 from turret.strategies.flat import laid_out_as
-from turret.strategies.hooks import hook_count
 from turret.strategies.plan import Plan
+from turret.torch_internals import (
+    foreach_add_,
+    fused_adam_,
+    fused_adamw_,
+    fused_sgd_,
+    has_patched_step,
+    step_hook_count,
+)
 
 CUT = 4096  # elements. A kernel gives a piece the bits of the whole only if it starts at a multiple.
 MOMENTS = 3  # the most state tensors that a parameter has
 
 Allocate = Callable[[int, int, torch.Tensor | None], torch.Tensor]
+Kernel = Callable[[list[torch.Tensor], torch.Tensor | None], None]  # takes gradients, and 1 on the device to skip
 
 
 class Piece(NamedTuple):
@@ -37,17 +46,28 @@ class Piece(NamedTuple):
 def can_fuse(plan: Plan) -> bool:
     """Whether the kernels do just what `optimizer.step()` would."""
     optimizer = plan.optimizer
-    patched = "step" in vars(optimizer) and not (
-        hasattr(optimizer.step, "_wrapped_by_lr_sched") and getattr(optimizer.step, "__name__", "") == "step"
-    )
-    if type(optimizer) not in (Adam, AdamW, SGD) or hook_count(optimizer) or patched or plan.loose:
+    if (
+        type(optimizer) not in (Adam, AdamW, SGD)
+        or step_hook_count(optimizer)
+        or has_patched_step(optimizer)
+        or plan.sparse
+    ):
         return False
     for group in optimizer.param_groups:
         if group["fused"] is False or group["differentiable"] or group.get("dampening"):
             return False
         if any(isinstance(value, torch.Tensor) for value in (group["lr"], *group.get("betas", ()))):
             return False
-    return all(p.dtype in (torch.float32, torch.float64) for p in plan.parameters)
+    wide = (torch.float32, torch.float64)
+    return all(p.dtype in wide or (p.is_cuda and p.is_floating_point()) for p in plan.parameters)
+
+
+def release_counts(optimizer: torch.optim.Optimizer) -> None:
+    """Put Adam's step counts where the optimizer itself keeps them."""
+    for group in optimizer.param_groups if type(optimizer) in (Adam, AdamW) else ():
+        for state in (optimizer.state.get(parameter, {}) for parameter in group["params"]):
+            if torch.is_tensor(state.get("step")) and not (group["fused"] or group["capturable"]):
+                state["step"] = state["step"].cpu()
 
 
 def _moments(group: dict[str, Any]) -> tuple[str, ...]:
@@ -66,7 +86,6 @@ class Fused:
         self._allocate = allocate or self._own_memory
         groups = {id(p): group for group in plan.optimizer.param_groups for p in group["params"]}
         self._groups = [groups[id(parameter)] for parameter in plan.parameters]
-        self._steps: dict[int, torch.Tensor] = {}  # on the parameter's device, where the kernel reads them
         self._counters = lru_cache(64)(self._find_counters)
         self._whole = lru_cache(64)(lambda reached: self.kernel([Piece(index) for index in reached]))
         self._one = torch.ones((), device="cpu")
@@ -80,32 +99,30 @@ class Fused:
         parameter = self._parameters[index]
         return torch.zeros_like(parameter) if old is None else laid_out_as(parameter, old)
 
-    def count(self, reached: tuple[int, ...]) -> None:
+    def count(self, reached: tuple[int, ...], only_if: torch.Tensor | None = None) -> None:
         """Begin an update of these parameters: make any missing state, and advance their step counts."""
-        on_host, on_gpu = self._counters(reached, tuple(map(_moments, self._optimizer.param_groups)))
-        if on_host:
-            torch._foreach_add_(on_host, self._one, alpha=1.0)
-        if on_gpu:
-            torch._foreach_add_(on_gpu, 1)
+        counters = self._counters(reached, tuple(map(_moments, self._optimizer.param_groups)))
+        if counters and only_if is not None:
+            foreach_add_(counters, [only_if.float()] * len(counters))
+        elif counters and counters[0].is_cpu:
+            foreach_add_(counters, self._one, alpha=1.0)  # a plain 1 would be wrapped anew for each
+        elif counters:
+            foreach_add_(counters, 1)
 
-    def _find_counters(self, reached: tuple[int, ...], _kinds: object) -> tuple[list[Any], list[Any]]:
-        counters = {}
+    def _find_counters(self, reached: tuple[int, ...], _kinds: object) -> list[torch.Tensor]:
+        counters = []
         for index in reached:
             parameter, group = self._parameters[index], self._groups[index]
             if "betas" in group:
                 state = self._optimizer.state[parameter]
-                if "step" not in state:
-                    home = parameter.device if group["fused"] or group["capturable"] else "cpu"
-                    state["step"] = torch.zeros((), dtype=torch.float32, device=home)
-                if index not in self._steps:
-                    self._steps[index] = state["step"].to(parameter.device, torch.float32)
-                counters.update({id(step): step for step in (state["step"], self._steps[index])})
+                state["step"] = torch.as_tensor(state.get("step", 0), dtype=torch.float32, device=parameter.device)
+                counters.append(state["step"])
             for moment, name in enumerate(_moments(group)):
                 if self._optimizer.state[parameter].get(name) is None:
                     self._optimizer.state[parameter][name] = self._allocate(index, moment, None)
-        return [t for t in counters.values() if t.is_cpu], [t for t in counters.values() if not t.is_cpu]
+        return counters
 
-    def kernel(self, pieces: Sequence[Piece]) -> Callable[[Sequence[torch.Tensor]], None]:
+    def kernel(self, pieces: Sequence[Piece]) -> Kernel:
         """A function that steps these pieces, given a gradient for each."""
         alike: dict[tuple[int, torch.dtype], list[int]] = {}
         for position, piece in enumerate(pieces):
@@ -115,13 +132,13 @@ class Fused:
         if len(calls) == 1:
             return calls[0][1]
 
-        def step(gradients: Sequence[torch.Tensor]) -> None:
+        def step(gradients: list[torch.Tensor], skip: torch.Tensor | None) -> None:
             for positions, call in calls:
-                call([gradients[at] for at in positions])
+                call([gradients[at] for at in positions], skip)
 
         return step
 
-    def _call(self, pieces: list[Piece]) -> Callable[[Any], None]:
+    def _call(self, pieces: list[Piece]) -> Kernel:
         group, state = self._groups[pieces[0].parameter], self._optimizer.state
         owners = [self._parameters[piece.parameter] for piece in pieces]
         weights = [piece.of(owner.detach()) for piece, owner in zip(pieces, owners, strict=True)]
@@ -131,9 +148,9 @@ class Fused:
             found = [[piece.of(state[p][name]) for piece, p in zip(pieces, owners, strict=True)] for name in names]
             return found + [[]] * (MOMENTS - len(found))
 
-        def sgd(gradients: list[torch.Tensor]) -> None:
+        def sgd(gradients: list[torch.Tensor], skip: torch.Tensor | None) -> None:
             # Without dampening, a buffer of zeros gives the first step's result.
-            torch._fused_sgd_(
+            fused_sgd_(
                 weights,
                 gradients,
                 moments(_moments(group))[0],
@@ -144,15 +161,16 @@ class Fused:
                 nesterov=group["nesterov"],
                 maximize=group["maximize"],
                 is_first_step=False,
+                found_inf=skip,
             )
 
         if "betas" not in group:
             return sgd
-        steps = [self._steps[piece.parameter] for piece in pieces]
+        steps = [state[owner]["step"] for owner in owners]
 
-        def adam(gradients: list[torch.Tensor]) -> None:
+        def adam(gradients: list[torch.Tensor], skip: torch.Tensor | None) -> None:
             average, squares, largest = moments(_moments(group))
-            (torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_)(
+            (fused_adamw_ if group["decoupled_weight_decay"] else fused_adam_)(
                 weights,
                 gradients,
                 average,
@@ -166,13 +184,14 @@ class Fused:
                 eps=group["eps"],
                 amsgrad=group["amsgrad"],
                 maximize=group["maximize"],
+                found_inf=skip,
             )
 
         return adam
 
-    def step(self, gradients: Gradients) -> None:
-        """Step whole parameters."""
-        reached = tuple(gradients)
-        self.count(reached)
-        parameters = self._parameters
-        self._whole(reached)([laid_out_as(parameters[i], g) if g.is_sparse else g for i, g in gradients.items()])
+    def step(self, gradients: Gradients, only_if: torch.Tensor | None = None) -> None:
+        """Step whole parameters. The device looks at `only_if` by itself."""
+        reached, parameters = tuple(gradients), self._parameters
+        self.count(reached, only_if)
+        dense = [laid_out_as(parameters[index], g) if g.is_sparse else g for index, g in gradients.items()]
+        self._whole(reached)(dense, None if only_if is None else (~only_if).float())

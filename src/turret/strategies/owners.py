@@ -4,7 +4,7 @@ import torch
 
 from turret.cluster.group import WorkerGroup
 from turret.cluster.transport.collectives import wait
-from turret.gradients.summation import Gradients, scale, tree_sum
+from turret.gradients.summation import Gradients, Number, scale, tree_sum
 from turret.strategies.flat import Flat, by_dtype, total_bytes
 from turret.strategies.plan import Plan
 
@@ -27,7 +27,7 @@ class Owners:
             self._flats.append((flat, sizes))
             self.views.update(flat.views)
 
-    def average(self, sums: list[Gradients], factor: float) -> None:
+    def average(self, sums: list[Gradients], factor: Number) -> None:
         """Leave in `views` the average of the gradients that this worker owns. Collective."""
         spans = self._plan.spans
         for flat, sizes in self._flats:

@@ -9,11 +9,11 @@ from turret.errors import TurretError
 from turret.gradients.summation import Span, subtrees
 
 
-def towers_of(worker: int, workers: int, towers: int) -> range:
-    """A worker's towers: consecutive, with the first workers taking any extra."""
-    each, extra = divmod(towers, workers)
-    first = worker * each + min(worker, extra)
-    return range(first, first + each + (worker < extra))
+def even_share(index: int, shares: int, count: int) -> range:
+    """One share of `count` things, such as a worker's towers. The first shares take any extra."""
+    each, extra = divmod(count, shares)
+    first = index * each + min(index, extra)
+    return range(first, first + each + (index < extra))
 
 
 def names_in_groups(model: nn.Module, optimizer: torch.optim.Optimizer) -> list[list[str]]:
@@ -36,7 +36,7 @@ class Plan:
     optimizer: torch.optim.Optimizer
     names: list[str]
     parameters: list[nn.Parameter]
-    loose: frozenset[int]  # sparse embeddings, which get no room in flat storage
+    sparse: frozenset[int]  # sparse embeddings, which get no room in flat storage
     spans: list[list[Span]]  # by worker: the place in the summation tree of each sum that it offers
     exact: bool
 
@@ -50,14 +50,14 @@ class Plan:
             if not (isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse)
             for parameter in module.parameters(recurse=False)
         }
-        loose = frozenset(index for index, p in enumerate(named.values()) if id(p) not in used_densely)
-        spans = [subtrees(towers_of(w, workers, towers)) if exact else [(w, 1)] for w in range(workers)]
-        return cls(optimizer, list(named), list(named.values()), loose, spans, exact)
+        sparse = frozenset(index for index, p in enumerate(named.values()) if id(p) not in used_densely)
+        spans = [subtrees(even_share(w, workers, towers)) if exact else [(w, 1)] for w in range(workers)]
+        return cls(optimizer, list(named), list(named.values()), sparse, spans, exact)
 
     @property
     def dense(self) -> list[int]:
         """The indices of the parameters that get room in flat storage."""
-        return [index for index in range(len(self.parameters)) if index not in self.loose]
+        return [index for index in range(len(self.parameters)) if index not in self.sparse]
 
     @property
     def all_spans(self) -> list[Span]:

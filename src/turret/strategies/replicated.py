@@ -1,5 +1,6 @@
 """Every worker holds the whole model and optimizer, and gradients are all-reduced."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -10,8 +11,8 @@ from torch import nn
 
 from turret.cluster.group import WorkerGroup
 from turret.cluster.transport.collectives import wait
-from turret.gradients.summation import Gradients, scale
-from turret.strategies.base import Agreed, Finish, Reducer, Strategy
+from turret.gradients.summation import Gradients, merge, scale
+from turret.strategies.base import Reduced, Reducer, Strategy
 from turret.strategies.flat import Flat, by_dtype
 from turret.strategies.fused import Fused, can_fuse
 from turret.strategies.owners import Owners
@@ -25,7 +26,7 @@ _BUCKET_BYTES = {"cpu": 4 << 20, "cuda": 25 << 20}
 class Replicated(Strategy):
     """Bucketed all-reduce, overlapped with the backward pass. Every worker steps the whole optimizer."""
 
-    def _deploy(self, group: WorkerGroup, model: nn.Module, plans: list[Plan], undo: ExitStack) -> list[Reducer]:
+    def deploy(self, group: WorkerGroup, model: nn.Module, plans: list[Plan], undo: ExitStack) -> list[Reducer]:
         return [OrderedReducer(group, plan) if plan.exact else BucketReducer(group, plan, undo) for plan in plans]
 
 
@@ -57,18 +58,19 @@ class BucketReducer(Reducer):
         self._views = {index: view for bucket in self._buckets for index, view in bucket.views.items()}
         self._started: list[Any] = []
         self._stale: set[int] = set()
-        self._arrived: list[int] | None = None  # by bucket, during the last backward pass
+        self._collect: Callable[[list[int]], Gradients] | None = None  # during the last backward pass
+        self._arrived: list[int] = []  # by bucket, in that pass
         self._expected: list[int] | None = None
         for number, bucket in enumerate(self._buckets[:-1]):  # the last is complete only when backward ends
             for index in bucket.views:
                 hook = partial(self._on_gradient, number)
                 undo.callback(plan.parameters[index].register_post_accumulate_grad_hook(hook).remove)
 
-    def before_last_backward(self) -> None:
-        self._arrived = [0] * len(self._buckets)
+    def before_last_backward(self, collect: Callable[[list[int]], Gradients]) -> None:
+        self._collect, self._arrived = collect, [0] * len(self._buckets)
 
     def _on_gradient(self, number: int, _parameter: torch.Tensor) -> None:
-        if self._arrived is None:
+        if self._collect is None:
             return
         self._arrived[number] += 1
         if number < len(self._started):
@@ -76,9 +78,7 @@ class BucketReducer(Reducer):
         while self._expected and (at := len(self._started)) < len(self._buckets) - 1:
             if self._arrived[at] < self._expected[at]:
                 break
-            found = {index: self.plan.parameters[index].grad for index in self._buckets[at].views}
-            dense = {index: g for index, g in found.items() if g is not None and not g.is_sparse}
-            self._started.append(self._start(at, dense))
+            self._started.append(self._start(at, self._collect(list(self._buckets[at].views))))
 
     def _start(self, number: int, gradients: Gradients) -> Any:
         self._buckets[number].fill(gradients)
@@ -86,11 +86,13 @@ class BucketReducer(Reducer):
 
     def offer(self, sums: list[Gradients]) -> list[int]:
         self.offered = sums
-        if self._arrived is not None:
+        if self._collect is not None:
             self._expected = list(map(max, self._arrived, self._expected or self._arrived))
-        self._started += [self._start(at, sums[0]) for at in range(len(self._started), len(self._buckets))]
-        stale, self._stale, self._arrived = sorted(self._stale), set(), None
+        stale, self._stale, self._collect = sorted(self._stale), set(), None
         return stale
+
+    def start(self) -> None:
+        self._started += [self._start(at, self.offered[0]) for at in range(len(self._started), len(self._buckets))]
 
     def _wait(self) -> None:
         started, self._started = self._started, []
@@ -98,17 +100,19 @@ class BucketReducer(Reducer):
             wait(work)
 
     def discard(self) -> None:
+        if self.offered:
+            self.start()
         self._wait()
         super().discard()
 
-    def update(self, agreed: Agreed, finish: Finish | None) -> None:
+    def average(self, reduced: Reduced, whole: bool) -> Gradients:
         self._wait()
-        for number in sorted(set().union(*agreed.notes)):
+        for number in sorted(set().union(*reduced.notes)):
             wait(self._start(number, self.offered[0]))
         self.offered = []
-        scale((bucket.numbers for bucket in self._buckets), agreed.factor)
+        scale((bucket.numbers for bucket in self._buckets), reduced.factor)
         self.group.clock.mark("exchange")
-        self.step(self.finished({index: self._views[index] for index in agreed.union()}, agreed, finish), agreed)
+        return merge({index: self._views[index] for index in reduced.union()}, reduced.sparse)
 
 
 class OrderedReducer(Reducer):
@@ -119,9 +123,8 @@ class OrderedReducer(Reducer):
         placement = place(dict(zip(plan.names, plan.parameters, strict=True)), group.size, "greedy")
         self._owners = Owners(group, plan, list(placement.owners.values()))
 
-    def update(self, agreed: Agreed, finish: Finish | None) -> None:
-        self._owners.average(self.offered, agreed.factor)
+    def average(self, reduced: Reduced, whole: bool) -> Gradients:
+        self._owners.average(self.offered, reduced.factor)
         self._owners.share()
         self.group.clock.mark("exchange")
-        dense = {index: self._owners.views[index] for index in agreed.union()}
-        self.step(self.finished(dense, agreed, finish), agreed)
+        return merge({index: self._owners.views[index] for index in reduced.union()}, reduced.sparse)

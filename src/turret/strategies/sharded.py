@@ -1,7 +1,9 @@
 """Each parameter has an owner, which alone holds its optimizer state."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,13 +13,13 @@ from turret import seeding
 from turret.cluster.group import WorkerGroup
 from turret.cluster.transport.collectives import wait
 from turret.errors import TurretError
-from turret.gradients.summation import Gradients, numbers
-from turret.strategies import hooks
-from turret.strategies.base import Agreed, Finish, Reducer, Strategy
+from turret.gradients.summation import Gradients, merge, numbers
+from turret.strategies.base import Reduced, Reducer, Strategy
 from turret.strategies.fused import Fused, can_fuse
 from turret.strategies.owners import Owners
 from turret.strategies.placement import Placement, Rule, place
 from turret.strategies.plan import Plan
+from turret.torch_internals import foreach_copy_, step_hook_count, step_hooks_taken_off
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,7 @@ class ShardedOptimizer(Strategy):
     """
 
     placement: Rule = "greedy"
+    shards_state = True
 
     def __post_init__(self) -> None:
         if self.placement not in ("greedy", "round_robin") and not callable(self.placement):
@@ -36,7 +39,11 @@ class ShardedOptimizer(Strategy):
                 f"worker, but it is {self.placement!r}."
             )
 
-    def _place(self, plans: list[Plan], workers: int) -> Placement:
+    def check(self, plans: list[Plan], workers: int) -> None:
+        if not any(nn.parameter.is_lazy(parameter) for plan in plans for parameter in plan.parameters):
+            self.place(plans, workers)
+
+    def place(self, plans: list[Plan], workers: int) -> Placement:
         """Each objective's parameters are spread by themselves, since objectives step one at a time."""
         owners: dict[str, int] = {}
         sizes: dict[str, int] = {}
@@ -47,16 +54,18 @@ class ShardedOptimizer(Strategy):
             sizes |= placed.bytes
         return Placement(owners, sizes, workers)
 
-    def _deploy(self, group: WorkerGroup, model: nn.Module, plans: list[Plan], undo: ExitStack) -> list[Reducer]:
-        owners = group.exchange(None if group.index else self._place(plans, group.size).owners)[0]
+    def deploy(self, group: WorkerGroup, model: nn.Module, plans: list[Plan], undo: ExitStack) -> list[Reducer]:
+        owners = group.exchange(None if group.index else self.place(plans, group.size).owners)[0]
         assert owners is not None
         return [ShardedReducer(group, plan, [owners[name] for name in plan.names]) for plan in plans]
 
 
 class ShardedReducer(Reducer):
+    shards_state = True
+
     def __init__(self, group: WorkerGroup, plan: Plan, owners: list[int]) -> None:
         self._owner = owners
-        self._seeded_by_hooks = hooks.hook_count(plan.optimizer) > 0
+        self._hooked = step_hook_count(plan.optimizer) > 0
         self._foreign = [p for p, owner in zip(plan.parameters, owners, strict=True) if owner != group.index]
         self.plan = plan
         self._drop_foreign_state()
@@ -67,53 +76,66 @@ class ShardedReducer(Reducer):
         for parameter in self._foreign:
             self.plan.optimizer.state.pop(parameter, None)
 
-    def foreign_state(self) -> dict[int, Any]:
-        state, me = self.plan.optimizer.state, self.group.index
-        return {i: state[p] for i, p in enumerate(self.plan.parameters) if self._owner[i] == me != 0 and p in state}
+    def gather_state(self) -> None:
+        state = self.plan.optimizer.state
+        members = {parameter for group in self.plan.optimizer.param_groups for parameter in group["params"]}
+        for parameter, owner in zip(self.plan.parameters, self._owner, strict=True):
+            if owner and self.group.index == owner:
+                self.group.send(0, state.get(parameter))
+            elif owner and self.group.index == 0:
+                theirs = self.group.receive(owner)
+                if theirs and parameter in members and not state.get(parameter):
+                    state[parameter] = theirs
 
-    def update(self, agreed: Agreed, finish: Finish | None) -> None:
-        optimizer, hooked = self.plan.optimizer, hooks.hook_count(self.plan.optimizer)
-        self._owners.average(self.offered, agreed.factor)
-        if finish or hooked:
+    def average(self, reduced: Reduced, whole: bool) -> Gradients:
+        self._owners.average(self.offered, reduced.factor)
+        if whole or self._hooked:
             self._owners.share()
         self.group.clock.mark("exchange")
-        gradients = self.finished({index: self._owners.views[index] for index in agreed.union()}, agreed, finish)
+        return merge({index: self._owners.views[index] for index in reduced.union()}, reduced.sparse)
+
+    def step(self, gradients: Gradients | None, seed: int | None, only_if: torch.Tensor | None = None) -> None:
+        assert gradients is not None
         self._drop_foreign_state()  # a checkpoint may have gathered it on the chief
-        if not hooked:
-            self._step_own(gradients, agreed)
+        if not self._hooked:
+            self._step_own(gradients, seed, only_if)
             return
         # Hooks run on every worker, with all gradients before the step and all new weights after it.
-        with hooks.taken_off(optimizer) as (before, after):
-            gradients = self._call_hooks(before, {index: g.clone() for index, g in gradients.items()}, agreed.key)
-            self._step_own(gradients, agreed)
-            self._call_hooks(after, gradients, None)
+        with step_hooks_taken_off(self.plan.optimizer) as (before, after):
+            if seed is not None:
+                seeding.seed_all(seed, self.group.device)
+            gradients = self.group.agree(
+                partial(self._call_hooks, before, {i: g.clone() for i, g in gradients.items()})
+            )
+            self._step_own(gradients, None, None)
+            self.group.agree(partial(self._call_hooks, after, gradients))
 
-    def _call_hooks(self, functions: hooks.Hooks, gradients: Gradients, key: int | None) -> Gradients:
-        parameters = self.plan.parameters
+    def _call_hooks(self, hooks: list[Callable[..., Any]], gradients: Gradients) -> Gradients:
+        optimizer, parameters = self.plan.optimizer, self.plan.parameters
         for index, gradient in gradients.items():
             parameters[index].grad = gradient
-        if key is not None:
-            seeding.seed_all(key, self.group.device)
         try:
-            self.group.agree(lambda: hooks.call(self.plan.optimizer, functions))
+            for hook in hooks:
+                hook(optimizer, (optimizer,), {})
             return {index: p.grad for index, p in enumerate(parameters) if p.grad is not None}
+        except Exception as error:
+            raise TurretError(f"A hook on the optimizer's step raised {type(error).__name__}: {error}") from error
         finally:
             for parameter in parameters:
                 parameter.grad = None
 
-    def _step_own(self, gradients: Gradients, agreed: Agreed) -> None:
+    def _step_own(self, gradients: Gradients, seed: int | None, only_if: torch.Tensor | None) -> None:
         """Step this worker's parameters, and trade the new weights."""
         me, views, parameters = self.group.index, self._owners.views, self.plan.parameters
-        own = {index: gradient for index, gradient in gradients.items() if self._owner[index] == me}
-        self.step(own, agreed._replace(key=None) if self._seeded_by_hooks else agreed)
+        super().step({index: g for index, g in gradients.items() if self._owner[index] == me}, seed, only_if)
         for index, view in views.items():
             if self._owner[index] == me:
                 view.copy_(parameters[index].detach())
         self._owners.share()
         theirs = [index for index in views if self._owner[index] != me]
         if theirs:
-            torch._foreach_copy_([parameters[index].detach() for index in theirs], [views[index] for index in theirs])
-        for index in sorted(self.plan.loose):
+            foreach_copy_([parameters[index].detach() for index in theirs], [views[index] for index in theirs])
+        for index in sorted(self.plan.sparse):
             weights = parameters[index].detach()
             table = weights.contiguous()
             wait(self.group.collectives().start_broadcast(numbers(table), self._owner[index]))

@@ -1,7 +1,6 @@
 """CPU workers on one host: one shared copy of the weights, of which each worker steps a slice."""
 
 import mmap
-from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -10,11 +9,12 @@ import torch
 from torch import nn
 
 from turret.cluster.group import WorkerGroup
-from turret.gradients.summation import Gradients, merge_kinds, scale, tree_sum
-from turret.strategies.base import Agreed, Finish, Reducer
+from turret.gradients.summation import Gradients, merge, scale, tree_sum
+from turret.strategies.base import Reduced, Reducer
 from turret.strategies.flat import laid_out_as, total_bytes, views_in
-from turret.strategies.fused import CUT, MOMENTS, Fused, Piece, can_fuse
+from turret.strategies.fused import CUT, MOMENTS, Fused, Kernel, Piece, can_fuse
 from turret.strategies.plan import Plan
+from turret.torch_internals import foreach_copy_
 
 _BATCH = 64 * CUT  # elements that are summed and then stepped while they are still in cache
 
@@ -68,7 +68,7 @@ class _Batch:
     own: list[tuple[int, int, Piece]] = field(default_factory=list)  # cell, which offered sum, piece
     additions: list[tuple[int, int]] = field(default_factory=list)
     results: list[int] = field(default_factory=list)
-    kernel: Callable[[list[torch.Tensor]], None] | None = None
+    kernel: Kernel | None = None
 
     def add(self, left: int | None, right: int | None) -> int | None:
         if left is None or right is None:
@@ -110,6 +110,7 @@ class SharedReducer(Reducer):
 
         super().__init__(group, plan, Fused(plan, allocate) if fusing else None)
         self._homes = homes
+        self._unsummed: Reduced | None = None  # from `average` to `step`, in an update that needs no whole gradient
         self._slots = [views_in(slots, at * room, plan.parameters) for at in range(len(plan.all_spans))]
         first = sum(map(len, plan.spans[: group.index]))
         self._own_slots = range(first, first + len(plan.spans[group.index]))
@@ -165,55 +166,57 @@ class SharedReducer(Reducer):
         for slot, gradients in zip(self._own_slots, sums, strict=True):
             pieces, targets = self._copies(slot, tuple(gradients))
             if pieces:
-                torch._foreach_copy_(targets, [piece.of(gradients[piece.parameter]) for piece in pieces])
+                foreach_copy_(targets, [piece.of(gradients[piece.parameter]) for piece in pieces])
 
-    def update(self, agreed: Agreed, finish: Finish | None) -> None:
-        if self.fused and not finish and not agreed.loose:
-            union, batches = self._batches(agreed.reached)
-            self.fused.count(union)
-            for batch in batches:
-                gradients = batch.sums(self.offered)
-                scale(gradients, agreed.factor)
-                self.group.clock.mark("exchange")
-                self._step_batch(self.fused, batch, gradients)
-        else:
-            self._update_through_chief(agreed, finish)
-        self.offered = []
-        self.group.arrive()  # the engine catches up before anything reads the weights
-
-    def _step_batch(self, fused: Fused, batch: _Batch, gradients: list[torch.Tensor]) -> None:
-        batch.kernel = batch.kernel or fused.kernel(batch.pieces)
-        batch.kernel(gradients)
-        self.group.clock.mark("optimizer")
-
-    def _update_through_chief(self, agreed: Agreed, finish: Finish | None) -> None:
-        """Put the average together in slot 0, for a transform or an optimizer that needs whole tensors."""
-        union, batches = self._batches(agreed.reached)
+    def average(self, reduced: Reduced, whole: bool) -> Gradients | None:
+        """Usually nothing is summed yet: `step` does that piece by piece, while each is in cache."""
+        self._unsummed = reduced if self.fused and not whole and not reduced.sparse else None
+        if self._unsummed:
+            return None
+        union, batches = self._batches(reduced.reached)
         average = self._slots[0]
         for batch in batches:
             gradients = batch.sums(self.offered)
-            scale(gradients, agreed.factor)
-            torch._foreach_copy_([piece.of(average[piece.parameter]) for piece in batch.pieces], gradients)
+            scale(gradients, reduced.factor)
+            foreach_copy_([piece.of(average[piece.parameter]) for piece in batch.pieces], gradients)
         self.group.clock.mark("exchange")
         self.group.barrier()
-        stepped = self.group.agree(lambda: () if self.group.index else self._on_chief(union, agreed, finish))
-        if self.fused:
-            stepped = self.group.exchange(stepped)[0]
-            self.fused.count(stepped)
-            for batch in self._batches((stepped,) * len(self._slots))[1]:
-                self._step_batch(self.fused, batch, [piece.of(average[piece.parameter]) for piece in batch.pieces])
+        return None if self.group.index else merge({index: average[index] for index in union}, reduced.sparse)
 
-    def _on_chief(self, union: tuple[int, ...], agreed: Agreed, finish: Finish | None) -> tuple[int, ...]:
+    def step(self, gradients: Gradients | None, seed: int | None, only_if: torch.Tensor | None = None) -> None:
+        if self.fused and self._unsummed:
+            union, batches = self._batches(self._unsummed.reached)
+            self.fused.count(union)
+            for batch in batches:
+                sums = batch.sums(self.offered)
+                scale(sums, self._unsummed.factor)
+                self.group.clock.mark("exchange")
+                self._step_batch(self.fused, batch, sums)
+        else:
+            stepped = self.group.agree(lambda: () if gradients is None else self._on_chief(gradients, seed))
+            if self.fused:
+                stepped, average = self.group.exchange(stepped)[0], self._slots[0]
+                self.fused.count(stepped)
+                for batch in self._batches((stepped,) * len(self._slots))[1]:
+                    self._step_batch(self.fused, batch, [piece.of(average[piece.parameter]) for piece in batch.pieces])
+        self.offered = []
+        self.group.arrive()  # whatever reads the weights next catches up first
+
+    def _step_batch(self, fused: Fused, batch: _Batch, gradients: list[torch.Tensor]) -> None:
+        batch.kernel = batch.kernel or fused.kernel(batch.pieces)
+        batch.kernel(gradients, None)
+        self.group.clock.mark("optimizer")
+
+    def _on_chief(self, gradients: Gradients, seed: int | None) -> tuple[int, ...]:
+        """Put the whole gradient where the workers step it, or else step it here."""
         average = self._slots[0]
-        gradients = merge_kinds({index: average[index] for index in union} | agreed.loose)
-        gradients = finish(gradients) if finish else gradients
         if self.fused:
             for index, gradient in gradients.items():
                 if gradient is not average[index]:
                     average[index].copy_(laid_out_as(average[index], gradient))
         else:
             # Whole, because an unknown optimizer may couple its parameters, as through a global norm.
-            self.step_optimizer(gradients, agreed)
+            self.step_optimizer(gradients, seed)
             for parameter, home in self._homes:
                 if parameter.data_ptr() != home.data_ptr():  # `p.data = ...` left the shared copy
                     parameter.data = home.copy_(parameter.detach())

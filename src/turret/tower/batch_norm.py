@@ -4,16 +4,16 @@ from typing import TypeVar
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from turret.errors import TurretError
+from turret.torch_internals import BatchNorm
 from turret.tower.context import active, gather
 
 Module = TypeVar("Module", bound=nn.Module)
 _PLAIN = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
-class SyncedBatchNorm(_BatchNorm):
+class SyncedBatchNorm(BatchNorm):
     """Gathers each tower's count, mean and spread, so only three numbers per channel travel."""
 
     def _check_input_dim(self, input: torch.Tensor) -> None:
@@ -32,7 +32,8 @@ class SyncedBatchNorm(_BatchNorm):
             torch.stack([torch.full_like(own_mean, count), own_mean, own_spread])[None]
         ).unbind(1)
         total = counts.detach().sum(0)
-        if total[0] < 2:
+        # Reading `total` makes the host wait for a GPU. A tower with values of its own and a peer need not.
+        if count * len(counts) < 2 and total[0] < 2:
             raise TurretError("Batch norm needs more than one value per channel in the whole batch.")
         mean = (counts * means).sum(0) / total
         spread = (spreads + counts * (means - mean).square()).sum(0)
@@ -45,7 +46,7 @@ class SyncedBatchNorm(_BatchNorm):
     def _track(self, mean: torch.Tensor, variance: torch.Tensor) -> None:
         assert self.num_batches_tracked is not None and self.running_mean is not None and self.running_var is not None
         self.num_batches_tracked += 1
-        rate = 1 / float(self.num_batches_tracked) if self.momentum is None else self.momentum
+        rate = 1 / self.num_batches_tracked.to(self.running_mean.dtype) if self.momentum is None else self.momentum
         self.running_mean.lerp_(mean.to(self.running_mean.dtype), rate)
         self.running_var.lerp_(variance.to(self.running_var.dtype), rate)
 
@@ -58,7 +59,7 @@ def sync_batch_norm(model: Module) -> Module:
     layers = {
         name: m
         for name, m in model.named_modules()
-        if isinstance(m, _BatchNorm | nn.LazyBatchNorm1d | nn.LazyBatchNorm2d | nn.LazyBatchNorm3d)
+        if isinstance(m, BatchNorm | nn.LazyBatchNorm1d | nn.LazyBatchNorm2d | nn.LazyBatchNorm3d)
     }
     for name, layer in layers.items():
         if type(layer) not in (*_PLAIN, SyncedBatchNorm):

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from turret import torch_internals
 from turret.errors import TurretError
 from turret.seeding import CPU
 from turret.tower.capture import Capture
@@ -89,7 +90,7 @@ def gather(tensor: torch.Tensor) -> torch.Tensor:
     return active.gather(tensor)
 
 
-@torch._disable_dynamo
+@torch_internals.disable_compiler
 def _gather_eagerly(tensor: torch.Tensor) -> torch.Tensor:
     assert active.gather is not None
     return active.gather(tensor)

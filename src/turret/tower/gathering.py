@@ -1,16 +1,24 @@
 """The differentiable concatenation behind `turret.gather`."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from turret.cluster.transport import serialization
 from turret.errors import TurretError
 from turret.tower.binding import sketch
 
-# Takes a label that all towers must share, and a plain value. Returns every tower's value, by tower.
-Meet = Callable[[str, Any], dict[int, Any]]
+
+class Contribution(NamedTuple):
+    """What a tower brings to a meeting of all towers."""
+
+    tower: int
+    label: str  # which all must share
+    differentiable: bool
+    tensor: torch.Tensor
+
+
+Meet = Callable[[Contribution], list[Contribution]]
 
 
 class Gatherer:
@@ -36,8 +44,10 @@ class Gatherer:
 
     def concatenate(self, label: str, tensor: torch.Tensor, chain: bool) -> tuple[torch.Tensor, slice]:
         """All towers' rows, and which of them are this tower's."""
-        told = self._meet(label, (tensor.requires_grad and torch.is_grad_enabled(), serialization.pack(tensor)))
-        pieces = {tower: serialization.unpack(packed, tensor.device) for tower, (_, packed) in told.items()}
+        differentiable = tensor.requires_grad and torch.is_grad_enabled()
+        # A copy, since this tower may go on to change the tensor before the next has read it.
+        told = self._meet(Contribution(self._tower, label, differentiable, tensor.detach().clone()))
+        pieces = {each.tower: each.tensor for each in told}
         if len({(piece.dtype, piece.shape[1:]) for piece in pieces.values()}) > 1:
             raise TurretError(
                 "turret.gather needs tensors that differ only in their first dimension, but the towers gave "
@@ -45,7 +55,7 @@ class Gatherer:
             )
         start = sum(len(piece) for tower, piece in pieces.items() if tower < self._tower)
         whole, own = torch.cat(list(pieces.values())), slice(start, start + len(tensor))
-        if not any(differentiable for differentiable, _ in told.values()):
+        if not any(each.differentiable for each in told):
             return whole, own
         token = self.last_token if chain and self.last_token is not None else self.first_token
         whole, token = _Joined.apply(tensor, token, [whole], own, self, label)

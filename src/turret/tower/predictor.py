@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from turret import torch_internals
 from turret.errors import TurretError, listed
 from turret.tower import modes
 from turret.tower.binding import Binding
@@ -65,7 +66,7 @@ class Predictor:
             )
         device = self._device or next(self._model.parameters()).device
         given = {name: torch.tensor(v) if isinstance(v, np.ndarray) else v for name, v in given.items()}
-        given = to_device(given, device)
+        given = to_device(given, device, lambda tensor: tensor.to(device))
         strangers = [name for name in given if name not in self._binding.names]
         capture = Capture(self._outputs, stop=True, given={name: given[name] for name in strangers})
         outer = vars(active).copy()
@@ -94,7 +95,7 @@ class Predictor:
 
     def _independent(self, tensor: torch.Tensor) -> torch.Tensor:
         weights = chain(self._model.parameters(), self._model.buffers())
-        shares = tensor._base is not None or any(tensor is weight for weight in weights)
+        shares = torch_internals.is_view(tensor) or any(tensor is weight for weight in weights)
         return tensor.detach().clone() if shares else tensor.detach()
 
     def _check_inputs(self, strangers: list[str], capture: Capture) -> None:

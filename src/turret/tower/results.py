@@ -2,20 +2,33 @@
 
 import math
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from turret.data.source import Part
 from turret.errors import TurretError
+from turret.gradients.summation import Number
 from turret.tower.binding import sketch
 from turret.tower.context import Loss
 
 RESERVED = ("step", "loss", "lr", "skipped")
 
+Log = tuple[str, str, Any, Any]  # name, reduction, value, weight
 
-def loss_and_weight(result: Any, size: int) -> tuple[torch.Tensor, float]:
-    """The scalar loss, and its weight, which is the number of examples unless the tower gave one."""
+
+class Output(NamedTuple):
+    """What a tower returned and logged."""
+
+    part: Part
+    result: Any
+    logs: list[tuple[str, Any, str, Any]]
+
+
+def checked(output: Output, *, read_weight: bool) -> tuple[torch.Tensor, Number, list[Log]]:
+    """The scalar loss, its weight and the logs. A weight on a GPU stays there, unchecked, but for `read_weight`."""
+    result, size = output.result, output.part.size
     loss, weight = (result.value, result.weight) if isinstance(result, Loss) else (result, size)
     if not isinstance(loss, torch.Tensor) or not loss.is_floating_point():
         advice = "Return `output.loss`." if hasattr(loss, "loss") else "Report other values with turret.log."
@@ -28,24 +41,29 @@ def loss_and_weight(result: Any, size: int) -> tuple[torch.Tensor, float]:
             "Reduce it, for example: turret.Loss(losses[mask].mean(), weight=mask.sum())"
         )
     if weight is not size:
-        weight = float(scalar("The weight of its turret.Loss", weight))  # on a GPU, the host waits here
-        if not 0 <= weight < math.inf:
-            raise TurretError(f"The weight of its turret.Loss is {weight}, but a weight is finite and not negative.")
-    return loss, weight
+        weight = scalar("The weight of its turret.Loss", weight)
+        if read_weight or not isinstance(weight, torch.Tensor):
+            weight = checked_weight(float(weight))
+    return loss, weight, _checked_logs(output.logs, weight) if output.logs else []
 
 
-def scalar(what: str, value: Any) -> float | torch.Tensor:
-    """`value` as a float, or as a tensor of one element while it is on a GPU."""
+def checked_weight(weight: float) -> float:
+    if not 0 <= weight < math.inf:
+        raise TurretError(f"The weight of its turret.Loss is {weight}, but a weight is finite and not negative.")
+    return weight
+
+
+def scalar(what: str, value: Any) -> Number:
+    """`value` as a float, or as a float64 copy while it is on a GPU."""
     if isinstance(value, torch.Tensor):
         if value.numel() == 1 and not value.is_complex():
-            return float(value.item()) if value.is_cpu else value.detach()
+            return float(value.item()) if value.is_cpu else value.detach().reshape(()).to(torch.float64, copy=True)
     elif isinstance(value, Real | np.bool_) or (isinstance(value, np.ndarray) and value.size == 1):
         return float(np.asarray(value).item())
     raise TurretError(f"{what} is {sketch(value)}, but it must be one number. Reduce it first, or use turret.expose.")
 
 
-def checked_logs(logs: list[tuple[str, Any, str, Any]], tower_weight: float) -> list[list[Any]]:
-    """[name, reduction, value, weight] for each call of `turret.log`."""
+def _checked_logs(logs: list[tuple[str, Any, str, Any]], tower_weight: Number) -> list[Log]:
     entries = []
     for name, value, reduction, weight in logs:
         if not isinstance(name, str) or not name or name in RESERVED:
@@ -56,5 +74,5 @@ def checked_logs(logs: list[tuple[str, Any, str, Any]], tower_weight: float) -> 
         if weight is not None and reduction != "mean":
             raise TurretError(f'turret.log({name!r}): `weight` applies only to reduce="mean".')
         weight = tower_weight if weight is None else scalar(f"The weight of the metric {name!r}", weight)
-        entries.append([str.__str__(name), str.__str__(reduction), scalar(f"The metric {name!r}", value), weight])
+        entries.append((str.__str__(name), str.__str__(reduction), scalar(f"The metric {name!r}", value), weight))
     return entries

@@ -5,7 +5,7 @@ of those gets a thread. Only one thread runs at a time, and the process-wide sta
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
 
@@ -13,7 +13,7 @@ class Abandoned(BaseException):
     """Unwinds a tower whose meeting cannot take place, because another tower failed or did not come."""
 
 
-class Scene(Protocol):
+class TowerState(Protocol):
     """The process-wide state that each interleaved tower has its own of."""
 
     def fresh(self) -> Any: ...
@@ -63,35 +63,37 @@ class _Fiber:
 class TowerScheduler:
     """Runs one batch's tasks."""
 
-    def __init__(self, tasks: list[Callable[[], None]], scene: Scene, convene: Callable[[list[Any]], Any]) -> None:
+    def __init__(
+        self, tasks: list[Callable[[], None]], tower_state: TowerState, convene: Callable[[list[Any]], Any]
+    ) -> None:
         """`convene` turns the messages of this worker's tasks into their reply, or raises Abandoned."""
         self._tasks = tasks
-        self._scene = scene
+        self._tower_state = tower_state
         self._convene = convene
         self._fibers: list[_Fiber] = []
         self._running: _Fiber | None = None
         self._finished = 0
         self._reply: Any = None
-        self.interleaved = False
+        self._interleaved = False
 
-    def run(self) -> bool:
-        """Run every task. Return False if some had to be abandoned."""
-        try:
-            for task in self._tasks:
-                task()
-                self._finished += 1
-                if self.interleaved:
-                    break
-            for fiber in self._fibers:
-                self._switch(fiber, self._reply)
-            return all(fiber.done for fiber in self._fibers)
-        except Abandoned:
-            return False
-        finally:
-            interrupted = self._running  # by a second signal, so it cannot be waited for
-            for fiber in self._fibers:
-                while not fiber.done and fiber is not interrupted:
-                    self._switch(fiber, Abandoned)
+    def own_tasks(self) -> Iterator[Callable[[], None]]:
+        """The tasks for the caller to run. Once they are interleaved, the others end after the first."""
+        for task in self._tasks:
+            yield task
+            self._finished += 1
+            if self._interleaved:
+                break
+        for fiber in self._fibers:
+            self._switch(fiber, self._reply)
+        if not all(fiber.done for fiber in self._fibers):
+            raise Abandoned
+
+    def close(self) -> None:
+        """Unwind the tasks that are still waiting."""
+        interrupted = self._running  # by a second signal, so it cannot be waited for
+        for fiber in self._fibers:
+            while not fiber.done and fiber is not interrupted:
+                self._switch(fiber, Abandoned)
 
     def meet(self, message: Any) -> Any:
         """From a task: wait until every task, on every worker, has called this."""
@@ -99,9 +101,9 @@ class TowerScheduler:
             return self._running.pause(message)
         if self._finished:  # an earlier tower never came
             raise Abandoned
-        if not self.interleaved:
-            self.interleaved = True
-            self._fibers = [_Fiber(task, self._scene.fresh()) for task in self._tasks[1:]]
+        if not self._interleaved:
+            self._interleaved = True
+            self._fibers = [_Fiber(task, self._tower_state.fresh()) for task in self._tasks[1:]]
         for fiber in self._fibers:
             self._switch(fiber, self._reply)
             if fiber.done:
@@ -110,12 +112,12 @@ class TowerScheduler:
         return self._reply
 
     def _switch(self, fiber: _Fiber, message: Any) -> None:
-        own = self._scene.get()
-        self._scene.set(fiber.state)
+        own = self._tower_state.get()
+        self._tower_state.set(fiber.state)
         self._running = fiber
         fiber.resume(message)
         self._running = None
-        fiber.state = self._scene.get()
-        self._scene.set(own)
+        fiber.state = self._tower_state.get()
+        self._tower_state.set(own)
         if fiber.escaped and message is not Abandoned:
             raise fiber.escaped

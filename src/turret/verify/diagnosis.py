@@ -7,18 +7,18 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.instancenorm import _InstanceNorm
 
 from turret import seeding
 from turret.cluster.group import WorkerGroup
 from turret.data.per_tower import PerTowerSource
 from turret.data.source import Part
 from turret.errors import TurretError, listed
-from turret.state.changes import same_bits
-from turret.state.job import Job, Task
+from turret.state.job import CheckedObjective, Job
+from turret.state.train_state import TrainState
 from turret.step.evaluation import joined
 from turret.step.towers import StepContext
+from turret.tensors import same_bits
+from turret.torch_internals import BatchNorm, InstanceNorm
 from turret.tower import modes
 from turret.tower.batch_norm import SyncedBatchNorm
 from turret.verify.trial import Trial, trial
@@ -59,33 +59,34 @@ def _distance(one: torch.Tensor, reference: torch.Tensor) -> float:
 class _Check:
     """One objective's batch, cut and uncut."""
 
-    def __init__(self, job: Job, task: Task, step: int, epoch: int, device: torch.device) -> None:
-        if job.towers == 1 and not isinstance(task.source, PerTowerSource):
+    def __init__(self, job: Job, state: TrainState, objective: CheckedObjective, device: torch.device) -> None:
+        if job.towers == 1 and not isinstance(objective.source, PerTowerSource):
             job = replace(job, towers=2)  # as on two devices; one tower would pass whatever it did
         self._job = replace(job, exact=False, precision=None, compile=False)
-        self._task = replace(task, tower_grad_transforms=())
+        self._objective = replace(objective, tower_grad_transforms=())
+        self._state = state
         self._device = device
-        self._moment = StepContext(step, epoch, seeding.base(job.seed, "verify"), stride=0)
-        self._cut = task.source.sample(job.place(WorkerGroup(device), task.name))
+        self._at = StepContext(state.step + 1, state.epochs + 1, seeding.base(job.seed, "verify"), stride=0)
+        self._cut = objective.source.sample(job.shard(WorkerGroup(device), objective.name))
         if not self._cut:
             raise TurretError("`data` has no batch to verify with.")
         self._size = sum(part.size for part in self._cut)
-        if isinstance(task.source, PerTowerSource) and not any(part.failure for part in self._cut):
+        if isinstance(objective.source, PerTowerSource) and not any(part.failure for part in self._cut):
             self._uncut = [Part(0, 0, self._size, joined("batch", [part.data for part in self._cut], top=True))]
         else:
-            self._uncut = task.source.sample(replace(job, towers=1).place(WorkerGroup(device), task.name))
-        narrow = any(parameter.element_size() < 4 for parameter in job.model.parameters())
+            self._uncut = objective.source.sample(replace(job, towers=1).shard(WorkerGroup(device), objective.name))
+        narrow = any(parameter.element_size() < 4 for parameter in state.model.parameters())
         self._tolerance = 5e-2 if narrow else 1e-2 if device.type == "cuda" else 2e-4  # TF32 is coarse
 
     def _run(self, cut: bool, key: int = 0) -> Trial:
         job = self._job if cut else replace(self._job, towers=1)
-        moment = self._moment._replace(key=self._moment.key + key)
-        return trial(job, self._task, self._cut if cut else self._uncut, moment, self._device)
+        at = self._at._replace(key=self._at.key + key)
+        return trial(job, self._state, self._objective, self._cut if cut else self._uncut, at, self._device)
 
     def report(self) -> Report:
         cut, uncut = self._run(True), self._run(False)
         difference = _distance(cut.gradient, uncut.gradient)
-        name = self._task.name or self._task.binding.name
+        name = self._objective.title
         head = (
             f"`{name}`: the gradient of {self._size} examples in {self._job.towers} tower(s) differs from the "
             f"uncut batch's by {difference:.1e} of its norm."
@@ -102,7 +103,7 @@ class _Check:
         return Report(False, findings[0][0], difference, "\n".join([f"Not OK. {head}", *lines]))
 
     def _written(self, cut: Trial, uncut: Trial) -> list[tuple[str, str]]:
-        norms = {name for name, m in self._job.model.named_modules() if isinstance(m, _BatchNorm | _InstanceNorm)}
+        norms = {name for name, m in self._state.model.named_modules() if isinstance(m, BatchNorm | InstanceNorm)}
         names = cut.written + [
             name
             for name, kept in cut.buffers.items()
@@ -119,8 +120,8 @@ class _Check:
         findings = []
         norms = {
             name: module
-            for name, module in self._job.model.named_modules()
-            if isinstance(module, _BatchNorm) and not isinstance(module, SyncedBatchNorm)
+            for name, module in self._state.model.named_modules()
+            if isinstance(module, BatchNorm) and not isinstance(module, SyncedBatchNorm)
             if module.training or module.running_mean is None
         }
         if norms:
@@ -163,17 +164,17 @@ def _close(one: torch.Tensor | None, other: torch.Tensor | None) -> bool:
     return torch.allclose(one, other, rtol=1e-3, atol=1e-5)
 
 
-def verify(job: Job, step: int, epoch: int, device: torch.device) -> Report:
+def verify(job: Job, state: TrainState, device: torch.device) -> Report:
     """Check each objective on its first batch, in this process, and leave everything as it was."""
-    gradients = {parameter: parameter.grad for parameter in job.model.parameters()}
-    flags = modes.flags(job.model)
+    gradients = {parameter: parameter.grad for parameter in state.model.parameters()}
+    flags = modes.flags(state.model)
     try:
-        if not job.model.training:
-            job.model.train()
+        if not state.model.training:
+            state.model.train()
         for parameter in gradients:
             parameter.grad = None
         with seeding.preserved(device):
-            reports = [_Check(job, task, step, epoch, device).report() for task in reversed(job.tasks)]
+            reports = [_Check(job, state, objective, device).report() for objective in reversed(job.objectives)]
     finally:
         for parameter, gradient in gradients.items():
             parameter.grad = gradient

@@ -3,15 +3,15 @@
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from turret import seeding
 from turret.data.source import Part
+from turret.torch_internals import DispatchMode
 
 _FROM_UNIFORM = ("rand", "uniform", "randn", "normal", "randint", "bernoulli", "exponential")
 
 
-class FixedNoise(TorchDispatchMode):
+class FixedNoise(DispatchMode):
     """Dropout drops nothing. Noise with a row per example depends on the example alone; other noise is constant."""
 
     def __init__(self, part: Part) -> None:

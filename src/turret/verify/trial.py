@@ -7,20 +7,17 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from turret.cluster.group import WorkerGroup
-from turret.data.source import Batch, Part
+from turret.data.source import Part
 from turret.gradients.summation import numbers
 from turret.state.buffers import Buffers
-from turret.state.changes import buffers_of, same_bits, set_tensors
-from turret.state.job import CaptureRequest, Job, Task
-from turret.step.accumulation import Backprop
-from turret.step.towers import StepContext
+from turret.state.job import CheckedObjective, Job
+from turret.state.train_state import TrainState
+from turret.step.accumulation import Accumulator
+from turret.step.captured import Captured, CaptureRequest
+from turret.step.towers import StepContext, Towers
+from turret.tensors import buffers_of, same_bits, set_tensors
+from turret.torch_internals import has_forward_pre_hooks
 from turret.verify.fixed_noise import FixedNoise
-
-
-class _StillBackprop(Backprop):
-    def _tower(self, part: Part) -> None:
-        with FixedNoise(part):  # in backward too, where checkpointed code draws again
-            super()._tower(part)
 
 
 class Trial(NamedTuple):
@@ -30,16 +27,32 @@ class Trial(NamedTuple):
     written: list[str]  # parameters and attributes that the forward passes changed
 
 
-def trial(job: Job, task: Task, parts: list[Part], moment: StepContext, device: torch.device) -> Trial:
-    model, plan, buffers = job.model, job.plan(task, 1), Buffers(job.model)
+def trial(
+    job: Job, state: TrainState, objective: CheckedObjective, parts: list[Part], at: StepContext, device: torch.device
+) -> Trial:
+    model, plan, buffers = state.model, job.plan(state, objective, 1), Buffers(state.model)
     weights = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
     attributes = {name: _attributes(module) for name, module in model.named_modules()}
-    backprop = _StillBackprop(job, task, plan, WorkerGroup(device), buffers)
     homes = {parameter: parameter.data for parameter in model.parameters()}
+    towers = Towers(job, state, WorkerGroup(device), objective.binding, buffers, plan.parameters)
+    sums, captured = Accumulator(model, plan, range(job.towers), ()), Captured(CaptureRequest(tower_gradients=True))
+    shares: dict[int, float] = {}
+
+    def run_tower(part: Part) -> None:
+        with FixedNoise(part):  # in backward too, where checkpointed code draws again
+            output = towers.call(part)
+            if part is parts[0]:
+                buffers.keep()
+            shares[part.tower] = sums.backward(output, towers.gatherers.get(part.tower)).weight
+
     buffers.save()
+    sums.begin(1.0, 1.0, True, captured)
     try:
         with sdpa_kernel(SDPBackend.MATH), torch.enable_grad():
-            backprop.run(Batch(0, parts, first=parts[0].tower), moment, 1.0, 1.0, CaptureRequest(tower_gradients=True))
+            towers.run(parts, at, run_tower)
+        sums.finish()
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)  # what is captured has then reached the host
         written = [
             name
             for name, p in model.named_parameters()
@@ -49,8 +62,8 @@ def trial(job: Job, task: Task, parts: list[Part], moment: StepContext, device: 
             now = _attributes(module)
             written += [f"{name}.{key}".lstrip(".") for key in now if not _same(now[key], attributes[name].get(key))]
         if not written:
-            backprop.runner.report(None)
-            buffers.commit(None, device)
+            towers.report(None)
+            buffers.commit(buffers.writes(compare=False))
         kept = {name: None if b is None else b.clone() for name, b in buffers_of(model).items()}
     finally:
         buffers.reset()
@@ -65,16 +78,14 @@ def trial(job: Job, task: Task, parts: list[Part], moment: StepContext, device: 
         dense = [piece.to_dense().reshape(-1) for piece in pieces]
         return torch.cat([numbers(piece).reshape(-1).double() for piece in dense])
 
-    assert backprop.looks is not None
-    own = {tower: flat(named) for tower, named in backprop.looks.tower_gradients.items()}
-    shares = {row[0]: row[1] for row in backprop.rows}
+    own = {tower: flat(named) for tower, named in captured.tower_gradients.items()}
     total = sum((own[tower] * (shares[tower] or 1) for tower in own), flat({}))
     return Trial(total / (sum(shares.values()) or 1), list(own.values()), kept, written)
 
 
 def _attributes(module: nn.Module) -> dict[str, Any]:
     """A module's own plain state, each item with a copy. Hooks such as weight norm's rewrite tensors."""
-    kinds = (bool, int, float, str, list, type(None)) + (() if module._forward_pre_hooks else (torch.Tensor,))
+    kinds = (bool, int, float, str, list, type(None)) + (() if has_forward_pre_hooks(module) else (torch.Tensor,))
     found = {key: value for key, value in vars(module).items() if isinstance(value, kinds)}
     return {
         key: (
@@ -94,7 +105,7 @@ def _same(now: tuple[Any, Any], before: tuple[Any, Any] | None) -> bool:
     if before is None or type(now[1]) is not type(before[1]):
         return False
     if isinstance(now[1], torch.Tensor):
-        return same_bits(now[1], before[1])
+        return bool(same_bits(now[1], before[1]))
     return len(now[1]) == len(before[1]) if isinstance(now[1], list) else now[1] is before[1] or now[1] == before[1]
 
 

@@ -14,8 +14,8 @@ from functools import partial
 from typing import Any
 
 from torch.utils.data import DataLoader, get_worker_info
-from torch.utils.data._utils import signal_handling
 
+from turret import torch_internals
 from turret.cluster.processes.lifeline import die_with, leave_no_sockets
 
 _AHEAD = 2  # batches, for a dataset that has no DataLoader to say
@@ -43,10 +43,7 @@ def iterate(iterable: Iterable[Any]) -> Any:
     finally:
         if freezes:
             gc.unfreeze()
-    if getattr(items, "_worker_pids_set", False):
-        # Otherwise torch reports a dead process from a signal handler, in the middle of whatever is running.
-        signal_handling._remove_worker_pids(id(items))
-        items._worker_pids_set = False
+    torch_internals.unwatch_loader_processes(items)
     return items
 
 
@@ -88,11 +85,8 @@ class Loaders:
 
     def close(self) -> None:
         try:
-            self._results._shutdown_workers()
+            torch_internals.end_loader_processes(self._results)
         finally:
-            for process in self._results._workers:  # one that is stuck ignores torch's SIGTERM
-                process.kill()
-                process.join()
             self._closed.set()
 
 

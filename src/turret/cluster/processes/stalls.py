@@ -15,17 +15,19 @@ from turret.cluster.group import WorkerGroup
 from turret.cluster.processes.supervision import WorkerProcesses
 from turret.errors import TurretError, WorkerError, logger
 
-_PACKAGE = Path(__file__).parent.parent
+_PACKAGE = Path(__file__).parents[2]
 _WAKE_SIGNAL = signal.SIGURG  # ignored by default, so a late one does no harm
 # A thread waits for another worker if its innermost call, leaving out the primitives, is in one of these files.
 _PRIMITIVES = ("/threading.py", "/queue.py", "/concurrent/futures/_base.py", "/multiprocessing/connection.py")
 _WAITING_IN = {
     str(_PACKAGE / f"{name}.py")
     for name in (
-        *(f"cluster/{name}" for name in ("collectives", "links", "mailbox", "liveness", "group")),
-        *("engine/asynchronous", "engine/server", "tower/relay"),
+        *(f"cluster/transport/{name}" for name in ("collectives", "mailbox", "messages")),
+        *("cluster/group", "cluster/processes/liveness", "step/readback", "tower/scheduler"),
+        *("strategies/asynchronous/executor", "strategies/asynchronous/server"),
     )
 }
+_WORKING_IN = (str(_PACKAGE / "step"), str(_PACKAGE / "strategies"))
 
 
 def _seconds(variable: str, default: float) -> float:
@@ -57,14 +59,14 @@ def _is_waiting(stack: str) -> bool:
 
 def _stalled(stacks: list[str]) -> list[str]:
     """Of a worker's stacks, the main one last, those of threads that work for it and wait for no other."""
-    working = [stack for stack in stacks[:-1] if str(_PACKAGE / "engine") in stack] + stacks[-1:]
+    working = [stack for stack in stacks[:-1] if any(folder in stack for folder in _WORKING_IN)] + stacks[-1:]
     return [stack for stack in working if not _is_waiting(stack)]
 
 
 class Watchdog:
     """Watches while the group is busy, which it is not during callbacks.
 
-    The chief of a processes speaks for all its workers. Under a launcher, each speaks for itself.
+    A chief that started its workers speaks for them all. Under a launcher, each speaks for itself.
     """
 
     def __init__(self, group: WorkerGroup, processes: WorkerProcesses | None) -> None:

@@ -24,7 +24,10 @@ from turret.errors import TurretError, WorkerError
 
 _POLL_SECONDS = 0.1
 _ANSWER_SECONDS = 3.0  # for a worker to print its stack
-_BOOT = "import json, sys; sys.path[:] = json.loads(sys.argv[1]); import turret.cluster.processes.child as c; c.main(sys.argv[2])"
+_BOOT = (
+    "import json, sys; sys.path[:] = json.loads(sys.argv[1]); "
+    "import turret.cluster.processes.child as child; child.main(sys.argv[2])"
+)
 
 
 class _Process:

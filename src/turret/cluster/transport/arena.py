@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from turret import torch_internals
 from turret.cluster.transport.memory import Map, Segment, map_file
 
 LARGE = 1 << 20  # bytes from which an array is shared
@@ -94,9 +95,8 @@ class Arena:
         home.segment = self._segment
         _homes[_address(home)] = home
         for storage, offset in self._movable:
-            if hasattr(storage, "_swap_data_ptr_"):
-                shared = torch.frombuffer(home, dtype=torch.uint8, count=storage.nbytes(), offset=offset)
-                storage._swap_data_ptr_(shared.untyped_storage())
+            shared = torch.frombuffer(home, dtype=torch.uint8, count=storage.nbytes(), offset=offset)
+            torch_internals.swap_memory(storage, shared.untyped_storage())
 
 
 def _mapped_files() -> list[tuple[int, int, int, str]]:

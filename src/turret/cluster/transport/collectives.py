@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from turret import torch_internals
 from turret.errors import WorkerError
 
 # Nothing times out here: a callback may take any time, and stalls are the watchdog's job.
@@ -24,16 +25,8 @@ class PeerLostError(WorkerError):
 
 def gloo(store: dist.Store, index: int, size: int, *, loopback: bool) -> Any:
     """Connect a Gloo group. Off loopback, GLOO_SOCKET_IFNAME picks the interface."""
-    if loopback:
-        options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
-        interface = "lo" if sys.platform == "linux" else "lo0"
-        options._devices = [dist.ProcessGroupGloo.create_device(interface=interface)]
-        options._timeout = CONNECTING
-        group = dist.ProcessGroupGloo(store, index, size, options)  # type: ignore[arg-type]
-    else:
-        group = dist.ProcessGroupGloo(store, index, size, CONNECTING)
-    group._set_default_timeout(FOREVER)
-    return group
+    interface = "lo" if sys.platform == "linux" else "lo0"
+    return torch_internals.gloo_group(store, index, size, interface if loopback else None, CONNECTING, FOREVER)
 
 
 def nccl(store: dist.Store, index: int, size: int, device: torch.device, *, loopback: bool) -> Any:
@@ -42,9 +35,7 @@ def nccl(store: dist.Store, index: int, size: int, device: torch.device, *, loop
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     os.environ.setdefault("TORCH_NCCL_ASYNC_ERROR_HANDLING", "2")  # by default a dead peer aborts this process
     torch.cuda.set_device(device)
-    options = dist.ProcessGroupNCCL.Options()
-    options._timeout = FOREVER
-    group: Any = dist.ProcessGroupNCCL(store, index, size, options)
+    group = torch_internals.nccl_group(store, index, size, FOREVER)
     group.allreduce([torch.zeros(1, device=device)]).wait()  # NCCL reads the store at its first use
     return group
 
@@ -73,6 +64,10 @@ class Collectives:
         options = dist.BroadcastOptions()
         options.rootRank = source
         return self._group.broadcast([tensor], options)
+
+    def all_gather(self, rows: torch.Tensor, own: torch.Tensor) -> None:
+        """Fill each of `rows` with that worker's `own`."""
+        wait(self._group.allgather([list(rows)], [own]))
 
     def all_to_all(self, sent: torch.Tensor, sent_sizes: list[int], sizes: list[int]) -> list[torch.Tensor]:
         """Deal consecutive stretches of `sent` to the workers, and return the stretch from each."""

@@ -38,7 +38,7 @@ class Transport(Protocol):
 
 
 class SocketTransport:
-    """Transport over socket pairs, which have no address for anyone else to reach."""
+    """Messages over socket pairs, which have no address for anyone else to reach."""
 
     def __init__(self, index: int, connections: dict[int, Connection]) -> None:
         self._index = index
@@ -93,7 +93,7 @@ class SocketTransport:
 
 
 class GlooTransport:
-    """Transport over a Gloo group of their own, so that they never queue behind gradients."""
+    """Messages over a Gloo group of their own, so that they never queue behind gradients."""
 
     def __init__(self, store: dist.Store, index: int, size: int) -> None:
         self._store = store
@@ -153,4 +153,4 @@ class GlooTransport:
 
 
 def _padded(message: bytes, length: int) -> torch.Tensor:
-    return serialization.unpack(("uint8", (length,), message[:length].ljust(length, b"\0")), CPU)
+    return serialization.unpack(("uint8", (length,), message[:length].ljust(length, b"\0")))

@@ -5,7 +5,7 @@ import pickle
 import sys
 from collections.abc import Collection, Sequence
 from types import CellType
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 import cloudpickle
 import numpy as np
@@ -15,6 +15,7 @@ from torch.nn.utils import parametrize
 
 from turret.cluster.transport.arena import LARGE, Arena, bytes_at
 from turret.errors import TurretError
+from turret.torch_internals import gradient_hooks, is_compiled_in_place, storage_id
 
 
 class _Storage:
@@ -24,12 +25,27 @@ class _Storage:
         self.storage = storage
 
 
+class Shipment(NamedTuple):
+    """A pickle, and the memory of its large tensors and of those on a GPU, which travels apart, one by one."""
+
+    message: bytes
+    storages: Sequence[torch.Tensor] = ()
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    def __init__(self, file: IO[bytes], arena: Arena | None = None, private: Collection[int] = ()) -> None:
+    def __init__(
+        self,
+        file: IO[bytes],
+        device: torch.device | None = None,
+        arena: Arena | None = None,
+        private: Collection[int] = (),
+    ) -> None:
         super().__init__(file, protocol=5)
         # In a process that multiprocessing spawned, the script has this name, under which no worker can import it.
         if getattr(script := sys.modules.get("__mp_main__"), "__name__", None) == "__mp_main__":
             cloudpickle.register_pickle_by_value(script)
+        self.apart: list[torch.Tensor] = []
+        self._device = device
         self._arena = arena
         self._private = private
         self._storages: dict[int, _Storage] = {}
@@ -45,28 +61,30 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, torch.optim.Optimizer) and kind.__getstate__ is torch.optim.Optimizer.__getstate__:
             # torch would drop hooks and attributes. A scheduler's wrapper of `step` cannot travel.
             return object.__new__, (kind,), {k: v for k, v in vars(value).items() if k != "step"}
-        if isinstance(value, nn.Module) and (parametrize.is_parametrized(value) or value._compiled_call_impl):
-            state = {**vars(value), "_compiled_call_impl": value._compiled_call_impl is not None}
+        if isinstance(value, nn.Module) and (parametrize.is_parametrized(value) or is_compiled_in_place(value)):
+            state = {**vars(value), "_compiled_call_impl": is_compiled_in_place(value)}
             return object.__new__, (kind,), state, None, None, _set_module_state
         return super().reducer_override(value)
 
     def _tensor(self, tensor: torch.Tensor) -> Any:
         storage = tensor.untyped_storage()
-        stand_in = self._storages.setdefault(storage._cdata, _Storage(storage))
+        stand_in = self._storages.setdefault(storage_id(storage), _Storage(storage))
         view = (tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
         arguments = (stand_in, *view, isinstance(tensor, nn.Parameter), tensor.requires_grad and tensor.is_leaf)
-        hooks = (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if tensor.is_leaf else (None, None)
-        state = (vars(tensor), *(list((found or {}).values()) for found in hooks))
+        state = (vars(tensor), *gradient_hooks(tensor))
         if not any(state):
             return _build_tensor, arguments
         return _build_tensor, arguments, state, None, None, _set_tensor_state
 
     def _storage(self, storage: torch.UntypedStorage) -> Any:
         size, on_gpu = storage.nbytes(), storage.device.type == "cuda"
-        if not on_gpu and storage._cdata not in self._private:
+        if not on_gpu and storage_id(storage) not in self._private:
             place = self._place(storage.data_ptr(), size, storage)
             if place:
                 return _map_storage, (*place, size)
+        if self._device and self._device.type == storage.device.type and size >= (1 if on_gpu else LARGE):
+            self.apart.append(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
+            return _sent_apart, (len(self.apart) - 1,)
         host = storage.cpu()
         return _build_storage, (bytes_at(host.data_ptr(), size).tobytes() if size else b"", on_gpu)
 
@@ -96,6 +114,10 @@ def _build_storage(data: bytes, on_gpu: bool) -> torch.Tensor:
     if data:
         bytes_at(tensor.data_ptr(), len(data))[:] = np.frombuffer(data, np.uint8)
     return tensor.cuda() if on_gpu else tensor  # the receiver's own GPU, not the sender's
+
+
+def _sent_apart(index: int) -> torch.Tensor:
+    raise TurretError("This pickle is part of a Shipment, and needs its storages.")
 
 
 def _map_storage(mapped: Any, offset: int, size: int) -> torch.Tensor:
@@ -135,35 +157,54 @@ def _set_module_state(module: nn.Module, state: dict[str, Any]) -> None:
         module.compile()
 
 
-def dumps(value: Any, arena: Arena | None = None, private: Collection[int] = (), known: Sequence[Any] = ()) -> bytes:
-    """Pickle `value`.
+def pack(
+    value: Any,
+    device: torch.device | None,
+    known: Sequence[Any] = (),
+    arena: Arena | None = None,
+    private: Collection[int] = (),
+) -> Shipment:
+    """Pickle `value` for workers on devices of this kind; with no `device`, all into the message.
 
-    Large arrays go into `arena`, but for the storages whose `_cdata` is in `private`. Objects in `known`
-    go by their index, for a receiver that passes its own such list to `loads`.
+    Objects in `known` go by their index, for a receiver that passes its own such list to `unpack`. Large arrays
+    go into `arena`, but for the storages whose `storage_id` is in `private`.
     """
     file = io.BytesIO()
-    pickler = _Referring(file, arena, private, known) if known else _Pickler(file, arena, private)
+    pickler = _Referring(known, file, device, arena, private) if known else _Pickler(file, device, arena, private)
     pickler.dump(value)
-    return file.getvalue()
+    return Shipment(file.getvalue(), pickler.apart)
 
 
 class _Referring(_Pickler):
-    def __init__(self, file: IO[bytes], arena: Arena | None, private: Collection[int], known: Sequence[Any]) -> None:
+    def __init__(self, known: Sequence[Any], *arguments: Any) -> None:
         self._known = {id(value): index for index, value in enumerate(known)}
-        super().__init__(file, arena, private)
+        super().__init__(*arguments)
 
     def persistent_id(self, value: Any) -> int | None:
         return self._known.get(id(value))
 
 
-def loads(message: bytes, known: Sequence[Any] = ()) -> Any:
-    """Unpickle what `dumps` made."""
+class _Unpickler(pickle.Unpickler):
+    def __init__(self, shipment: Shipment, known: Sequence[Any]) -> None:
+        super().__init__(io.BytesIO(shipment.message))
+        self._storages = shipment.storages
+        self._known = known
 
-    class Unpickler(pickle.Unpickler):
-        def persistent_load(self, index: int) -> Any:
-            return known[index]
+    def persistent_load(self, index: int) -> Any:
+        return self._known[index]
 
-    return Unpickler(io.BytesIO(message)).load()
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        return self._storages.__getitem__ if found is _sent_apart else found
+
+
+def unpack(shipment: Shipment, known: Sequence[Any] = ()) -> Any:
+    return _Unpickler(shipment, known).load()
+
+
+def dumps(value: Any) -> bytes:
+    """One message, which `pickle.loads` reads."""
+    return pack(value, None).message
 
 
 class _Rehearsal(_Pickler):
@@ -174,8 +215,7 @@ class _Rehearsal(_Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             self.live = self.live or isinstance(value, nn.Parameter) or not value.is_cpu
-            hooks = [value._backward_hooks, value._post_accumulate_grad_hooks] if value.is_leaf else []
-            return list, (), None, iter([vars(value), *hooks])
+            return list, (), None, iter([vars(value), *gradient_hooks(value)])
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             return list, ()
         if isinstance(value, io.TextIOWrapper):  # cloudpickle takes it, as a copy of its text

@@ -10,16 +10,17 @@ import torch
 from turret import seeding
 from turret.cluster.group import WorkerGroup
 from turret.data.feed import Feed
-from turret.data.source import Batch
-from turret.gradients.summation import Gradients
-from turret.state.changes import buffers_of, set_tensors
-from turret.state.job import CaptureRequest, Job
-from turret.state.loss_scale import LossScale
-from turret.step.accumulation import Backprop
-from turret.step.executor import Command, Training
-from turret.step.towers import StepContext
+from turret.gradients.summation import Gradients, add_pieces, merge
+from turret.state.job import Job
+from turret.state.train_state import PRIMARY, TrainState
+from turret.step.accumulation import Accumulator
+from turret.step.captured import Captured, CaptureRequest
+from turret.step.executor import ChiefHooks, Executor
+from turret.step.metrics import Row, take_numbers, with_numbers
+from turret.step.towers import StepContext, Towers
 from turret.strategies.asynchronous.server import Result, Server, Ticket
 from turret.strategies.flat import total_bytes, views_in
+from turret.tensors import set_tensors
 
 
 class _Courier:
@@ -29,28 +30,33 @@ class _Courier:
         self._slot = slot
 
     def wrap(self, tensors: Gradients) -> dict[int, torch.Tensor | None]:
-        return {key: self._put(key, tensor) for key, tensor in tensors.items()}
+        return {index: self._put(index, tensor) for index, tensor in tensors.items()}
 
-    def _put(self, key: int, tensor: torch.Tensor) -> torch.Tensor | None:
-        if self._slot is None or key < 0:
+    def _put(self, index: int, tensor: torch.Tensor) -> torch.Tensor | None:
+        if self._slot is None or tensor.is_sparse:
             return tensor.detach().clone()
-        self._slot[key].copy_(tensor.detach())
+        self._slot[index].copy_(tensor.detach())
         return None
 
     def unwrap(self, wrapped: dict[int, Any], device: torch.device) -> Gradients:
-        return {key: (self._slot[key] if t is None and self._slot else t).to(device) for key, t in wrapped.items()}
+        return {
+            index: (self._slot[index] if t is None and self._slot else t).to(device) for index, t in wrapped.items()
+        }
 
 
-class Asynchronous(Training):
+class AsyncExecutor(Executor):
+    weights_current = False  # the server steps a copy
+
     def __init__(
-        self, job: Job, group: WorkerGroup, feeds: dict[str, Feed], scalings: dict[str, LossScale], _undo: ExitStack
+        self, job: Job, state: TrainState, group: WorkerGroup, feeds: dict[str, Feed], undo: ExitStack
     ) -> None:
-        super().__init__(job, group, feeds, scalings)
-        alone = WorkerGroup(group.device)
+        super().__init__(job, state, group, feeds, undo)
+        alone, objective = WorkerGroup(group.device), job.primary
         alone.clock = group.clock
-        self._plan = job.plan(job.primary, 1)
-        self._backprop = Backprop(job, job.primary, self._plan, alone, self.buffers)
-        self._backprop.runner.no_gather = "the Async strategy"
+        self._plan = job.plan(state, objective, 1)
+        self._sums = Accumulator(state.model, self._plan, range(1), objective.tower_grad_transforms)
+        self._towers = Towers(job, state, alone, objective.binding, self.buffers, self._plan.parameters)
+        self._towers.no_gather = "the Async strategy"
         # A link never carries weights and gradients at the same time, so one slot serves both ways.
         room = total_bytes(self._plan.parameters)
         memory = group.shared_memory(room * group.size) if group.size > 1 else None
@@ -59,38 +65,45 @@ class Asynchronous(Training):
             for worker in range(group.size)
         ]
         if group.index == 0:
-            feeds[""].attach(job.place(alone, ""))
-            self._server = Server(job, self._plan, group, feeds[""], scalings[""])
+            feeds[PRIMARY].attach(job.shard(alone, PRIMARY))
+            self._server = Server(self, self._plan)
 
     def peek(self) -> bool:
         return self.group.index == 0 and super().peek()
 
-    def unreached(self) -> set[str]:
-        return {self._plan.names[index] for index in self._server.unreached}
+    def reads(self, objective: str) -> bool:
+        return self.group.index == 0
 
-    def train(self, step: int, wants: CaptureRequest, command: Command | None) -> None:
-        self.clear_gradients()
-        self.group.clock.mark("callbacks")
-        if command is None:
+    def train(self, step: int, request: CaptureRequest | None, chief: ChiefHooks | None) -> None:
+        self.resume(request)
+        if chief is None:
             self._work_for_chief()
-            return
-        server = self._server
-        with server.serving(step, wants, command):
+        last_step, edits = self._serve_all(step, chief) if chief else self.group.receive(0)
+        for index in edits:
+            self.edit(index, last_step)
+        if self.fault:
+            raise self.group.together(self.fault)
+
+    def _serve_all(self, step: int, chief: ChiefHooks) -> tuple[int, list[int]]:
+        group, server = self.group, self._server
+        with server.serving(step, self.captured, chief):
             threads = [
                 threading.Thread(target=self._serve, args=(worker,), name="turret-server", daemon=True)
-                for worker in range(1, self.group.size)
+                for worker in range(1, group.size)
             ]
             for thread in threads:
                 thread.start()
             while ticket := server.take(0, self._load):
                 server.give(0, self._work(ticket))
-                self.group.clock.mark("optimizer")
+                group.clock.mark("optimizer")
             for thread in threads:
                 thread.join()
-            self.group.clock.mark("waiting")
+            group.clock.mark("waiting")
             server.take_weights(self._load)
-            for worker in range(1, self.group.size):  # so that callbacks find every worker alike
-                self.group.send(worker, server.take_weights(self._wrapper(worker)))
+            for worker in range(1, group.size):  # so that callbacks find every worker alike
+                group.send(worker, server.take_weights(self._wrapper(worker)))
+                group.send(worker, server.edits)
+        return server.edits
 
     def _wrapper(self, worker: int) -> Callable[[Gradients, Any], Any]:
         return lambda weights, buffers: (self._couriers[worker].wrap(weights), buffers)
@@ -103,9 +116,8 @@ class Asynchronous(Training):
             while ticket := server.take(worker, self._wrapper(worker)):
                 group.send(worker, ticket)
                 result = group.receive(worker)
-                server.give(
-                    worker, result._replace(gradients=self._couriers[worker].unwrap(result.gradients, group.device))
-                )
+                gradients = self._couriers[worker].unwrap(result.gradients, group.device)
+                server.give(worker, result._replace(gradients=gradients))
             group.send(worker, None)
         except BaseException as error:
             server.break_off(error)
@@ -125,23 +137,27 @@ class Asynchronous(Training):
         for index, tensor in weights.items():
             self._plan.parameters[index].detach().copy_(tensor)
         if buffers:
-            set_tensors(self.job.model, buffers, self.group.device)
+            set_tensors(self.state.model, buffers, self.group.device)
         self.group.clock.mark("exchange")
 
     def _work(self, ticket: Ticket) -> Result:
-        job, backprop, part = self.job, self._backprop, ticket.part
-        self.buffers.settle()
+        job, towers, on_gpu = self.job, self._towers, self.group.device.type == "cuda"
+        captured = ticket.request and Captured(ticket.request)
+        key = seeding.tower_key(job.seed, ticket.step, PRIMARY, 0, 0, job.towers)
+        rows: list[Row] = []
         self.buffers.save()
-        moment = StepContext(ticket.step, ticket.epoch, seeding.tower_key(job.seed, ticket.step, "", 0, 0, job.towers))
+        self._sums.begin(None, ticket.loss_scale, True, captured)
         with torch.enable_grad():
-            backprop.run(Batch(part.size, [part], first=part.tower), moment, None, ticket.loss_scale, ticket.wants)
-        buffers = buffers_of(job.model) if self.buffers else {}
-        return Result(
-            backprop.sums[0],
-            {name: None if buffer is None else buffer.detach().clone() for name, buffer in buffers.items()},
-            backprop.rows,
-            backprop.nonfinite,
-            backprop.large,
-            backprop.looks,
-            backprop.runner.failure,
-        )
+            at = StepContext(ticket.step, ticket.epoch, key, captured=captured)
+            towers.run([ticket.part], at, lambda part: rows.append(self._sums.backward(towers.call(part))))
+        sums = self._sums.finish()
+        plain, numbers = take_numbers(rows, on_gpu)
+        if on_gpu:
+            torch.cuda.current_stream().synchronize()  # what is captured has then reached the host
+        rows = with_numbers(plain, map(float, numbers))
+        self.buffers.keep()
+        buffers = self.buffers.changing()
+        self.buffers.reset()  # the server decides what lasts
+        self.group.clock.mark("backward")
+        gradients = merge(sums.dense[0], add_pieces(sums.pieces))
+        return Result(gradients, buffers, rows, sums.nonfinite(rows), captured, towers.failure)

@@ -1,6 +1,5 @@
 """The chief as parameter server: it deals out towers, and applies each gradient as it arrives."""
 
-import math
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
@@ -12,22 +11,20 @@ import torch
 from torch import nn
 
 from turret.cluster.group import WorkerGroup
-from turret.data.feed import Feed
 from turret.data.source import Part
 from turret.errors import NonFiniteError, TowerError
 from turret.gradients.average import average_gradients
-from turret.gradients.summation import Gradients, merge_kinds, scale
+from turret.gradients.finite import SAFE
+from turret.gradients.summation import Gradients, scale
 from turret.state import hyper
-from turret.state.changes import buffers_of
-from turret.state.job import NOTHING, CaptureRequest, Job
 from turret.state.loss_scale import LossScale
-from turret.step.accumulation import Captured
-from turret.step.executor import Command, DataEndedError
-from turret.step.metrics import reduce_rows
-from turret.step.transforming import by_name
-from turret.step.update import Outcome, finish, has_nonfinite_loss, nonfinite_error
-from turret.strategies.base import Agreed
-from turret.strategies.choice import Async
+from turret.state.train_state import PRIMARY
+from turret.step.captured import Captured, CaptureRequest
+from turret.step.executor import ChiefHooks, DataEndedError, Executor
+from turret.step.metrics import Row, check_reductions, reduce_rows
+from turret.step.schedulers import Schedulers
+from turret.step.stats import first_nonfinite_loss, nonfinite_error
+from turret.step.transforming import by_name, copies, transform_average
 from turret.strategies.local import LocalReducer
 from turret.strategies.plan import Plan
 
@@ -38,7 +35,7 @@ class Ticket(NamedTuple):
     step: int
     epoch: int
     part: Part
-    wants: CaptureRequest
+    request: CaptureRequest | None
     loss_scale: float = 1.0
     weights: Any = None
 
@@ -46,10 +43,9 @@ class Ticket(NamedTuple):
 class Result(NamedTuple):
     gradients: Any
     buffers: dict[str, torch.Tensor | None]
-    rows: list[Any]
-    nonfinite: tuple[int, str] | None
-    large: bool
-    looks: Captured | None
+    rows: list[Row]
+    nonfinite: tuple[int, int] | None  # tower and parameter
+    captured: Captured | None
     failure: TowerError | None
     signal: int = 0
 
@@ -60,8 +56,7 @@ class _Step:
 
     size: int
     waiting: int
-    rows: list[Any] = field(default_factory=list)
-    looks: Captured = field(default_factory=Captured)
+    rows: list[Row] = field(default_factory=list)
     gradients: list[tuple[dict[str, torch.Tensor], float]] = field(default_factory=list)
     staleness: int = 0
     skipped: int = 0
@@ -70,18 +65,16 @@ class _Step:
 class Server:
     """It steps a master copy of the weights, so that the chief can run towers on the model meanwhile."""
 
-    def __init__(self, job: Job, plan: Plan, group: WorkerGroup, feed: Feed, scaling: LossScale) -> None:
-        assert isinstance(job.strategy, Async)
-        self.unreached = set(range(len(plan.names)))
-        self._job = job
-        self._group = group
-        self._feed = feed
-        self._scaling = scaling
-        self._bound = job.strategy.max_staleness
+    def __init__(self, executor: Executor, plan: Plan) -> None:
+        self._executor = executor
+        self._job, self._state, self._group = executor.job, executor.state, executor.group
+        self._feed = executor.feeds[PRIMARY]
+        self._loss_scale = executor.state.loss_scales[PRIMARY]
+        self._bound: int = executor.job.strategy.max_staleness  # type: ignore[attr-defined]
         self._parameters = plan.parameters
         self._plan = replace(plan, parameters=[nn.Parameter(p.detach().clone()) for p in plan.parameters])
         with self._on_masters():
-            self._reducer = LocalReducer(WorkerGroup(group.device), self._plan)
+            self._reducer = LocalReducer(WorkerGroup(self._group.device), self._plan)
         self._turn = threading.Condition()
         self._version = 0  # updates applied
 
@@ -101,15 +94,16 @@ class Server:
             swap(self._plan.parameters, self._parameters)
 
     @contextmanager
-    def serving(self, step: int, wants: CaptureRequest, command: Command) -> Iterator[None]:
-        """Serve from `step` until the chief pauses. Every step that is begun is finished."""
-        self._command, self._wants, self._next, self._paused = command, wants, step, False
+    def serving(self, step: int, captured: Captured | None, chief: ChiefHooks) -> Iterator[None]:
+        """Serve from `step` until the chief pauses. Every step that is begun is finished, after an error too."""
+        self._chief, self._captured, self._next, self._paused = chief, captured, step, False
+        self._schedulers = Schedulers(self._state, on_chief=True)
+        self.edits: tuple[int, list[int]] = step, []  # the last step begun, and those that follow it
         self._queue: deque[Ticket] = deque()
         self._steps: dict[int, _Step] = {}
         self._out: dict[int, tuple[Ticket, int]] = {}  # by worker: its ticket, and the version that it read
-        self._error: Exception | None = None
         self._broken: BaseException | None = None
-        self._buffers = {name: None if b is None else b.clone() for name, b in buffers_of(self._job.model).items()}
+        self._buffers = self._executor.buffers.changing()
         for master, parameter in zip(self._plan.parameters, self._parameters, strict=True):
             master.detach().copy_(parameter.detach())
         with self._on_masters():
@@ -120,10 +114,6 @@ class Server:
                 raise
         if self._broken:
             raise self._broken
-        if self._error:
-            raise self._group.together(self._error)
-        if self._feed.dry:
-            raise self._group.together(DataEndedError(""))
 
     def break_off(self, error: BaseException) -> None:
         """A link has broken: deal out nothing more."""
@@ -140,12 +130,12 @@ class Server:
             while not self._broken:
                 if worker == 0:
                     self._stock()
-                if not self._queue and (self._paused or self._error):
+                if not self._queue and (self._paused or self._executor.fault):
                     break
                 # The oldest ticket out must still be within the bound if all the others overtake it.
                 oldest = min((version for _, version in self._out.values()), default=self._version)
                 if self._queue and self._version - oldest + len(self._out) <= self._bound:
-                    ticket = self._queue.popleft()._replace(loss_scale=self._scaling.scale)
+                    ticket = self._queue.popleft()._replace(loss_scale=self._loss_scale.scale)
                     self._out[worker] = ticket, self._version
                     return ticket._replace(weights=self.take_weights(receive))
                 self._turn.wait()
@@ -156,17 +146,9 @@ class Server:
 
         Only the chief's own thread loads data, since seeding the loading would disturb its tower's draws.
         """
-        while len(self._queue) <= self._bound and not (self._paused or self._error):
-            self._guarded(self._open_step)
+        while len(self._queue) <= self._bound and not (self._paused or self._executor.fault):
+            self._executor.guarded(self._open_step)
             self._turn.notify_all()
-
-    def _guarded(self, action: Callable[..., Any], *arguments: Any) -> Any:
-        """After an error no step is begun, but those in hand are finished, so that the run can go on later."""
-        try:
-            return action(*arguments)
-        except Exception as error:
-            self._error = self._error or error
-            return None
 
     def _open_step(self) -> None:
         feed, step = self._feed, self._next
@@ -174,11 +156,15 @@ class Server:
         batch = feed.next_batch() if feed.source.foreseeable else feed.peek()
         if batch is None:
             self._paused = True
+            if feed.dry:
+                raise DataEndedError("")
             return
-        self._paused = self._command.pause(step, batch.last)
-        self._queue.extend(Ticket(step, epoch, part, self._wants) for part in batch.parts)
+        pause, edits = self._chief.plan(step, batch.last)
+        self._paused, self.edits = pause or bool(edits), (step, edits)
+        request = self._captured.request if self._captured else None
+        self._queue.extend(Ticket(step, epoch, part, request) for part in batch.parts)
         self._steps[step] = _Step(batch.size, len(batch.parts))
-        self._next, self._wants = step + 1, NOTHING
+        self._next = step + 1
         feed.advance()
         self._close_steps()
 
@@ -193,29 +179,29 @@ class Server:
                 self._queue.appendleft(ticket)
             elif not self._broken:
                 step = self._steps[ticket.step]
-                step.skipped += not self._guarded(self._apply, ticket, version, result)
+                step.skipped += not self._executor.guarded(self._apply, ticket, version, result)
                 step.rows += result.rows
-                step.looks.include(result.looks or Captured())
+                if self._captured and result.captured:
+                    self._captured.include(result.captured)
                 step.waiting -= 1
                 self._close_steps()
 
     def _overflowed(self, ticket: Ticket, result: Result) -> bool:
         """Whether the tower is to be run again with a lower loss scale."""
-        if self._job.precision != "fp16" or not result.nonfinite or result.failure or has_nonfinite_loss(result.rows):
+        if self._job.precision != "fp16" or not result.nonfinite or result.failure or first_nonfinite_loss(result.rows):
             return False
-        if ticket.loss_scale > self._scaling.scale or self._scaling.lower():
+        if ticket.loss_scale > self._loss_scale.scale or self._loss_scale.lower():
             return True
-        self._scaling.scale = LossScale.initial("fp16").scale
+        self._loss_scale.scale = LossScale.initial("fp16").scale
         return False
 
     def _apply(self, ticket: Ticket, version: int, result: Result) -> bool:
         step = self._steps[ticket.step]
+        gradient = result.nonfinite and (result.nonfinite[0], self._plan.names[result.nonfinite[1]])
         try:
-            if error := result.failure or nonfinite_error(
-                self._job.primary, ticket.step, result.rows, result.nonfinite
-            ):
+            if error := result.failure or nonfinite_error(self._job.primary.title, ticket.step, result.rows, gradient):
                 raise error
-            if result.rows[0][1]:
+            if result.rows[0].weight:
                 step.staleness = max(step.staleness, self._version - version)
                 self._update(ticket, step, result)
         except NonFiniteError:
@@ -225,28 +211,31 @@ class Server:
         return True
 
     def _update(self, ticket: Ticket, step: _Step, result: Result) -> None:
-        gradients = merge_kinds(result.gradients)
-        self.unreached.difference_update(gradients)
+        objective, plan, gradients, (row,) = self._job.primary, self._plan, result.gradients, result.rows
+        if self._state.unreached:
+            self._state.unreached -= {plan.names[index] for index in gradients}
         scale(gradients.values(), 1 / ticket.loss_scale)
-        if ticket.wants.gradients:
-            step.gradients.append((by_name(self._plan, gradients, copy=True), result.rows[0][1]))
-        gradients = finish(self._job.primary, self._plan, ticket.step, result.large, gradients)
+        if ticket.request and ticket.request.gradients:
+            step.gradients.append(({name: g.clone() for name, g in by_name(plan, gradients).items()}, row.weight))
+        gradients = copies(gradients, objective.grad_transforms)
+        gradients = transform_average(objective, plan, ticket.step, gradients, not row.magnitude < SAFE)
         scale(gradients.values(), ticket.part.size / step.size)
-        self._reducer.step(gradients, Agreed((), [], {}, 1.0, None))
-        self._buffers = result.buffers
+        self._reducer.step(gradients, None)
+        self._buffers = self._buffers | result.buffers
         self._version += 1
         if self._job.precision == "fp16":
-            self._scaling.succeed()
+            self._loss_scale.succeed()
 
     def _close_steps(self) -> None:
         """Record the finished steps, in order."""
+        guarded = self._executor.guarded
         while self._steps and not self._steps[number := min(self._steps)].waiting:
-            step, task = self._steps.pop(number), self._job.primary
-            metrics = {"loss": math.nan} | (self._guarded(reduce_rows, sorted(step.rows)) or {})
-            metrics |= {"lr": hyper.learning_rate(task.optimizer), "staleness": float(step.staleness)}
+            step = self._steps.pop(number)
+            guarded(check_reductions, step.rows)
+            metrics = reduce_rows(sorted(step.rows))
+            metrics |= {"lr": hyper.learning_rate(self._plan.optimizer), "staleness": float(step.staleness)}
             metrics |= {"skipped": float(step.skipped)} if step.skipped else {}
-            gradients = average_gradients(*zip(*step.gradients, strict=True)) if step.gradients else None
-            self._guarded(self._command.advance, task)
-            self._guarded(
-                self._command.record, number, Outcome(metrics, step.size, looks=step.looks, gradients=gradients)
-            )
+            if self._captured and step.gradients:
+                self._captured.gradients = average_gradients(*zip(*step.gradients, strict=True))
+            guarded(self._schedulers.advance, PRIMARY)
+            guarded(self._chief.record, number, metrics, step.size)

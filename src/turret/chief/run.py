@@ -1,0 +1,112 @@
+"""A run as the calling process holds it: all that a `Trainer` is made of."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from turret.chief.ranks import as_chief, follow
+from turret.chief.saving import identity
+from turret.chief.storage import Storage
+from turret.chief.workers import Workers
+from turret.cluster.processes import signals
+from turret.data.source import Source
+from turret.errors import TurretError
+from turret.state.job import Job
+from turret.state.train_state import TrainState
+
+T = TypeVar("T")
+
+
+class Retention(NamedTuple):
+    """Which checkpoints stay after a save."""
+
+    keep: int | None = None  # the latest so many; None for all
+    best: int | None = None  # the step of one more
+
+
+@dataclass
+class Run:
+    job: Job
+    state: TrainState
+    workers: Workers
+    storage: Storage | None
+    restarts: int
+    show_progress: bool
+    towers_given: bool
+
+    method: str | None = None  # the public one that is running
+    event: str | None = None  # whose callbacks are running
+    stopping: bool = False
+    saving: bool = False  # whether a checkpoint has been asked for
+    retention: Retention = field(default_factory=Retention)
+    logged: frozenset[str] = frozenset()  # the latest step's metrics that no callback has added
+
+    # What due callbacks wanted of the latest step.
+    exposed: dict[str, list[Any]] = field(default_factory=dict)
+    gradients: dict[str, torch.Tensor] = field(default_factory=dict)
+    tower_gradients: list[dict[str, torch.Tensor]] = field(default_factory=list)
+
+    @property
+    def step_in_hand(self) -> int:
+        return self.state.step + (self.event == "step_start")
+
+    @property
+    def epoch_in_hand(self) -> int:
+        return self.state.epochs + (self.event in ("step_start", "step_end"))
+
+    def describe(self) -> dict[str, Any]:
+        """The settings of the run, as plain values."""
+        job, model, workers = self.job, self.state.model, self.workers
+        return {
+            "model": type(model).__name__,
+            "parameters": sum(parameter.numel() for parameter in model.parameters()),
+            "tower": job.primary.binding.name,
+            **identity(job, self.state),
+            "batches per pass": job.primary.source.batches,
+            "devices": f"{workers.size} x {workers.devices[0].type}",
+            "launcher": workers.launch.launcher if workers.launch else None,
+            "strategy": repr(job.strategy),
+            **{name: getattr(job, name) for name in ("exact", "precision", "compile", "nonfinite")},
+            "torch": str(torch.__version__),
+        }
+
+    def check_paused(self, name: str) -> None:
+        if self.workers.group.busy:
+            raise TurretError(
+                f"{name} cannot be called from a tower, a transform or a hook, nor while the workers run on. "
+                "Use a callback that pauses them."
+            )
+
+    def call(self, name: str, action: Callable[[], T], source: Source | None = None) -> T:
+        """Carry out a public method: within the one that is running, if a callback called it."""
+        if self.method:
+            self.check_paused(name)
+            return action()
+        workers, fits = self.workers, name == "fit"
+        if torch.is_autocast_enabled(workers.devices[0].type) or (fits and torch.is_inference_mode_enabled()):
+            raise TurretError(
+                f"{name} was called under autocast or inference mode, which would hold for this process alone. "
+                "Call it outside; for autocast, pass `precision`."
+            )
+        if name in ("evaluate", "predict") and self.storage and workers.is_chief:
+            self.storage.warn_if_not_resumed(name)
+        self.method = name
+        try:
+            with workers.entered(name, source):
+                workers.group.signal = 0
+                with (
+                    signals.deferred(lambda number: setattr(workers.group, "signal", number)) if fits else nullcontext()
+                ):
+                    if workers.is_chief:
+                        with as_chief(workers, fits) as results:
+                            results.append(action())
+                    else:
+                        results = [follow(workers)]
+                    if workers.group.signal:  # it may have reached some rank after the last step
+                        raise signals.exception_for(workers.group.signal)
+                    return results[0]
+        finally:
+            self.method = None

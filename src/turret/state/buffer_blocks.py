@@ -1,0 +1,167 @@
+"""The copies through which `Buffers` undoes writes: always for small buffers, and for a large one only at need."""
+
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+
+from turret.tensors import same_bits
+from turret.torch_internals import foreach_copy_, storage_id, write_stamp
+
+_COMPARED_UPDATES = 2  # the first ones, in which a large buffer's content is checked too
+
+
+class Block:
+    """Some buffers, with flat copies from before the update (`start`) and after the first tower (`kept`)."""
+
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
+        self._keys = list(map(id, tensors))
+        self._tensors = [tensor.detach() if tensor.requires_grad else tensor for tensor in tensors]
+        sizes = [tensor.numel() for tensor in tensors]
+        self.start, self.kept = (tensors[0].new_empty(sum(sizes)) for _ in range(2))
+        self._start_views, self._kept_views = (
+            [piece.view(tensor.shape) for piece, tensor in zip(flat.split(sizes), tensors, strict=True)]
+            for flat in (self.start, self.kept)
+        )
+
+    def save(self) -> None:
+        foreach_copy_(self._start_views, self._tensors)
+
+    def reset(self) -> None:
+        foreach_copy_(self._tensors, self._start_views)
+
+    def copies(self) -> dict[int, torch.Tensor]:
+        triples = zip(self._keys, self._tensors, self._start_views, strict=True)
+        return {key: torch.empty_like(tensor).copy_(saved) for key, tensor, saved in triples}
+
+    def keep(self, rebound: dict[int, torch.Tensor]) -> None:
+        """`rebound` has the tensors that have taken the place of some, by the `id` of those."""
+        foreach_copy_(self._kept_views, list(map(rebound.get, self._keys, self._tensors)) if rebound else self._tensors)
+
+    def written(self, compare: bool) -> torch.Tensor | None:
+        return None if compare and self.kept.is_cpu and same_bits(self.start, self.kept) else self.kept
+
+    def commit(self, kept: torch.Tensor, only_if: torch.Tensor | None) -> None:
+        if only_if is not None:
+            torch.where(only_if.to(kept.device), kept, self.start, out=self.kept)
+        elif kept is not self.kept:
+            self.kept.copy_(kept)
+        foreach_copy_(self._tensors, self._kept_views)
+
+
+class LargeBuffer:
+    """It is a `Block` while something writes to it. Otherwise one copy waits on the host, and a step costs nothing.
+
+    torch counts writes in place, and `noticing_aliases` sees those through `.data` and NumPy. A buffer that changes
+    without either, in its first updates, stays a `Block` for good.
+    """
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor = tensor
+        self.aliased = False  # whether `.data` or `.numpy()` has been taken since the last look
+        self._block: Block | None = None
+        self._kept: Block | None = None  # the block, if it holds what this update's first tower left
+        self._updates = self._quiet_updates = 0
+        self._patience = 1.0  # quiet updates after which it counts as constant again; more after each mistake
+        self._rest()
+
+    def _rest(self) -> None:
+        self._block, self._original = None, self.tensor.detach().to("cpu", copy=True)
+        self._note()
+
+    def _note(self) -> None:
+        self._stamp, self.aliased = write_stamp(self.tensor), False
+        _by_storage.setdefault(storage_id(self.tensor.untyped_storage()), weakref.WeakSet()).add(self)
+
+    def _wake(self) -> Block:
+        self._quiet_updates = 0
+        if self._block is None:
+            self._block, self._patience = Block([self.tensor]), 2 * self._patience
+            self._block.start.view(self.tensor.shape).copy_(self._original)
+            self._original = self._block.start
+        return self._block
+
+    def is_constant(self) -> bool:
+        return self._block is None and not self.aliased and self._stamp == write_stamp(self.tensor)
+
+    def changed_unseen(self) -> bool:
+        """Compare a constant buffer with its copy. If they differ, it is never taken for constant again."""
+        if same_bits(self._original, self.tensor):
+            return False
+        self._wake()
+        self._patience = float("inf")
+        return True
+
+    def _look(self) -> Block | None:
+        """The block, unless the buffer is constant."""
+        if self.aliased or self._stamp != write_stamp(self.tensor):
+            self._wake()
+            self._note()
+        elif self._block is None and self._updates <= _COMPARED_UPDATES:
+            self.changed_unseen()
+        return self._block
+
+    def save(self) -> None:
+        self._kept = None
+        self._updates += 1
+        self._quiet_updates += 1
+        if block := self._look():
+            self._rest() if self._quiet_updates > self._patience else block.save()
+
+    def reset(self) -> None:
+        if block := self._look():
+            block.reset()
+            self._note()
+
+    def copies(self) -> dict[int, torch.Tensor]:
+        return self._wake().copies()  # interleaved towers would see each other's writes
+
+    def keep(self, rebound: dict[int, torch.Tensor]) -> None:
+        if block := self._wake() if id(self.tensor) in rebound else self._look():
+            block.keep(rebound)
+        self._kept = block
+
+    def written(self, compare: bool) -> torch.Tensor | None:
+        return self._kept.written(compare) if self._kept else None
+
+    def commit(self, kept: torch.Tensor, only_if: torch.Tensor | None) -> None:
+        (self._kept or self._wake()).commit(kept, only_if)  # a write on another worker counts as one here
+        self._note()
+
+
+_by_storage: dict[int, weakref.WeakSet[LargeBuffer]] = {}
+_noticers = 0
+
+
+def _noticing(alias: Callable[..., Any]) -> Callable[..., Any]:
+    def noticed(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if type(tensor) is torch.Tensor and tensor.layout == torch.strided:
+            try:
+                buffers = _by_storage.get(storage_id(tensor.untyped_storage()), ())
+            except RuntimeError:  # under torch.func, a tensor has no storage
+                buffers = ()
+            for buffer in buffers:
+                buffer.aliased = True
+        return alias(tensor, *args, **kwargs)
+
+    return noticed
+
+
+@contextmanager
+def noticing_aliases() -> Iterator[bool]:
+    """Wrap `Tensor.data` and `Tensor.numpy`, since torch does not count a write through what they return."""
+    global _noticers
+    if not _noticers:
+        data: Any = torch.Tensor.data
+        setattr(torch.Tensor, "data", property(_noticing(data.__get__), data.__set__))  # noqa: B010
+        setattr(torch.Tensor, "numpy", _noticing(torch.Tensor.numpy))  # noqa: B010
+    _noticers += 1
+    try:
+        yield True
+    finally:
+        _noticers -= 1
+        if not _noticers:
+            del torch.Tensor.data, torch.Tensor.numpy
+            _by_storage.clear()

@@ -1,0 +1,45 @@
+"""All that the next step depends on, besides the job and its seed."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+
+from turret.data.feed import Position
+from turret.runs.history import History
+from turret.state.loss_scale import LossScale
+
+PRIMARY = ""  # the primary objective's name, in seeds and in checkpoints too
+
+# The fields that say how far the run has come. Each is a plain value, which one worker can simply give another.
+PROGRESS = ("loss_scales", "positions", "finished_updates", "unreached", "epochs", "examples")
+
+
+@dataclass
+class TrainState:
+    """Each worker has one. Dicts go by the objective's name."""
+
+    model: nn.Module  # its weights, buffers and plain attributes
+    optimizers: dict[str, Optimizer]
+    loss_scales: dict[str, LossScale]
+    settings: dict[str, Any] = field(default_factory=dict)
+    positions: dict[str, Position] = field(default_factory=dict)  # in the data; while training, the feeds are ahead
+    finished_updates: list[dict[str, float]] = field(default_factory=list)  # of the step in hand: each one's metrics
+    unreached: set[str] | None = None  # trained parameters that have had no gradient; None before the first step
+    epochs: int = 0  # finished, and announced to the callbacks
+    examples: int = 0  # of the primary objective
+
+    # These stay on the chief.
+    history: History = field(default_factory=History)
+    warned_unreached: bool = False
+    schedulers: dict[str, Any] = field(default_factory=dict)
+    callbacks: list[Any] = field(default_factory=list)
+
+    @property
+    def step(self) -> int:
+        """How many are finished."""
+        return self.history.last_step
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"history": History(), "schedulers": {}, "callbacks": []}

@@ -1,0 +1,71 @@
+"""One objective on one worker: the parts that its updates are made of."""
+
+from contextlib import ExitStack
+
+import torch
+
+from turret.cluster.group import WorkerGroup
+from turret.data.feed import Feed
+from turret.data.source import Batch
+from turret.state.buffers import Buffers
+from turret.state.job import CheckedObjective, Job
+from turret.state.loss_scale import LossScale
+from turret.state.train_state import TrainState
+from turret.step.accumulation import Accumulator
+from turret.step.towers import Towers
+from turret.step.transforming import are_built_in
+from turret.strategies.base import Reducer
+from turret.strategies.plan import even_share
+from turret.torch_internals import step_hook_count
+
+
+class ActiveObjective:
+    def __init__(
+        self,
+        job: Job,
+        state: TrainState,
+        checked: CheckedObjective,
+        reducer: Reducer,
+        buffers: Buffers,
+        feed: Feed,
+        undo: ExitStack,
+    ) -> None:
+        self.job = job
+        self.state = state
+        self.checked = checked
+        self.name = checked.name
+        self.reducer = reducer
+        self.buffers = buffers
+        self.feed = feed
+        self.group: WorkerGroup = reducer.group
+        self.plan = plan = reducer.plan
+        self.not_yet_stepped = set(range(len(plan.names)))  # by this object; they may lack optimizer state
+        self.has_fp16_weights = any(parameter.dtype is torch.float16 for parameter in plan.parameters)
+        # Whether the host has to decide, since it cannot take back a call of the user's code.
+        self.always_careful = self.group.device.type == "cpu" or not are_built_in(checked.tower_grad_transforms)
+        self.steps_blindly = bool(reducer.fused) and are_built_in(checked.grad_transforms) and not self.has_fp16_weights
+        self.hooks_on_chief = reducer.shares_weights and step_hook_count(plan.optimizer) > 0
+
+        own_towers = even_share(self.group.index, self.group.size, job.towers)
+        self.sums = Accumulator(state.model, plan, own_towers, checked.tower_grad_transforms, undo)
+        self.towers = Towers(job, state, self.group, checked.binding, buffers, plan.parameters)
+        self.towers.no_gather = "tower_grad_transforms" if checked.tower_grad_transforms else ""
+
+    @property
+    def loss_scale(self) -> LossScale:
+        return self.state.loss_scales[self.name]
+
+    def reference(self, batch: Batch) -> float | None:
+        """The weight that counts as 1 in the sums. All workers know it before any tower runs.
+
+        It is a usual tower's, whose gradient then needs no scaling. In float16 it is the whole batch's, so that
+        the sums stay in range.
+        """
+        if self.job.towers == 1:
+            return None
+        return batch.size * self.loss_scale.unit / (1 if self.has_fp16_weights else self.job.towers)
+
+    def roll_back(self) -> None:
+        """Drop the update in hand. Collective."""
+        self.reducer.discard()
+        self.buffers.reset()

@@ -1,0 +1,146 @@
+"""The one exchange of an update: each worker reports, and all draw the same `Stats` from the same reports."""
+
+import math
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+
+from turret.cluster.transport.parcels import Label, Parcel
+from turret.data.source import Batch
+from turret.errors import TowerError, TurretError
+from turret.gradients.summation import Number, add_pieces, scale
+from turret.state import hyper
+from turret.state.buffers import Writes
+from turret.step.metrics import Row, check_reductions, take_numbers, with_numbers
+from turret.step.objective import ActiveObjective
+from turret.step.stats import Stats, StepControl, nonfinite_error, verdict_on_device, verdict_on_host
+from turret.step.towers import StepContext
+from turret.strategies.base import Reduced
+
+
+class Report(NamedTuple):
+    """What a worker tells the others, all of which its host knows. It travels as a plain tuple."""
+
+    rows: list[Any]  # with None for each number that is on a GPU
+    numbers: Label  # those
+    reached: list[tuple[int, ...]]  # for each of its sums: the dense gradients in it
+    piece_indices: list[int]  # the parameter of each sparse piece
+    pieces: Label
+    note: Any  # the strategy's own
+    nonfinite: tuple[int, int] | None  # tower and parameter, in a careful update
+    written: tuple[list[int], list[int]] | None  # blocks and slots of buffers, from the first tower's worker
+    buffers: Label
+    batch_checksum: int
+    signal: int
+    control: tuple[Any, ...] | None  # from the chief, unless it calls the update off
+
+
+class CalledOffError(TurretError):
+    """The chief has reason to drop the update in hand."""
+
+
+def exchange_reports(
+    objective: ActiveObjective,
+    batch: Batch,
+    at: StepContext,
+    rows: list[Row],
+    control: StepControl | None,
+    careful: bool,
+) -> Stats:
+    """Offer this worker's sums to the strategy, and reach the verdict. Collective."""
+    group, towers, buffers = objective.group, objective.towers, objective.buffers
+    group.catch_up()  # a worker without a part has not yet, and others may still be reading what it last offered
+    sums = objective.sums.finish()
+    ran_first = buffers and rows and rows[0].tower == batch.first
+    writes = buffers.writes(compare=group.size > 1) if ran_first else None
+    plain_rows, on_gpu = take_numbers(rows, group.device.type == "cuda")
+    numbers = Parcel.of([torch.stack(on_gpu)] if on_gpu else (), group)
+    pieces = Parcel.of([piece for _, piece in sums.pieces], group)
+    kept = Parcel.of(writes.tensors if writes else (), group)
+    own = Report(
+        plain_rows,
+        numbers.label,
+        [tuple(dense) for dense in sums.dense],
+        [index for index, _ in sums.pieces],
+        pieces.label,
+        objective.reducer.offer(sums.dense),
+        sums.nonfinite(rows) if careful else None,
+        writes and (writes.blocks, writes.slots),
+        kept.label,
+        batch.checksum,
+        group.signal,
+        control and tuple(control),
+    )
+    # Each field now has an item per worker.
+    told: Any = Report._make(zip(*towers.report(tuple(own)), strict=True))
+    objective.reducer.start()
+    control = _heed(objective, told)
+
+    rows = [Row._make(row) for row in chain.from_iterable(told.rows)]
+    try:
+        check_reductions(rows)
+    except TowerError as error:
+        raise group.together(error) from None
+    reached = tuple(chain.from_iterable(told.reached))
+    indices = list(chain.from_iterable(told.piece_indices))
+    vectors = numbers.deliver(told.numbers, group)
+    sparse = add_pieces(zip(indices, pieces.deliver(told.pieces, group), strict=True)) if indices else {}
+    written = next(filter(None, told.written), None)
+    writes = written and Writes(written[0], written[1], kept.deliver(told.buffers, group))
+
+    if careful or not rows:
+        if at.captured and group.device.type == "cuda":
+            torch.cuda.current_stream().synchronize()  # what is captured has then reached the host
+        rows = with_numbers(rows, torch.cat(vectors).tolist()) if vectors else rows
+        found = next(filter(None, told.nonfinite), None)
+        gradient = found and (found[0], objective.plan.names[found[1]])
+        verdict = verdict_on_host(rows, nonfinite_error(objective.checked.title, at.step, rows, gradient))
+    else:
+        verdict = verdict_on_device(rows, vectors, len(set(indices).union(*reached)), group.device)
+
+    factor = _factor(objective, batch, verdict.weight)
+    scale(sparse.values(), factor)
+    reduced, rate = Reduced(reached, list(told.note), sparse, factor), hyper.learning_rate(objective.plan.optimizer)
+    stats = Stats(rows, control, reduced, writes, rate, verdict.ok, verdict.readback, error=verdict.error)
+    if objective.has_fp16_weights or (towers.gathered and objective.job.precision == "fp16"):
+        _check_range(objective, batch, stats)
+    return stats
+
+
+def _heed(objective: ActiveObjective, told: Any) -> StepControl:
+    """Act on the chief's word, and on a signal to any worker."""
+    group = objective.group
+    if told.control[0] is None:
+        raise group.together(CalledOffError())
+    if len(set(told.batch_checksum)) > 1:
+        raise group.together(
+            TowerError(
+                "The workers' samplers drew different batches. Have the sampler draw from torch, NumPy or "
+                "`random`, which Turret seeds, or seed its own generator in a `set_epoch` method."
+            )
+        )
+    control = StepControl._make(told.control[0])
+    for hyper_group, values in zip(objective.plan.optimizer.param_groups, control.hyper_parameters, strict=False):
+        hyper.assign(hyper_group, values)
+    if signal := max(told.signal):
+        if group.index == 0:
+            group.signal = group.signal or signal
+        return control._replace(pause=True, run_ahead=False)
+    return control
+
+
+def _factor(objective: ActiveObjective, batch: Batch, total: Number) -> Number:
+    """What turns the sums into the average."""
+    reference, scale = objective.reference(batch), objective.loss_scale.scale
+    if not reference or not (isinstance(total, torch.Tensor) or total):
+        return 1 / scale
+    return reference / scale / total
+
+
+def _check_range(objective: ActiveObjective, batch: Batch, stats: Stats) -> None:
+    """Where weights meet float16, they must be near the reference. If not, the update is taken again with another."""
+    stats.read()
+    total = sum(row.weight for row in stats.rows)
+    if objective.reference(batch) and 0 < total < math.inf and objective.loss_scale.refit(total / batch.size):
+        stats.ok, stats.retry = False, True

@@ -1,0 +1,123 @@
+"""The towers' numbers for one update, and the verdict on it.
+
+On a CPU the numbers are floats, and the host decides. On a GPU they stay tensors, and the device decides only
+whether the update is an ordinary one. Any other is dropped there, and taken again with care: on the host's terms.
+"""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import torch
+
+from turret.errors import NonFiniteError
+from turret.gradients.finite import SAFE
+from turret.gradients.summation import Number
+from turret.state.buffers import Writes
+from turret.step.metrics import Row, with_numbers
+from turret.step.readback import Readback
+from turret.strategies.base import Reduced
+
+
+class StepControl(NamedTuple):
+    """The chief's word on an update, which travels in its report."""
+
+    pause: bool  # after this step
+    run_ahead: bool  # whether the next update may begin before this one's verdict is read
+    hyper_parameters: list[dict[str, object]]  # by group, where a scheduler sets them
+    edits: list[int]  # the callbacks' edits that follow this step
+
+
+@dataclass
+class Stats:
+    """What all workers know alike once they have exchanged reports."""
+
+    rows: list[Row]  # of every tower, in order
+    control: StepControl
+    gradient: Reduced
+    writes: Writes | None  # the first tower's, to buffers
+    learning_rate: float
+    ok: bool | torch.Tensor  # whether the update is applied
+    readback: Readback | None = None  # of the rows' numbers and then of `ok`, while those are on the device
+    retry: bool = False  # whether an update that was not applied is to be taken again, with care
+    error: NonFiniteError | None = None
+
+    @property
+    def only_if(self) -> torch.Tensor | None:
+        """The verdict, while only the device knows it."""
+        return self.ok if isinstance(self.ok, torch.Tensor) else None
+
+    def read(self) -> bool:
+        """Whether the update is applied. The host waits here, but only for what was queued before the verdict."""
+        if self.readback:
+            *numbers, ok = self.readback.result()
+            self.rows, self.readback = with_numbers(self.rows, numbers), None
+            self.ok, self.retry = bool(ok), not ok
+        return self.ok is True
+
+
+class Verdict(NamedTuple):
+    weight: Number  # of all towers
+    ok: bool | torch.Tensor
+    error: NonFiniteError | None = None
+    readback: Readback | None = None
+
+
+def verdict_on_host(rows: list[Row], error: NonFiniteError | None) -> Verdict:
+    total = sum(row.weight for row in rows)
+    return Verdict(total, error is None and total > 0, error)
+
+
+def verdict_on_device(rows: list[Row], vectors: list[torch.Tensor], reached: int, device: torch.device) -> Verdict:
+    """`vectors` hold the rows' missing numbers. `reached` counts the parameters that any tower reached."""
+
+    def stacked(numbers: list[Number]) -> torch.Tensor:
+        filled = partial(torch.full, (), dtype=torch.float64, device=device)
+        return torch.stack([number if isinstance(number, torch.Tensor) else filled(number) for number in numbers])
+
+    rows = with_numbers(rows, [number for vector in vectors for number in vector.unbind()])
+    weights, losses, magnitudes = ([getattr(row, name) for row in rows] for name in ("weight", "loss", "magnitude"))
+    if all(not isinstance(weight, torch.Tensor) and weight > 0 for weight in weights):
+        total, ok = sum(weights), torch.linalg.vector_norm(stacked(losses + magnitudes), 1) < SAFE
+    else:
+        weight = stacked(weights)
+        size = weight + stacked(magnitudes) + stacked(losses).where(weight != 0, 0).abs()
+        # A tower of weight 0 adds zeros, which does no harm unless it alone has reached some parameter.
+        allowed = weight >= 0 if all(row.reached == reached for row in rows) else weight > 0
+        total = weight.sum()
+        ok = (allowed & (size < SAFE)).all() & (total > 0)
+    return Verdict(total, ok, readback=Readback(torch.cat([*vectors, ok.double()[None]])))
+
+
+def first_nonfinite_loss(rows: list[Row]) -> Row | None:
+    """The first tower that counts and whose loss is not finite."""
+    for row in rows:
+        if row.weight and not math.isfinite(row.loss):
+            return row
+    return None
+
+
+def nonfinite_error(
+    objective: str, step: int, rows: list[Row], gradient: tuple[int, str] | None
+) -> NonFiniteError | None:
+    """The error for the first tower whose loss is not finite, or else for this `gradient`'s tower and parameter."""
+    bad = first_nonfinite_loss(rows)
+    if bad is None and gradient is None:
+        return None
+    tower, parameter = gradient or (0, None)
+    problem = f"The gradient of `{parameter}` is not finite"
+    if bad is not None:
+        also = f", and the gradient of `{parameter}` is not finite," if gradient else ""
+        tower, problem = bad.tower, f"The loss is {bad.loss}{also}"
+    return not_applied(f"{problem} on tower {tower}", objective, step, tower, parameter)
+
+
+def not_applied(problem: str, objective: str, step: int, tower: int | None, parameter: str | None) -> NonFiniteError:
+    return NonFiniteError(
+        f"{problem} at step {step} of `{objective}`. The model is as the last good update "
+        'left it. Check the data and the learning rate, or pass nonfinite="skip" to drop such updates.',
+        step=step,
+        tower=tower,
+        parameter=parameter,
+    )

@@ -1,0 +1,34 @@
+"""The `Async` strategy as the user names it."""
+
+from dataclasses import dataclass
+
+from turret.errors import TurretError, whole_number
+from turret.strategies.asynchronous.executor import AsyncExecutor
+from turret.strategies.base import Strategy
+from turret.strategies.plan import Plan
+from turret.torch_internals import step_hook_count
+
+
+@dataclass(frozen=True)
+class Async(Strategy):
+    """A free worker takes the next tower, and its gradient is applied at once, scaled by its share.
+
+    At most `max_staleness` other updates come between a tower's reading the weights and its own update.
+    Results depend on timing.
+    """
+
+    max_staleness: int = 4
+    executor = AsyncExecutor
+
+    def __post_init__(self) -> None:
+        whole_number("max_staleness", self.max_staleness, least=0)
+
+    def check(self, plans: list[Plan], workers: int) -> None:
+        problems = {
+            "`exact`, since its result depends on timing": plans[-1].exact,
+            "`secondary` objectives, since it has no order of updates": len(plans) > 1,
+            "hooks on the optimizer's step, since it steps a copy of the weights": step_hook_count(plans[-1].optimizer),
+        }
+        for problem, present in problems.items():
+            if present:
+                raise TurretError(f"The Async `strategy` does not take {problem}. Use a synchronous strategy.")
