@@ -70,7 +70,11 @@ def trainer(model=None, tower=classify, optimizer=None, data=None, **options):
     model = mlp() if model is None else model
     if data is None:
         data, options = examples(), {"batch_size": 32, **options}
-    if torch.cuda.device_count() and isinstance(devices := options.get("devices", 1), int):
+    if (
+        torch.cuda.is_available()
+        and torch.cuda.device_count()
+        and isinstance(devices := options.get("devices", 1), int)
+    ):
         options["devices"] = gpus(devices)
     return turret.Trainer(model, tower, optimizer or sgd(model), data, **{"progress": False, **options})
 

@@ -1,17 +1,25 @@
-"""Imports point down the list of layers, never up."""
+"""Imports point down the list of layers, and what is private stays so."""
 
 import ast
+import inspect
+import re
 from pathlib import Path
 
 import pytest
 
+from tests.helpers import classify, trainer
+
 PACKAGE = Path(__file__).parent.parent / "src" / "turret"
-LAYERS = "__main__ cli commands trainer chief callbacks runs engine tower data strategies gradients cluster".split()  # noqa: SIM905
+LAYERS = [
+    *("__main__", "cli", "commands", "trainer", "chief", "callbacks", "worker", "verify"),
+    *("strategies.choice", "strategies.asynchronous"),  # Async has a loop of its own, made of the step's parts
+    *("step", "state", "runs", "tower", "data", "strategies", "gradients", "cluster"),
+]
 MODULES = [path for path in sorted(PACKAGE.rglob("*.py")) if path != PACKAGE / "__init__.py"]
 
 
-def depth(name):
-    return LAYERS.index(name) if name in LAYERS else len(LAYERS)
+def depth(module):
+    return next((at for at, layer in enumerate(LAYERS) if f"{module}.".startswith(f"{layer}.")), len(LAYERS))
 
 
 def imports(node):
@@ -28,11 +36,12 @@ def imports(node):
 
 
 def offences(path, source):
-    layer = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+    module = ".".join(path.relative_to(PACKAGE).with_suffix("").parts)
     for name in imports(ast.parse(source)):
-        top, *rest = name.split(".")
-        upward = top == "turret" and (not rest or depth(rest[0]) < depth(layer) or not any(PACKAGE.glob(f"{rest[0]}*")))
-        if upward or (top in ("subprocess", "multiprocessing") and layer != "cluster"):
+        top, _, rest = name.partition(".")
+        exists = rest and any(PACKAGE.glob(f"{rest.partition('.')[0]}*"))
+        upward = top == "turret" and (not exists or depth(rest) < depth(module))
+        if upward or (top in ("subprocess", "multiprocessing") and not module.startswith("cluster")):
             yield name
 
 
@@ -41,6 +50,42 @@ def test_imports_point_down_and_only_the_cluster_layer_starts_processes():
     assert found == {}
 
 
-@pytest.mark.parametrize("line", ["from turret.engine import job", "from turret import Trainer", "import subprocess"])
+@pytest.mark.parametrize("line", ["from turret.state import job", "from turret import Trainer", "import subprocess"])
 def test_an_upward_import_is_noticed(line):
     assert list(offences(PACKAGE / "data" / "feed.py", f"def load():\n    {line}"))
+
+
+def private_uses(source):
+    """Private attributes of anything but `self`, and private names in imports."""
+    python = {"_replace", "_make", "_fields", "_exit", "_current_frames", "_args_from_interpreter_flags", "_repr_png_"}
+    for node in ast.walk(tree := ast.parse(source)):
+        on_another = isinstance(node, ast.Attribute) and ast.unparse(node.value) != "self"
+        if on_another and re.match(r"_[^_]", node.attr) and node.attr not in python:
+            yield ast.unparse(node)
+    yield from (name for name in imports(tree) if re.search(r"\._[^_]", name))
+
+
+def test_only_one_file_uses_what_is_private_to_another():
+    found = {path.name: uses for path in MODULES if (uses := list(private_uses(path.read_text())))}
+    assert list(found) == ["torch_internals.py"], found
+
+
+def test_nothing_outside_the_strategies_tests_which_one_it_has():
+    tests = re.compile(r"isinstance\([^)]*strategy")
+    assert [path for path in MODULES if "strategies" not in path.parts and tests.search(path.read_text())] == []
+
+
+def test_the_trainer_and_the_chief_import_no_built_in_callback_but_the_checkpoint():
+    paths = [PACKAGE / "trainer.py", *(PACKAGE / "chief").glob("*.py")]
+    names = {name for path in paths for name in imports(ast.parse(path.read_text()))}
+    assert {name.split(".")[2] for name in names if name.startswith("turret.callbacks")} == {"base", "checkpoint"}
+
+
+def test_a_tower_is_at_most_twelve_frames_below_the_caller_of_fit():
+    def tower(model, x, y):
+        depths.append(sum(Path(frame.filename).is_relative_to(PACKAGE) for frame in inspect.stack(0)))
+        return classify(model, x, y)
+
+    depths = []
+    trainer(tower=tower, towers=2).fit(steps=2)
+    assert 0 < max(depths) <= 12

@@ -1,5 +1,6 @@
 """What reaches another worker behaves as the original does, and what cannot is refused by name."""
 
+import marshal
 import pickle
 import threading
 
@@ -12,7 +13,9 @@ from torch.utils.data import TensorDataset
 import turret
 from tests import oracle
 from tests.helpers import assert_close, classify, examples, mlp, sgd, trainer
-from turret.cluster.transport import serialization, shipping
+from turret.cluster.group import WorkerGroup
+from turret.cluster.transport import shipping
+from turret.cluster.transport.parcels import Parcel
 
 
 def shipped(value):
@@ -81,8 +84,10 @@ TENSORS = [
 
 
 @pytest.mark.parametrize("tensor", TENSORS)
-def test_odd_tensors_survive_shipping_and_the_wire(tensor):
-    for copy in (shipped(tensor), serialization.unpack(serialization.pack(tensor))):
+def test_odd_tensors_survive_shipping_and_a_parcel(tensor):
+    sender, receiver = (WorkerGroup(torch.device("cpu"), index, 2) for index in (0, 1))
+    label = marshal.loads(marshal.dumps(Parcel.of([tensor], sender).label))
+    for copy in (shipped(tensor), *Parcel.of([], receiver).deliver([label, []], receiver)):
         torch.testing.assert_close(copy, tensor, rtol=0, atol=0)
 
 

@@ -1,6 +1,7 @@
 """The demo reaches its accuracy goals, and its loader names a damaged file."""
 
 import gzip
+import importlib
 import re
 import struct
 import subprocess
@@ -11,7 +12,9 @@ import numpy as np
 import pytest
 import torch
 
+import turret
 from examples import images
+from tests.helpers import counters
 
 SCRIPT = Path(__file__).parents[2] / "examples" / "classify.py"
 FASHION = Path("/usr/share/datasets/fashion-mnist")
@@ -51,8 +54,29 @@ def test_demo_reaches_97_percent_on_two_workers_and_shows_its_progress():
 
 
 @pytest.mark.skipif(not FASHION.is_dir(), reason="needs Debian's dataset-fashion-mnist")
-def test_fashion_mnist_reaches_90_percent():
-    assert accuracy(run("--data", FASHION, "--steps", 700)) >= 90
+def test_fashion_mnist_reaches_90_percent_on_two_cpu_workers():
+    assert accuracy(run("--data", FASHION, "--steps", 700, "--devices", 2)) >= 90
+
+
+@pytest.mark.skipif(not FASHION.is_dir(), reason="needs Debian's dataset-fashion-mnist")
+@pytest.mark.cuda
+@pytest.mark.standin
+def test_it_does_so_on_two_gpus_too_with_no_wait_in_an_ordinary_step(monkeypatch, capsys):
+    def counting(model, image, label):
+        turret.log(f"waits {turret.context().tower}", counters().waits)
+        return tower(model, image, label)
+
+    monkeypatch.syspath_prepend(SCRIPT.parent)
+    example, histories, fit = importlib.import_module("classify"), [], turret.Trainer.fit
+    tower = example.tower
+    monkeypatch.setattr(example, "tower", counting)
+    monkeypatch.setattr(turret.Trainer, "fit", lambda *args, **kwargs: histories.append(fit(*args, **kwargs)))
+    monkeypatch.setattr(sys, "argv", ["classify.py", "--data", str(FASHION), "--steps", "700", "--devices", "2"])
+    example.main()
+    assert float(re.search(r"test accuracy: ([\d.]+)%", capsys.readouterr().out)[1]) >= 90
+    for worker in (0, 1):
+        counts = histories[0][f"waits {worker}"]
+        assert counts[1] == counts[-1]
 
 
 def test_cut_off_file_ends_the_script_with_one_line(folder):

@@ -39,15 +39,16 @@ class EMA(Callback):
         self._trainer = weakref.ref(trainer)  # a cycle would keep its workers alive
 
     def due(self, event: str, number: int) -> bool:
-        return event == "step_end" or self._steps == 0
+        return event == "step_end" or not (self._steps or self._averages)
 
     def on_train_start(self, trainer: "Trainer") -> None:
         if self._swaps:
             raise TurretError("The model holds the averaged weights. Call fit outside `with ema.swapped()`.")
+        if not self._steps:
+            self._averages = {}
 
     def on_step_start(self, trainer: "Trainer") -> None:
         """The average starts here, so that it sees a Restore wherever that stands in the list."""
-        self._averages = {}
         self._pairs()
 
     def on_step_end(self, trainer: "Trainer") -> None:

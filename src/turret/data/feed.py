@@ -20,6 +20,7 @@ class Feed:
         self._reader_pass = 0  # after `go_back`, it may be ahead of `passes`
         self._held: list[Batch] = []  # read, and not yet used
         self._last_used: tuple[Batch, int, int] | None = None  # with `passes` and `batches` from before it
+        self._stale: Batch | None = None
         self._unused = False  # whether the reader's last batch still has to be trained on
         self.dry = False  # whether a pass has turned out empty
 
@@ -45,6 +46,8 @@ class Feed:
                 self._end_pass()
                 return None
             self._held.append(batch)
+        elif self._held[0] is self._stale and self._stale.reload:
+            self._held[0] = self._stale.reload()
         return self._held[0]
 
     def next_batch(self) -> Batch | None:
@@ -65,10 +68,9 @@ class Feed:
         batch, self.passes, self.batches = self._last_used
         self._held.insert(0, batch)
 
-    def reload(self) -> None:
-        """Load the held batch again, if it may depend on weights that have changed since."""
-        if self._held and self._held[0].reload:
-            self._held[0] = self._held[0].reload()
+    def distrust(self) -> None:
+        """The held batch may depend on weights that are about to change, so load it again when its turn comes."""
+        self._stale = self._held[0] if self._held else None
 
     def _end_pass(self) -> None:
         if self._reader and self._reader_pass == self.passes:

@@ -283,7 +283,7 @@ class SynchronousExecutor(Executor):
         assert self._unread is not None
         (turn, objective, _, _, loss_scale), self._unread = self._unread, None
         if in_hand:
-            in_hand.feed.reload()
+            in_hand.feed.distrust()
         objective.feed.go_back()
         self.state.loss_scales[objective.name] = loss_scale
         self._schedulers.go_back(objective.name, succeeded=self.fault is None)

@@ -1,0 +1,159 @@
+"""A large buffer costs nothing while it is constant, and a late write to it still follows the first tower."""
+
+import ctypes
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import turret
+from tests import oracle
+from tests.helpers import assert_close, classify, counters, examples, mlp, on_1_2_3, on_every_layout, sgd, trainer
+
+SIZE = 300_000
+
+
+def with_table():
+    model = mlp()
+    model.register_buffer("table", torch.zeros(SIZE))
+    return model
+
+
+def reading(model, x, y):
+    return classify(model, x + model.table[:6], y)
+
+
+class Elements(TorchDispatchMode):
+    """Counts the operators that are given a tensor as large as the table, views aside."""
+
+    count = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        tensors = [each for arg in args for each in (arg if isinstance(arg, list) else [arg]) if torch.is_tensor(each)]
+        self.count += not func.is_view and any(tensor.numel() >= SIZE for tensor in tensors)
+        return func(*args, **(kwargs or {}))
+
+
+LAYOUTS = [(1, "auto"), (2, "auto"), (2, "replicated")]
+
+
+@pytest.mark.parametrize(
+    ("devices", "strategy", "filled_first"),
+    [(2, "async", False), *((*layout, filled) for layout in LAYOUTS for filled in (False, True))],
+)
+def test_no_operator_touches_it_once_it_has_proved_constant(devices, strategy, filled_first):
+    def tower(model, x, y):
+        if filled_first and turret.context().step == 1:
+            model.table.add_(1)
+        return reading(model, x, y)
+
+    counts, elements = [], Elements()
+    callbacks = [turret.every(1, lambda run: counts.append(elements.count)), turret.callbacks.Evaluate(examples(70))]
+    with (
+        trainer(with_table(), tower, towers=4, devices=devices, strategy=strategy, callbacks=callbacks) as run,
+        elements,
+    ):
+        run.fit(steps=20)
+    assert 0 < counts[11] == counts[-1]
+    assert "data" not in vars(torch.Tensor)
+
+
+@pytest.mark.cuda
+@pytest.mark.standin
+@pytest.mark.parametrize("devices", [1, 2])
+def test_it_takes_its_own_size_on_a_gpu(devices):
+    def tower(model, x, y):
+        turret.log("bytes", counters().used - before * (turret.context().device.index == 0), reduce="max")
+        return reading(model, x, y)
+
+    before = counters().used
+    with trainer(with_table(), tower, towers=4, devices=devices) as run:
+        assert max(run.fit(steps=6)["bytes"]) < 1.5 * 4 * SIZE
+
+
+def through_numpy(model, values):
+    if model.table.is_cpu:
+        model.table.numpy()[:6] += values.numpy()
+
+
+WRITES = {
+    "in place": lambda model, values: model.table[:6].add_(values),
+    "through .data": lambda model, values: model.table.data[:6].add_(values),
+    "through numpy": through_numpy,
+    "by rebinding": lambda model, values: setattr(model, "table", model.table + values[0]),
+    "by setting .data": lambda model, values: setattr(model.table, "data", model.table + values[0]),
+    "by growing": lambda model, values: setattr(model, "table", torch.cat([values, model.table])),
+}
+
+
+@on_every_layout
+@pytest.mark.parametrize("write", WRITES)
+def test_a_late_write_follows_the_first_tower(devices, strategy, write):
+    def tower(model, x, y):
+        if x[0, 0] > 1.2:  # now and then, on any tower
+            WRITES[write](model, x[0])
+        return reading(model, x, y)
+
+    model, twin, sizes = with_table(), with_table(), {"batch_size": 12, "towers": 3}
+    with trainer(model, tower, data=examples(360), devices=devices, strategy=strategy, **sizes) as run:
+        run.fit(steps=30)
+    oracle.train(twin, tower, sgd(twin), examples(360), steps=30, **sizes)
+    assert twin.table.any() or (write == "through numpy" and torch.cuda.device_count())
+    assert_close(model, twin, 1e-4)
+
+
+@on_1_2_3
+@pytest.mark.parametrize("write", WRITES)
+def test_a_late_write_by_a_callback_reaches_every_worker(devices, write):
+    def change(model):
+        WRITES[write](model, torch.ones(6, device=model.table.device))
+
+    model, twin = with_table(), with_table()
+    with trainer(model, reading, towers=3, devices=devices, callbacks=[turret.at(5, lambda _: change(model))]) as run:
+        run.fit(steps=8)
+    after = lambda step: step == 5 and change(twin.to(model.table.device))  # noqa: E731
+    oracle.train(twin, reading, sgd(twin), examples(), batch_size=32, towers=3, steps=8, after=after)
+    assert_close(model, twin)
+
+
+@on_1_2_3
+def test_a_late_write_by_a_tower_that_gathers_is_its_own(devices):
+    def tower(model, x, y):
+        turret.gather(x)
+        if x[0, 0] > 1:
+            model.table[:6] += x[0]
+        turret.gather(x)
+        return reading(model, x, y)
+
+    model, twin, sizes = with_table(), with_table(), {"batch_size": 12, "towers": 3}
+    with trainer(model, tower, data=examples(360), devices=devices, **sizes) as run:
+        run.fit(steps=20)
+    oracle.train(twin, tower, sgd(twin), examples(360), steps=20, **sizes)
+    assert_close(model, twin, 1e-4)
+
+
+def raw(model, value):
+    ctypes.c_float.from_address(model.table.data_ptr()).value += value
+
+
+def test_a_kernel_that_writes_it_unseen_from_the_start_is_found_out(warned):
+    def tower(model, x, y):
+        raw(model, x[0, 0].item())
+        return reading(model, x, y)
+
+    model, twin = with_table(), with_table()
+    with trainer(model, tower, towers=3, devices=2) as run:
+        run.fit(steps=8)
+    oracle.train(twin, tower, sgd(twin), examples(), batch_size=32, towers=3, steps=8)
+    assert_close(model, twin)
+    assert warned() == []
+
+
+def test_a_late_write_that_torch_cannot_see_is_reported(warned):
+    def tower(model, x, y):
+        raw(model, (turret.context().step, turret.context().tower) == (6, 1))
+        return reading(model, x, y)
+
+    with trainer(with_table(), tower, devices=2) as run:
+        run.fit(steps=8)
+    assert ["`table` had seemed constant" in text for text in warned()] == [True]
