@@ -38,9 +38,14 @@ def backward(loss: torch.Tensor, seed: torch.Tensor) -> None:
     _engine_run_backward((loss,), (seed,), False, False, (), allow_unreachable=True, accumulate_grad=True)
 
 
+def version(tensor: torch.Tensor) -> int:
+    """How often it has been written in place, other than through `.data`."""
+    return tensor._version
+
+
 def write_stamp(tensor: torch.Tensor) -> int:
-    """A number that a write in place changes, and so does `tensor.data = ...`. A write through `.data` does not."""
-    return tensor._version + (tensor.data_ptr() if tensor.layout == torch.strided else 0)
+    """Of a dense tensor: a number that changes with its `version`, and with `tensor.data = ...`."""
+    return tensor._version + tensor.data_ptr()
 
 
 def storage_id(storage: torch.UntypedStorage) -> int:

@@ -13,7 +13,7 @@ from turret.state.plain_attributes import PlainAttributes
 from turret.state.train_state import PROGRESS, TrainState
 from turret.strategies.flat import laid_out_as
 from turret.tensors import buffers_of, same_bits, set_tensors
-from turret.torch_internals import buffer_slots, step_hook_count, write_stamp
+from turret.torch_internals import buffer_slots, step_hook_count, version
 
 
 def _structure(state: TrainState) -> list[Any]:
@@ -80,7 +80,7 @@ def _identities(state: TrainState) -> list[Any]:
 def _optimizer_states(state: TrainState) -> list[Any]:
     return [
         [
-            (parameter, [(v, write_stamp(v)) if isinstance(v, torch.Tensor) else v for v in values.values()])
+            (parameter, [(v, version(v)) if isinstance(v, torch.Tensor) else v for v in values.values()])
             for parameter, values in optimizer.state.items()
             if isinstance(values, dict) and values
         ]

@@ -8,6 +8,8 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
 from functools import partial
+from itertools import chain
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -19,7 +21,7 @@ from turret.gradients.finite import SAFE, first_nonfinite, magnitude
 from turret.gradients.summation import Gradients, Number, Tree, add_gradients, scale
 from turret.gradients.transforms import Transform
 from turret.step.captured import Captured, toward_host
-from turret.step.metrics import Row
+from turret.step.metrics import Row, is_large
 from turret.step.transforming import by_name, copies, transform
 from turret.strategies.plan import Plan
 from turret.tower.gathering import Gatherer
@@ -34,7 +36,7 @@ class Sums(NamedTuple):
 
     def nonfinite(self, rows: list[Row]) -> tuple[int, int] | None:
         """The first tower, and the first parameter's index, with a gradient that is not finite. Rows hold floats."""
-        if all(row.magnitude < SAFE for row in rows):
+        if not is_large(rows):
             return None
         index = first_nonfinite([*(item for each in self.dense for item in each.items()), *self.pieces])
         tower = next((row.tower for row in rows if not math.isfinite(row.magnitude)), rows[-1].tower)
@@ -77,7 +79,8 @@ class Accumulator:
         self._one_by_one = self._plan.exact or bool(self._transforms or self._captured)
         self._sum: Gradients = {}
         self._pieces: list[tuple[int, torch.Tensor]] = []
-        self._tree, self._next = Tree(add_gradients), self._towers.start
+        if self._plan.exact:
+            self._tree, self._next = Tree(add_gradients), self._towers.start
 
     def backward(
         self,
@@ -111,16 +114,17 @@ class Accumulator:
             size = self._add_whole(tower, self._take(self._every), share, weight if gatherer else None)
         else:
             self._add(self._take(self._every), share)
-            size = self._magnitude([*self._sum.values(), *(piece for _, piece in self._pieces)])
+            size = self._magnitude(chain(self._sum.values(), map(itemgetter(1), self._pieces)))
         return Row(tower, weight, value, size, len(self._reached), logs)
 
     def finish(self) -> Sums:
-        for parameter in self._plan.parameters:  # what a tower that failed has left
-            parameter.grad = None
         if self._plan.exact:
             self._file(self._towers.stop)
-        sums = Sums(self._tree.values if self._plan.exact else [self._sum], self._pieces)
-        del self._sum, self._pieces, self._tree
+            sums = Sums(self._tree.values, self._pieces)
+            del self._tree
+        else:
+            sums = Sums([self._sum], self._pieces)
+        del self._sum, self._pieces
         return sums
 
     def _run_backward(self, loss: torch.Tensor | None, seed: Number, gatherer: Gatherer | None) -> None:
@@ -169,8 +173,10 @@ class Accumulator:
 
     def _add(self, gradients: Gradients, share: Number) -> None:
         scale(gradients.values(), share)
-        apart = [index for index, gradient in gradients.items() if gradient.is_sparse or index in self._plan.sparse]
-        self._pieces += [(index, gradients.pop(index)) for index in apart]
+        for index in [
+            index for index, gradient in gradients.items() if gradient.is_sparse or index in self._plan.sparse
+        ]:
+            self._pieces.append((index, gradients.pop(index)))
         self._sum = add_gradients(self._sum, gradients) if self._sum else gradients
 
     def _add_whole(self, tower: int, gradients: Gradients, share: Number, weighted_by: Number | None) -> Number:

@@ -181,6 +181,8 @@ class SynchronousExecutor(Executor):
 
     def _updates_of(self, step: int) -> list[tuple[ActiveObjective, int]]:
         """Each update of a step, in order: its objective, and which repeat it is."""
+        if len(self._objectives) == 1:
+            return [(self._objectives[0], 0)]
         due = (objective for objective in self._objectives if step % objective.checked.every == 0)
         return [(objective, repeat) for objective in due for repeat in range(objective.checked.repeat)]
 
@@ -192,31 +194,27 @@ class SynchronousExecutor(Executor):
         batch = self._next_batch(objective)
         key = seeding.tower_key(job.seed, step, objective.name, repeat, 0, job.towers)
         control = partial(self._control, objective, step, batch)
-        careful, scale_before = turn.careful or objective.always_careful, objective.loss_scale.scale
+        careful, loss_scale = turn.careful or objective.always_careful, objective.loss_scale
+        scale_before = loss_scale.scale
         while True:
-            at = StepContext(
-                step, epoch, key, repeat=repeat, captured=self.captured and Captured(self.captured.request)
-            )
+            captured = self.captured and Captured(self.captured.request)
             self._in_hand = objective
-            stats = update(objective, batch, at, control, careful)
+            stats = update(objective, batch, StepContext(step, epoch, key, repeat, captured), control, careful)
             self._in_hand = None
-            ahead = bool(stats.readback) and stats.control.run_ahead
+            ahead = stats.readback is not None and stats.control.run_ahead
             if ahead or stats.read():
                 break
             objective.roll_back()
             if not (stats.retry or self._lower_loss_scale(objective, stats)):
-                objective.loss_scale.scale = scale_before
+                loss_scale.scale = scale_before
                 if stats.error and job.nonfinite == "raise":
                     raise self.group.together(stats.error)
                 break
             careful = True
 
-        if self.captured and at.captured:
-            self.captured.include(at.captured)
-        queued = _Queued(
-            turn, objective, batch.size, stats, replace(objective.loss_scale) if ahead else objective.loss_scale
-        )
-        self._advance(queued, ahead)
+        if self.captured and captured:
+            self.captured.include(captured)
+        self._advance(_Queued(turn, objective, batch.size, stats, replace(loss_scale) if ahead else loss_scale), ahead)
         if objective.name != PRIMARY:
             return _Turn(step, turn.update + 1)
         return None if stats.control.pause else _Turn(step + 1, 0)
@@ -236,15 +234,12 @@ class SynchronousExecutor(Executor):
         pause, edits = False, []
         if objective.name == PRIMARY:
             pause, edits = self.guarded(self._chief.plan, step, batch.last) or (True, [])
-            pause |= (
-                not objective.checked.source.foreseeable
-            )  # its end shows only when the chief reads it, between steps
+            # The end of a stream shows only when the chief reads it, which it does between steps.
+            pause = pause or not objective.checked.source.foreseeable
+        if self.fault:
+            return None
         run_ahead = self._may_run_ahead and not pause and not self.captured
-        return (
-            None
-            if self.fault
-            else StepControl(pause, run_ahead, self._schedulers.hyper_parameters(objective.name), edits)
-        )
+        return StepControl(pause, run_ahead, self._schedulers.hyper_parameters(objective.name), edits)
 
     def _lower_loss_scale(self, objective: ActiveObjective, stats: Stats) -> bool:
         """In float16, a tower's gradient that is out of range is routine, as long as the losses are finite."""

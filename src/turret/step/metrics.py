@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from turret.errors import TowerError
+from turret.gradients.finite import SAFE
 from turret.tower.results import Log
 
 
@@ -31,17 +32,27 @@ def _mapped(row: Row, change: Callable[[Any], Any]) -> Row:
 def take_numbers(rows: list[Row], on_gpu: bool) -> tuple[list[Any], list[torch.Tensor]]:
     """The rows as plain tuples with None for each tensor, and those tensors in order."""
     tensors: list[torch.Tensor] = []
+    if not on_gpu:
+        return list(map(tuple, rows)), tensors
 
     def taken(number: Any) -> Any:
         return tensors.append(number.double()) if isinstance(number, torch.Tensor) else number
 
-    return [tuple(_mapped(row, taken) if on_gpu else row) for row in rows], tensors
+    return [tuple(_mapped(row, taken)) for row in rows], tensors
 
 
 def with_numbers(rows: list[Any], numbers: Iterable[Any]) -> list[Row]:
     """Fill in what `take_numbers` took."""
     remaining = iter(numbers)
     return [_mapped(Row._make(row), lambda number: next(remaining) if number is None else number) for row in rows]
+
+
+def is_large(rows: list[Row]) -> bool:
+    """Whether a gradient may not be finite, or the sum of them all."""
+    for row in rows:  # noqa: SIM110 - a tiny model notices a generator
+        if not row.magnitude < SAFE:
+            return True
+    return False
 
 
 def check_reductions(rows: list[Row]) -> None:

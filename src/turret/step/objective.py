@@ -39,10 +39,11 @@ class ActiveObjective:
         self.feed = feed
         self.group: WorkerGroup = reducer.group
         self.plan = plan = reducer.plan
+        self.on_gpu = self.group.device.type == "cuda"
         self.not_yet_stepped = set(range(len(plan.names)))  # by this object; they may lack optimizer state
         self.has_fp16_weights = any(parameter.dtype is torch.float16 for parameter in plan.parameters)
         # Whether the host has to decide, since it cannot take back a call of the user's code.
-        self.always_careful = self.group.device.type == "cpu" or not are_built_in(checked.tower_grad_transforms)
+        self.always_careful = not self.on_gpu or not are_built_in(checked.tower_grad_transforms)
         self.steps_blindly = bool(reducer.fused) and are_built_in(checked.grad_transforms) and not self.has_fp16_weights
         self.hooks_on_chief = reducer.shares_weights and step_hook_count(plan.optimizer) > 0
 

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from turret.cluster.group import WorkerGroup
 from turret.cluster.transport.parcels import Label, Parcel
 from turret.data.source import Batch
 from turret.errors import TowerError, TurretError
-from turret.gradients.summation import Number, add_pieces, scale
+from turret.gradients.summation import Gradients, Number, add_pieces, scale
 from turret.state import hyper
 from turret.state.buffers import Writes
 from turret.step.metrics import Row, check_reductions, take_numbers, with_numbers
@@ -23,17 +24,52 @@ class Report(NamedTuple):
     """What a worker tells the others, all of which its host knows. It travels as a plain tuple."""
 
     rows: list[Any]  # with None for each number that is on a GPU
-    numbers: Label  # those
     reached: list[tuple[int, ...]]  # for each of its sums: the dense gradients in it
-    piece_indices: list[int]  # the parameter of each sparse piece
-    pieces: Label
     note: Any  # the strategy's own
     nonfinite: tuple[int, int] | None  # tower and parameter, in a careful update
-    written: tuple[list[int], list[int]] | None  # blocks and slots of buffers, from the first tower's worker
-    buffers: Label
+    tensors: tuple[Any, ...] | None  # its `_Labels`, if it has any tensors for the others
     batch_checksum: int
     signal: int
     control: tuple[Any, ...] | None  # from the chief, unless it calls the update off
+
+
+class _Labels(NamedTuple):
+    numbers: Label  # those of its rows that are on a GPU
+    pieces: Label  # sparse gradients
+    piece_indices: list[int]  # the parameter of each
+    buffers: Label
+    written: tuple[list[int], list[int]] | None  # their blocks and slots, from the first tower's worker
+
+
+class _Tensors:
+    """What goes with a worker's report, since it does not travel by way of the strategy."""
+
+    def __init__(
+        self,
+        group: WorkerGroup,
+        numbers: list[torch.Tensor],
+        pieces: list[tuple[int, torch.Tensor]],
+        writes: Writes | None,
+    ) -> None:
+        self._group = group
+        self._numbers = Parcel.of([torch.stack(numbers)] if numbers else (), group)
+        self._pieces = Parcel.of([piece for _, piece in pieces], group)
+        self._buffers = Parcel.of(writes.tensors if writes else (), group)
+        indices, written = [index for index, _ in pieces], writes and (writes.blocks, writes.slots)
+        self.labels = tuple(_Labels(self._numbers.label, self._pieces.label, indices, self._buffers.label, written))
+
+    def deliver(self, labels: list[Any]) -> tuple[list[torch.Tensor], Gradients, Writes | None]:
+        """Each worker's numbers, the sums of the sparse gradients, and the first tower's writes. Collective."""
+        told: Any = _Labels._make(zip(*(each or ([], [], [], [], None) for each in labels), strict=True))
+        vectors = self._numbers.deliver(told.numbers, self._group)
+        pieces = self._pieces.deliver(told.pieces, self._group)
+        sparse = add_pieces(zip(chain.from_iterable(told.piece_indices), pieces, strict=True)) if pieces else {}
+        written = next(filter(None, told.written), None)
+        return (
+            vectors,
+            sparse,
+            written and Writes(written[0], written[1], self._buffers.deliver(told.buffers, self._group)),
+        )
 
 
 class CalledOffError(TurretError):
@@ -49,61 +85,55 @@ def exchange_reports(
     careful: bool,
 ) -> Stats:
     """Offer this worker's sums to the strategy, and reach the verdict. Collective."""
-    group, towers, buffers = objective.group, objective.towers, objective.buffers
+    group, buffers, strategy = objective.group, objective.buffers, objective.reducer
     group.catch_up()  # a worker without a part has not yet, and others may still be reading what it last offered
     sums = objective.sums.finish()
-    ran_first = buffers and rows and rows[0].tower == batch.first
-    writes = buffers.writes(compare=group.size > 1) if ran_first else None
-    plain_rows, on_gpu = take_numbers(rows, group.device.type == "cuda")
-    numbers = Parcel.of([torch.stack(on_gpu)] if on_gpu else (), group)
-    pieces = Parcel.of([piece for _, piece in sums.pieces], group)
-    kept = Parcel.of(writes.tensors if writes else (), group)
+    note = strategy.offer(sums.dense)
+    if batch.parts:  # any other worker may first have to take part in the towers' gathering
+        strategy.start()
+    writes = buffers.writes(compare=group.size > 1) if rows and rows[0].tower == batch.first and buffers else None
+    plain_rows, numbers = take_numbers(rows, objective.on_gpu)
+    tensors = _Tensors(group, numbers, sums.pieces, writes) if numbers or sums.pieces or writes else None
     own = Report(
         plain_rows,
-        numbers.label,
-        [tuple(dense) for dense in sums.dense],
-        [index for index, _ in sums.pieces],
-        pieces.label,
-        objective.reducer.offer(sums.dense),
+        list(map(tuple, sums.dense)),
+        note,
         sums.nonfinite(rows) if careful else None,
-        writes and (writes.blocks, writes.slots),
-        kept.label,
+        tensors.labels if tensors else None,
         batch.checksum,
         group.signal,
         control and tuple(control),
     )
-    # Each field now has an item per worker.
-    told: Any = Report._make(zip(*towers.report(tuple(own)), strict=True))
-    objective.reducer.start()
+    told: Any = Report._make(zip(*objective.towers.report(tuple(own)), strict=True))  # an item per worker in each field
+    strategy.start()
     control = _heed(objective, told)
 
-    rows = [Row._make(row) for row in chain.from_iterable(told.rows)]
+    rows = list(map(Row._make, chain.from_iterable(told.rows)))
     try:
         check_reductions(rows)
     except TowerError as error:
         raise group.together(error) from None
     reached = tuple(chain.from_iterable(told.reached))
-    indices = list(chain.from_iterable(told.piece_indices))
-    vectors = numbers.deliver(told.numbers, group)
-    sparse = add_pieces(zip(indices, pieces.deliver(told.pieces, group), strict=True)) if indices else {}
-    written = next(filter(None, told.written), None)
-    writes = written and Writes(written[0], written[1], kept.deliver(told.buffers, group))
+    vectors, sparse, writes = (
+        (tensors or _Tensors(group, [], [], None)).deliver(told.tensors) if any(told.tensors) else ([], {}, None)
+    )
 
     if careful or not rows:
-        if at.captured and group.device.type == "cuda":
+        if at.captured and objective.on_gpu:
             torch.cuda.current_stream().synchronize()  # what is captured has then reached the host
         rows = with_numbers(rows, torch.cat(vectors).tolist()) if vectors else rows
         found = next(filter(None, told.nonfinite), None)
         gradient = found and (found[0], objective.plan.names[found[1]])
         verdict = verdict_on_host(rows, nonfinite_error(objective.checked.title, at.step, rows, gradient))
     else:
-        verdict = verdict_on_device(rows, vectors, len(set(indices).union(*reached)), group.device)
+        verdict = verdict_on_device(rows, vectors, len(set(sparse).union(*reached)), group.device)
 
     factor = _factor(objective, batch, verdict.weight)
-    scale(sparse.values(), factor)
-    reduced, rate = Reduced(reached, list(told.note), sparse, factor), hyper.learning_rate(objective.plan.optimizer)
+    if sparse:
+        scale(sparse.values(), factor)
+    reduced, rate = Reduced(reached, told.note, sparse, factor), hyper.learning_rate(objective.plan.optimizer)
     stats = Stats(rows, control, reduced, writes, rate, verdict.ok, verdict.readback, error=verdict.error)
-    if objective.has_fp16_weights or (towers.gathered and objective.job.precision == "fp16"):
+    if objective.has_fp16_weights or (objective.towers.gathered and objective.job.precision == "fp16"):
         _check_range(objective, batch, stats)
     return stats
 

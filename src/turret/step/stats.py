@@ -29,7 +29,7 @@ class StepControl(NamedTuple):
     edits: list[int]  # the callbacks' edits that follow this step
 
 
-@dataclass
+@dataclass(slots=True)
 class Stats:
     """What all workers know alike once they have exchanged reports."""
 

@@ -51,10 +51,10 @@ class StepContext(NamedTuple):
     step: int
     epoch: int
     key: int  # seeds tower 0
-    training: bool = True
-    stride: int = 1  # between the keys of one tower and the next
     repeat: int = 0  # of a secondary objective, within its step
     captured: Captured | None = None  # receives what callbacks want to see
+    training: bool = True
+    stride: int = 1  # between the keys of one tower and the next
 
 
 class Towers:
@@ -102,6 +102,8 @@ class Towers:
         finally:
             self._scheduler.close()
             vars(active).update(_OUTSIDE)
+        for parameter in self._trained if self._abandoned else ():
+            parameter.grad = None
         if parts and stamps != list(map(write_stamp, self._read_only.values())):
             self._blame_write(stamps)
 

@@ -7,10 +7,9 @@ from turret import seeding
 from turret.cluster.transport import shipping
 from turret.data.source import Batch, Part
 from turret.errors import NonFiniteError
-from turret.gradients.finite import SAFE
 from turret.gradients.summation import Gradients
 from turret.state.changes import Snapshot
-from turret.step.metrics import Row
+from turret.step.metrics import Row, is_large
 from turret.step.objective import ActiveObjective
 from turret.step.reports import exchange_reports
 from turret.step.stats import Stats, StepControl
@@ -27,7 +26,7 @@ def update(
 
     def run_tower(part: Part) -> None:  # each starts from the buffers as they were before the update
         output = towers.call(part)  # with its seeds, context and autocast
-        if part.tower == batch.first:
+        if part.tower == batch.first and buffers:
             buffers.keep()
         overlap = strategy.before_last_backward if part is batch.parts[-1] else None
         rows.append(sums.backward(output, towers.gatherers.get(part.tower), overlap))  # sums += weight · gradient
@@ -43,7 +42,8 @@ def update(
 
     whole = _needs_whole_gradient(objective, at, stats)
     gradients = strategy.average(stats.gradient, whole)  # sums / total weight
-    gradients = gradients and copies(gradients, objective.checked.grad_transforms)
+    if gradients and whole:
+        gradients = copies(gradients, objective.checked.grad_transforms)
     if stats.readback and not _can_be_taken_back(objective, at, stats) and not stats.read():
         return stats
 
@@ -63,14 +63,14 @@ def update(
     return stats
 
 
-def _is_large(objective: ActiveObjective, stats: Stats) -> bool:
+def _may_overflow(objective: ActiveObjective, stats: Stats) -> bool:
     """Whether the average could overflow although every tower's gradient is finite."""
-    return objective.has_fp16_weights or (not stats.readback and not all(row.magnitude < SAFE for row in stats.rows))
+    return objective.has_fp16_weights or (not stats.readback and is_large(stats.rows))
 
 
 def _needs_whole_gradient(objective: ActiveObjective, at: StepContext, stats: Stats) -> bool:
     shown = at.captured and at.captured.request.gradients
-    return bool(objective.checked.grad_transforms or shown or _is_large(objective, stats))
+    return bool(objective.checked.grad_transforms or shown or _may_overflow(objective, stats))
 
 
 def _can_be_taken_back(objective: ActiveObjective, at: StepContext, stats: Stats) -> bool:
@@ -92,7 +92,7 @@ def _transformed(
             name: gradient.clone() for name, gradient in by_name(objective.plan, gradients).items()
         }
     seeding.seed_all(seed, objective.group.device)
-    return transform_average(objective.checked, objective.plan, at.step, gradients, _is_large(objective, stats))
+    return transform_average(objective.checked, objective.plan, at.step, gradients, _may_overflow(objective, stats))
 
 
 def _step_and_share_effects(objective: ActiveObjective, gradients: Gradients | None, seed: int) -> None:

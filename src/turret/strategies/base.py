@@ -1,11 +1,11 @@
 """The protocol between the update and a strategy.
 
-For each update, every worker calls `offer` with its sums of gradients, and `start` once the workers have exchanged
-reports. Then all call `average` and `step`; or, at any point after `offer`, all call `discard`.
+For each update, every worker calls `offer` with its sums of gradients, and then `start`, perhaps twice, around the
+exchange of reports. Then all call `average` and `step`; or, at any point after `offer`, all call `discard`.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any, ClassVar, NamedTuple
 
@@ -25,7 +25,7 @@ class Reduced(NamedTuple):
     """What every worker knows of the gradient once the reports are in."""
 
     reached: tuple[tuple[int, ...], ...]  # for each offered sum, in tree order: the gradients in it
-    notes: list[Any]  # by worker: what its `offer` returned
+    notes: Sequence[Any]  # by worker: what its `offer` returned
     sparse: Gradients  # those that travel with the reports, averaged already
     factor: Number  # turns the sum of what was offered into the average
 
@@ -44,6 +44,7 @@ class Reducer(ABC):
         self.plan = plan
         self.fused = fused
         self.offered: list[Gradients] = []
+        self.divisor: torch.Tensor | None = None  # what the fused kernels have yet to divide by
 
     def before_last_backward(self, collect: Callable[[list[int]], Gradients]) -> None:  # noqa: B027
         """During the coming backward pass, `collect` gives this worker's sums so far, of the parameters named."""
@@ -53,7 +54,7 @@ class Reducer(ABC):
         self.offered = sums
 
     def start(self) -> None:  # noqa: B027
-        """Begin whatever collectives other workers may have begun during their backward pass."""
+        """Begin the collectives that are not yet under way."""
 
     def discard(self) -> None:
         """There is no update."""
@@ -63,11 +64,17 @@ class Reducer(ABC):
     def average(self, reduced: Reduced, whole: bool) -> Gradients | None:
         """What `step` needs. With `whole`: all of the average, or None on a worker that leaves it to the chief."""
 
+    def factor_now(self, reduced: Reduced, whole: bool) -> Number:
+        """What `average` has to multiply by. Where the kernels can do that instead, it saves a pass."""
+        deferrable = self.fused and not whole and not reduced.sparse and not isinstance(reduced.factor, torch.Tensor)
+        self.divisor = self.fused.divisor(reduced.factor) if self.fused and deferrable else None
+        return reduced.factor if self.divisor is None else 1.0
+
     def step(self, gradients: Gradients | None, seed: int | None, only_if: torch.Tensor | None = None) -> None:
         """Step the optimizer. Only a `fused` one takes `only_if`. A TurretError is raised on all workers or none."""
         assert gradients is not None
         if self.fused:
-            self.fused.step(gradients, only_if)
+            self.fused.step(gradients, self.divisor, only_if)
         else:
             self.group.agree(lambda: self.step_optimizer(gradients, seed))
         self.offered = []

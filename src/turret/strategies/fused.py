@@ -4,6 +4,7 @@ The state stays in `optimizer.state`, in the form that the optimizer itself woul
 move, to their parameters' device, until `release_counts`.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -27,7 +28,8 @@ CUT = 4096  # elements. A kernel gives a piece the bits of the whole only if it 
 MOMENTS = 3  # the most state tensors that a parameter has
 
 Allocate = Callable[[int, int, torch.Tensor | None], torch.Tensor]
-Kernel = Callable[[list[torch.Tensor], torch.Tensor | None], None]  # takes gradients, and 1 on the device to skip
+# Takes gradients, and what to pass as `grad_scale` and `found_inf`.
+Kernel = Callable[[list[torch.Tensor], torch.Tensor | None, torch.Tensor | None], None]
 
 
 class Piece(NamedTuple):
@@ -88,6 +90,7 @@ class Fused:
         self._groups = [groups[id(parameter)] for parameter in plan.parameters]
         self._counters = lru_cache(64)(self._find_counters)
         self._whole = lru_cache(64)(lambda reached: self.kernel([Piece(index) for index in reached]))
+        self.divisor = lru_cache(16)(self._find_divisor)
         self._one = torch.ones((), device="cpu")
         for index, parameter in enumerate(self._parameters):
             state = self._optimizer.state.get(parameter, {})
@@ -132,9 +135,9 @@ class Fused:
         if len(calls) == 1:
             return calls[0][1]
 
-        def step(gradients: list[torch.Tensor], skip: torch.Tensor | None) -> None:
+        def step(gradients: list[torch.Tensor], divisor: torch.Tensor | None, skip: torch.Tensor | None) -> None:
             for positions, call in calls:
-                call([gradients[at] for at in positions], skip)
+                call([gradients[at] for at in positions], divisor, skip)
 
         return step
 
@@ -148,7 +151,7 @@ class Fused:
             found = [[piece.of(state[p][name]) for piece, p in zip(pieces, owners, strict=True)] for name in names]
             return found + [[]] * (MOMENTS - len(found))
 
-        def sgd(gradients: list[torch.Tensor], skip: torch.Tensor | None) -> None:
+        def sgd(gradients: list[torch.Tensor], divisor: torch.Tensor | None, skip: torch.Tensor | None) -> None:
             # Without dampening, a buffer of zeros gives the first step's result.
             fused_sgd_(
                 weights,
@@ -161,6 +164,7 @@ class Fused:
                 nesterov=group["nesterov"],
                 maximize=group["maximize"],
                 is_first_step=False,
+                grad_scale=divisor,
                 found_inf=skip,
             )
 
@@ -168,7 +172,7 @@ class Fused:
             return sgd
         steps = [state[owner]["step"] for owner in owners]
 
-        def adam(gradients: list[torch.Tensor], skip: torch.Tensor | None) -> None:
+        def adam(gradients: list[torch.Tensor], divisor: torch.Tensor | None, skip: torch.Tensor | None) -> None:
             average, squares, largest = moments(_moments(group))
             (fused_adamw_ if group["decoupled_weight_decay"] else fused_adam_)(
                 weights,
@@ -184,14 +188,21 @@ class Fused:
                 eps=group["eps"],
                 amsgrad=group["amsgrad"],
                 maximize=group["maximize"],
+                grad_scale=divisor,
                 found_inf=skip,
             )
 
         return adam
 
-    def step(self, gradients: Gradients, only_if: torch.Tensor | None = None) -> None:
+    def _find_divisor(self, factor: float) -> torch.Tensor | None:
+        """A kernel can scale as it goes. Only with a power of two does that give the bits of scaling first."""
+        if factor == 1 or math.frexp(factor)[0] != 0.5 or not self._parameters:
+            return None
+        return torch.full((), 1 / factor, dtype=torch.float32, device=self._parameters[0].device)
+
+    def step(self, gradients: Gradients, divisor: torch.Tensor | None, only_if: torch.Tensor | None) -> None:
         """Step whole parameters. The device looks at `only_if` by itself."""
         reached, parameters = tuple(gradients), self._parameters
         self.count(reached, only_if)
         dense = [laid_out_as(parameters[index], g) if g.is_sparse else g for index, g in gradients.items()]
-        self._whole(reached)(dense, None if only_if is None else (~only_if).float())
+        self._whole(reached)(dense, divisor, None if only_if is None else (~only_if).float())

@@ -16,5 +16,5 @@ class LocalReducer(Reducer):
     def average(self, reduced: Reduced, whole: bool) -> Gradients:
         sums, self.offered = self.offered, []
         total = sums[0] if len(sums) == 1 else tree_sum(self.plan.spans[0], sums, add_gradients)
-        scale(total.values(), reduced.factor)
+        scale(total.values(), self.factor_now(reduced, whole))
         return merge(total, reduced.sparse)

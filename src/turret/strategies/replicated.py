@@ -92,7 +92,8 @@ class BucketReducer(Reducer):
         return stale
 
     def start(self) -> None:
-        self._started += [self._start(at, self.offered[0]) for at in range(len(self._started), len(self._buckets))]
+        while (at := len(self._started)) < len(self._buckets):
+            self._started.append(self._start(at, self.offered[0]))
 
     def _wait(self) -> None:
         started, self._started = self._started, []
@@ -110,7 +111,7 @@ class BucketReducer(Reducer):
         for number in sorted(set().union(*reduced.notes)):
             wait(self._start(number, self.offered[0]))
         self.offered = []
-        scale((bucket.numbers for bucket in self._buckets), reduced.factor)
+        scale((bucket.numbers for bucket in self._buckets), self.factor_now(reduced, whole))
         self.group.clock.mark("exchange")
         return merge({index: self._views[index] for index in reduced.union()}, reduced.sparse)
 
@@ -124,7 +125,7 @@ class OrderedReducer(Reducer):
         self._owners = Owners(group, plan, list(placement.owners.values()))
 
     def average(self, reduced: Reduced, whole: bool) -> Gradients:
-        self._owners.average(self.offered, reduced.factor)
+        self._owners.average(self.offered, self.factor_now(reduced, whole))
         self._owners.share()
         self.group.clock.mark("exchange")
         return merge({index: self._owners.views[index] for index in reduced.union()}, reduced.sparse)

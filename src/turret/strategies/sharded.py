@@ -88,7 +88,7 @@ class ShardedReducer(Reducer):
                     state[parameter] = theirs
 
     def average(self, reduced: Reduced, whole: bool) -> Gradients:
-        self._owners.average(self.offered, reduced.factor)
+        self._owners.average(self.offered, self.factor_now(reduced, whole))
         if whole or self._hooked:
             self._owners.share()
         self.group.clock.mark("exchange")

@@ -4,12 +4,13 @@ import mmap
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import Any
 
 import torch
 from torch import nn
 
 from turret.cluster.group import WorkerGroup
-from turret.gradients.summation import Gradients, merge, scale, tree_sum
+from turret.gradients.summation import Gradients, Number, merge, scale, tree_sum
 from turret.strategies.base import Reduced, Reducer
 from turret.strategies.flat import laid_out_as, total_bytes, views_in
 from turret.strategies.fused import CUT, MOMENTS, Fused, Kernel, Piece, can_fuse
@@ -110,7 +111,7 @@ class SharedReducer(Reducer):
 
         super().__init__(group, plan, Fused(plan, allocate) if fusing else None)
         self._homes = homes
-        self._unsummed: Reduced | None = None  # from `average` to `step`, in an update that needs no whole gradient
+        self._unsummed: tuple[Any, Number] | None = None  # `reached` and the factor, if `step` is to do the sums
         self._slots = [views_in(slots, at * room, plan.parameters) for at in range(len(plan.all_spans))]
         first = sum(map(len, plan.spans[: group.index]))
         self._own_slots = range(first, first + len(plan.spans[group.index]))
@@ -170,14 +171,15 @@ class SharedReducer(Reducer):
 
     def average(self, reduced: Reduced, whole: bool) -> Gradients | None:
         """Usually nothing is summed yet: `step` does that piece by piece, while each is in cache."""
-        self._unsummed = reduced if self.fused and not whole and not reduced.sparse else None
+        factor = self.factor_now(reduced, whole)
+        self._unsummed = (reduced.reached, factor) if self.fused and not whole and not reduced.sparse else None
         if self._unsummed:
             return None
         union, batches = self._batches(reduced.reached)
         average = self._slots[0]
         for batch in batches:
             gradients = batch.sums(self.offered)
-            scale(gradients, reduced.factor)
+            scale(gradients, factor)
             foreach_copy_([piece.of(average[piece.parameter]) for piece in batch.pieces], gradients)
         self.group.clock.mark("exchange")
         self.group.barrier()
@@ -185,11 +187,12 @@ class SharedReducer(Reducer):
 
     def step(self, gradients: Gradients | None, seed: int | None, only_if: torch.Tensor | None = None) -> None:
         if self.fused and self._unsummed:
-            union, batches = self._batches(self._unsummed.reached)
+            reached, factor = self._unsummed
+            union, batches = self._batches(reached)
             self.fused.count(union)
             for batch in batches:
                 sums = batch.sums(self.offered)
-                scale(sums, self._unsummed.factor)
+                scale(sums, factor)
                 self.group.clock.mark("exchange")
                 self._step_batch(self.fused, batch, sums)
         else:
@@ -204,7 +207,7 @@ class SharedReducer(Reducer):
 
     def _step_batch(self, fused: Fused, batch: _Batch, gradients: list[torch.Tensor]) -> None:
         batch.kernel = batch.kernel or fused.kernel(batch.pieces)
-        batch.kernel(gradients, None)
+        batch.kernel(gradients, self.divisor, None)
         self.group.clock.mark("optimizer")
 
     def _on_chief(self, gradients: Gradients, seed: int | None) -> tuple[int, ...]:
