@@ -12,6 +12,7 @@ from unittest import mock
 import pytest
 
 import turret
+from turret.step.update import update
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -58,3 +59,7 @@ def test_every_public_name_is_documented():
         assert re.search(rf"`(turret\.)?{name}\b", api), name
     assert all(getattr(turret, name) for name in turret.__all__)
     assert [name for name in turret.callbacks.__all__ if f"`{name}" not in callbacks] == []
+
+
+def test_the_architecture_page_shows_the_update_as_it_is():
+    assert f"```py\n{inspect.getsource(update)}```" in (ROOT / "docs" / "architecture.md").read_text()

@@ -1,4 +1,4 @@
-"""What sets each strategy apart. That they all make the same update is in tests/engine."""
+"""What sets each strategy apart. That they all make the same update is in tests/step."""
 
 import pickle
 import socket
