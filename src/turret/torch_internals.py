@@ -57,6 +57,11 @@ def owns_its_memory(tensor: torch.Tensor) -> bool:
     return not tensor.storage_offset() and torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) <= 2
 
 
+def has_other_users(tensor: torch.Tensor) -> bool:
+    """Whether any tensor but this one and its base can see its memory."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2 + is_view(tensor)
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
 

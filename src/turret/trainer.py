@@ -185,20 +185,18 @@ class Trainer:
     def save(self, *, keep: int | None = None, best: int | None = None) -> None:
         """From a callback: ask for a checkpoint at the end of this pause, or else of the next.
 
-        From then on only the last `keep` checkpoints stay, and that of step `best`. Left out, each stays as it was.
+        From then on the last `keep` checkpoints stay, by the largest `keep` given so far, and that of step `best`.
         """
         run = self._run
         if run.storage is None or run.method != "fit" or run.event in ("train_end", "exception"):
             raise TurretError(
                 "save needs a `run_dir`, and works in a callback while `fit` trains. Each `fit` ends with one."
             )
-        run.saving, run.retention = (
-            True,
-            Retention(
-                run.retention.keep if keep is None else whole_number("keep", keep),
-                run.retention.best if best is None else whole_number("best", best, least=0),
-            ),
+        run.retention = Retention(
+            run.retention.keep if keep is None else max(whole_number("keep", keep), run.retention.keep or 0),
+            run.retention.best if best is None else whole_number("best", best, least=0),
         )
+        run.saving = True
 
     def keep_data(self, data: Any, batch_size: int | None = None) -> None:
         """Check data for `evaluate` or `predict`. Given before `fit`, it is sent to the workers once for all calls."""

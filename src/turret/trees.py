@@ -3,7 +3,7 @@
 import copy
 import dataclasses
 from collections import UserDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import torch
@@ -66,7 +66,10 @@ def to_device(tree: Any, device: torch.device, move: Callable[[torch.Tensor], to
         twin = copy.copy(tree)  # `.to` may work in place
         with _MovingBy(device, move):
             moved = twin.to(device)
-        return twin if moved is None else moved
+        tree = twin if moved is None else moved
+        if isinstance(tree, MutableMapping):  # Hugging Face's leave behind what is nested, such as lists of boxes
+            tree.update({k: to_device(v, device, move) for k, v in tree.items() if not isinstance(v, torch.Tensor)})
+        return tree
     found = branches(tree)
     if found is None:
         return tree

@@ -23,7 +23,7 @@ from turret.step.captured import Captured, CaptureRequest
 from turret.step.evaluation import Evaluation
 from turret.step.executor import Executor, SynchronousExecutor
 from turret.strategies.fused import release_counts
-from turret.tensors import Edit, buffers_of
+from turret.tensors import Edit
 
 # The first byte of a command. Workers confirm one with the user's objects, since they may fail to unpickle it.
 ROUTINE, USERS_OBJECTS, INTERPRETER, PARTING = b"r", b"s", b"u", b"p"
@@ -164,7 +164,8 @@ class Worker:
 
     def gather_progress(self) -> None:
         """Bring the chief's `state.positions` up to date, with every worker's streams."""
-        told = self.group.gather((self.group.agree(self._positions), self._written_unseen()))
+        assert self.executor is not None
+        told = self.group.gather((self.group.agree(self._positions), self.executor.buffers.missed()))
         if not told:
             return
         self.state.positions = told[0][0]
@@ -174,8 +175,8 @@ class Worker:
         if names := sorted({name for _, names in told for name in names}):
             logger.warning(
                 "%s had seemed constant, but was written in a way that torch does not record, such as through a raw "
-                "pointer or an array made earlier. Towers and workers may have seen different values since. Write "
-                "it with torch's operations, as in buffer.copy_(values).",
+                "pointer or the array that it was made from. Towers and workers may have seen different values "
+                "since. Write it with torch's operations, as in buffer.copy_(values).",
                 listed(names),
             )
 
@@ -185,11 +186,6 @@ class Worker:
             return {name: feed.position() for name, feed in self.feeds.items() if self.executor.reads(name)}
         except Exception as error:
             raise TurretError(f"The `state_dict()` of a stream in `data` raised {describe(error)}") from error
-
-    def _written_unseen(self) -> list[str]:
-        assert self.executor is not None
-        changed = {id(buffer.tensor) for buffer in self.executor.buffers.constant() if buffer.changed_unseen()}
-        return [name for name, buffer in buffers_of(self.state.model).items() if id(buffer) in changed]
 
     def own_positions(self) -> dict[str, Position]:
         """Where the data stands, without the streams' own state, which a resume makes up for by replaying."""

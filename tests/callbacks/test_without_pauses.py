@@ -204,3 +204,40 @@ def test_kept_data_is_sent_once(kept):
             run.keep_data(data, 4)
         run.fit(steps=3)
     assert Counted.sent == (1 if kept else 3)
+
+
+@on_every_layout
+def test_an_edit_may_swap_two_tensors(devices, strategy):
+    def swaps(model):
+        return [(model.spare, model[2].bias), (model[2].bias, model.spare)]
+
+    def swap(step, model):
+        model.spare.data, model[2].bias.data = model[2].bias.data, model.spare.data
+
+    model, twin = mlp(), mlp()
+    for each in model, twin:
+        each.spare = nn.Parameter(torch.ones(3), requires_grad=False)
+    swapping = turret.Callback()
+    swapping.worker_edit = lambda _: lambda step: swaps(model)
+    with trainer(model, devices=devices, strategy=strategy, callbacks=[swapping], **DATA) as run:
+        run.fit(steps=3)
+    oracle.train(twin, classify, sgd(twin), steps=3, after=lambda step: swap(step, twin), **DATA)
+    assert_close(model, twin)
+
+
+@on_1_2_3
+def test_a_save_from_a_callback_that_pauses_nobody_is_of_its_step(devices, tmp_path):
+    class Saving(turret.Callback):
+        readonly, pauses = True, False
+
+        def on_step_end(self, trainer):
+            if trainer.step in (2, 3, 5, 6):
+                trainer.save(keep=10, best=2)
+
+    with trainer(devices=devices, run_dir=tmp_path, callbacks=[Saving()], **DATA) as run:
+        run.fit(steps=8)
+    assert sorted(int(path.name[5:]) for path in (tmp_path / "checkpoints").iterdir()) == [2, 3, 5, 6, 8]
+    assert_close(run.model, by_hand(8, lambda *_: None))
+    best = mlp()
+    assert turret.load_weights(tmp_path, best, best=True) == 2
+    assert_close(best, by_hand(2, lambda *_: None))

@@ -94,3 +94,17 @@ def test_a_callback_sets_a_buffer_from_the_host(devices):
     after = lambda step: step == 2 and move(twin)  # noqa: E731
     oracle.train(twin, tower, sgd(twin), examples(), batch_size=32, towers=2, steps=4, after=after)
     assert_close(model, twin)
+
+
+def test_what_a_hugging_face_batch_leaves_behind_is_moved_too(devices):
+    transformers = pytest.importorskip("transformers")
+
+    def tower(model, x, labels):
+        return sum((model(row) - label["boxes"]).square().mean() for row, label in zip(x, labels, strict=True))
+
+    def collate(rows):
+        return transformers.BatchFeature({"x": torch.stack(rows), "labels": [{"boxes": row[:3]} for row in rows]})
+
+    x = examples(8)[0]
+    with trainer(tower=tower, data=DataLoader(list(x), 8, collate_fn=collate), devices=devices) as run:
+        assert run.fit(steps=1)["loss"] == pytest.approx([tower(mlp(), **collate(list(x))).item()])

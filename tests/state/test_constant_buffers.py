@@ -157,3 +157,56 @@ def test_a_late_write_that_torch_cannot_see_is_reported(warned):
     with trainer(with_table(), tower, devices=2) as run:
         run.fit(steps=8)
     assert ["`table` had seemed constant" in text for text in warned()] == [True]
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("alias", [lambda table: table.numpy(), lambda table: table.data])
+@pytest.mark.parametrize("made_in_a_tower", [False, True])
+def test_a_write_through_an_alias_that_was_kept_follows_the_first_tower(devices, alias, made_in_a_tower, warned):
+    def tower(model, x, y):
+        model.alias = alias(model.table) if model.alias is None else model.alias
+        model.alias[0] += turret.context().step > 8
+        return reading(model, x, y)
+
+    model = with_table()
+    model.alias = None if made_in_a_tower else model.table.data
+    with trainer(model, tower, towers=4, devices=devices) as run:
+        run.fit(steps=14)
+    assert (model.table[0], warned()) == (6, [])
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_callback_may_write_to_the_array_that_it_was_made_from(devices, warned):
+    def tower(model, x, y):
+        turret.log("least", model.table.data[0] if turret.context().step > 7 else model.table[0], reduce="min")
+        return reading(model, x, y)
+
+    model, array = mlp(), torch.zeros(SIZE).numpy()
+    model.register_buffer("table", torch.from_numpy(array))
+    with trainer(model, tower, towers=2, devices=devices, callbacks=[turret.at(5, lambda _: array.fill(7))]) as run:
+        assert run.fit(steps=9)["least"] == [0] * 5 + [7] * 4
+    assert (array[0], warned()) == (7, [])
+
+
+def test_wide_statistics_of_a_functional_batch_norm_follow_the_first_tower():
+    def tower(model, x, y):
+        wide = x.repeat(1, 1000)
+        torch.nn.functional.batch_norm(wide, model.mean, model.variance, training=len(x) < 16)
+        return classify(model, x, y)
+
+    model, twin = mlp(), mlp()
+    for each in model, twin:
+        each.register_buffer("mean", torch.zeros(6000))
+        each.register_buffer("variance", torch.ones(6000))
+    trainer(model, tower, towers=2).fit(steps=8)
+    oracle.train(twin, tower, sgd(twin), examples(), batch_size=32, towers=2, steps=8)
+    assert_close(model, twin)
+
+
+def test_one_that_was_made_in_inference_mode_can_be_read():
+    model, twin = mlp(), with_table()
+    with torch.inference_mode():
+        model.register_buffer("table", torch.zeros(SIZE))
+    trainer(model, reading, towers=2).fit(steps=4)
+    oracle.train(twin, reading, sgd(twin), examples(), batch_size=32, towers=2, steps=4)
+    assert_close(model, twin)

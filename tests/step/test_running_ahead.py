@@ -225,3 +225,21 @@ def test_a_weight_that_is_no_weight_is_refused(devices, strategy, weight):
         with pytest.raises(turret.TowerError, match=r"Tower 1 .* step 2.* finite and not negative"):
             run.fit(steps=4)
         assert run.step == 1
+
+
+@on_gpus
+def test_a_tower_that_needs_what_a_retaken_update_wrote_does_not_fail(devices, strategy):
+    def tower(model, x, y):
+        here = turret.context()
+        if here.step == 4:
+            model["queue"].filled += 1
+        if here.step == 5:
+            assert model["queue"].filled.item() == 1
+        counted = (x[:, 0] > -9) * ((here.step, here.tower) != (4, 1))
+        losses = F.cross_entropy(model["net"](x), y, reduction="none")
+        return turret.Loss((losses * counted).sum() / counted.sum(), counted.sum())
+
+    model = nn.ModuleDict({"net": mlp(), "queue": nn.Module()})
+    model["queue"].register_buffer("filled", torch.zeros(()))
+    with trainer(model, tower, data=examples(320), batch_size=32, towers=2, devices=devices, strategy=strategy) as run:
+        assert len(run.fit(steps=8)["loss"]) == 8

@@ -16,7 +16,7 @@ _UNREACHED_STEP = 100
 
 
 class _StoppedError(TurretError):
-    """A callback that pauses nobody has called `stop`, so the step that the workers have begun is dropped."""
+    """A callback that pauses nobody has called `stop` or `save`, so the step that the workers have begun is dropped."""
 
 
 class Loop:
@@ -139,9 +139,9 @@ class Loop:
         if due := self._at_once.pop(step):
             self._workers.group.catch_up()
             self._dispatcher.show(None)
-            stopping = run.stopping
+            asked = run.stopping, run.saving
             self._dispatcher.fire("step_end", due)
-            if run.stopping and not stopping:
+            if (run.stopping, run.saving) != asked:
                 raise _StoppedError
         if storage:
             storage.directory.keep_up(state.history)

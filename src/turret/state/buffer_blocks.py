@@ -1,5 +1,6 @@
 """The copies through which `Buffers` undoes writes: always for small buffers, and for a large one only at need."""
 
+import math
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,7 +9,7 @@ from typing import Any
 import torch
 
 from turret.tensors import same_bits
-from turret.torch_internals import foreach_copy_, storage_id, write_stamp
+from turret.torch_internals import foreach_copy_, has_other_users, storage_id, write_stamp
 
 _COMPARED_UPDATES = 2  # the first ones, in which a large buffer's content is checked too
 
@@ -55,7 +56,7 @@ class LargeBuffer:
     """It is a `Block` while something writes to it. Otherwise one copy waits on the host, and a step costs nothing.
 
     torch counts writes in place, and `noticing_aliases` sees those through `.data` and NumPy. A buffer that changes
-    without either, in its first updates, stays a `Block` for good.
+    without either, in its first updates, stays a `Block` for good. So does one with an alias, while that lives.
     """
 
     def __init__(self, tensor: torch.Tensor) -> None:
@@ -65,7 +66,10 @@ class LargeBuffer:
         self._kept: Block | None = None  # the block, if it holds what this update's first tower left
         self._updates = self._quiet_updates = 0
         self._patience = 1.0  # quiet updates after which it counts as constant again; more after each mistake
+        self._missed = False  # whether it has changed while it was taken for constant
         self._rest()
+        if has_other_users(tensor):
+            self._wake()
 
     def _rest(self) -> None:
         self._block, self._original = None, self.tensor.detach().to("cpu", copy=True)
@@ -86,13 +90,25 @@ class LargeBuffer:
     def is_constant(self) -> bool:
         return self._block is None and not self.aliased and self._stamp == write_stamp(self.tensor)
 
-    def changed_unseen(self) -> bool:
-        """Compare a constant buffer with its copy. If they differ, it is never taken for constant again."""
+    def compare(self) -> bool:
+        """Whether a constant buffer differs from its copy. If so, it is never taken for constant again."""
         if same_bits(self._original, self.tensor):
             return False
         self._wake()
-        self._patience = float("inf")
+        self._patience = math.inf
         return True
+
+    def was_missed(self) -> bool:
+        """Whether it has changed while it was taken for constant, since the last such question."""
+        missed, self._missed = self._missed or (self.is_constant() and self.compare()), False
+        return missed
+
+    def before_alias(self) -> None:
+        """A write may follow, which is to be undone to the content as it is now."""
+        if self.is_constant() and self._updates > _COMPARED_UPDATES and self.compare():
+            self._missed = True
+            self._wake().save()
+        self.aliased = True
 
     def _look(self) -> Block | None:
         """The block, unless the buffer is constant."""
@@ -100,7 +116,7 @@ class LargeBuffer:
             self._wake()
             self._note()
         elif self._block is None and self._updates <= _COMPARED_UPDATES:
-            self.changed_unseen()
+            self.compare()
         return self._block
 
     def save(self) -> None:
@@ -108,7 +124,12 @@ class LargeBuffer:
         self._updates += 1
         self._quiet_updates += 1
         if block := self._look():
-            self._rest() if self._quiet_updates > self._patience else block.save()
+            if self._quiet_updates > self._patience and not has_other_users(self.tensor):
+                if same_bits(block.start.view(self.tensor.shape), self.tensor):
+                    self._rest()
+                    return
+                self._patience = math.inf
+            block.save()
 
     def reset(self) -> None:
         if block := self._look():
@@ -143,7 +164,7 @@ def _noticing(alias: Callable[..., Any]) -> Callable[..., Any]:
             except RuntimeError:  # under torch.func, a tensor has no storage
                 buffers = ()
             for buffer in buffers:
-                buffer.aliased = True
+                buffer.before_alias()
         return alias(tensor, *args, **kwargs)
 
     return noticed

@@ -13,6 +13,7 @@ from turret.tensors import buffers_of, form, is_packed
 from turret.torch_internals import BatchNorm, InstanceNorm, buffer_slots
 
 _SMALL = 1 << 14  # bytes. Small buffers of one dtype are copied, compared and sent as one.
+_CHANNELS = 1 << 16  # the most that running statistics are taken to have
 
 
 class Writes(NamedTuple):
@@ -31,6 +32,7 @@ class Buffers:
         self._slots = [(buffer_slots(module), name) for module in model.modules() for name in buffer_slots(module)]
         # Their kernels write running statistics without counting the write.
         self._norms = {id(buffer_slots(m)) for m in model.modules() if isinstance(m, BatchNorm | InstanceNorm)}
+        self.only_statistics = all(id(holder) in self._norms for holder, _ in self._slots)
         self._model = model
         self._undo = undo
         self._noticing = False
@@ -44,15 +46,16 @@ class Buffers:
 
     def _index(self) -> None:
         small: dict[Any, dict[int, torch.Tensor]] = {}
-        large = {id(block.tensor): block for block in self._blocks if isinstance(block, LargeBuffer)}
+        large = {id(buffer.tensor): buffer for buffer in self._large()}
         watched: dict[int, LargeBuffer] = {}
         for holder, name in self._slots:
             tensor = holder[name]
             if tensor is None or tensor.layout != torch.strided:
                 continue
-            if not is_packed(tensor):
-                holder[name] = tensor = tensor.contiguous()  # an expanded tensor cannot be written
-            if tensor.nbytes >= _SMALL and self._undo and id(holder) not in self._norms:
+            if not is_packed(tensor) or tensor.is_inference():  # neither kind can be written
+                holder[name] = tensor = tensor.clone()
+            may_be_statistics = id(holder) in self._norms or (tensor.dim() == 1 and len(tensor) <= _CHANNELS)
+            if tensor.nbytes >= _SMALL and self._undo and not may_be_statistics:
                 watched[id(tensor)] = watched.get(id(tensor)) or large.get(id(tensor)) or LargeBuffer(tensor)
             else:
                 kind = (tensor.dtype, tensor.device) if tensor.nbytes < _SMALL else id(tensor)
@@ -125,12 +128,22 @@ class Buffers:
 
     def changing(self) -> dict[str, torch.Tensor | None]:
         """Copies of all buffers but the constant ones, by name."""
-        constant = {id(buffer.tensor) for buffer in self.constant()}
+        constant = {id(buffer.tensor) for buffer in self._large() if buffer.is_constant()}
         return {name: _clone(b) for name, b in buffers_of(self._model).items() if id(b) not in constant}
 
-    def constant(self) -> list[LargeBuffer]:
-        """The large buffers that nothing has been seen to write lately."""
-        return [block for block in self._blocks if isinstance(block, LargeBuffer) and block.is_constant()]
+    def _large(self) -> list[LargeBuffer]:
+        return [block for block in self._blocks if isinstance(block, LargeBuffer)]
+
+    def compare_borrowed(self) -> None:
+        """After a callback, which may have written to an array whose memory a buffer has."""
+        for buffer in self._large():
+            if buffer.is_constant() and not buffer.tensor.untyped_storage().resizable():
+                buffer.compare()
+
+    def missed(self) -> list[str]:
+        """The buffers that have changed while they were taken for constant."""
+        changed = {id(buffer.tensor) for buffer in self._large() if buffer.was_missed()}
+        return [name for name, buffer in buffers_of(self._model).items() if id(buffer) in changed]
 
 
 def _clone(tensor: torch.Tensor | None) -> torch.Tensor | None:

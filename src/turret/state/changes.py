@@ -128,6 +128,7 @@ class Snapshot:
 
     def changes(self) -> Changes | None:
         """What the other workers have to repeat, if anything. On a GPU, the host waits here, once."""
+        self._buffers.compare_borrowed()
         if self._alone:
             return None
         now = self._buffers.changing() | dict(self._weights())

@@ -101,7 +101,12 @@ class Executor:
         def new_values() -> list[tuple[torch.Tensor, torch.Tensor]]:
             seeding.seed_all(seeding.base(self.job.seed, "edit", index) + step, self.group.device)
             try:
-                return [(tensor, value.to(tensor).expand_as(tensor)) for tensor, value in self.edits[index](step)]
+                pairs = list(self.edits[index](step))
+                targets = {tensor.untyped_storage().data_ptr() for tensor, _ in pairs}
+                return [
+                    (tensor, value.to(tensor, copy=value.untyped_storage().data_ptr() in targets).expand_as(tensor))
+                    for tensor, value in pairs
+                ]
             except Exception as error:
                 raise TurretError(f"A callback's `worker_edit` raised at step {step}: {describe(error)}") from error
 
@@ -174,7 +179,8 @@ class SynchronousExecutor(Executor):
                     turn = self._go_back()
                     if turn is None and self.fault is None:
                         raise
-                    postponed = error if isinstance(error, TowerError) else None
+                    # It may have raised only for lack of what the dropped update wrote, as into a queue.
+                    postponed = error if isinstance(error, TowerError) and self.buffers.only_statistics else None
         self.group.catch_up()
         if self.fault:
             raise self.group.together(self.fault)
