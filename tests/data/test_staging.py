@@ -100,7 +100,7 @@ def test_what_a_hugging_face_batch_leaves_behind_is_moved_too(devices):
     transformers = pytest.importorskip("transformers")
 
     def tower(model, x, labels):
-        return sum((model(row) - label["boxes"]).square().mean() for row, label in zip(x, labels, strict=True))
+        return (model(x) - torch.stack([label["boxes"] for label in labels])).square().mean()
 
     def collate(rows):
         return transformers.BatchFeature({"x": torch.stack(rows), "labels": [{"boxes": row[:3]} for row in rows]})
