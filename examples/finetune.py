@@ -5,7 +5,6 @@ python examples/finetune.py --text novel.txt --steps 500 --length 256
 """
 
 import argparse
-import codecs
 import math
 import re
 import sys
@@ -21,31 +20,22 @@ from torch.utils.data import DataLoader
 
 import turret
 
-MARKS = {  # UTF-32 comes first, since its little-endian mark begins with UTF-16's
-    "utf-32": (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE),
-    "utf-16": (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE),
-    "utf-8": (codecs.BOM_UTF8,),
-}
-
 
 def read_text(path: Path, encoding: str = "utf-8") -> str:
-    """The file's text. A byte-order mark overrules `encoding`; nothing else is guessed."""
-    raw = path.read_bytes()
-    encoding = next((name for name, marks in MARKS.items() if raw.startswith(marks)), encoding)
-    repair = "Save it as UTF-8 text, or name its --encoding (cp1252, utf-16-le, ...)"
-    if "\0" in raw.decode(encoding, errors="replace"):
-        raise ValueError(f"it has NUL bytes, like binary data or UTF-16 with no byte-order mark. {repair}")
+    repair = "Save it as UTF-8 text, or name its --encoding (cp1252, utf-16, ...)"
     try:
-        return raw.decode(encoding).replace("\ufeff", "")
-    except UnicodeDecodeError as error:
-        line = len((raw[: error.start].decode(encoding) + ".").splitlines())
-        problem = f"line {line} has the byte {raw[error.start]:#04x}, so the file is not {encoding}"
-        raise ValueError(f"{problem}. {repair}") from None
+        text = path.read_text(encoding)
+    except UnicodeError as error:
+        raise ValueError(f"it is not {encoding} ({error}). {repair}") from None
+    if "\0" in text:
+        raise ValueError(f"it has NUL bytes, like binary data or UTF-16. {repair}")
+    return text
 
 
 def paragraphs(text: str) -> list[str]:
     """The passages between blank lines, the same whatever the line endings and invisible spacing."""
-    lines = [line.rstrip() for line in unicodedata.normalize("NFC", text).replace("\xa0", " ").splitlines()]
+    text = unicodedata.normalize("NFC", text).replace("\xa0", " ").replace("\ufeff", "")
+    lines = [line.rstrip() for line in text.splitlines()]
     return [part for part in re.split(r"\n{2,}", "\n".join(lines).strip("\n")) if part]
 
 
@@ -75,7 +65,7 @@ def tower(model: nn.Module, **batch: Tensor) -> turret.Loss:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--text", type=Path, help="default: a chapter of Python's language reference")
-    parser.add_argument("--encoding", default="utf-8", help="of a file without a byte-order mark")
+    parser.add_argument("--encoding", default="utf-8", help="of the text file")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="a name on the hub, or a folder")
     parser.add_argument("--steps", type=int, default=12)
     parser.add_argument("--batch-size", type=int, default=8)

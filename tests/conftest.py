@@ -6,34 +6,14 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from benchmarks.pool import PooledProcesses
 from tests.helpers import ON_STANDIN
 from turret.chief import connection
-from turret.cluster.processes.supervision import WorkerProcesses
 
 settings.register_profile(
     "quick", max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
-
-_idle = {}
-
-
-class PooledProcesses(WorkerProcesses):
-    """Real worker processes. Every `fit` ships its whole job, so a healthy processes can serve the next trainer."""
-
-    @classmethod
-    def hire(cls, devices, entry):
-        processes = _idle.pop(tuple(devices), None)
-        if processes is None or processes.group.lost:
-            processes = cls(devices, entry)
-            processes.devices = tuple(devices)
-        return processes
-
-    def close(self):
-        if self.group.lost or self.group.busy or self.devices in _idle:
-            super().close()
-        else:
-            _idle[self.devices] = self
 
 
 @pytest.fixture(autouse=True)

@@ -41,6 +41,13 @@ class CheckpointError(TurretError):
     """A run directory could not be read or written, or does not fit this trainer."""
 
 
+def warn_once(given: set[str], about: str, message: str) -> None:
+    """Warn, unless `given` says that a warning `about` this has been given."""
+    if about not in given:
+        given.add(about)
+        logger.warning("%s", message)
+
+
 def whole_number(name: str, value: object, least: int = 1) -> int:
     """Return the argument `name` as an int, or refuse it."""
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:

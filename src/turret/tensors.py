@@ -1,11 +1,16 @@
 """Find, compare and set a model's tensors by name."""
 
-from collections.abc import Callable, Iterable
+import ctypes
+import zlib
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
 from turret.torch_internals import buffer_slots
+from turret.trees import branches, map_tensors
 
 Edit = Callable[[int], Iterable[tuple[torch.Tensor, torch.Tensor]]]  # from a step: tensors, each with its new value
 
@@ -21,7 +26,7 @@ def buffers_of(model: nn.Module) -> dict[str, torch.Tensor | None]:
     }
 
 
-def set_tensors(model: nn.Module, tensors: dict[str, torch.Tensor | None], device: torch.device) -> None:
+def set_tensors(model: nn.Module, tensors: Mapping[str, torch.Tensor | None], device: torch.device) -> None:
     """Set parameters and buffers by name; in place where they fit, which keeps ties and memory order."""
     modules, parameters = dict(model.named_modules()), dict(model.named_parameters())
     for path, new in tensors.items():
@@ -60,3 +65,58 @@ def same_bits(one: torch.Tensor | None, other: torch.Tensor | None) -> bool | to
     integers = _SAME_SIZE_INTEGERS.get(one.element_size(), one.dtype)
     one, other = one.detach().view(integers), other.detach().to(one.device).view(integers)
     return torch.equal(one, other) if one.is_cpu else (one == other).all()
+
+
+def _sum_of_bits(tensor: torch.Tensor) -> torch.Tensor:
+    """A checksum that a GPU can take."""
+    words = tensor.detach().reshape(-1).view(_SAME_SIZE_INTEGERS[min(tensor.element_size(), 4)])
+    return torch.stack([piece.sum() for piece in words.split(1 << 22)]).sum()
+
+
+def checksum(value: Any) -> int:
+    """Of the tensors, arrays, numbers and strings in a tree. Other objects do not count."""
+    if isinstance(value, torch.Tensor):
+        if value.layout != torch.strided or value.is_quantized or value.is_meta or not value.numel():
+            return checksum(value.coalesce().values()) if value.is_sparse else 0
+        if not value.is_cpu:
+            return int(_sum_of_bits(value))
+        packed = value.detach().resolve_conj().resolve_neg().contiguous()  # `.numpy()` would freeze its storage
+        return zlib.crc32((ctypes.c_ubyte * packed.nbytes).from_address(packed.data_ptr()))
+    if isinstance(value, np.ndarray | np.generic):
+        return 0 if value.dtype.hasobject else zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+    if found := branches(value):
+        return zlib.crc32(repr(checksums(found[1])).encode())
+    return zlib.crc32(ascii(value).encode()) if isinstance(value, int | float | str | bytes) else 0
+
+
+def marks(values: list[Any]) -> list[Any]:
+    """The `checksum` of each. That of a tensor on a GPU stays there."""
+    on_gpu = [type(v) in (torch.Tensor, nn.Parameter) and v.is_cuda and not v.is_sparse and v.numel() for v in values]
+    return [_sum_of_bits(value) if there else checksum(value) for value, there in zip(values, on_gpu, strict=True)]
+
+
+def on_host(numbers: list[Any]) -> list[Any]:
+    """The numbers, with one wait for all that are whole numbers or flags on a GPU."""
+    on_gpu = [each for each in numbers if isinstance(each, torch.Tensor)]
+    read = iter(torch.stack([each.to(on_gpu[0].device, torch.int64) for each in on_gpu]).tolist() if on_gpu else ())
+    return [next(read) if isinstance(each, torch.Tensor) else each for each in numbers]
+
+
+def checksums(values: list[Any]) -> list[int]:
+    """The `checksum` of each, with one wait for all that are on a GPU."""
+    return on_host(marks(values))
+
+
+def with_places(tree: Any, device: torch.device) -> dict[str, Any]:
+    """For a checkpoint: a tree, and which of its tensors were kept on the host although the run has a GPU."""
+    flags: list[bool] = []
+    map_tensors(lambda tensor: flags.append(tensor.device.type != device.type), tree)
+    return {"tree": tree, "on host": flags}
+
+
+def placed(saved: dict[str, Any], device: torch.device) -> Any:
+    """The tree from `with_places`, with its other tensors on `device`."""
+    flags = iter(saved["on host"])
+    if device.type == "cpu" or all(saved["on host"]):
+        return saved["tree"]
+    return map_tensors(lambda tensor: tensor if next(flags) else tensor.to(device), saved["tree"])

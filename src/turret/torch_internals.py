@@ -1,7 +1,7 @@
 """Every use of a private part of torch, each with its reason. Check a new release of torch against this file."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any
 
@@ -28,6 +28,9 @@ fused_adam_, fused_adamw_, fused_sgd_ = torch._fused_adam_, torch._fused_adamw_,
 
 # Their public twins spend seconds importing the compiler.
 disable_compiler, set_deterministic = torch._disable_dynamo, torch._C._set_deterministic_algorithms
+
+# TorchScript rewrites a function after its first calls, which changes its bits. The switch belongs to the thread.
+is_jit_optimizing, set_jit_optimizing = torch._C._get_graph_executor_optimize, torch._C._set_graph_executor_optimize
 
 # By backend and operation. The public properties differ between releases.
 get_fp32_precision, set_fp32_precision = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
@@ -62,6 +65,15 @@ def has_other_users(tensor: torch.Tensor) -> bool:
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2 + is_view(tensor)
 
 
+def data_of(tensor: torch.Tensor) -> torch.Tensor:
+    """`tensor.data`, past any wrapper of it. The result counts its writes from 0."""
+    return torch._C.TensorBase.data.__get__(tensor)  # type: ignore[attr-defined]
+
+
+def set_data(tensor: torch.Tensor, data: torch.Tensor) -> None:
+    torch._C.TensorBase.data.__set__(tensor, data)  # type: ignore[attr-defined]
+
+
 def is_view(tensor: torch.Tensor) -> bool:
     return tensor._base is not None
 
@@ -83,17 +95,103 @@ def gradient_hooks(tensor: torch.Tensor) -> tuple[list[Any], list[Any]]:
     return list((before or {}).values()), list((after or {}).values())
 
 
-def buffer_slots(module: nn.Module) -> dict[str, torch.Tensor | None]:
+class _ScriptedSlots(MutableMapping[str, Any]):
+    """A scripted module keeps its buffers in C++, behind something that is only half a dict."""
+
+    def __init__(self, slots: Any) -> None:
+        self._slots = slots
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._slots:
+            raise KeyError(name)
+        return self._slots[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._slots[name] = value
+
+    def __delitem__(self, name: str) -> None:
+        raise TypeError("a scripted module keeps its buffers")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._slots.keys())
+
+    def __len__(self) -> int:
+        return len(self._slots)
+
+
+def buffer_slots(module: nn.Module) -> MutableMapping[str, torch.Tensor | None]:
     """A module's own buffers, to read or to set. `named_buffers` leaves out those that are None or tied."""
-    return module._buffers
+    return module._buffers if isinstance(module._buffers, dict) else _ScriptedSlots(module._buffers)
+
+
+def own_tensors(module: nn.Module) -> list[Any]:
+    return [*module._parameters.values(), *module._buffers.values()]
+
+
+def module_parts(module: nn.Module) -> dict[str, Any]:
+    """Its own parameters, buffers and children."""
+    return dict((*module._parameters.items(), *module._buffers.items(), *module._modules.items()))
+
+
+MODULE_HOOKS = tuple(name for name in vars(nn.Module()) if name.startswith(("_forward_", "_backward_")))
+_NO_FIELDS = {*vars(nn.Module()), "_compiled_call_impl", "_flat_weights", "_flat_weight_refs"}
+
+
+def module_fields(module: nn.Module) -> dict[str, Any]:
+    """The attributes that a module was given, and each kind of hook that it has, as a tuple of numbered hooks."""
+    if isinstance(module, torch.jit.ScriptModule):
+        module = vars(module).get("_actual_script_module", module)
+        kinds: dict[str, Any] = getattr(vars(module).get("_concrete_type"), "get_attributes", dict)()
+        names = sorted(kinds.keys() - {"training", "_is_full_backward_hook"} - module_parts(module).keys())
+        return {name: value for name in names if isinstance(value := getattr(module, name), int | float | str)}
+    own = vars(module)
+    found = {name: value for name, value in own.items() if name not in _NO_FIELDS}
+    return found | {name: tuple(own[name].items()) for name in MODULE_HOOKS if own.get(name)}
+
+
+def set_module_field(module: nn.Module, name: str, *value: Any) -> None:
+    """Without a value, delete it."""
+    if name in MODULE_HOOKS:
+        vars(module)[name].clear()
+        vars(module)[name].update(*value)
+    elif isinstance(module, torch.jit.ScriptModule):
+        setattr(module, name, *value)
+    elif value:
+        vars(module)[name] = value[0]
+    else:
+        vars(module).pop(name, None)
+
+
+def optimizer_attributes(optimizer: Optimizer) -> dict[str, Any]:
+    """Those that torch has not given it."""
+    torchs = ("state", "param_groups", "defaults", "step", "_opt_called", "_zero_grad_profile_name")
+    return {
+        name: value
+        for name, value in vars(optimizer).items()
+        if name not in torchs and not name.startswith(("_optimizer_", "_warned_", "_step_supports_"))
+    }
+
+
+def without_hooks(optimizer: Optimizer) -> dict[str, Any]:
+    """The attributes that would give a copy of it no hooks."""
+    return {name: type(hooks)() for name, hooks in vars(optimizer).items() if name.startswith("_optimizer_")}
+
+
+def forget_jit_optimizations(module: torch.jit.ScriptModule) -> None:
+    for name in module._c._method_names():
+        with suppress(RuntimeError):  # it has not run yet
+            module._c._get_method(name)._debug_flush_compilation_cache()
+
+
+def operator_path(value: Any) -> str | None:
+    """For `torch.ops.aten`, `torch.ops.aten.add` or `torch.ops.aten.add.Tensor`: what follows `torch.`."""
+    if isinstance(value, torch._ops._OpNamespace):
+        return f"ops.{value.name}"
+    return f"ops.{value}" if isinstance(value, torch._ops.OpOverloadPacket | torch._ops.OpOverload) else None
 
 
 def is_compiled_in_place(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None
-
-
-def has_forward_pre_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_pre_hooks)
 
 
 def global_step_hook_count() -> int:
@@ -101,7 +199,8 @@ def global_step_hook_count() -> int:
 
 
 def step_hook_count(optimizer: Optimizer) -> int:
-    own = len(optimizer._optimizer_step_pre_hooks) + len(optimizer._optimizer_step_post_hooks)
+    # A wrapper may never have called `Optimizer.__init__`.
+    own = sum(len(vars(optimizer).get(f"_optimizer_step_{when}_hooks", ())) for when in ("pre", "post"))
     return own + global_step_hook_count()
 
 

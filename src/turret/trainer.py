@@ -26,6 +26,7 @@ from turret.cluster.devices import Devices
 from turret.data.kinds import holds_examples, source_beside
 from turret.errors import TowerError, TurretError, one_of, whole_number
 from turret.gradients.transforms import Transform
+from turret.runs.files import local_path
 from turret.runs.history import History
 from turret.state.job import Job
 from turret.state.loss_scale import LossScale
@@ -72,11 +73,12 @@ class Trainer:
         restarts: int = 0,
         seed: int = 0,
         progress: bool = True,
+        self_check: bool = True,
     ) -> None:
         check_model(model)
         one_of("precision", precision, tuple(PRECISIONS))
         one_of("nonfinite", nonfinite, ("raise", "skip"))
-        for name, flag in {"exact": exact, "compile": compile, "progress": progress}.items():
+        for name, flag in {"exact": exact, "compile": compile, "progress": progress, "self_check": self_check}.items():
             one_of(name, flag, (True, False))
         launch = launchers.detect()
         places = [launch.device(devices)] if launch else device_choice.resolve(devices)
@@ -100,6 +102,8 @@ class Trainer:
             nonfinite,
             whole_number("seed", seed, least=0),
             None if steps_per_epoch is None else whole_number("steps_per_epoch", steps_per_epoch),
+            self_check,
+            keeps_checkpoints=run_dir is not None,
         )
         self._objectives = (*secondary, primary)
         state = TrainState(
@@ -107,6 +111,7 @@ class Trainer:
             optimizers={each.name: each.optimizer for each in self._objectives},
             loss_scales={each.name: LossScale.initial(precision) for each in self._objectives},
             schedulers={each.name: each.scheduler for each in self._objectives if each.scheduler is not None},
+            unchecked={each.name for each in self._objectives},
         )
         workers = Workers(job, state, places, launch)
         preparation.check_combination(job, state, workers.size)
@@ -122,7 +127,7 @@ class Trainer:
             )
         if not isinstance(callbacks, Sequence):
             raise TurretError(f"`callbacks` must be a list, but it is {callbacks!r}.")
-        storage = None if run_dir is None else Storage(Path(run_dir).expanduser().absolute(), workers)
+        storage = None if run_dir is None else Storage(local_path("run_dir", run_dir), workers)
         self._run = Run(job, state, workers, storage, int(restarts), progress, towers_given=towers is not None)
         self._job, self._state, self._workers = job, state, workers
         self._default_checkpoint = Checkpoint()
@@ -168,13 +173,14 @@ class Trainer:
         )
 
     def verify(self) -> Report:
-        """Compare one batch's gradient, cut into towers, with the uncut one. Nothing is changed."""
+        """Compare one batch's gradient, cut into towers, with the uncut one, and the workers with each other."""
 
         def check() -> Report:
             device = self._workers.devices[0]
             if self._run.method == "verify":
                 preparation.prepare(self._job, self._state, device)
-            return verify(self._job, self._state, device)
+            with self._workers.assignments.paused():
+                return verify(self._job, self._state, device, self._workers.losses if self._workers.size > 1 else None)
 
         return self._run.call("verify", check)
 
@@ -210,7 +216,7 @@ class Trainer:
         """What a `readonly` callback changes within it reaches every worker. Without `tensors`, it costs far less."""
         self._run.check_paused("editing")
         if tensors:
-            self._workers.watch()
+            self._run.watch(self)
         with self._workers.changing_attributes():
             yield
 

@@ -2,6 +2,8 @@
 
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,8 +15,10 @@ from turret.cluster.processes import interpreter_state
 from turret.cluster.transport import shipping
 from turret.cluster.transport.shipping import Shipment
 from turret.data.feed import Feed, Position
-from turret.data.source import Source, describe
+from turret.data.source import Part, Source, describe
 from turret.errors import TurretError, listed, logger
+from turret.runs import files
+from turret.state.assignments import Assignment, carry_out, roots
 from turret.state.buffers import Buffers
 from turret.state.changes import Changes
 from turret.state.job import Job
@@ -24,6 +28,7 @@ from turret.step.evaluation import Evaluation
 from turret.step.executor import Executor, SynchronousExecutor
 from turret.strategies.fused import release_counts
 from turret.tensors import Edit
+from turret.verify.trial import losses_alone
 
 # The first byte of a command. Workers confirm one with the user's objects, since they may fail to unpickle it.
 ROUTINE, USERS_OBJECTS, INTERPRETER, PARTING = b"r", b"s", b"u", b"p"
@@ -85,10 +90,13 @@ class Worker:
         data = self.job.kept_data if self.in_common is None else self.in_common
         return [*data, *model.modules(), *model.parameters(), *model.buffers()]
 
-    def receive_job(self, job: Job, state: TrainState, torch_settings: dict[str, Any]) -> None:
+    def receive_job(
+        self, job: Job, state: TrainState, torch_settings: dict[str, Any], in_code: list[Assignment]
+    ) -> None:
         self.job, self.state = job, state
         self.group.signal = 0
         settings.apply(torch_settings)
+        carry_out(in_code, roots(job, state))
 
     def mirror_job(self, everything: Changes, towers: int, facts: Any, torch_settings: dict[str, Any]) -> None:
         """Make the job and the state that this rank built equal to the chief's."""
@@ -119,6 +127,20 @@ class Worker:
         """Repeat what callbacks changed on the chief."""
         if self.group.index:
             changes.apply(self.state, self.group.device)
+
+    def assign(self, assignments: list[Assignment]) -> list[str]:
+        """Repeat what callbacks did to the user's objects. The chief gets the names of what could not be found."""
+        failed = carry_out(assignments, roots(self.job, self.state)) if assignments else []
+        told = self.group.gather([str(each) for each in failed if each.root.kind != "kept"])
+        return sorted({name for names in told for name in names})
+
+    def reopen_data(self) -> None:
+        for feed in self.feeds.values():
+            feed.reopen()
+
+    def compare(self) -> None:
+        assert self.executor is not None
+        self.executor.compare()
 
     def start(self) -> None:
         """Deploy the strategy."""
@@ -163,16 +185,20 @@ class Worker:
                 reducer.gather_state()
 
     def gather_progress(self) -> None:
-        """Bring the chief's `state.positions` up to date, with every worker's streams."""
+        """Bring the chief's `state.positions` and `state.carried` up to date, with every worker's."""
         assert self.executor is not None
-        told = self.group.gather((self.group.agree(self._positions), self.executor.buffers.missed()))
+        told = self.group.gather(
+            (self.group.agree(self._positions), self.executor.buffers.missed(), self.state.carried)
+        )
         if not told:
             return
         self.state.positions = told[0][0]
-        for positions, _ in told[1:]:
+        for positions, _, carried in told[1:]:
+            for name, by_tower in carried.items():
+                self.state.carried[name].update(by_tower)
             for name, position in positions.items():
                 self.state.positions[name]["streams"] = self.state.positions[name]["streams"] | position["streams"]
-        if names := sorted({name for _, names in told for name in names}):
+        if names := sorted({name for _, names, _ in told for name in names}):
             logger.warning(
                 "%s had seemed constant, but was written in a way that torch does not record, such as through a raw "
                 "pointer or the array that it was made from. Towers and workers may have seen different values "
@@ -189,9 +215,7 @@ class Worker:
 
     def own_positions(self) -> dict[str, Position]:
         """Where the data stands, without the streams' own state, which a resume makes up for by replaying."""
-        return {
-            name: {"passes": feed.passes, "batches": feed.batches, "streams": {}} for name, feed in self.feeds.items()
-        }
+        return {name: feed.position(with_streams=False) for name, feed in self.feeds.items()}
 
     def stop(self) -> None:
         """Make model and optimizers ordinary again."""
@@ -218,6 +242,11 @@ class Worker:
             evaluation = Evaluation(self.job, self.state, group, buffers, step, epoch, shared)
             return evaluation.metrics(source) if outputs is None else evaluation.outputs(source, outputs)
 
+    def losses(self, parts: dict[str, Part]) -> list[dict[str, float]]:
+        """On the chief, every worker's loss for each objective's part. Nothing is changed."""
+        self.group.barrier()
+        return self.group.gather(losses_alone(self.job, self.state, parts, self.group.device))
+
     def start_clock(self, trace: bool) -> None:
         """Time the phases of a step, and with `trace` run torch's profiler too."""
         if trace:
@@ -233,8 +262,15 @@ class Worker:
         profiler, self._profiler = self._profiler, None
         if profiler:
             profiler.stop()
-            profiler.export_chrome_trace(f"{trace_folder}/worker-{self.group.index}.json")
+            self.group.agree(partial(_write_trace, profiler, Path(f"{trace_folder}/worker-{self.group.index}.json")))
         return self.group.gather(seconds)
+
+
+def _write_trace(profiler: torch.profiler.profile, path: Path) -> None:
+    with files.writing(path):
+        profiler.export_chrome_trace(str(path))
+        with path.open("ab") as file:  # torch's writer only logs a failure, which this write then meets too
+            file.write(b"\n")
 
 
 def serve(group: WorkerGroup) -> None:

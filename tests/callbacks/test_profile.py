@@ -73,7 +73,7 @@ def test_the_clock_runs_on_when_a_callback_makes_the_workers_start_afresh(capsys
 
 
 def test_each_worker_writes_a_trace_and_training_is_the_same(tmp_path):
-    with trainer(devices=2, callbacks=[Profile(2, skip=1, trace=tmp_path / "traces")]) as run:
+    with trainer(devices=2, callbacks=[Profile(2, skip=1, trace=tmp_path / "traces")], self_check=False) as run:
         run.fit(steps=4)
     for worker in range(2):
         events = json.loads((tmp_path / f"traces/worker-{worker}.json").read_text())["traceEvents"]

@@ -154,7 +154,7 @@ def test_a_late_write_that_torch_cannot_see_is_reported(warned):
         raw(model, (turret.context().step, turret.context().tower) == (6, 1))
         return reading(model, x, y)
 
-    with trainer(with_table(), tower, devices=2) as run:
+    with trainer(with_table(), tower, devices=2) as run, pytest.raises(turret.TurretError, match="differ in `table`"):
         run.fit(steps=8)
     assert ["`table` had seemed constant" in text for text in warned()] == [True]
 

@@ -39,7 +39,7 @@ def test_an_ordinary_step_in_shared_memory_uses_no_socket_and_no_pickle(monkeypa
         count(owner, name)
     count(socket.socket, "send")
     marks = []
-    mark = turret.at([1, 3, 90], lambda run: marks.append(len(calls)), readonly=True)
+    mark = turret.at([2, 4, 90], lambda run: marks.append(len(calls)), readonly=True)
     with trainer(data=examples(800), batch_size=8, devices=2, callbacks=[mark]) as run:
         run.fit(steps=90)
     assert 0 < marks[2] - marks[1] == marks[1] - marks[0]

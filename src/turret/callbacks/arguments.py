@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from turret.errors import TurretError
+from turret.runs.files import local_path
 
 
 def number(name: str, value: Any, allowed: Callable[[float], bool], wording: str) -> float:
@@ -20,7 +21,7 @@ def location(name: str, value: Any) -> Path:
     """Return the argument `name` as an absolute path, or refuse it."""
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
         raise TurretError(f"`{name}` must be a path, but it is {value!r}.")
-    return Path(value).expanduser().absolute()
+    return local_path(name, value)
 
 
 def strings(name: str, value: Any) -> list[str]:

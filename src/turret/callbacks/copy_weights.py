@@ -37,14 +37,16 @@ class CopyWeights(Callback):
         _pairs(source, target)
 
     def on_train_start(self, trainer: "Trainer") -> None:
-        modules = set(trainer.model.modules())
-        if self._target not in modules:
+        modules = set(map(id, trainer.model.modules()))
+        if id(self._target) not in modules:
             raise TurretError(
                 "CopyWeights' `target` must be part of `model`, or the workers and checkpoints would not see it."
             )
         if any(nn.parameter.is_lazy(tensor) for pair in _pairs(self._source, self._target) for tensor in pair):
             raise TurretError("CopyWeights has a lazy layer that the tower never runs. Call it once before `fit`.")
-        self._on_workers = self._source in modules and type(self) is CopyWeights  # a subclass may have its own hooks
+        self._on_workers = (
+            id(self._source) in modules and type(self) is CopyWeights
+        )  # a subclass may have its own hooks
         earlier = trainer.callbacks[: trainer.callbacks.index(self)]
         self._earlier = [other for other in earlier if other.pauses and handles(other, "step_end")]
         self._in_turn = (0, False)

@@ -44,8 +44,6 @@ class EMA(Callback):
     def on_train_start(self, trainer: "Trainer") -> None:
         if self._swaps:
             raise TurretError("The model holds the averaged weights. Call fit outside `with ema.swapped()`.")
-        if not self._steps:
-            self._averages = {}
 
     def on_step_start(self, trainer: "Trainer") -> None:
         """The average starts here, so that it sees a Restore wherever that stands in the list."""

@@ -95,7 +95,7 @@ class Schedule(Callback):
 
     def on_train_start(self, trainer: "Trainer") -> None:
         target = self._target
-        if isinstance(target, nn.Module) and target not in set(trainer.model.modules()):
+        if isinstance(target, nn.Module) and not any(target is part for part in trainer.model.modules()):
             raise TurretError(f"The {type(target).__name__} whose `{self._name}` is scheduled must be part of `model`.")
         if isinstance(target, Optimizer):
             objective = next((each for each in trainer.objectives if each.optimizer is target), None)

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,7 +12,7 @@ import torch
 
 from turret.callbacks.arguments import location, strings
 from turret.callbacks.base import Callback
-from turret.errors import TurretError, whole_number
+from turret.errors import CheckpointError, TurretError, whole_number
 from turret.runs.events import EventFile, require
 from turret.runs.history import History
 from turret.text import table
@@ -107,10 +108,10 @@ class TensorBoard(EventWriter):
                 }
             if metrics:
                 self._file.scalars(step, metrics, self._written_at + (now - self._written_at) * at / len(rows))
+        self._file.flush()  # first, so that the next `fit` writes again what a full disk has refused
         if self._names is not None or self._history.last_step > self._step:
             self._step, self._names = self._history.last_step, set(self._history.latest)
         self._written_at = now
-        self._file.flush()
 
     def on_train_end(self, trainer: "Trainer") -> None:
         try:
@@ -119,7 +120,8 @@ class TensorBoard(EventWriter):
             self._file = None
 
     def on_exception(self, trainer: "Trainer", error: BaseException) -> None:
-        self.on_train_end(trainer)
+        with suppress(CheckpointError) if isinstance(error, CheckpointError) else nullcontext():
+            self.on_train_end(trainer)
 
     def state_dict(self) -> dict[str, Any]:
         self._catch_up()  # so that a crash after this checkpoint leaves no gap before it

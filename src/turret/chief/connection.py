@@ -21,12 +21,15 @@ from turret.cluster.transport.arena import Arena
 from turret.cluster.transport.collectives import PeerLostError
 from turret.cluster.transport.shipping import Shipment
 from turret.data.source import Source
-from turret.errors import TurretError, WorkerError, logger
+from turret.errors import TurretError, WorkerError, logger, warn_once
 from turret.state import plain_attributes
+from turret.state.assignments import Assignment, Assignments, settings_in_code
 from turret.state.changes import Changes
 from turret.state.job import Job
+from turret.state.optimizers import export
 from turret.state.train_state import TrainState
 from turret.torch_internals import storage_id
+from turret.trees import map_tensors
 from turret.worker import INTERPRETER, PARTING, ROUTINE, USERS_OBJECTS, Worker, serve
 
 # Connections that a fork has inherited. Freeing their Gloo groups there would wait for threads that it lacks.
@@ -44,6 +47,7 @@ class Connection:
         self.launch = launch
         self.worker = Worker(WorkerGroup(devices[0]))
         self.worker.job, self.worker.state = job, state
+        self.assignments = Assignments(job, state)
         self._processes: WorkerProcesses | None = None
         self._watchdog: Watchdog | None = None
         self._warned_idle = False
@@ -196,9 +200,7 @@ class Connection:
         """
         state, arena = self.state, Arena() if self._processes else None
         own = [*state.model.parameters(), *state.model.buffers()]
-        own += [
-            v for o in state.optimizers.values() for s in o.state.values() if isinstance(s, dict) for v in s.values()
-        ]
+        map_tensors(own.append, [export(optimizer) for optimizer in state.optimizers.values()])
         private = {storage_id(t.untyped_storage()) for t in own if torch.is_tensor(t) and t.layout == torch.strided}
         try:
             known = self.worker.known() if what else ()
@@ -209,7 +211,7 @@ class Connection:
         with self._in_step():
             if self._processes:
                 self._processes.connect()
-                self._send(INTERPRETER, Shipment(interpreter_state.current()))
+                self._send(INTERPRETER, Shipment(interpreter_state.current(self._processes.environment)))
             self._send(USERS_OBJECTS, shipment)
             self.group.agree(lambda: None)
         if arena and not what:
@@ -223,10 +225,30 @@ class Connection:
         check_combination(job, state, self.size)  # hooks may have come since the constructor
         plain_attributes.read(state)  # refuses bad settings on one worker, as it would on several
         if self._processes:
-            self._ship("receive_job", job, state, settings.current(), what=None)
+            self._ship("receive_job", job, state, settings.current(), settings_in_code(job, state), what=None)
         elif self.group.size > 1:
             shared = {name: value for name, value in settings.current().items() if name != "threads"}
             self._call("mirror_job", Changes.everything(state), job.towers, job.facts(self.devices[0]), shared)
+            self._assign(self.assignments.all())
+
+    def _assign(self, assignments: list[Assignment]) -> None:
+        """Repeat on the other workers what callbacks have done to the user's objects."""
+        if self.group.size == 1:
+            return
+        needed = [each for each in assignments if each.root.kind != "stream"]
+        sent = [each for each in needed if not shipping.holds_a_handle(each.value)]
+        failed = [str(each) for each in needed if not any(each is other for other in sent)]
+        if sent:
+            self._ship("assign", sent, what="a callback's change")
+            with self._in_step():
+                failed += self.worker.assign([])
+        for name in failed:
+            warn_once(
+                self.state.warned,
+                f"assign {name}",
+                f"A callback changed `{name}`, which cannot be repeated on the other workers, so only the chief's "
+                "towers see it. Give it a value that can be pickled, or use trainer.settings or turret.expose.",
+            )
 
     def part(self, message: Any) -> None:
         """Under a launcher, release the other ranks from `follow`."""

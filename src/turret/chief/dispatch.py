@@ -1,5 +1,6 @@
 """Call the callbacks that are due."""
 
+from collections import Counter
 from numbers import Real
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 
 from turret import seeding
 from turret.callbacks.base import EVENTS, Callback, handles
+from turret.chief import slips
 from turret.chief.run import Run
 from turret.errors import TurretError, listed, logger
 from turret.step.captured import Captured, CaptureRequest
@@ -35,8 +37,8 @@ class Dispatcher:
         return [callback for callback in self._listening(event) if number is None or callback.due(event, number)]
 
     def fire(self, event: str, due: list[Callback] | None = None, *arguments: Any) -> None:
-        """Call the hooks of those that are `due`, or of all, in order."""
-        run, due = self._run, self._listening(event) if due is None else due
+        """Call the hooks of those that are `due`, or of all, in order. Each leaves that list as it is called."""
+        run, due = self._run, list(self._listening(event)) if due is None else due
         if not due:
             return
         # Otherwise a callback's random draws would depend on which tower the chief ran last.
@@ -44,20 +46,43 @@ class Dispatcher:
         outer, run.event = run.event, event
         known = len(self._callbacks)
         try:
-            for callback in due:
+            while due:
+                callback = due.pop(0)
                 self._call(callback, event, *arguments)
+                if event == "step_start":
+                    run.state.started.append(_hook_name(callback))
             while known < len(self._callbacks) and event not in ("train_end", "exception"):  # a hook has added one
                 run.event, known = "train_start", known + 1
                 self._call(self._callbacks[known - 1], "train_start")
         finally:
             run.event = outer
+            run.workers.assignments.note()
             _make_floats(run.state.history.latest)
 
+    def start_step(self, step: int) -> None:
+        """Call the `on_step_start` hooks that this step has not had before a stop or an error."""
+        due, had = [], Counter(self._run.state.started)
+        for callback in self.due("step_start", step):
+            had[_hook_name(callback)] -= 1
+            due += [callback] if had[_hook_name(callback)] < 0 else []
+        self.fire("step_start", due)
+
+    def fire_owed(self) -> None:
+        """Call the hooks for the end of the latest step and epoch that have not been called yet."""
+        for event, due in list(self._run.state.owed.items()):
+            self.fire(event, due)
+            del self._run.state.owed[event]
+
     def _call(self, callback: Callback, event: str, *arguments: Any) -> None:
+        run, groups = self._run, {}
         if not callback.readonly:
-            self._run.workers.watch()
+            run.watch(callback)
+            repeats = event in ("step_start", "step_end") and callback.due(event, run.step_in_hand + 1)
+            groups = {} if repeats or event in ("train_end", "exception") else slips.scheduled_groups(run.state)
         try:
             getattr(callback, f"on_{event}")(self._trainer, *arguments)
+            if groups:
+                slips.warn_of_overwriting(run.state, groups)
         except Exception:
             if event != "exception":
                 raise
@@ -89,6 +114,11 @@ class Dispatcher:
         names = tuple(sorted({name for callback in due for name in callback.wants}))
         return CaptureRequest(names, any(c.wants_gradients for c in due), any(c.wants_tower_gradients for c in due))
 
+    def epoch_end_wants(self) -> bool:
+        """Whether a callback wants to see the last step of the epoch in hand."""
+        due = self.due("epoch_end", self._run.state.epochs + 1)
+        return any(c.wants or c.wants_gradients or c.wants_tower_gradients for c in due)
+
     def show(self, captured: Captured | None) -> None:
         """Lay out what was wanted of a step."""
         run = self._run
@@ -105,6 +135,11 @@ class Dispatcher:
         towers = range(max(captured.tower_gradients, default=-1) + 1)
         run.tower_gradients = [captured.tower_gradients.get(tower, {}) for tower in towers]
         run.gradients = captured.gradients
+
+
+def _hook_name(callback: Callback) -> str:
+    """One that the same callback has when the script is run again."""
+    return getattr(callback.on_step_start, "__qualname__", type(callback).__name__)
 
 
 def _make_floats(metrics: dict[str, Any]) -> None:

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from turret.chief import slips
 from turret.chief.dispatch import Dispatcher
 from turret.chief.loop import Loop
 from turret.chief.preparation import prepare
@@ -29,8 +30,8 @@ def _training_mode(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
-        for module, training in before.items():
-            if module.training == during[module]:
+        for (module, training), (_, trained_in) in zip(before, during, strict=True):
+            if module.training == trained_in:
                 module.training = training
 
 
@@ -97,6 +98,11 @@ def _begin(run: Run, dispatcher: Dispatcher, steps: int | None, epochs: int | No
     if has_plateau and not any(callback.steps_plateau for callback in run.state.callbacks):
         logger.warning("ReduceLROnPlateau is stepped by callbacks.Evaluate, and there is none.")
     dispatcher.fire("train_start")
+    run.workers.assignments.warn_of_lost()
+    if run.job.self_check:
+        slips.warn_of_eval_mode(run.state)
+        if run.state.step:
+            slips.warn_of_samplers(run.job, run.state)
     if run.storage:
         run.storage.directory.write_settings(description)
         run.storage.rehearse()

@@ -30,8 +30,8 @@ class Loop:
         self._epochs = epochs
         self._progress: Progress | None = None
         self._request: CaptureRequest | None = None
-        self._at_once: dict[int, list[Callback]] = {}  # by step: those whose hooks fire as soon as it is recorded
-        self._at_pause: list[Callback] = []  # those whose hooks fire in the pause that is coming
+        # By step: whose `on_step_end` is due, and whether in the pause that follows rather than as soon as it can be.
+        self._due: dict[int, tuple[list[Callback], bool]] = {}
         self._unsaved = False
 
     def run(self) -> None:
@@ -40,11 +40,14 @@ class Loop:
         if run.storage:  # an earlier `fit` may have failed before it could save
             newest = run.storage.directory.newest_step()
             self._unsaved = (newest or 0) < state.step or (run.restarts > 0 and newest is None)
-        if run.restarts or self._finished():
-            self._end_pause(save=True)
-        if self._finished():
-            return
+        if not (behind := self._is_behind()):
+            if run.restarts or self._finished():
+                self._end_pause(save=True)
+            if self._finished():
+                return
         with self._training():
+            if behind:
+                self._end_step()
             while not self._finished():
                 if not self._job.primary.source.foreseeable and not workers.peek():
                     if workers.worker.feeds[PRIMARY].dry:
@@ -52,12 +55,13 @@ class Loop:
                     self._end_epochs()
                     continue
                 step = state.step + 1
-                dispatcher.fire("step_start", dispatcher.due("step_start", step))
+                dispatcher.start_step(step)
+                self._unsaved |= bool(state.started)
                 if run.stopping:
                     break
                 workers.sync()
                 dispatcher.update_edits()
-                self._request, self._at_pause, captured = dispatcher.request(step), [], None
+                self._request, captured = dispatcher.request(step), None
                 with suppress(_StoppedError):
                     captured = workers.train(step, self._request, ChiefHooks(self._plan, self._record))
                 if state.step < step:  # Async found the stream's end instead of a step
@@ -65,8 +69,21 @@ class Loop:
                 dispatcher.show(captured)
                 if state.step >= _UNREACHED_STEP:
                     self._warn_unreached()
-                dispatcher.fire("step_end", self._at_pause)
-                self._end_epochs()
+                if state.step == _UNREACHED_STEP:
+                    workers.compare()
+                self._end_step()
+
+    def _is_behind(self) -> bool:
+        """Whether an error has kept some hooks of the latest step or epoch from being called."""
+        state = self._state
+        passes = state.positions[PRIMARY]["passes"] if state.positions else 0
+        return any(state.owed.values()) or state.epochs < self._job.epoch_of(state.step + 1, passes) - 1
+
+    def _end_step(self) -> None:
+        self._dispatcher.fire_owed()
+        if self._finished() and not self._job.primary.source.foreseeable and self._dispatcher.epoch_end_wants():
+            self._workers.peek()  # if the epoch ends here, a resume could no longer show them this step
+        self._end_epochs()
 
     @contextmanager
     def _training(self) -> Iterator[None]:
@@ -114,7 +131,7 @@ class Loop:
         assert executor is not None
         due, edits = dispatcher.due("step_end", step), dispatcher.edits(step)
         waited_for = self._request or (due and (not executor.weights_current or any(c.pauses for c in due)))
-        self._at_pause, self._at_once[step] = (due, []) if waited_for else ([], due)
+        self._due[step] = due, bool(waited_for)
         pause = (
             waited_for
             or (step % per_epoch == 0 if per_epoch else ends_pass)
@@ -122,6 +139,7 @@ class Loop:
             or self._workers.group.signal
             or run.stopping
             or run.saving
+            or (run.storage and run.storage.directory.failed)
             or dispatcher.due("step_start", step + 1)
             or dispatcher.request(step + 1)
         )
@@ -133,14 +151,18 @@ class Loop:
         if storage:
             storage.directory.close_step(state.history)
         state.history.append(step, metrics)
-        state.examples += examples
+        state.examples, state.started = state.examples + examples, []
+        due, waited_for = self._due.pop(step)
+        if due:
+            state.owed["step_end"] = due
+        if run.exposed or run.gradients or run.tower_gradients:
+            self._dispatcher.show(None)
         if self._progress:
             self._progress.update(step, state.epochs + 1, metrics["loss"], examples)
-        if due := self._at_once.pop(step):
+        if due and not waited_for:
             self._workers.group.catch_up()
-            self._dispatcher.show(None)
             asked = run.stopping, run.saving
-            self._dispatcher.fire("step_end", due)
+            self._dispatcher.fire_owed()
             if (run.stopping, run.saving) != asked:
                 raise _StoppedError
         if storage:
@@ -152,7 +174,8 @@ class Loop:
         finished = self._job.epoch_of(state.step + 1, self._workers.worker.feeds[PRIMARY].passes) - 1
         while state.epochs < finished:
             state.epochs, self._unsaved = state.epochs + 1, True
-            self._dispatcher.fire("epoch_end", self._dispatcher.due("epoch_end", state.epochs))
+            state.owed["epoch_end"] = self._dispatcher.due("epoch_end", state.epochs)
+            self._dispatcher.fire_owed()
         self._end_pause(save=False)
 
     def _end_pause(self, *, save: bool) -> None:
@@ -161,6 +184,10 @@ class Loop:
         run.saving |= save and run.storage is not None
         self._dispatcher.fire("pause")
         asked, run.saving = run.saving, False
+        if run.storage:
+            run.storage.directory.raise_failure()
+        if save or (asked and self._unsaved):
+            self._workers.compare()
         if asked and run.storage and self._unsaved:
             run.storage.save(*run.retention)
             self._unsaved = False

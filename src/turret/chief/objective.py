@@ -81,7 +81,7 @@ def checked_objectives(model: nn.Module, secondary: Sequence[Objective], primary
     if len({id(objective.optimizer) for objective in (*secondary, primary)}) <= len(secondary):
         raise TurretError("Each objective needs an `optimizer` of its own. They may train the same parameters.")
     main = _checked(model, primary, source_of(primary.data, primary.batch_size))
-    checked = []
+    checked: list[CheckedObjective] = []
     for objective in secondary:
         try:
             if objective.data is None or objective.data is primary.data:
@@ -90,6 +90,9 @@ def checked_objectives(model: nn.Module, secondary: Sequence[Objective], primary
                     source.share_with(main.source)
             else:
                 source = source_beside(main.source, objective.data, objective.batch_size)
+                for other in (each.source for each in (main, *checked)):
+                    if getattr(source, "dataset", source) is getattr(other, "dataset", other):
+                        source.share_with(other)
             checked.append(_checked(model, objective, source))
         except TurretError as error:
             raise TurretError(f"In the Objective `{objective.name}`: {error}") from None

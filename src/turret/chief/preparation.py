@@ -17,7 +17,7 @@ from turret.state.train_state import TrainState
 from turret.step.towers import StepContext, Towers
 from turret.strategies.flat import ALIGNMENT
 from turret.tensors import is_packed
-from turret.torch_internals import global_step_hook_count
+from turret.torch_internals import forget_jit_optimizations, global_step_hook_count
 from turret.tower import modes
 
 
@@ -74,6 +74,9 @@ def prepare(job: Job, state: TrainState, device: torch.device) -> None:
     for parameter in model.parameters():
         if not is_packed(parameter) or (job.exact and parameter.is_cpu and parameter.data_ptr() % ALIGNMENT):
             parameter.data = parameter.data.clone()
+    for module in model.modules() if job.exact else ():
+        if isinstance(module, torch.jit.ScriptModule):
+            forget_jit_optimizations(module)
     for optimizer in state.optimizers.values():
         conform_state(optimizer)
 

@@ -73,6 +73,12 @@ class Run:
             "torch": str(torch.__version__),
         }
 
+    def watch(self, callback: object) -> None:
+        """Code that may change things is about to run."""
+        self.workers.watch()
+        if self.event not in (None, "train_end", "exception"):  # after those, the whole job is sent again
+            self.workers.assignments.watch(id(callback))
+
     def check_paused(self, name: str) -> None:
         if self.workers.group.busy:
             raise TurretError(

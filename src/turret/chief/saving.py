@@ -17,14 +17,17 @@ from turret.names import plain_name
 from turret.runs import codec, weights
 from turret.runs.checkpoints import Saved
 from turret.runs.tensors import read_part
-from turret.state import plain_attributes
+from turret.state import optimizers, plain_attributes
 from turret.state.changes import conform_state
 from turret.state.job import Job
 from turret.state.loss_scale import LossScale
 from turret.state.train_state import TrainState
 from turret.strategies.plan import names_in_groups
-from turret.tensors import buffers_of, set_tensors
+from turret.tensors import buffers_of, placed, set_tensors, with_places
+from turret.tower.carried import Carried
 from turret.trees import map_tensors
+
+_RESHAPED = "If a callback changed the model's structure, as pruning does, make the same change before `fit`. "
 
 
 def identity(job: Job, state: TrainState) -> dict[str, Any]:
@@ -96,7 +99,7 @@ class Saver:
     def capture(self) -> dict[str, Any]:
         """The three parts of a checkpoint. They hold the live tensors."""
         self._workers.gather_progress()
-        state, now = self._state, plain_attributes.read(self._state)
+        state, now, device = self._state, plain_attributes.read(self._state), self._workers.devices[0]
         model = {plain_name(name): value for name, value in state.model.state_dict().items()}
         groups = {key: value for key, value in now.items() if key[0] == "groups"}
         objects = stateful_objects(self._job, state)
@@ -108,6 +111,10 @@ class Saver:
                 "examples": state.examples,
                 "positions": state.positions,
                 "finished_updates": state.finished_updates,
+                "started": state.started,
+                "carried": with_places(_in_order(state.carried), device),
+                "unchecked": sorted(state.unchecked),
+                "assignments": self._workers.assignments.saved(device),
                 "scalings": {name: asdict(loss_scale) for name, loss_scale in state.loss_scales.items()},
                 "controls": plain_attributes.changed(self._baseline, now) | groups,
                 "buffers": {plain_name(n): b for n, b in buffers_of(state.model).items() if plain_name(n) not in model},
@@ -121,14 +128,14 @@ class Saver:
     def restore(self, saved: Saved) -> None:
         """Take on the state that `saved` holds. Nothing is changed unless the checkpoint fits."""
         job, state, workers = self._job, self._state, self._workers
-        model, optimizers, rest = (read_part(saved, part) for part in ("model", "optimizer", "state"))
+        model, optimizer_states, rest = (read_part(saved, part) for part in ("model", "optimizer", "state"))
         for name, now in identity(job, state).items():
             if saved.state["identity"].get(name) != now:
                 raise CheckpointError(
                     f"{saved.path} was trained with {name} = {saved.state['identity'].get(name)!r}, but this trainer "
                     f"has {now!r}. Set it back to resume. {weights.WAY_ON}"
                 )
-        weights.check_fit(state.model, model, saved.path, optional=rest["buffers"])
+        weights.check_fit(state.model, model, saved.path, optional=rest["buffers"], advice=_RESHAPED)
         for objective in job.objectives:
             _check_groups(
                 state.model, state.optimizers[objective.name], rest["controls"]["groups", objective.name], saved
@@ -136,13 +143,15 @@ class Saver:
             objective.source.check_rewind()
 
         self._warn_of_edits(saved, rest.get("scripted", {}))
+        workers.assignments.undo()
         back_to_script = plain_attributes.changed(plain_attributes.read(state), self._baseline)
         plain_attributes.write(state, back_to_script | rest["controls"])
+        workers.assignments.restore(rest.get("assignments", []), workers.devices[0])
         names = [name for name in buffers_of(state.model) if plain_name(name) in rest["buffers"]]
         set_tensors(state.model, {name: rest["buffers"][plain_name(name)] for name in names}, workers.devices[0])
         weights.assign(state.model, model)
         for name, optimizer in state.optimizers.items():
-            _load_optimizer_state(state.model, optimizer, optimizers[name], model)
+            _load_optimizer_state(state.model, optimizer, optimizer_states[name], model)
         owners = stateful_objects(job, state)
         for name, owner in owners.items():
             if name in rest["objects"]:
@@ -152,6 +161,10 @@ class Saver:
         while workers.worker.feeds:
             workers.worker.feeds.popitem()[1].close()
         state.positions, state.finished_updates = rest["positions"], rest.get("finished_updates", [])
+        state.started, state.owed = rest.get("started", []), {}
+        state.carried = placed(rest["carried"], workers.devices[0]) if "carried" in rest else {}
+        # Other workers than before may see other globals.
+        state.unchecked = set(state.optimizers if workers.size > 1 else rest.get("unchecked", ()))
         state.loss_scales = {
             name: LossScale(**values) if job.precision == saved.state["precision"] else LossScale.initial(job.precision)
             for name, values in rest["scalings"].items()
@@ -163,6 +176,11 @@ class Saver:
             rest["examples"],
             rest["warned_unreached"],
         )
+
+
+def _in_order(carried: dict[str, Carried]) -> dict[str, Carried]:
+    """The same, whichever workers held them."""
+    return {name: {tower: own for tower, own in sorted(each.items()) if own} for name, each in sorted(carried.items())}
 
 
 def _state_of(owner: Any) -> Any:
@@ -192,16 +210,26 @@ def _check_groups(model: nn.Module, optimizer: Optimizer, groups: list[dict[str,
 
 def _optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
     """Its `state_dict`, with state by parameter name. Plain hyper-parameters are among the controls."""
-    whole, names = dict(optimizer.state_dict()), _names(model, optimizer)
+    whole, names, exported = optimizer.state_dict(), _names(model, optimizer), optimizers.export(optimizer)
+    is_usual = isinstance(whole, dict) and {"state", "param_groups"} <= whole.keys()
+    if not is_usual or (len(exported) > 1 and type(optimizer).state_dict is not Optimizer.state_dict):
+        return {"own": whole}
+    whole, exported[0]["state"] = dict(whole), None
     state = dict(whole.pop("state"))
     by_name = {name: found for index, name in enumerate(names) if (found := state.pop(index, None))}
     groups = [{k: v for k, v in group.items() if isinstance(v, torch.Tensor)} for group in whole.pop("param_groups")]
-    return {"state": by_name, "other state": state, "group tensors": groups, "extra": whole}
+    saved = {"state": by_name, "other state": state, "group tensors": groups, "extra": whole}
+    return saved if type(optimizer).__module__.startswith("torch.optim.") else saved | {"within": exported}
 
 
 def _load_optimizer_state(
     model: nn.Module, optimizer: Optimizer, saved: dict[str, Any], saved_weights: dict[str, Any]
 ) -> None:
+    if "own" in saved:
+        with optimizers.keeping_identity(optimizer):
+            optimizer.load_state_dict(saved["own"])
+        conform_state(optimizer)
+        return
     names = _names(model, optimizer)
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     found = {index: saved["state"][name] for index, name in enumerate(names) if name in saved["state"]}
@@ -210,7 +238,10 @@ def _load_optimizer_state(
         index: {key: value for key, value in state.items() if isinstance(value, torch.Tensor | int | float)}
         for index, state in found.items()
     }
-    optimizer.load_state_dict(optimizer.state_dict() | saved["extra"] | {"state": simple | saved["other state"]})
+    with optimizers.keeping_identity(optimizer):
+        optimizer.load_state_dict(optimizer.state_dict() | saved["extra"] | {"state": simple | saved["other state"]})
+    if "within" in saved:
+        optimizers.adopt(optimizer, saved["within"])
     for index, state in found.items():
         parameter = parameters[index]
         loaded = optimizer.state[parameter]

@@ -8,11 +8,12 @@ import torch
 
 from turret.chief.connection import Connection
 from turret.cluster.launchers import Launch
-from turret.data.source import Source
+from turret.data.source import Part, Source
 from turret.errors import TurretError
 from turret.state import plain_attributes
 from turret.state.changes import Changes, Snapshot
 from turret.state.job import Job
+from turret.state.optimizers import GatheredOnDemand
 from turret.state.train_state import TrainState
 from turret.step.captured import Captured, CaptureRequest
 from turret.step.executor import ChiefHooks
@@ -46,15 +47,17 @@ class Workers(Connection):
     def start(self) -> None:
         """Get every worker ready to train."""
         self._load()
+        self.assignments.unsent()  # they have gone with the job
         self.edits_stale = True
         try:
             self._call("start")
         except BaseException:
             self._wind_down()
             raise
+        self._in_shards = self._shards_state
         for optimizer in self.state.optimizers.values() if self._shards_state else ():
             # So that a callback which saves the optimizer saves all of it.
-            hook = optimizer.register_state_dict_pre_hook(lambda _: self._gather_optimizer_state())
+            hook = optimizer.register_state_dict_pre_hook(lambda _: self._gather_on_demand())
             self._while_training.callback(hook.remove)
             hook = optimizer.register_load_state_dict_post_hook(lambda _: setattr(self, "_in_shards", False))
             self._while_training.callback(hook.remove)
@@ -74,11 +77,32 @@ class Workers(Connection):
 
     def _wind_down(self) -> None:
         self._snapshot = self._clock_running = None
+        self._show_own_state()
         self._while_training.close()
         self.worker.stop()
 
+    def _show_own_state(self) -> None:
+        for optimizer in self.state.optimizers.values():
+            if isinstance(optimizer.state, GatheredOnDemand):
+                optimizer.state = optimizer.state.own  # type: ignore[assignment]
+
+    def _check_whole(self) -> None:
+        snapshot = self._snapshot
+        if self._in_shards and snapshot and snapshot.optimizer_states_changed() and not snapshot.optimizers_cleared():
+            raise TurretError(
+                "A callback changed `optimizer.state`, of which this process holds only its own part under "
+                "ShardedOptimizer. Call optimizer.state_dict() first, which gathers the rest."
+            )
+
+    def _gather_on_demand(self) -> None:
+        if self._in_shards and self._snapshot:
+            self._snapshot.look()
+        self._check_whole()
+        self._gather_optimizer_state()
+
     def _gather_optimizer_state(self) -> None:
-        if self._shards_state:
+        self._show_own_state()
+        if self._in_shards and self._shards_state:
             snapshot = self._snapshot
             unchanged = snapshot and not snapshot.optimizer_states_changed()
             self._call("gather_optimizer_state", snapshot.optimizers_cleared() if snapshot else [])
@@ -92,20 +116,21 @@ class Workers(Connection):
         if self._snapshot is None and executor:
             alone, shared = self.group.size == 1, executor.weights_shared
             self._snapshot = Snapshot(self.state, executor.buffers, alone=alone, weights_shared=shared)
+            for optimizer in self.state.optimizers.values() if self._in_shards else ():
+                optimizer.state = GatheredOnDemand(optimizer.state, self._gather_on_demand)  # type: ignore[assignment]
 
     def sync(self) -> None:
         """Repeat on every worker what has changed since `watch`."""
         snapshot, model, device = self._snapshot, self.state.model, self.devices[0]
         if snapshot is None:
             return
-        if self._in_shards and snapshot.optimizer_states_changed() and not snapshot.optimizers_cleared():
-            raise TurretError(
-                "A callback changed `optimizer.state`, of which this process holds only its own part under "
-                "ShardedOptimizer. Call optimizer.state_dict() first, which gathers the rest."
-            )
+        self._show_own_state()
+        self.assignments.note()
         if strays := {name: b for name, b in buffers_of(model).items() if b is not None and b.device != device}:
             set_tensors(model, dict.fromkeys(strays), device)
             set_tensors(model, dict(strays), device)
+        snapshot.look()
+        self._check_whole()
         if snapshot.restructured():
             clock = self._clock_running
             self.stop()
@@ -113,8 +138,13 @@ class Workers(Connection):
             if clock:
                 self._call("start_clock", clock[0] is not None)
                 self._clock_running = clock
-        elif changes := snapshot.changes():
-            self._call("change", changes)
+        else:
+            assignments = self.assignments.unsent()
+            self._assign(assignments)
+            if changes := snapshot.changes():
+                self._call("change", changes)
+            if any(each.root.kind != "module" for each in assignments):  # a dataset may use a global
+                self._call("reopen_data")
         self._snapshot = None
 
     @contextmanager
@@ -153,22 +183,38 @@ class Workers(Connection):
         if self.worker.executor:
             self._call("gather_progress")
 
-    def evaluate(self, source: Source, step: int, epoch: int, outputs: list[str] | None) -> dict[str, Any]:
-        watching = self._snapshot is not None
-        if self.worker.executor:
+    def compare(self) -> None:
+        """Raise unless all workers hold the same state."""
+        if self.worker.executor and self.group.size > 1 and self.job.self_check:
             self.sync()
-        else:
-            self._load()
-        try:
+            self._call("compare")
+
+    @contextmanager
+    def _up_to_date(self) -> Iterator[None]:
+        """Around towers that a script or a callback asks for."""
+        watching = self._snapshot is not None
+        with self.assignments.paused():
+            self.sync() if self.worker.executor else self._load()
+            try:
+                yield
+            finally:
+                if watching:
+                    self.watch()
+
+    def losses(self, parts: dict[str, Part]) -> list[dict[str, float]]:
+        with self._up_to_date():
+            self._ship("losses", parts, what="data")
+            with self._in_step():
+                return self.worker.losses(parts)
+
+    def evaluate(self, source: Source, step: int, epoch: int, outputs: list[str] | None) -> dict[str, Any]:
+        with self._up_to_date():
             facts = None
             if self.group.size > 1:
                 facts = self.worker.facts_of(source) if self.launch else None
                 self._ship("evaluate", source, step, epoch, outputs, facts, what="data")
             with self._in_step():
                 return self.worker.evaluate(source, step, epoch, outputs, facts)
-        finally:
-            if watching:
-                self.watch()
 
     def start_clock(self, trace_folder: str | None) -> None:
         """Time each worker's phases until `stop_clock`, or the end of training."""

@@ -23,6 +23,15 @@ def _precision(backend: str, operation: str) -> tuple[Callable[[], Any], Callabl
     return partial(getter, backend, operation), partial(setter, backend, operation)
 
 
+def _reduction(name: str) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    matmul = torch.backends.cuda.matmul
+    return lambda: (getattr(matmul, name), getattr(matmul, f"{name}_split_k")), partial(setattr, matmul, name)
+
+
+def _library(preferred: Callable[..., Any]) -> tuple[Callable[[], Any], Callable[[Any], Any]]:
+    return lambda: preferred().name.lower(), preferred
+
+
 _SETTINGS: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
     "threads": (torch.get_num_threads, torch.set_num_threads),
     "dtype": (torch.get_default_dtype, torch.set_default_dtype),
@@ -31,12 +40,30 @@ _SETTINGS: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
         lambda value: torch_internals.set_deterministic(value[0], warn_only=value[1]),
     ),
     "fill": _attribute(torch.utils.deterministic, "fill_uninitialized_memory"),
+    "jit": (torch_internals.is_jit_optimizing, torch_internals.set_jit_optimizing),
     "anomaly": (torch.is_anomaly_enabled, torch.set_anomaly_enabled),
     "flush_denormal": (lambda: (torch.tensor(1e-39, dtype=torch.float32) * 1).item() == 0, torch.set_flush_denormal),
     "cudnn": _attribute(torch.backends.cudnn, "enabled"),
     "cudnn.benchmark": _attribute(torch.backends.cudnn, "benchmark"),
     "cudnn.deterministic": _attribute(torch.backends.cudnn, "deterministic"),
+    "cudnn.benchmark_limit": _attribute(torch.backends.cudnn, "benchmark_limit"),
     "mkldnn": _attribute(torch.backends.mkldnn, "enabled"),
+    "mkldnn.deterministic": _attribute(torch.backends.mkldnn, "deterministic"),
+    "quantized": _attribute(torch.backends.quantized, "engine"),
+    "einsum": _attribute(torch.backends.opt_einsum, "enabled"),
+    "attention.fastpath": (torch.backends.mha.get_fastpath_enabled, torch.backends.mha.set_fastpath_enabled),
+    "attention.reduction": (
+        torch.backends.cuda.fp16_bf16_reduction_math_sdp_allowed,
+        torch.backends.cuda.allow_fp16_bf16_reduction_math_sdp,
+    ),
+    "fp16.accumulation": _attribute(torch.backends.cuda.matmul, "allow_fp16_accumulation"),
+    **{f"{kind}.reduction": _reduction(f"allow_{kind}_reduced_precision_reduction") for kind in ("fp16", "bf16")},
+    "blas": _library(torch.backends.cuda.preferred_blas_library),
+    "linalg": _library(torch.backends.cuda.preferred_linalg_library),
+    **{
+        f"autocast.{kind}": (partial(torch.get_autocast_dtype, kind), partial(torch.set_autocast_dtype, kind))
+        for kind in ("cpu", "cuda")
+    },
     # TF32 has an older switch and a newer family of them. The older one sets the newer, so it goes first.
     "matmul": (torch.get_float32_matmul_precision, torch.set_float32_matmul_precision),
     "cudnn.tf32": _attribute(torch.backends.cudnn, "allow_tf32"),
@@ -55,7 +82,7 @@ _SETTINGS: dict[str, tuple[Callable[[], Any], Callable[[Any], Any]]] = {
     },
 }
 
-EXACT = {"threads": 1, "deterministic": (True, False), "fill": False, "cudnn.benchmark": False}
+EXACT = {"threads": 1, "deterministic": (True, False), "fill": False, "cudnn.benchmark": False, "jit": False}
 
 
 def _read(name: str) -> Any:

@@ -16,6 +16,8 @@ _MOST = 40  # lines of a table
 
 def diff(runs: list[str]) -> int:
     one, other = map(Run, runs)
+    for damage in filter(None, (one.damage(), other.damage())):
+        print(printable(damage))
     _compare_settings(one, other)
     same_metrics = _compare_metrics(one, other)
     same_tensors = _compare_checkpoints(one, other)

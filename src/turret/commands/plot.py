@@ -6,6 +6,9 @@ from turret.text import printable
 
 
 def plot(runs: list[str], output: str, metrics: list[str] | None) -> int:
-    plotting.plot({name: Run(name).history() for name in runs}, output, metrics)
+    found = list(map(Run, runs))
+    for damage in filter(None, map(Run.damage, found)):
+        print(printable(damage))
+    plotting.plot({run.name: run.history() for run in found}, output, metrics)
     print(f"Wrote {printable(output)}")
     return 0

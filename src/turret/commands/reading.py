@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from turret.errors import TurretError, listed
-from turret.runs import checkpoints, lock, log
+from turret.runs import checkpoints, files, lock, log
 from turret.runs.directory import SETTINGS
 from turret.runs.history import History
+
+_SETTINGS_BYTES = 1 << 20
 
 
 class Run:
@@ -16,11 +18,25 @@ class Run:
 
     def __init__(self, name: str) -> None:
         self.name = name
+        files.local_path("RUN", name)
         self.path = Path(name).expanduser()
         if not _is_run(self.path):
             raise TurretError(_why_no_run(self.path))
         self.holder = lock.holder(self.path)
-        self._log = (self.path / log.NAME).read_bytes() if (self.path / log.NAME).exists() else b""
+        size = log.Log(self.path / log.NAME).size()
+        self._log = log.read(self.path / log.NAME)
+        self._unread = max(0, size - len(self._log))  # bytes
+
+    def damage(self) -> str | None:
+        """What had to be passed over in the log, if anything. A live run's last line may be half written."""
+        lines = self._log.splitlines(keepends=True)
+        unfinished = bool(self.holder and lines and not lines[-1].endswith(b"\n"))
+        passed = sum(bool(line.strip()) for line in lines) - sum(1 for _ in self.rows()) - unfinished
+        found = [f"{passed:,} damaged line(s)"] if passed > 0 else []
+        if self._unread and not self.holder:
+            limits = f"a line may have {log.LINE_BYTES >> 20} MB and the file {log.FILE_BYTES >> 30} GB"
+            found.append(f"its last {self._unread:,} bytes ({limits})")
+        return f"Passed over {' and '.join(found)} of {self.path / log.NAME}." if found else None
 
     def rows(self) -> Iterator[tuple[int, dict[str, float]]]:
         return log.rows(self._log)
@@ -31,8 +47,8 @@ class Run:
     def settings(self) -> dict[str, Any]:
         """Those of the latest `fit`; none if they are missing or damaged."""
         try:
-            return dict(json.loads((self.path / SETTINGS).read_bytes()))
-        except (FileNotFoundError, ValueError, TypeError):
+            return dict(json.loads(files.read(self.path / SETTINGS, _SETTINGS_BYTES)))
+        except (FileNotFoundError, ValueError, TypeError, RecursionError):
             return {}
 
 

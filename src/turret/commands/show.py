@@ -8,6 +8,7 @@ from typing import Any
 from turret.commands.reading import Run
 from turret.errors import CheckpointError
 from turret.runs import checkpoints
+from turret.runs.directory import SETTINGS
 from turret.text import printable, table
 
 
@@ -19,6 +20,10 @@ def show(run: str) -> int:
         latest.update({name: (value, step) for name, value in metrics.items()})
     activity = f"running as {found.holder}" if found.holder else "not running"
     print(printable(f"{run}: {_progress(step, settings)}, {activity}"))
+    if damage := found.damage():
+        print(printable(damage))
+    if not settings and (found.path / SETTINGS).exists():
+        print(f"Passed over {SETTINGS}, which is damaged.")
     _section("Settings", [row for row in settings.items() if row[1] not in (None, [])], "<<")
     _section("Latest metrics", [(name, f"{v:.6g}", f"at step {at}") for name, (v, at) in latest.items()], "<><")
     _section("Checkpoints", list(_checkpoints(found.path)), "<<")

@@ -1,33 +1,48 @@
 """Map-style datasets, bare or inside a DataLoader. Each worker loads only its own towers' examples."""
 
+import copy
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from functools import partial
 from itertools import islice
 from numbers import Integral
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DataLoader, Subset, TensorDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    RandomSampler,
+    SequentialSampler,
+    Subset,
+    SubsetRandomSampler,
+    TensorDataset,
+    WeightedRandomSampler,
+)
 
 from turret import seeding
 from turret.cluster.processes import loaders
 from turret.cluster.transport import shipping
-from turret.data import order
+from turret.data import handles, order
 from turret.data.fields import collate
 from turret.data.source import Batch, DataShard, Part, Reader, Source, describe, failed_batch, set_epoch, split
+from turret.tensors import checksum
 from turret.trees import map_tensors
 
 # A bare dataset moves to a loader process once this many batches running have each taken this long.
 _SLOW_BATCHES, _SLOW_SECONDS = 3, 0.005
+_BY_NUMBER = (SequentialSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 
 
 class DatasetSource(Source):
     def __init__(self, dataset: Any, batch_size: int | None, loader: DataLoader[Any] | None = None) -> None:
         self.dataset = dataset
         self.loader = loader
+        self.given = dataset if loader is None else loader
+        self.told: list[int] | None = None  # if other objectives read the dataset too: the epoch that it was last told
         self.batch_size = batch_size
         self.opened = False
         self.length = len(dataset) if hasattr(dataset, "__len__") else None
@@ -47,6 +62,27 @@ class DatasetSource(Source):
         with closing(_DatasetReader(self, shard, 0, 0, None if self.opened else 0)) as reader:
             batch = reader.read()
         return batch.parts if batch else []
+
+    def share_with(self, other: Source) -> None:
+        assert isinstance(other, DatasetSource)
+        self.told = other.told = [] if other.told is None else other.told
+
+    def loads_alike(self, shard: DataShard) -> bool:
+        if self.loader is not None and not isinstance(getattr(self.loader.batch_sampler, "sampler", None), _BY_NUMBER):
+            return True  # its keys are not known
+        table, rows = _Table(self, shard, 0), list(range(min(4, len(self.dataset))))
+        return checksum(table.load(0, rows)) == checksum(table.load(0, rows))
+
+    def draws_alike(self, shard: DataShard) -> bool:
+        batches = getattr(self.loader, "batch_sampler", None)
+        if self.loader is None or (type(batches) is BatchSampler and type(batches.sampler) in _BY_NUMBER):
+            return True
+        try:
+            twin: Any = SimpleNamespace(batch_sampler=copy.deepcopy(batches, {id(self.dataset): self.dataset}))
+            first, again = (list(map(_checksum, islice(order.from_loader(twin, shard, 0), 20_000))) for _ in range(2))
+        except Exception:  # training reports any fault
+            return True
+        return first == again
 
     def tasks(self, shard: DataShard, number: int, start: int) -> Iterator["_Task"]:
         """What each batch of a pass holds, from batch `start` on. Nothing is loaded."""
@@ -121,13 +157,13 @@ class _Table:
             start, stop = edges[tower]
             if start < stop:
                 try:
-                    data = self._load(task.position + start, task.indices[start:stop])
+                    data = self.load(task.position + start, task.indices[start:stop])
                     parts.append(Part(tower, start, stop - start, data))
                 except Exception as error:
                     parts.append(Part(tower, start, stop - start, None, describe(error)))
         return Batch(len(task.indices), parts, task.last, checksum=_checksum(task.indices) if self._sampled else 0)
 
-    def _load(self, position: int, indices: list[Any]) -> Any:
+    def load(self, position: int, indices: list[Any]) -> Any:
         if self._by_batch:
             seeding.seed_all(self._example_key + position)
             examples = self._dataset.__getitems__(indices)
@@ -162,19 +198,21 @@ class _DatasetReader(Reader):
 
     def _read(self) -> Batch | None:
         dataset, loader = self._source.dataset, self._source.loader
-        if not self._begun:
-            self._begun = True
-            if self._epoch is not None:
-                set_epoch(self._epoch, dataset)
-            if loader is not None and loader.num_workers:
-                self._ahead = loaders.Loaders(self._tasks, self._table, dataset, loader)
+        told, is_first, self._begun = self._source.told, not self._begun, True
+        if self._epoch is not None and (is_first or (told is not None and told != [self._epoch])):
+            set_epoch(self._epoch, dataset)
+            if told is not None:
+                told[:] = [self._epoch]
+        if is_first and loader is not None and loader.num_workers:
+            self._ahead = loaders.Loaders(self._tasks, self._table, dataset, loader)
         if self._ahead is not None:
             return self._ahead.next()
         task = next(self._tasks, None)
         if task is None:
             return None
         began = time.perf_counter()
-        batch = self._table[task]
+        with handles.first_use(dataset) if is_first and not _only_stores(dataset) else nullcontext():
+            batch = self._table[task]
         self._slow = self._slow + 1 if time.perf_counter() - began > _SLOW_SECONDS else 0
         if self._may_move and self._slow >= _SLOW_BATCHES and not task.last:
             self._may_move = False

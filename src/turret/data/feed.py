@@ -1,5 +1,6 @@
 """A worker's position in a source, across passes."""
 
+from dataclasses import replace
 from typing import Any
 
 from turret.data.source import Batch, DataShard, Reader, Source
@@ -15,6 +16,7 @@ class Feed:
         self.passes: int = position["passes"] if position else 0  # finished
         self.batches: int = position["batches"] if position else 0  # used, of this pass
         self._streams: dict[int, Any] = position["streams"] if position else {}
+        self._keyed_order = position is None or position.get("order") == "keyed"
         self._jump = True  # whether the streams still have to be put into the state above
         self._reader: Reader | None = None
         self._reader_pass = 0  # after `go_back`, it may be ahead of `passes`
@@ -26,7 +28,7 @@ class Feed:
 
     def attach(self, shard: DataShard) -> None:
         """Say who reads from now on."""
-        self._shard = shard
+        self._shard = shard = replace(shard, keyed_order=self._keyed_order)
         self.dry = False
         if self._reader:
             self._reader.move(shard, self._unused)
@@ -79,10 +81,16 @@ class Feed:
         self.passes += not self.dry
         self.batches = 0
 
-    def position(self) -> Position:
-        """Where to go on from. `streams` covers this worker's only."""
-        streams = self._reader.state(self._unused) if self._reader else self._streams
-        return {"passes": self.passes, "batches": self.batches, "streams": streams}
+    def position(self, *, with_streams: bool = True) -> Position:
+        """Where to go on from. `streams` covers this worker's only; a resume without them replays."""
+        streams = {} if not with_streams else self._reader.state(self._unused) if self._reader else self._streams
+        order = "keyed" if self._keyed_order else "stored"
+        return {"passes": self.passes, "batches": self.batches, "streams": streams, "order": order}
+
+    def reopen(self) -> None:
+        """The data has been changed, so drop what has been drawn or loaded ahead. A stream has nothing ahead."""
+        if self.source.foreseeable:
+            self.close()
 
     def close(self) -> None:
         """End the pass in hand."""

@@ -5,10 +5,11 @@ from typing import Any
 
 from turret import seeding
 from turret.cluster.transport import shipping
+from turret.data import collating
 from turret.data.fields import Fields, collate
 from turret.data.source import Batch, DataShard, Part, Reader, Source, failed_batch, split
-from turret.data.stream import END, Pass, Stream
-from turret.errors import TurretError
+from turret.data.stream import END, REPLAY_DIFFERS, Pass, Stream
+from turret.errors import TurretError, logger
 
 
 class IterableSource(Source):
@@ -16,7 +17,8 @@ class IterableSource(Source):
     on_chief = True
 
     def __init__(self, iterable: Any, batch_size: int | None) -> None:
-        self.stream = Stream(iterable)
+        self.given = iterable
+        self.stream = Stream(iterable, collating.deciding)
         self.batch_size = batch_size
         self.habits: dict[str, bool] = {}
         self.latest: list[Any] = []  # the items of the latest batch
@@ -97,8 +99,12 @@ class _IterableReader(Reader):
             self.items = self.reading.take(batch_size or 1)
             self._source.latest = self.items or self._source.latest
         items, self._again = self.items, False
+        if self.reading.newly_differs():
+            logger.warning(REPLAY_DIFFERS)
         if not items:
             return None
+        if isinstance(items[0], collating.Examples):
+            return self._collated(items[0])
         fields = None if batch_size else Fields(items[0], "batch", self._source.habits)
         size = fields.size if fields else len(items)
         parts = [
@@ -108,6 +114,17 @@ class _IterableReader(Reader):
         ]
         listed = self._source.length is not None and self.reading.taken == len(self._source.stream.iterable)
         return Batch(size, parts, last=listed or len(items) < (batch_size or 1))
+
+    def _collated(self, batch: collating.Examples) -> Batch:
+        parts, offset = [], 0
+        seeding.seed_all(seeding.base(self.shard.seed, "collate", self.shard.label) + self.reading.key)
+        for tower, (start, stop) in enumerate(split(len(batch.examples), self.shard.towers)):
+            if start < stop:
+                data = self._source.given.collate_fn(collating.fresh(batch.examples[start:stop]))
+                size = (collating.rows_of(data) or 0) if batch.by_rows else stop - start
+                parts += [Part(tower, offset, size, data)] if size else []
+                offset += size
+        return Batch(offset, parts, first=parts[0].tower if parts else 0)
 
     def state(self, unused: bool) -> dict[int, Any]:
         return {} if self.shard.group.index else {0: self.reading.save(unused)}

@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from turret import seeding
+from turret.data import handles
 from turret.data.datasets import DatasetSource
 from turret.data.fields import is_array
 from turret.data.iterables import IterableSource
@@ -84,7 +85,8 @@ def _has_batches(items: list[Any], main: Source) -> bool:
     if found is None or isinstance(main, TensorSource):
         return isinstance(main, TensorSource) and found == dimensions(main.data)
     assert isinstance(main, DatasetSource)
-    with seeding.preserved(), suppress(Exception):  # its keys need not be numbers, and training reports any fault
+    # Its keys need not be numbers, and training reports any fault.
+    with seeding.preserved(), handles.first_use(main.dataset), suppress(Exception):
         if (own := dimensions(main.dataset[0])) is not None:
             return found > own
     return main.batch_size is None

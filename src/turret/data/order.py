@@ -13,6 +13,8 @@ from turret import seeding, torch_internals
 from turret.data.source import DataShard, set_epoch
 
 _BLOCK = 64  # batches that a sampler draws under one seed
+_ROUNDS = 8
+STORED = 1 << 25  # examples, above which an order is not held in memory
 
 
 def permutation(seed: int, epoch: int, length: int, label: str = "") -> torch.Tensor:
@@ -21,19 +23,57 @@ def permutation(seed: int, epoch: int, length: int, label: str = "") -> torch.Te
     return torch.randperm(length, generator=generator, device="cpu")
 
 
-def of_pass(shard: DataShard, number: int, length: int) -> torch.Tensor:
+class Computed:
+    """An order of which any stretch is worked out when it is needed. Without a key, the examples' own."""
+
+    def __init__(self, length: int, key: int | None) -> None:
+        self._length = length
+        self._keys = [] if key is None else [np.uint64(seeding.base(key, "round", at)) for at in range(_ROUNDS)]
+        self._half = np.uint64(((length - 1).bit_length() + 1) // 2)  # bits
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __iter__(self) -> Iterator[int]:
+        for start in range(0, self._length, 4096):
+            yield from self[start : start + 4096].tolist()
+
+    def __getitem__(self, stretch: slice) -> torch.Tensor:
+        rows = np.arange(*stretch.indices(self._length), dtype=np.uint64)
+        outside = np.full(len(rows), bool(self._keys))
+        while outside.any():  # the cipher's range is up to four times too large, so go on until a row falls inside
+            rows[outside] = self._encipher(rows[outside])
+            outside = rows >= self._length
+        return torch.from_numpy(rows.astype(np.int64))
+
+    def _encipher(self, rows: np.ndarray) -> np.ndarray:
+        """A Feistel network, which is a permutation whatever its rounds do."""
+        mask = (np.uint64(1) << self._half) - np.uint64(1)
+        left, right = rows >> self._half, rows & mask
+        for key in self._keys:
+            mixed = (right + key) * np.uint64(0x9E3779B97F4A7C15)
+            mixed = (mixed ^ (mixed >> np.uint64(29))) * np.uint64(0xBF58476D1CE4E5B9)
+            left, right = right, left ^ ((mixed >> np.uint64(32)) & mask)
+        return (left << self._half) | right
+
+
+def of_pass(shard: DataShard, number: int, length: int) -> torch.Tensor | Computed:
     """Shuffled for training; otherwise as given."""
-    if shard.training:
-        return permutation(shard.seed, number, length, shard.label)
-    return torch.arange(length, device="cpu")
+    if not shard.training:
+        return Computed(length, None)
+    if length > STORED and shard.keyed_order:
+        return Computed(length, seeding.base(shard.seed, "order", shard.label, number))
+    return permutation(shard.seed, number, length, shard.label)
 
 
 def from_loader(loader: DataLoader[Any], shard: DataShard, number: int) -> Iterator[list[Any]]:
     """The batches of a loader's sampler, with every source of chance seeded by (seed, pass)."""
     batches: Any = loader.batch_sampler
-    sampler = getattr(batches, "sampler", None)
+    sampler: Any = getattr(batches, "sampler", None)
     if not shard.training and type(batches) is BatchSampler:
         batches = BatchSampler(_unshuffled(sampler), batches.batch_size, drop_last=False)
+    elif type(batches) is BatchSampler and _only_shuffles(sampler) and len(sampler) > STORED and shard.keyed_order:
+        batches = BatchSampler(of_pass(shard, number, len(sampler)), batches.batch_size, batches.drop_last)
     key = seeding.base(shard.seed, "sampler", shard.label, number)
     _seed(key, batches, sampler)
     set_epoch(number, batches, sampler)
@@ -47,9 +87,15 @@ def from_loader(loader: DataLoader[Any], shard: DataShard, number: int) -> Itera
         _seed(key, batches, sampler)
 
 
+def _only_shuffles(sampler: Any) -> bool:
+    return (
+        type(sampler) is RandomSampler and not sampler.replacement and not torch_internals.draws_a_set_number(sampler)
+    )
+
+
 def _unshuffled(sampler: Any) -> Any:
     """For a sampler that only shuffles, its examples in order."""
-    if type(sampler) is RandomSampler and not sampler.replacement and not torch_internals.draws_a_set_number(sampler):
+    if _only_shuffles(sampler):
         return range(len(sampler))
     return sampler.indices if type(sampler) is SubsetRandomSampler else sampler
 

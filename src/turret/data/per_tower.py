@@ -7,8 +7,8 @@ from typing import Any
 from turret import seeding
 from turret.data.fields import Fields
 from turret.data.source import Batch, DataShard, Part, Reader, Source, describe
-from turret.data.stream import Pass, Stream
-from turret.errors import TurretError
+from turret.data.stream import REPLAY_DIFFERS, Pass, Stream
+from turret.errors import TurretError, logger
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class PerTowerSource(Source):
     foreseeable = False
 
     def __init__(self, data: PerTower) -> None:
-        self.streams = data.streams
+        self.streams = self.given = data.streams
 
     def open(self, shard: DataShard, number: int, start: int, state: dict[int, Any]) -> Reader:
         return _PerTowerReader(self, shard, number, start, state if start else {})
@@ -46,6 +46,7 @@ class _PerTowerReader(Reader):
         self._saved = saved
         self._passes: dict[int, Pass] = {}
         self._ended = {tower for tower, state in saved.items() if state.get("ended")}
+        self._warned = False
         self._habits: dict[str, bool] = {}
 
     def _open(self, tower: int) -> Pass:
@@ -69,8 +70,12 @@ class _PerTowerReader(Reader):
 
     def read(self) -> Batch | None:
         parts = [part for tower in self.shard.mine if tower not in self._ended and (part := self._next(tower))]
-        told = self.shard.group.exchange([(part.tower, part.size) for part in parts])
-        sizes = {tower: size for worker in told for tower, size in worker}
+        differs = any([reading.newly_differs() for reading in self._passes.values()])  # noqa: C419
+        told = self.shard.group.exchange(([(part.tower, part.size) for part in parts], differs))
+        if self.shard.group.index == 0 and not self._warned and any(differs for _, differs in told):
+            self._warned = True
+            logger.warning(REPLAY_DIFFERS)
+        sizes = {tower: size for worker, _ in told for tower, size in worker}
         if not sizes:
             return None
         placed = [

@@ -43,6 +43,7 @@ class DataShard:
     seed: int
     label: str  # keeps apart the orders and draws of different readers
     training: bool = True  # otherwise every example comes once, in order
+    keyed_order: bool = True  # False for a run that was begun when every order was a stored permutation
 
     @property
     def mine(self) -> range:
@@ -71,6 +72,7 @@ class Reader(ABC):
 class Source(ABC):
     """Data of one kind, checked and ready to read."""
 
+    given: Any  # the user's object
     batch_size: int | None = None
     length: int | None = None  # in examples, where known
     batches: int | None = None  # per pass, where known
@@ -83,7 +85,15 @@ class Source(ABC):
         """Begin pass `number` (from 0) at batch `start`. `state` is from `Reader.state`, or empty."""
 
     def share_with(self, other: "Source") -> None:  # noqa: B027
-        """Take note that `other`, which is of the same kind, reads the same data at the same time."""
+        """Take note that `other`, which is of the same kind, reads the same data or dataset at the same time."""
+
+    def loads_alike(self, shard: DataShard) -> bool:
+        """Whether some examples are the same when they are loaded twice."""
+        return True
+
+    def draws_alike(self, shard: DataShard) -> bool:
+        """Whether a pass has the same order when it is drawn twice. Nothing is changed."""
+        return True
 
     def check_rewind(self) -> None:  # noqa: B027
         """Raise if the source cannot go back to an earlier position."""

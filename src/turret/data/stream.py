@@ -2,23 +2,40 @@
 
 import copy
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from turret import seeding
+from turret import reachable, seeding
 from turret.cluster.processes import loaders
 from turret.data.source import set_epoch
+from turret.tensors import checksum
 
 END = object()
+REPLAY_DIFFERS = (
+    "A stream was read again to go on from where it was, but gave other items this time, so examples of this pass "
+    "may be repeated or left out. Have it draw from torch's, NumPy's or Python's global generator and take the epoch "
+    "from `set_epoch`, or give it a `state_dict` and a `load_state_dict`."
+)
+
+
+def _has_whole_state(iterable: Any) -> bool:
+    """The state of a shuffled Hugging Face stream leaves out the examples in its buffer."""
+    if not (hasattr(iterable, "state_dict") and hasattr(iterable, "load_state_dict")):
+        return False
+    parts = reachable.walk({0: iterable}, code=False)
+    return not any(type(part.value).__name__ == "BufferShuffledExamplesIterable" for part in parts)
 
 
 class Stream:
     """An iterable, and what outlasts its passes."""
 
-    def __init__(self, iterable: Any) -> None:
+    def __init__(self, iterable: Any, adapted: Callable[[Any], AbstractContextManager[Any]] = nullcontext) -> None:
+        """Its iterators are made within `adapted(iterable)`."""
+        self.adapted = adapted
         self.iterable = iterable
         self.once = isinstance(iterable, Iterator)  # an iterator has one position, which all readers share
-        self.stateful = hasattr(iterable, "state_dict") and hasattr(iterable, "load_state_dict")
+        self.stateful = _has_whole_state(iterable)
         self.initial: Any = None  # its state before it was first read
         # For an iterator only:
         self.taken = 0  # items that readers have had, over all passes
@@ -26,14 +43,15 @@ class Stream:
         self.running: Iterator[Any] | None = None
 
     def state(self) -> Any:
-        return copy.deepcopy(self.iterable.state_dict())
+        with self.adapted(self.iterable):  # torchdata's loader makes its iterator here
+            return copy.deepcopy(self.iterable.state_dict())
 
 
 class Pass:
     """One pass over a stream. Before each item is drawn, the generators are seeded by its position.
 
     What `save` returns has the number of items `taken`, and may have a `state` of the stream from some items earlier,
-    `behind`. Whatever the state does not cover is read again and dropped.
+    `behind`. Whatever the state does not cover is read again and dropped. Its `check` tells whether that went right.
     """
 
     def __init__(self, stream: Stream, key: int, number: int | None, skip: int, saved: dict[str, Any] | None) -> None:
@@ -49,6 +67,15 @@ class Pass:
         self._taken = 0
         self._before_take = self._skip
         self._known: tuple[int, Any] | None = None  # the latest state that was asked for, and after how many items
+        self._latest: tuple[int, Any] | None = None  # the latest item, and its number from 1
+        key_then, *check = self._saved.get("check", (None,))
+        self._check = check if key_then == key else None  # the number and the checksum of an item that was seen before
+        self._differs = False
+
+    def newly_differs(self) -> bool:
+        """Whether reading it again has turned out to give other items, since the last such question."""
+        differs, self._differs = self._differs, False
+        return differs
 
     @property
     def taken(self) -> int:
@@ -59,6 +86,11 @@ class Pass:
         self._taken = count
         if self._stream.once:
             self._stream.taken = count
+
+    @property
+    def key(self) -> int:
+        """A seed that belongs to the latest item."""
+        return self._key + self.taken
 
     def take(self, count: int) -> list[Any]:
         """The next `count` items, or fewer at the end. If the stream raises, the next call tries them again."""
@@ -91,6 +123,7 @@ class Pass:
             ended_before, ended = ended, self._draw() is END
             # An end is no end if an iterator starts over, or if the state was that of the pass before.
             if ended and (ended_before or not (stream.once or (jumped and self.taken == 0))):
+                self._differs = True
                 return END
         item = self._draw()
         if item is END and self._at_start and (jumped or (stream.once and untouched and self._skip)):
@@ -131,7 +164,8 @@ class Pass:
             if self._number is not None and not stream.once:
                 set_epoch(self._number, stream.iterable, getattr(stream.iterable, "dataset", None))
             seeding.seed_all(self._key - 1 - stream.taken)
-            items = self._items = loaders.iterate(stream.iterable)
+            with stream.adapted(stream.iterable):
+                items = self._items = loaders.iterate(stream.iterable)
             stream.running = items if stream.once else None
         return items
 
@@ -141,12 +175,15 @@ class Pass:
             item = stream.put_back.popleft()
         else:
             items = self._iterator()
-            seeding.seed_all(self._key + self.taken)
+            seeding.seed_all(self.key)
             item = next(items, END)
             if item is END:
                 self._items = stream.running = None
         if item is not END:
             self.taken += 1
+            self._latest = self.taken, item
+            if self._check and self._check[0] == self.taken:
+                self._differs, self._check = self._differs or checksum(item) != self._check[1], None
         return item
 
     def save(self, unused: bool) -> dict[str, Any]:
@@ -156,6 +193,9 @@ class Pass:
         taken = self._before_take if unused else self.taken
         if self._stream.stateful and not unused and not self._stream.put_back:
             self._known = taken, self._stream.state()
+        saved: dict[str, Any] = {"taken": taken}
+        if self._latest:
+            saved["check"] = self._key, self._latest[0], checksum(self._latest[1])
         if self._known is None or self._known[0] > taken:
-            return {"taken": taken}
-        return {"taken": taken, "state": self._known[1], "behind": taken - self._known[0]}
+            return saved
+        return saved | {"state": self._known[1], "behind": taken - self._known[0]}

@@ -13,7 +13,7 @@ class TensorSource(Source):
     runs_user_code = False
 
     def __init__(self, data: Any, batch_size: int) -> None:
-        self.data = data
+        self.data = self.given = data
         self.batch_size: int = batch_size
         self.length: int = Fields(data, "data").size
         self.batches = -(-self.length // batch_size)

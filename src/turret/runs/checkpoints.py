@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 import shutil
+import stat
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +16,7 @@ from turret.runs import files
 FORMAT = 1
 FOLDER, STATE = "checkpoints", "state.json"
 MODEL, OPTIMIZER, OTHER = "model.safetensors", "optimizer.safetensors", "state.safetensors"
+STATE_BYTES = 256 << 20
 _NAME = re.compile(r"step-(\d{9,})")
 
 
@@ -57,6 +59,17 @@ def _file_checksum(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def _has_its_size(path: Path) -> bool:
+    """Whether a safetensors file is as long as its header says, which spares reading a huge one to its end."""
+    if not stat.S_ISREG(path.stat().st_mode):
+        return False
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(min(length, STATE_BYTES)))
+    ends = [entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__"]
+    return path.stat().st_size == 8 + length + max(ends, default=0)
+
+
 def _state_checksum(state: dict[str, Any]) -> str:
     content = {key: value for key, value in state.items() if key != "checksum"}
     return hashlib.sha256(json.dumps(content, separators=(",", ":")).encode()).hexdigest()
@@ -66,7 +79,7 @@ def verify(path: Path) -> Saved:
     """Check every byte of a checkpoint. Raises DamagedError, or CheckpointError if it cannot be judged."""
     name = STATE
     try:
-        state = json.loads((path / STATE).read_bytes())
+        state = json.loads(files.read(path / STATE, STATE_BYTES))
         if state["format"] > FORMAT:
             raise CheckpointError(
                 f"{path} has format version {state['format']}, but this Turret reads versions up to {FORMAT}. "
@@ -74,16 +87,16 @@ def verify(path: Path) -> Saved:
             )
         whole = state["checksum"] == _state_checksum(state)
         for name in (MODEL, OPTIMIZER, OTHER) if whole else ():
-            if not (whole := state["files"][name] == _file_checksum(path / name)):
+            if not (whole := _has_its_size(path / name) and state["files"][name] == _file_checksum(path / name)):
                 break
     except (FileNotFoundError, NotADirectoryError):
         raise DamagedError(f"{path} is damaged: {name} is missing.") from None
     except OSError as error:
         raise CheckpointError(f"Could not read {path / name}: {error.strerror}.") from error
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
         whole = False
     if not whole:
-        raise DamagedError(f"{path} is damaged: {name} is cut off or does not match its checksum.")
+        raise DamagedError(f"{path} is damaged: {name} is cut off, too large, or does not match its checksum.")
     return Saved(path, state)
 
 
@@ -136,9 +149,13 @@ def publish(run: Path, state: dict[str, Any], write_tensors: Callable[[Path], No
                 **state,
                 "files": {n: _file_checksum(draft / n) for n in (MODEL, OPTIMIZER, OTHER)},
             }
-            (draft / STATE).write_text(
-                json.dumps(state | {"checksum": _state_checksum(state)}, indent=1, allow_nan=False)
-            )
+            text = json.dumps(state | {"checksum": _state_checksum(state)}, indent=1, allow_nan=False)
+            if len(text) > STATE_BYTES:
+                raise CheckpointError(
+                    f"{path / STATE} would be larger than {STATE_BYTES >> 20} MB. Nothing that was saved is lost. Have "
+                    "each `state_dict()` keep long lists of numbers in tensors or arrays."
+                )
+            (draft / STATE).write_text(text)
             for written in (*draft.iterdir(), draft):
                 files.sync(written)
             if path.exists():  # a stream's epoch ended after this step had been saved

@@ -11,6 +11,7 @@ from turret import torch_internals
 from turret.errors import CheckpointError
 
 _TAG = "$"
+_DEPTH = 60
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
 _MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
 
@@ -21,9 +22,11 @@ def storable(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(copy) if copy.is_complex() else copy
 
 
-def encode(value: Any, name: str, tensors: dict[str, torch.Tensor]) -> Any:
+def encode(value: Any, name: str, tensors: dict[str, torch.Tensor], depth: int = 0) -> Any:
     """The JSON form of `value`. Copies of its tensors go into `tensors`, under names that begin with `name`."""
     kind = type(value)
+    if depth > _DEPTH:
+        raise CheckpointError(f"`{name[:80]}` is nested more than {_DEPTH} deep, or holds itself. Keep it flatter.")
     if value is None or kind in (bool, int, str):
         return value
     if kind is float:
@@ -38,12 +41,15 @@ def encode(value: Any, name: str, tensors: dict[str, torch.Tensor]) -> Any:
         text = value.hex() if isinstance(value, bytes) else str(value).removeprefix("torch.")
         return {_TAG: kind.__name__, "value": text}
     if kind is dict and all(type(key) is str and key != _TAG for key in value):
-        return {key: encode(item, f"{name}/{key}".removeprefix("/"), tensors) for key, item in value.items()}
+        return {key: encode(item, f"{name}/{key}".removeprefix("/"), tensors, depth + 1) for key, item in value.items()}
     if isinstance(value, dict):
-        pairs = [[encode(key, name, tensors), encode(item, f"{name}/{key}", tensors)] for key, item in value.items()]
+        pairs = [
+            [encode(key, name, tensors), encode(item, f"{name}/{key}", tensors, depth + 1)]
+            for key, item in value.items()
+        ]
         return {_TAG: next(tag for tag, base in _MAPPINGS.items() if isinstance(value, base)), "items": pairs}
     if kind is list or kind is deque or kind in _SEQUENCES.values():
-        items = [encode(item, f"{name}/{at}", tensors) for at, item in enumerate(value)]
+        items = [encode(item, f"{name}/{at}", tensors, depth + 1) for at, item in enumerate(value)]
         if kind is deque:
             return {_TAG: "deque", "items": items, "maxlen": value.maxlen}
         return (

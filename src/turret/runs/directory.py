@@ -92,9 +92,8 @@ class RunDirectory:
             self._log.close_step(history.last_step, history.latest)
 
     def keep_up(self, history: History) -> None:
-        """Now and then, bring the log up to date. Raises if an earlier write has failed."""
-        self.raise_failure()
-        if time.monotonic() - self._flushed > _FLUSH_SECONDS:
+        """Now and then, bring the log up to date."""
+        if not self.failed and time.monotonic() - self._flushed > _FLUSH_SECONDS:
             self.flush(history)
 
     def flush(self, history: History) -> None:
@@ -142,6 +141,10 @@ class RunDirectory:
                 self._error = self._error or error
 
         return self._writer.submit(guarded)
+
+    @property
+    def failed(self) -> bool:
+        return self._error is not None
 
     def raise_failure(self) -> None:
         """Raise if a write in the background has failed."""

@@ -33,6 +33,7 @@ class EventFile:
             found = [re.match(r"events\.out\.tfevents\.(\d+)", path.name) for path in folder.iterdir()]
             stamp = max([int(time.time()), *(int(match[1]) + 1 for match in found if match)])
         self._path = folder / f"events.out.tfevents.{stamp:010d}.turret"
+        self._length = 0
         self._event(0, file_version="brain.Event:2")
         self._event(first_step, session_log={"status": self._proto.SessionLog.START})
         self.flush()
@@ -75,6 +76,8 @@ class EventFile:
     def flush(self) -> None:
         """Append what has been added. No file stays open in between."""
         with files.writing(self._path), self._path.open("ab") as file:
+            file.truncate(self._length)  # a reader would stop at what a failed write has left
             file.write(self._pending.getvalue())
+        self._length += self._pending.tell()
         self._pending.seek(0)
         self._pending.truncate()

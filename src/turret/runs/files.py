@@ -2,18 +2,37 @@
 
 import errno
 import os
+import re
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
 
-from turret.errors import CheckpointError
+from turret.errors import CheckpointError, TurretError
 
 _ADVICE = {
     errno.ENOSPC: "Free some disk space",
     errno.EDQUOT: "Free some disk space",
     errno.EFBIG: "Raise the limit on file size",
 }
+
+
+def local_path(name: str, value: str | os.PathLike[str]) -> Path:
+    """The argument `name` as an absolute path. `Path` has already made one slash of a URL's two."""
+    if re.match(r"[A-Za-z][\w+.-]+(::.*)?:/", os.fspath(value)):
+        raise TurretError(
+            f"`{name}` is the URL {os.fspath(value)!r}, but Turret reads and writes only paths. Pass a local or a "
+            "mounted directory."
+        )
+    return Path(value).expanduser().absolute()
+
+
+def read(path: Path, limit: int) -> bytes:
+    """A file's content. Raises ValueError if it has more bytes than that, or is a folder, a pipe or a device."""
+    if not stat.S_ISREG((status := path.stat()).st_mode) or status.st_size > limit:
+        raise ValueError(f"is not a file of at most {limit >> 20} MB")
+    return path.read_bytes()
 
 
 @contextmanager
@@ -38,13 +57,15 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def replace(path: Path, content: bytes) -> None:
-    """Write a whole file, so that a reader or a crash finds the old one or the new."""
+def replace(path: Path, content: bytes, keep_as: Path | None = None) -> None:
+    """Write a whole file, so that a reader or a crash never finds a part of it. The old one may get another name."""
     draft = path.with_name(path.name + ".tmp")
     with writing(path):
         try:
             draft.write_bytes(content)
             sync(draft)
+            if keep_as:
+                path.rename(keep_as)
             draft.replace(path)
         finally:
             with suppress(OSError):

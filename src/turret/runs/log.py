@@ -1,5 +1,6 @@
 """metrics.jsonl: one JSON object per step."""
 
+import codecs
 import json
 import math
 import os
@@ -14,6 +15,7 @@ from turret.runs.history import History
 
 NAME = "metrics.jsonl"
 _encode = json.JSONEncoder(allow_nan=False).encode
+LINE_BYTES, FILE_BYTES = 16 << 20, 4 << 30
 _BLOCK = 2000  # lines that are parsed at once
 
 
@@ -37,9 +39,19 @@ def _row(parsed: Any) -> tuple[int, dict[str, float]]:
     return int(parsed.pop("step")), from_json(parsed)
 
 
+def read(path: Path, most: int = FILE_BYTES) -> bytes:
+    """The file's lines until one is too long to be Turret's, or until there are `most` bytes of them."""
+    lines = bytearray()
+    if path.is_file():
+        with path.open("rb") as file:
+            while len(lines) < most and 0 < len(line := file.readline(LINE_BYTES + 1)) <= LINE_BYTES:
+                lines += line
+    return bytes(lines)
+
+
 def rows(content: bytes) -> Iterator[tuple[int, dict[str, float]]]:
     """Each readable line as (step, metrics), in rising order of step. The last line may be cut off."""
-    lines, last = content.splitlines(), 0
+    lines, last = content.removeprefix(codecs.BOM_UTF8).splitlines(), 0
     for start in range(0, len(lines), _BLOCK):
         for step, metrics in _parse(lines[start : start + _BLOCK]):
             if step > last:
@@ -50,7 +62,7 @@ def rows(content: bytes) -> Iterator[tuple[int, dict[str, float]]]:
 def _parse(lines: list[bytes]) -> list[tuple[int, dict[str, float]]]:
     try:
         return [_row(parsed) for parsed in json.loads(b"[" + b",".join(lines) + b"]")]
-    except (ValueError, KeyError, TypeError, AttributeError, OverflowError):
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
         return [row for one in lines for row in _parse([one])] if len(lines) > 1 else []
 
 
@@ -74,17 +86,19 @@ class Log:
     def rewind(self, step: int, mark: dict[str, int] | None) -> History:
         """Cut the file back to the steps before `step`, which `mark` describes, and return those."""
         with files.writing(self.path):
+            if self.path.exists() and not self.path.is_file():
+                self.path.rename(files.damaged_name(self.path))
             self.path.touch()
-            content = self.path.read_bytes()
+            content = read(self.path, (mark["bytes"] if mark else 0) + 4 * LINE_BYTES)
         kept = content[: mark["bytes"]] if mark else b""
         if content and not content.endswith(b"\n"):
             logger.warning("The last line of %s was cut off. It will be written again.", self.path)
         if mark and (len(kept), zlib.crc32(kept)) != (mark["bytes"], mark["crc32"]):
             spare = files.damaged_name(self.path)
-            files.replace(spare, content)
-            readable = dict(_parse(content.splitlines()))  # a wrong step number must not hide the lines after it
+            # A wrong step number must not hide the lines after it.
+            readable = dict(_parse(content.removeprefix(codecs.BOM_UTF8).splitlines()))
             kept = b"".join(line(number, readable[number]) for number in sorted(readable) if 0 < number < step)
-            files.replace(self.path, kept)
+            files.replace(self.path, kept, keep_as=spare)
             logger.warning(
                 "%s does not match the checkpoint's checksum of it. Training is not affected, but the history keeps "
                 "only the %d readable lines of %d, and one may hold a wrong value. The file as found is in %s.",

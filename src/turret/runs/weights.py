@@ -10,7 +10,7 @@ from torch import nn
 
 from turret.errors import CheckpointError, listed
 from turret.names import plain_name
-from turret.runs import checkpoints
+from turret.runs import checkpoints, files
 from turret.runs.checkpoints import Saved
 from turret.runs.tensors import read_part
 from turret.tensors import buffers_of
@@ -21,7 +21,7 @@ WAY_ON = "To start a new run from these weights, use callbacks.Restore with anot
 
 def find(place: str | os.PathLike[str], *, best: bool = False) -> Saved:
     """The checkpoint at `place`, or the newest whole one, or the best one, of the run there."""
-    path = Path(place).expanduser()
+    path = files.local_path("run_dir_or_checkpoint", place)
     saved = checkpoints.verify(path) if checkpoints.is_checkpoint(path) else checkpoints.newest_whole(path)
     if saved is None:
         raise CheckpointError(
@@ -34,7 +34,9 @@ def find(place: str | os.PathLike[str], *, best: bool = False) -> Saved:
     return checkpoints.verify(checkpoints.path_of(saved.path.parent.parent, saved.state["best"]))
 
 
-def check_fit(model: nn.Module, weights: dict[str, Any], origin: Path, optional: Collection[str] = ()) -> None:
+def check_fit(
+    model: nn.Module, weights: dict[str, Any], origin: Path, optional: Collection[str] = (), advice: str = ""
+) -> None:
     """Refuse weights whose names, or whose parameters' shapes, are not the model's. They may lack the `optional`."""
     own = {plain_name(name): value for name, value in model.state_dict(keep_vars=True).items()}
     empty = {plain_name(name) for name, buffer in buffers_of(model).items() if buffer is None}
@@ -50,7 +52,7 @@ def check_fit(model: nn.Module, weights: dict[str, Any], origin: Path, optional:
                 f"`{name}` is {tuple(weights[name].shape)} in the checkpoint, but {tuple(value.shape)} in the model"
             )
     if problems:
-        raise CheckpointError(f"{origin} does not fit this model: {'; '.join(problems[:4])}. {WAY_ON}")
+        raise CheckpointError(f"{origin} does not fit this model: {'; '.join(problems[:4])}. {advice}{WAY_ON}")
 
 
 def assign(model: nn.Module, weights: dict[str, Any]) -> None:
@@ -79,7 +81,9 @@ def load_weights(
     saved = find(run_dir_or_checkpoint, best=best)
     weights = read_part(saved, "model")
     check_fit(model, weights, saved.path)
-    averages = read_part(saved, "state")["objects"].get("callback EMA 1", {}).get("averages") if ema else {}
+    objects = read_part(saved, "state")["objects"].values() if ema else ()  # a subclass has another name
+    averagers = (each for each in objects if isinstance(each, dict) and {"steps", "averages"} <= each.keys())
+    averages = next(averagers, {}).get("averages") if ema else {}
     if averages is None:
         raise CheckpointError(f"{saved.path} has no averaged weights. Train with callbacks.EMA, or leave out `ema`.")
     assign(model, weights)

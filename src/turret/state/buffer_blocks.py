@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from turret.tensors import same_bits
+from turret.tensors import form, same_bits
 from turret.torch_internals import foreach_copy_, has_other_users, storage_id, write_stamp
 
 _COMPARED_UPDATES = 2  # the first ones, in which a large buffer's content is checked too
@@ -35,7 +35,7 @@ class Block:
 
     def copies(self) -> dict[int, torch.Tensor]:
         triples = zip(self._keys, self._tensors, self._start_views, strict=True)
-        return {key: torch.empty_like(tensor).copy_(saved) for key, tensor, saved in triples}
+        return {key: torch.empty_like(t if t.shape == saved.shape else saved).copy_(saved) for key, t, saved in triples}
 
     def keep(self, rebound: dict[int, torch.Tensor]) -> None:
         """`rebound` has the tensors that have taken the place of some, by the `id` of those."""
@@ -60,7 +60,7 @@ class LargeBuffer:
     """
 
     def __init__(self, tensor: torch.Tensor) -> None:
-        self.tensor = tensor
+        self.tensor, self.form = tensor, form(tensor)
         self.aliased = False  # whether `.data` or `.numpy()` has been taken since the last look
         self._block: Block | None = None
         self._kept: Block | None = None  # the block, if it holds what this update's first tower left
@@ -140,7 +140,8 @@ class LargeBuffer:
         return self._wake().copies()  # interleaved towers would see each other's writes
 
     def keep(self, rebound: dict[int, torch.Tensor]) -> None:
-        if block := self._wake() if id(self.tensor) in rebound else self._look():
+        block = None
+        if form(self.tensor) == self.form and (block := self._wake() if id(self.tensor) in rebound else self._look()):
             block.keep(rebound)
         self._kept = block
 

@@ -1,16 +1,17 @@
 """Give every tower the same buffers, and keep what the first one wrote."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from operator import is_not
+from operator import is_, is_not
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
+from turret.reachable import SCALARS
 from turret.state.buffer_blocks import Block, LargeBuffer, noticing_aliases
 from turret.tensors import buffers_of, form, is_packed
-from turret.torch_internals import BatchNorm, InstanceNorm, buffer_slots
+from turret.torch_internals import BatchNorm, InstanceNorm, buffer_slots, version
 
 _SMALL = 1 << 14  # bytes. Small buffers of one dtype are copied, compared and sent as one.
 _CHANNELS = 1 << 16  # the most that running statistics are taken to have
@@ -21,7 +22,38 @@ class Writes(NamedTuple):
 
     blocks: list[int]  # that it may have changed
     slots: list[int]  # that it filled with a tensor of another shape or dtype, or with None
+    attributes: list[tuple[int, str, Any]]  # that it changed along with a module's buffers: which module, name, value
     tensors: Sequence[Any]  # the new content of each of those blocks, and then of each of those slots
+
+
+class _Owner:
+    """A module with buffers. Plain attributes that a tower changes along with them, as a cache's length, go too."""
+
+    def __init__(self, module: nn.Module, slots: Mapping[str, torch.Tensor | None]) -> None:
+        self.attributes = vars(module)
+        self._slots = slots
+        self.note()
+
+    def _stamps(self) -> list[Any]:
+        return [each is None or each.is_inference() or (id(each), version(each)) for each in self._slots.values()]
+
+    def note(self) -> None:
+        self._before, self._stamps_before = self.attributes.copy(), self._stamps()
+
+    def changed(self) -> dict[str, Any]:
+        now, before = self.attributes, self._before
+        if (
+            len(now) == len(before) and all(map(is_, now.values(), before.values()))
+        ) or self._stamps() == self._stamps_before:
+            return {}
+        return {k: v for k, v in now.items() if type(v) in SCALARS and k != "training" and v is not before.get(k, now)}
+
+    def undo(self) -> None:
+        for name in self.changed():
+            if name in self._before:
+                self.attributes[name] = self._before[name]
+            else:
+                del self.attributes[name]
 
 
 class Buffers:
@@ -29,10 +61,15 @@ class Buffers:
 
     def __init__(self, model: nn.Module, undo: ExitStack | None = None) -> None:
         """With `undo`, large buffers are watched until then, and copied only while something writes to them."""
-        self._slots = [(buffer_slots(module), name) for module in model.modules() for name in buffer_slots(module)]
+        holders = [(module, slots) for module in model.modules() if (slots := buffer_slots(module))]
+        self._slots = [(holder, name) for _, holder in holders for name in holder]
         # Their kernels write running statistics without counting the write.
-        self._norms = {id(buffer_slots(m)) for m in model.modules() if isinstance(m, BatchNorm | InstanceNorm)}
-        self.only_statistics = all(id(holder) in self._norms for holder, _ in self._slots)
+        norms = BatchNorm | InstanceNorm | torch.jit.ScriptModule
+        self._norms = {id(holder) for module, holder in holders if isinstance(module, norms)}
+        self._others = [_Owner(module, holder) for module, holder in holders if not isinstance(module, norms)]
+        self._resizable = [at for at, (holder, _) in enumerate(self._slots) if id(holder) not in self._norms]
+        self.only_statistics = not self._others
+        self._attributes: list[tuple[int, str, Any]] = []
         self._model = model
         self._undo = undo
         self._noticing = False
@@ -46,7 +83,7 @@ class Buffers:
 
     def _index(self) -> None:
         small: dict[Any, dict[int, torch.Tensor]] = {}
-        large = {id(buffer.tensor): buffer for buffer in self._large()}
+        large = {(id(buffer.tensor), buffer.form): buffer for buffer in self._large()}
         watched: dict[int, LargeBuffer] = {}
         for holder, name in self._slots:
             tensor = holder[name]
@@ -56,13 +93,16 @@ class Buffers:
                 holder[name] = tensor = tensor.clone()
             may_be_statistics = id(holder) in self._norms or (tensor.dim() == 1 and len(tensor) <= _CHANNELS)
             if tensor.nbytes >= _SMALL and self._undo and not may_be_statistics:
-                watched[id(tensor)] = watched.get(id(tensor)) or large.get(id(tensor)) or LargeBuffer(tensor)
+                watched[id(tensor)] = (
+                    watched.get(id(tensor)) or large.get((id(tensor), form(tensor))) or LargeBuffer(tensor)
+                )
             else:
                 kind = (tensor.dtype, tensor.device) if tensor.nbytes < _SMALL else id(tensor)
                 small.setdefault(kind, {})[id(tensor)] = tensor
         if watched and self._undo and not self._noticing:
             self._noticing = self._undo.enter_context(noticing_aliases())
         self._own = self.current()
+        self._forms: list[Any] = [None if tensor is None else form(tensor) for tensor in self._own]
         self._blocks = [*(Block(list(tensors.values())) for tensors in small.values()), *watched.values()]
 
     def current(self) -> list[torch.Tensor | None]:
@@ -74,16 +114,32 @@ class Buffers:
 
     def save(self) -> None:
         """Remember the buffers as every tower is to see them."""
-        if self._slots and any(map(is_not, self._own, self.current())):
+        if self._slots and (any(map(is_not, self._own, self.current())) or self._resized()):
             self._index()
         for block in self._blocks:
             block.save()
+        for owner in self._others:
+            owner.note()
+
+    def _resized(self) -> dict[int, torch.Tensor]:
+        """By slot, the tensors that have been given another shape in place, as an observer's are."""
+        own, forms = self._own, self._forms
+        return {at: each for at in self._resizable if (each := own[at]) is not None and form(each) != forms[at]}
+
+    def _put_back_forms(self) -> None:
+        for owner in self._others:
+            owner.undo()
+        for at, tensor in self._resized().items():
+            tensor.data = tensor.new_empty(self._forms[at][0], dtype=self._forms[at][1])
 
     def reset(self) -> None:
         """Undo all writes since `save`, and a `commit` too."""
+        self._put_back_forms()
         self.install(self._own)
         for block in self._blocks:
             block.reset()
+        for owner in self._others:
+            owner.note()
 
     @contextmanager
     def preserved(self) -> Iterator[None]:
@@ -99,14 +155,27 @@ class Buffers:
         fresh = {key: copy for block in self._blocks for key, copy in block.copies().items()}
         return [fresh.get(id(tensor), tensor) for tensor in self._own]
 
+    @contextmanager
+    def attributes_as_saved(self) -> Iterator[None]:
+        """For a while, undo the changes to attributes that go with buffers."""
+        changed = [(owner, owner.changed()) for owner in self._others]
+        for owner in self._others:
+            owner.undo()
+        yield
+        for owner, values in changed:
+            owner.attributes.update(values)
+
     def keep(self) -> None:
         """Remember the buffers as the first tower left them."""
-        rebound, self._replaced = {}, {}
+        rebound, self._replaced, resized = {}, {}, self._resized()
+        self._attributes = [(at, *item) for at, owner in enumerate(self._others) for item in owner.changed().items()]
         for at, (own, now) in enumerate(zip(self._own, self.current(), strict=True)):
-            if now is own:
+            if at in resized:
+                rebound[id(own)] = resized[at].new_zeros(self._forms[at][0])  # its block's place for it is not used
+            elif now is own:
                 continue
             # `self.buffer = ...` in a forward pass
-            if own is not None and now is not None and form(own) == form(now) and own.layout == torch.strided:
+            if now is not None and at not in resized and self._forms[at] == form(now) and now.layout == torch.strided:
                 rebound[id(own)] = now.detach()
             else:
                 self._replaced[at] = _clone(now)
@@ -116,15 +185,23 @@ class Buffers:
     def writes(self, compare: bool) -> Writes:
         """What `keep` found. On a CPU, `compare` leaves out small buffers that are as they were."""
         kept = {at: new for at, block in enumerate(self._blocks) if (new := block.written(compare)) is not None}
-        return Writes(list(kept), list(self._replaced), [*kept.values(), *self._replaced.values()])
+        return Writes(list(kept), list(self._replaced), self._attributes, [*kept.values(), *self._replaced.values()])
 
     def commit(self, writes: Writes, only_if: torch.Tensor | None = None) -> None:
         """Take on the first tower's writes, whichever worker ran it. The device looks at `only_if` by itself."""
         kept = dict(zip(writes.blocks, writes.tensors, strict=False))
+        self._put_back_forms()
+        for at, name, value in writes.attributes:
+            self._others[at].attributes[name] = value
         for at, block in enumerate(self._blocks):
             block.commit(kept[at], only_if) if at in kept else block.reset()
         replaced = dict(zip(writes.slots, writes.tensors[len(kept) :], strict=True))
         self.install([_clone(replaced[at]) if at in replaced else own for at, own in enumerate(self._own)])
+
+    def by_name(self) -> dict[str, Any]:
+        """The buffers that are kept alike on all workers. One that a tower has added is that worker's own."""
+        known = set(map(id, self.current()))
+        return {name: buffer for name, buffer in buffers_of(self._model).items() if id(buffer) in known}
 
     def changing(self) -> dict[str, torch.Tensor | None]:
         """Copies of all buffers but the constant ones, by name."""

@@ -7,18 +7,20 @@ from typing import Any
 import torch
 
 from turret.errors import TurretError
-from turret.state import plain_attributes
+from turret.state import optimizers, plain_attributes
 from turret.state.buffers import Buffers
 from turret.state.plain_attributes import PlainAttributes
 from turret.state.train_state import PROGRESS, TrainState
 from turret.strategies.flat import laid_out_as
-from turret.tensors import buffers_of, same_bits, set_tensors
-from turret.torch_internals import buffer_slots, step_hook_count, version
+from turret.strategies.wrappers import within
+from turret.tensors import buffers_of, marks, on_host, same_bits, set_tensors
+from turret.torch_internals import buffer_slots, gradient_hooks, step_hook_count, version
+from turret.trees import branches, map_tensors
 
 
 def _structure(state: TrainState) -> list[Any]:
     """What must be alike before one worker's values can be set on another."""
-    shapes = [(name, tuple(parameter.shape)) for name, parameter in state.model.named_parameters()]
+    shapes = [(name, tuple(p.shape), len(gradient_hooks(p)[0])) for name, p in state.model.named_parameters()]
     return [shapes, [(name, type(each).__name__, step_hook_count(each)) for name, each in state.optimizers.items()]]
 
 
@@ -26,7 +28,7 @@ def _structure(state: TrainState) -> list[Any]:
 class Changes:
     attributes: PlainAttributes
     tensors: dict[str, torch.Tensor | None]
-    optimizer_states: dict[str, dict[str, Any]] = field(default_factory=dict)  # by objective, then by parameter
+    optimizer_states: dict[str, list[Any]] = field(default_factory=dict)  # by objective
     progress: dict[str, Any] = field(default_factory=dict)
     structure: list[Any] | None = None
 
@@ -34,10 +36,7 @@ class Changes:
     def everything(cls, state: TrainState) -> "Changes":
         """All that makes another worker's state equal to this one."""
         named = dict(state.model.named_parameters())
-        optimizer_states = {
-            objective: {name: optimizer.state[p] for name, p in named.items() if p in optimizer.state}
-            for objective, optimizer in state.optimizers.items()
-        }
+        optimizer_states = {objective: optimizers.export(each) for objective, each in state.optimizers.items()}
         tensors = {name: parameter.detach() for name, parameter in named.items()} | buffers_of(state.model)
         progress = {name: getattr(state, name) for name in PROGRESS}
         return cls(plain_attributes.read(state), tensors, optimizer_states, progress, _structure(state))
@@ -53,16 +52,14 @@ class Changes:
         plain_attributes.write(state, self.attributes)
         set_tensors(state.model, self.tensors, device)
         vars(state).update(self.progress)
-        named = dict(state.model.named_parameters())
-        for objective, by_name in self.optimizer_states.items():
-            state.optimizers[objective].state.clear()
-            state.optimizers[objective].state.update({named[name]: each for name, each in by_name.items()})
+        for objective, exported in self.optimizer_states.items():
+            optimizers.adopt(state.optimizers[objective], exported)
 
 
 def conform_state(optimizer: torch.optim.Optimizer) -> None:
     """Give each moment its parameter's device and memory order."""
-    for parameter, state in optimizer.state.items():
-        for name, value in state.items() if isinstance(parameter, torch.Tensor) else ():
+    for parameter, state in (item for each in within(optimizer) for item in each.state.items()):
+        for name, value in state.items() if isinstance(parameter, torch.Tensor) and isinstance(state, dict) else ():
             if isinstance(value, torch.Tensor) and name != "step":
                 alike = not value.is_sparse and (value.shape, value.dtype) == (parameter.shape, parameter.dtype)
                 state[name] = laid_out_as(parameter.detach(), value) if alike else value.to(parameter.device)
@@ -71,18 +68,29 @@ def conform_state(optimizer: torch.optim.Optimizer) -> None:
 def _identities(state: TrainState) -> list[Any]:
     """Whatever a deployed strategy holds on to. If any of it changes, the workers start afresh."""
     return [
-        [(p, p.requires_grad, p.data_ptr(), p.stride()) for p in state.model.parameters()],
+        [(p, p.requires_grad, p.data_ptr(), p.stride(), gradient_hooks(p)) for p in state.model.parameters()],
         [(module, len(buffer_slots(module))) for module in state.model.modules()],
         [(step_hook_count(o), [(g, list(g["params"])) for g in o.param_groups]) for o in state.optimizers.values()],
     ]
 
 
+def _all_optimizers(state: TrainState) -> list[torch.optim.Optimizer]:
+    return [each for optimizer in state.optimizers.values() for each in within(optimizer)]
+
+
+def _versions(value: Any) -> Any:
+    if found := branches(value):
+        return list(map(_versions, found[1]))
+    return (value, version(value)) if isinstance(value, torch.Tensor) else value
+
+
 def _optimizer_states(state: TrainState) -> list[Any]:
     return [
         [
-            (parameter, [(v, version(v)) if isinstance(v, torch.Tensor) else v for v in values.values()])
-            for parameter, values in optimizer.state.items()
-            if isinstance(values, dict) and values
+            (key, _versions(own))
+            for each in within(optimizer)
+            for key, own in each.state.items()
+            if branches(own) is None or own
         ]
         for optimizer in state.optimizers.values()
     ]
@@ -113,9 +121,25 @@ class Snapshot:
     def note_optimizer_states(self) -> None:
         """Take the optimizers' state as it is now for unchanged."""
         self._optimizer_states = _optimizer_states(self._state)
+        self._moments: list[torch.Tensor] = []
+        if not self._alone:  # torch does not count a write through `.data`
+            map_tensors(self._moments.append, [list(o.state.values()) for o in _all_optimizers(self._state)])
+        if self._weights_shared:  # the chief steps them, or they are shared too, all but the step counts
+            self._moments = [moment for moment in self._moments if not moment.dim()]
+        self._marks = marks(self._moments)
+        self._moments_written = False
+
+    def look(self) -> None:
+        """Compare the tensors' contents, for the methods below. On a GPU, the host waits here, once."""
+        self._buffers.compare_borrowed()
+        now = {} if self._alone else self._buffers.changing() | dict(self._weights())
+        same: list[Any] = [name in self._tensors and same_bits(t, self._tensors[name]) for name, t in now.items()]
+        same = on_host(same + [then == mark for then, mark in zip(self._marks, marks(self._moments), strict=True)])
+        self._written = {name: tensor for (name, tensor), alike in zip(now.items(), same, strict=False) if not alike}
+        self._moments_written = not all(same[len(now) :])
 
     def optimizer_states_changed(self) -> bool:
-        return not _identical(self._optimizer_states, _optimizer_states(self._state))
+        return self._moments_written or not _identical(self._optimizer_states, _optimizer_states(self._state))
 
     def optimizers_cleared(self) -> list[str]:
         """The objectives whose optimizer had state and now has none."""
@@ -127,15 +151,10 @@ class Snapshot:
         return self.optimizer_states_changed() or not _identical(self._identities, _identities(self._state))
 
     def changes(self) -> Changes | None:
-        """What the other workers have to repeat, if anything. On a GPU, the host waits here, once."""
-        self._buffers.compare_borrowed()
+        """What the other workers have to repeat, if anything."""
         if self._alone:
             return None
-        now = self._buffers.changing() | dict(self._weights())
-        same: dict[str, Any] = {n: n in self._tensors and same_bits(t, self._tensors[n]) for n, t in now.items()}
-        if on_gpu := [name for name, answer in same.items() if isinstance(answer, torch.Tensor)]:
-            same |= zip(on_gpu, torch.stack([same[name] for name in on_gpu]).tolist(), strict=True)
         # Copies, since a view would be sent with all its storage.
-        tensors = {name: None if t is None else t.detach().clone() for name, t in now.items() if not same[name]}
+        tensors = {name: None if tensor is None else tensor.detach().clone() for name, tensor in self._written.items()}
         changed = plain_attributes.changed(self._attributes, plain_attributes.read(self._state))
         return Changes(changed, tensors) if changed or tensors else None

@@ -48,11 +48,18 @@ class Job:
     nonfinite: str
     seed: int
     steps_per_epoch: int | None
+    self_check: bool = True
+    keeps_checkpoints: bool = False
     kept_data: list[Any] = field(default_factory=list)  # what callbacks will evaluate, sent only once
 
     @property
     def primary(self) -> CheckedObjective:
         return self.objectives[-1]
+
+    @property
+    def checks_towers(self) -> bool:
+        """A single tower cannot depend on the devices."""
+        return self.self_check and self.towers > 1
 
     def plan(self, state: TrainState, objective: CheckedObjective, workers: int) -> Plan:
         return Plan.of(state.model, state.optimizers[objective.name], workers, self.towers, self.exact)
@@ -70,7 +77,10 @@ class Job:
 
     def facts(self, device: torch.device) -> dict[str, Any]:
         """What ranks that each built this job must agree on."""
-        facts = {name: getattr(self, name) for name in ("exact", "precision", "nonfinite", "seed", "steps_per_epoch")}
+        facts = {
+            name: getattr(self, name)
+            for name in ("exact", "precision", "nonfinite", "seed", "steps_per_epoch", "self_check")
+        }
         facts["strategy"] = type(self.strategy).__name__
         for objective in self.objectives:
             source, which = objective.source, f" of `{objective.name}`" if objective.name else ""

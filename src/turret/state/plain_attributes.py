@@ -10,6 +10,7 @@ from turret.names import plain_name
 from turret.state import hyper
 from turret.state.train_state import TrainState
 from turret.strategies.plan import names_in_groups
+from turret.torch_internals import module_fields
 
 # By ("module", name, attribute), ("requires_grad", name), ("optimizer", objective, attribute),
 # ("groups", objective) or ("setting", name).
@@ -22,8 +23,8 @@ def read(state: TrainState) -> PlainAttributes:
     """All of them, as they stand."""
     found: PlainAttributes = {}
     for name, module in state.model.named_modules():
-        for attribute, value in vars(module).items():
-            if type(value) in _ATTRIBUTES and attribute != "_compiled_call_impl":
+        for attribute, value in (module_fields(module) | {"training": module.training}).items():
+            if type(value) in _ATTRIBUTES:
                 found["module", plain_name(name), attribute] = value
     for name, parameter in state.model.named_parameters():
         found["requires_grad", plain_name(name)] = parameter.requires_grad

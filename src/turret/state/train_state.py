@@ -9,11 +9,12 @@ from torch.optim import Optimizer
 from turret.data.feed import Position
 from turret.runs.history import History
 from turret.state.loss_scale import LossScale
+from turret.tower.carried import Carried
 
 PRIMARY = ""  # the primary objective's name, in seeds and in checkpoints too
 
 # The fields that say how far the run has come. Each is a plain value, which one worker can simply give another.
-PROGRESS = ("loss_scales", "positions", "finished_updates", "unreached", "epochs", "examples")
+PROGRESS = ("loss_scales", "positions", "finished_updates", "carried", "unchecked", "unreached", "epochs", "examples")
 
 
 @dataclass
@@ -26,12 +27,17 @@ class TrainState:
     settings: dict[str, Any] = field(default_factory=dict)
     positions: dict[str, Position] = field(default_factory=dict)  # in the data; while training, the feeds are ahead
     finished_updates: list[dict[str, float]] = field(default_factory=list)  # of the step in hand: each one's metrics
+    carried: dict[str, Carried] = field(default_factory=dict)  # while training, each worker has only its own towers'
+    unchecked: set[str] = field(default_factory=set)  # the objectives that have yet to get a second opinion
     unreached: set[str] | None = None  # trained parameters that have had no gradient; None before the first step
     epochs: int = 0  # finished, and announced to the callbacks
     examples: int = 0  # of the primary objective
 
     # These stay on the chief.
     history: History = field(default_factory=History)
+    started: list[str] = field(default_factory=list)  # the `on_step_start` hooks that the step in hand has had
+    owed: dict[str, list[Any]] = field(default_factory=dict)  # by event: callbacks that an error has kept from it
+    warned: set[str] = field(default_factory=set)  # what about
     warned_unreached: bool = False
     schedulers: dict[str, Any] = field(default_factory=dict)
     callbacks: list[Any] = field(default_factory=list)
@@ -42,4 +48,4 @@ class TrainState:
         return self.history.last_step
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"history": History(), "schedulers": {}, "callbacks": []}
+        return vars(self) | {"history": History(), "schedulers": {}, "callbacks": [], "owed": {}}

@@ -21,6 +21,7 @@ from turret.step.metrics import Row, check_reductions, reduce_rows, take_numbers
 from turret.step.towers import StepContext, Towers
 from turret.tower import modes
 from turret.tower.capture import Capture, Finished
+from turret.tower.carried import Carried
 from turret.tower.results import checked, checked_weight, scalar
 from turret.trees import branches, map_tensors
 
@@ -51,6 +52,9 @@ class Evaluation:
         self._towers = Towers(job, state, group, job.primary.binding, buffers)
         self._at = StepContext(step, epoch, seeding.base(job.seed, "evaluation"), training=False)
         self._examples = 0
+        self._carried: Carried = {}
+        self._towers.carried = self._carried
+        self._towers.watch_side_effects()
 
     def metrics(self, source: Source) -> dict[str, float]:
         """The loss and what the towers log, over all examples. A GPU's numbers are read at the end. Collective."""
@@ -122,6 +126,9 @@ class Evaluation:
                 yield list(contents)
                 at = at._replace(key=at.key + job.towers)
                 self._examples += batch.size
+                self._carried.update(self._towers.drafts)
+                if batch.last:  # a stream would begin again
+                    break
         if not self._examples:
             raise group.together(TurretError("`data` is empty. If it is a generator, it has been used up already."))
 

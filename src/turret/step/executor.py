@@ -18,6 +18,7 @@ from turret.cluster.group import WorkerGroup
 from turret.data.feed import Feed
 from turret.data.source import Batch, describe
 from turret.errors import TowerError, TurretError
+from turret.state import agreement
 from turret.state.buffers import Buffers
 from turret.state.job import Job
 from turret.state.loss_scale import LossScale
@@ -25,13 +26,19 @@ from turret.state.train_state import PRIMARY, TrainState
 from turret.step.captured import Captured, CaptureRequest
 from turret.step.metrics import mean_of_repeats, reduce_rows
 from turret.step.objective import ActiveObjective
+from turret.step.probes import Probes
 from turret.step.schedulers import Schedulers
+from turret.step.second_opinion import SecondOpinion
 from turret.step.stats import Stats, StepControl, first_nonfinite_loss
 from turret.step.towers import StepContext
 from turret.step.update import update
 from turret.strategies.base import Reducer
 from turret.strategies.local import LocalReducer
 from turret.tensors import Edit
+from turret.tower.carried import Carried
+from turret.tower.side_effects import watching_data
+
+_CHECKED_STEP = 2  # the first at which a tower could read what an earlier step has left
 
 
 class DataEndedError(TurretError):
@@ -63,6 +70,8 @@ class Executor:
         self.edits: list[Edit] = []
         self.captured: Captured | None = None  # what callbacks have asked to see
         self.fault: Exception | None = None
+        if job.checks_towers:
+            undo.enter_context(watching_data())
 
     @property
     def weights_shared(self) -> bool:
@@ -79,6 +88,9 @@ class Executor:
     def reads(self, objective: str) -> bool:
         """Whether this worker has a position of its own in the objective's data."""
         return self.group.index == 0 or not self.feeds[objective].source.on_chief
+
+    def compare(self) -> None:
+        """Raise unless the workers hold the same state. Collective."""
 
     def resume(self, request: CaptureRequest | None) -> None:
         """Take over from the user's code, which may have left something in `.grad`."""
@@ -136,6 +148,7 @@ class _Queued(NamedTuple):
     examples: int
     stats: Stats
     loss_scale: LossScale  # from before it
+    carried: Carried  # from before it, of the towers whose state it changed
 
 
 class SynchronousExecutor(Executor):
@@ -155,6 +168,13 @@ class SynchronousExecutor(Executor):
             feed.attach(job.shard(group, checked.name))
         self._unread: _Queued | None = None  # the update whose verdict only the device knows
         self._in_hand: ActiveObjective | None = None  # whose update has begun and not ended
+        probed = [o for o in self._objectives if o.name in state.unchecked and job.self_check and group.index == 0]
+        self._probes = {objective.name: Probes(objective) for objective in probed}
+
+    def compare(self) -> None:
+        if self.job.self_check and self.group.size > 1:
+            self.group.catch_up()
+            agreement.check(self.state, self.group, self.buffers.by_name(), self.weights_shared)
 
     def train(self, step: int, request: CaptureRequest | None, chief: ChiefHooks | None) -> None:
         self.resume(request)
@@ -200,12 +220,14 @@ class SynchronousExecutor(Executor):
         batch = self._next_batch(objective)
         key = seeding.tower_key(job.seed, step, objective.name, repeat, 0, job.towers)
         control = partial(self._control, objective, step, batch)
-        careful, loss_scale = turn.careful or objective.always_careful, objective.loss_scale
+        checks = step >= _CHECKED_STEP and objective.name in self.state.unchecked and job.checks_towers
+        careful, loss_scale = turn.careful or objective.always_careful or checks, objective.loss_scale
         scale_before = loss_scale.scale
         while True:
             captured = self.captured and Captured(self.captured.request)
             self._in_hand = objective
-            stats = update(objective, batch, StepContext(step, epoch, key, repeat, captured), control, careful)
+            at = StepContext(step, epoch, key, repeat, captured)
+            stats = update(objective, batch, at, control, careful, SecondOpinion(objective, batch) if checks else None)
             self._in_hand = None
             ahead = stats.readback is not None and stats.control.run_ahead
             if ahead or stats.read():
@@ -220,10 +242,22 @@ class SynchronousExecutor(Executor):
 
         if self.captured and captured:
             self.captured.include(captured)
-        self._advance(_Queued(turn, objective, batch.size, stats, replace(loss_scale) if ahead else loss_scale), ahead)
+        carried = objective.accept_carried() if stats.ok is not False else {}
+        loss_scale = replace(loss_scale) if ahead else loss_scale
+        self._advance(_Queued(turn, objective, batch.size, stats, loss_scale, carried), ahead)
+        if step >= _CHECKED_STEP and stats.ok is not False and objective.name in self.state.unchecked:
+            self._finish_checks(objective)
         if objective.name != PRIMARY:
             return _Turn(step, turn.update + 1)
         return None if stats.control.pause else _Turn(step + 1, 0)
+
+    def _finish_checks(self, objective: ActiveObjective) -> None:
+        self.state.unchecked.remove(objective.name)
+        objective.towers.meetings = None
+        if probes := self._probes.pop(objective.name, None):
+            self.group.catch_up()
+            probes.run()
+        self.compare()
 
     def _next_batch(self, objective: ActiveObjective) -> Batch:
         if objective.checked.source.runs_user_code:  # which may read the weights
@@ -282,17 +316,18 @@ class SynchronousExecutor(Executor):
             self.group.catch_up()
             return None
         assert self._unread is not None
-        (turn, objective, _, _, loss_scale), self._unread = self._unread, None
+        (turn, objective, _, _, loss_scale, carried), self._unread = self._unread, None
         if in_hand:
             in_hand.feed.distrust()
         objective.feed.go_back()
+        objective.carried.update(carried)
         self.state.loss_scales[objective.name] = loss_scale
         self._schedulers.go_back(objective.name, succeeded=self.fault is None)
         self.fault = None  # whatever failed on the chief will be tried again
         return turn._replace(careful=True)
 
     def _record(self, queued: _Queued) -> None:
-        turn, objective, examples, stats, _ = queued
+        turn, objective, examples, stats, *_ = queued
         state = self.state
         if stats.ok and objective.not_yet_stepped:
             reached = set(stats.gradient.sparse).union(*stats.gradient.reached)

@@ -17,6 +17,7 @@ from turret.step.transforming import are_built_in
 from turret.strategies.base import Reducer
 from turret.strategies.plan import even_share
 from turret.torch_internals import step_hook_count
+from turret.tower.carried import Carried
 
 
 class ActiveObjective:
@@ -51,6 +52,10 @@ class ActiveObjective:
         self.sums = Accumulator(state.model, plan, own_towers, checked.tower_grad_transforms, undo)
         self.towers = Towers(job, state, self.group, checked.binding, buffers, plan.parameters)
         self.towers.no_gather = "tower_grad_transforms" if checked.tower_grad_transforms else ""
+        self.towers.carried = self.carried = state.carried.setdefault(self.name, {})
+        for tower in [tower for tower in self.carried if self.group.index and tower not in own_towers]:
+            del self.carried[tower]
+        self.towers.watch_side_effects()
 
     @property
     def loss_scale(self) -> LossScale:
@@ -65,6 +70,12 @@ class ActiveObjective:
         if self.job.towers == 1:
             return None
         return batch.size * self.loss_scale.unit / (1 if self.has_fp16_weights else self.job.towers)
+
+    def accept_carried(self) -> Carried:
+        """Keep what the towers have put into `context().state`, and return what it replaces."""
+        before = {tower: self.carried.get(tower, {}) for tower in self.towers.drafts}
+        self.carried.update(self.towers.drafts)
+        return before
 
     def roll_back(self) -> None:
         """Drop the update in hand. Collective."""

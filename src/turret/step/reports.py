@@ -38,7 +38,7 @@ class _Labels(NamedTuple):
     pieces: Label  # sparse gradients
     piece_indices: list[int]  # the parameter of each
     buffers: Label
-    written: tuple[list[int], list[int]] | None  # their blocks and slots, from the first tower's worker
+    written: tuple[Any, ...] | None  # the rest of its `Writes`, from the first tower's worker
 
 
 class _Tensors:
@@ -55,7 +55,7 @@ class _Tensors:
         self._numbers = Parcel.of([torch.stack(numbers)] if numbers else (), group)
         self._pieces = Parcel.of([piece for _, piece in pieces], group)
         self._buffers = Parcel.of(writes.tensors if writes else (), group)
-        indices, written = [index for index, _ in pieces], writes and (writes.blocks, writes.slots)
+        indices, written = [index for index, _ in pieces], writes and tuple(writes[:-1])
         self.labels = tuple(_Labels(self._numbers.label, self._pieces.label, indices, self._buffers.label, written))
 
     def deliver(self, labels: list[Any]) -> tuple[list[torch.Tensor], Gradients, Writes | None]:
@@ -68,7 +68,7 @@ class _Tensors:
         return (
             vectors,
             sparse,
-            written and Writes(written[0], written[1], self._buffers.deliver(told.buffers, self._group)),
+            written and Writes._make((*written, self._buffers.deliver(told.buffers, self._group))),
         )
 
 

@@ -1,7 +1,8 @@
 """Run one worker's towers on a batch, and trade the results with the other workers."""
 
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -12,20 +13,23 @@ from turret.cluster.group import WorkerGroup
 from turret.cluster.transport.parcels import Parcel
 from turret.data.source import Part, describe
 from turret.data.staging import Stager
-from turret.errors import TowerError, TurretError, listed
+from turret.errors import TowerError, TurretError, listed, warn_once
+from turret.state.assignments import Root, module_roots
 from turret.state.buffers import Buffers
 from turret.state.job import Job
 from turret.state.train_state import TrainState
 from turret.step.captured import Captured, toward_host
-from turret.torch_internals import write_stamp
+from turret.torch_internals import is_jit_optimizing, set_jit_optimizing, write_stamp
 from turret.tower import attributes, modes
 from turret.tower.binding import Binding
 from turret.tower.capture import Capture
+from turret.tower.carried import Carried, copied
 from turret.tower.compiling import compiled
 from turret.tower.context import Active, Context, active
 from turret.tower.gathering import Contribution, Gatherer
 from turret.tower.results import Output
 from turret.tower.scheduler import Abandoned, TowerScheduler
+from turret.tower.side_effects import Notice, SideEffects
 from turret.trees import map_tensors
 
 # Each round of messages, a worker is at a meeting of towers, or it has finished: with towers or with none.
@@ -74,6 +78,12 @@ class Towers:
         self.gatherers: dict[int, Gatherer] = {}
         self.gathered = False  # whether the towers have met, on any worker
         self.failure: TowerError | None = None
+        self.notices: list[Notice] = []  # until they are reported
+        self.carried: Carried | None = {}  # each tower's `context().state`; None where it cannot be kept
+        self.drafts: Carried = {}  # those that the latest run has left, for whoever accepts it to take over
+        self.meetings: list[list[Contribution]] | None = None  # if a list, the next run's are kept there
+        self._replay: Iterator[list[Contribution]] | None = None
+        self._side_effects: SideEffects | None = None
         self._job = job
         self._state = state
         self._group = group
@@ -87,11 +97,19 @@ class Towers:
         self._modules = list(state.model.modules())
         self._stage = Stager(group.device) if group.device.type == "cuda" else None
         self._abandoned = False
+        self._jit_optimizes = is_jit_optimizing()
+
+    def watch_side_effects(self) -> None:
+        if self._job.checks_towers:
+            roots = module_roots(self._state.model) | {Root("", "code", ""): self._binding.function}
+            self._side_effects = SideEffects(self._state.model, roots)
 
     def run(self, parts: list[Part], at: StepContext, body: Callable[[Part], None]) -> None:
         """Call `body` for each part, each time with the saved buffers. The first error is kept as `failure`."""
         self._parts, self._at, self.failure, self.gatherers = parts, at, None, {}
-        self.gathered = self._abandoned = False
+        self.gathered, self._abandoned, self.drafts, effects = False, False, {}, self._side_effects
+        if effects and effects.metrics:
+            effects.begin()
         self._scheduler = TowerScheduler([partial(self._attend, body, part) for part in parts], self, self._convene)
         stamps = list(map(write_stamp, self._read_only.values()))
         try:
@@ -106,6 +124,17 @@ class Towers:
             parameter.grad = None
         if parts and stamps != list(map(write_stamp, self._read_only.values())):
             self._blame_write(stamps)
+        if effects:
+            self.notices += effects.found()
+
+    @contextmanager
+    def replaying(self) -> Iterator[None]:
+        """Around one more run of a tower, here alone: `gather` gives what it gave in the kept `meetings`."""
+        drafts, gathered, self._replay = self.drafts, self.gathered, iter(self.meetings or ())
+        try:
+            yield
+        finally:
+            self.drafts, self.gathered, self._replay, self.failure = drafts, gathered, None, None
 
     def _attend(self, body: Callable[[Part], None], part: Part) -> None:
         if self.failure:
@@ -115,6 +144,7 @@ class Towers:
             raise Abandoned
         if self.gatherers:  # an interleaved tower has a new thread
             torch.get_num_threads()  # which makes MKL take torch's count on this one
+            set_jit_optimizing(self._jit_optimizes)
             if self._stage:
                 torch.cuda.set_device(self._group.device)
         elif part is not self._parts[0]:
@@ -142,20 +172,34 @@ class Towers:
             capture = Capture(at.captured.request.exposed)
         seeding.seed_all(at.key + at.stride * part.tower, device)
         logs: list[Any] = []
-        active.context = Context(
-            at.step, at.epoch, part.tower, job.towers, part.offset, at.training, device, state.settings
+        before = self.carried.get(part.tower) if self.carried else None
+        active.context = context = Context(
+            *(at.step, at.epoch, part.tower, job.towers, part.offset, at.training, device, state.settings),
+            copied(before) if before else {},
         )
         active.logs, active.capture, active.gather = logs, capture, self._gather
         self._group.clock.mark("data")
         self._group.catch_up()
-        with modes.autocast(job.precision, device, cache=not job.exact):
-            result = self._function(state.model, *args, **kwargs)
+        try:
+            with modes.autocast(job.precision, device, cache=not job.exact):
+                result = self._function(state.model, *args, **kwargs)
+        finally:  # a capture ends it with an exception
+            if before or context.state:
+                self._carry(part.tower, context.state)
         active.logs = None  # activation checkpointing runs code again, which must not log twice
         if capture and at.captured:
             at.captured.exposed[part.tower] = map_tensors(toward_host, capture.found)
             at.captured.names.update(capture.seen)
         self._group.clock.mark("forward")
         return Output(part, result, logs)
+
+    def _carry(self, tower: int, state: dict[str, Any]) -> None:
+        if self.carried is None:
+            raise TurretError(
+                "turret.context().state cannot be used with the Async strategy, which runs a tower's steps in no "
+                "fixed order. Use a synchronous strategy."
+            )
+        self.drafts[tower] = copied(state)
 
     def fail(self, tower: int, problem: str, cause: Exception | None = None) -> None:
         """Record an error of a tower, unless there is one already."""
@@ -183,9 +227,13 @@ class Towers:
         assert active.context is not None
         tower = active.context.tower
         if tower not in self.gatherers:
-            self.gatherers[tower] = Gatherer(tower, self._scheduler.meet)
+            self.gatherers[tower] = Gatherer(tower, self._replayed if self._replay else self._scheduler.meet)
             torch.autograd.set_multithreading_enabled(False)  # backward passes meet too, each on its own thread
         return self.gatherers[tower](tensor)
+
+    def _replayed(self, own: Contribution) -> list[Contribution]:
+        assert self._replay is not None
+        return [own if each.tower == own.tower else each for each in next(self._replay)]
 
     def _convene(self, own: list[Contribution]) -> list[Contribution]:
         parcel = Parcel.of([each.tensor for each in own], self._group)
@@ -203,19 +251,28 @@ class Towers:
             return None
         self.gathered = True
         tensors = parcel.deliver(labels, self._group)
-        return [Contribution._make((*head, tensor)) for head, tensor in zip(present, tensors, strict=True)]
+        met = [Contribution._make((*head, tensor)) for head, tensor in zip(present, tensors, strict=True)]
+        if self.meetings is not None:
+            self.meetings.append(met)
+        return met
 
     def report(self, content: Any) -> list[Any]:
         """Every worker's `content`. If any tower failed, raise on every worker. Collective."""
         failure = self.failure and pickle.dumps(self.failure)
-        message = (_FINISHED if self._parts else _IDLE, (failure, self._abandoned, content))
+        trouble = (failure, self.notices, self._abandoned)
+        message = (_FINISHED if self._parts else _IDLE, (trouble if any(trouble) else None, content))
+        self.notices = []
         told = self._group.exchange(message)
         while any(kind == _MEETING for kind, _ in told):
             self._meeting(told, Parcel.of([], self._group))  # a worker without towers still has to take part
             told = self._group.exchange(message)
-        if not any(failure or abandoned for _, (failure, abandoned, _) in told):
-            return [content for _, (_, _, content) in told]
-        for worker, (_, (failure, _, _)) in enumerate(told):
+        troubles = {worker: trouble for worker, (_, (trouble, _)) in enumerate(told) if trouble}
+        for _, notices, _ in troubles.values() if self._group.index == 0 else ():
+            for notice in notices:
+                warn_once(self._state.warned, *notice)
+        if not (troubles and any(failure or abandoned for failure, _, abandoned in troubles.values())):
+            return [content for _, (_, content) in told]
+        for worker, (failure, _, _) in troubles.items():
             if failure:
                 own = self.failure if worker == self._group.index else None  # it has its cause attached
                 raise self._group.together(own or pickle.loads(failure))
@@ -230,7 +287,8 @@ class Towers:
     # The scheduler's `TowerState`: what each interleaved tower has its own of.
 
     def fresh(self) -> Any:
-        return _OUTSIDE, None, self._buffers.copies(), [None] * len(self._trained), attributes.save(self._modules)
+        with self._buffers.attributes_as_saved():
+            return _OUTSIDE, None, self._buffers.copies(), [None] * len(self._trained), attributes.save(self._modules)
 
     def get(self) -> Any:
         gradients = [parameter.grad for parameter in self._trained]

@@ -12,13 +12,19 @@ from turret.state.changes import Snapshot
 from turret.step.metrics import Row, is_large
 from turret.step.objective import ActiveObjective
 from turret.step.reports import exchange_reports
+from turret.step.second_opinion import SecondOpinion
 from turret.step.stats import Stats, StepControl
 from turret.step.towers import StepContext
 from turret.step.transforming import by_name, copies, transform_average
 
 
 def update(
-    objective: ActiveObjective, batch: Batch, at: StepContext, control: Callable[[], StepControl | None], careful: bool
+    objective: ActiveObjective,
+    batch: Batch,
+    at: StepContext,
+    control: Callable[[], StepControl | None],
+    careful: bool,
+    second_opinion: SecondOpinion | None,
 ) -> Stats:
     """Run on every worker. In an ordinary update, the host reads no value from a GPU."""
     towers, buffers, sums, strategy = objective.towers, objective.buffers, objective.sums, objective.reducer
@@ -39,6 +45,9 @@ def update(
     stats = exchange_reports(objective, batch, at, rows, control(), careful)  # every tower's numbers, and the verdict
     if stats.ok is False:
         return stats
+    if second_opinion:  # once in a run
+        for part in second_opinion.parts(at, stats.rows):
+            towers.run([part], at._replace(captured=None), second_opinion.run_tower)
 
     whole = _needs_whole_gradient(objective, at, stats)
     gradients = strategy.average(stats.gradient, whole)  # sums / total weight
@@ -78,7 +87,7 @@ def _can_be_taken_back(objective: ActiveObjective, at: StepContext, stats: Stats
     makes_state = objective.not_yet_stepped and not all(
         map(objective.not_yet_stepped.isdisjoint, (*stats.gradient.reached, stats.gradient.sparse))
     )
-    replaces_buffers = stats.writes and stats.writes.slots
+    replaces_buffers = stats.writes and (stats.writes.slots or stats.writes.attributes)
     return objective.steps_blindly and not (makes_state or replaces_buffers)
 
 

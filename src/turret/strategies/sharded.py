@@ -1,5 +1,6 @@
 """Each parameter has an owner, which alone holds its optimizer state."""
 
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -12,14 +13,18 @@ from torch import nn
 from turret import seeding
 from turret.cluster.group import WorkerGroup
 from turret.cluster.transport.collectives import wait
-from turret.errors import TurretError
+from turret.errors import TurretError, logger
 from turret.gradients.summation import Gradients, merge, numbers
 from turret.strategies.base import Reduced, Reducer, Strategy
 from turret.strategies.fused import Fused, can_fuse
 from turret.strategies.owners import Owners
 from turret.strategies.placement import Placement, Rule, place
 from turret.strategies.plan import Plan
+from turret.strategies.replicated import Replicated
+from turret.strategies.wrappers import why_not_separable
 from turret.torch_internals import foreach_copy_, step_hook_count, step_hooks_taken_off
+
+_warned: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,17 @@ class ShardedOptimizer(Strategy):
         return Placement(owners, sizes, workers)
 
     def deploy(self, group: WorkerGroup, model: nn.Module, plans: list[Plan], undo: ExitStack) -> list[Reducer]:
+        for plan in plans:
+            if reason := group.exchange(None if group.index else why_not_separable(plan.optimizer))[0]:
+                if group.index == 0 and plan.optimizer not in _warned:
+                    _warned.add(plan.optimizer)
+                    logger.warning(
+                        "%s %s, so sharding it would change the result. Every worker keeps all optimizer state "
+                        "instead, as under Replicated. To save that memory, use an optimizer that steps each parameter "
+                        "by itself, and do the rest in `grad_transforms`.",
+                        *(type(plan.optimizer).__name__, reason),
+                    )
+                return Replicated().deploy(group, model, plans, undo)
         owners = group.exchange(None if group.index else self.place(plans, group.size).owners)[0]
         assert owners is not None
         return [ShardedReducer(group, plan, [owners[name] for name in plan.names]) for plan in plans]

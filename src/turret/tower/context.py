@@ -39,6 +39,7 @@ class Context:
     training: bool = True
     device: torch.device = CPU
     settings: dict[str, Any] = field(default_factory=dict)
+    state: dict[str, Any] = field(default_factory=dict)  # this tower's own, which lasts from batch to batch
 
 
 class Active:

@@ -15,9 +15,9 @@ def autocast(precision: str | None, device: torch.device, *, cache: bool = True)
     return torch.autocast(device.type, PRECISIONS[precision], cache_enabled=cache) if precision else _UNCHANGED
 
 
-def flags(model: nn.Module) -> dict[nn.Module, bool]:
-    """Each module's train/eval flag."""
-    return {module: module.training for module in model.modules()}
+def flags(model: nn.Module) -> list[tuple[nn.Module, bool]]:
+    """Each module, with its train/eval flag. A module's hash may change, so this is no dict."""
+    return [(module, module.training) for module in model.modules()]
 
 
 @contextmanager
@@ -27,18 +27,18 @@ def evaluating(model: nn.Module, *, spectator: bool = False) -> Iterator[None]:
     A module's own `train` may write weights, as LoRA's merges them. A `spectator` shares its weights with
     another worker, which makes that write for both.
     """
-    before = flags(model)
-    custom = [module for module in before if type(module).train is not nn.Module.train]
+    before, was_training = flags(model), model.training
+    custom = [module for module, _ in before if type(module).train is not nn.Module.train]
     parameters = {parameter for module in custom for parameter in module.parameters()}
     with _in_place(parameters, spectator):
         model.eval()
     try:
         yield
     finally:
-        if before[model]:
+        if was_training:
             with _in_place(parameters, spectator):
                 model.train()
-        for module, training in before.items():
+        for module, training in before:
             module.training = training
 
 

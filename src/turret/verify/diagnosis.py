@@ -1,26 +1,29 @@
 """Check that cutting a batch into towers leaves its gradient alone, and if not, find out why."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import torch
 from torch import nn
 
-from turret import seeding
+from turret import reachable, seeding
 from turret.cluster.group import WorkerGroup
 from turret.data.per_tower import PerTowerSource
 from turret.data.source import Part
 from turret.errors import TurretError, listed
+from turret.state.assignments import Root
 from turret.state.job import CheckedObjective, Job
 from turret.state.train_state import TrainState
 from turret.step.evaluation import joined
+from turret.step.second_opinion import same_loss
 from turret.step.towers import StepContext
-from turret.tensors import same_bits
+from turret.tensors import checksum, same_bits
 from turret.torch_internals import BatchNorm, InstanceNorm
 from turret.tower import modes
 from turret.tower.batch_norm import SyncedBatchNorm
+from turret.trees import map_tensors
 from turret.verify.trial import Trial, trial
 
 
@@ -42,13 +45,13 @@ class Report:
 
 @contextmanager
 def _frozen(layers: list[nn.Module]) -> Iterator[None]:
-    before = {layer: layer.training for layer in layers}
+    before = [(layer, layer.training) for layer in layers]
     for layer in layers:
         layer.training = False
     try:
         yield
     finally:
-        for layer, training in before.items():
+        for layer, training in before:
             layer.training = training
 
 
@@ -68,6 +71,8 @@ class _Check:
         self._device = device
         self._at = StepContext(state.step + 1, state.epochs + 1, seeding.base(job.seed, "verify"), stride=0)
         self._cut = objective.source.sample(job.shard(WorkerGroup(device), objective.name))
+        again = objective.source.sample(job.shard(WorkerGroup(device), objective.name))
+        self._data_repeats = checksum(again) == checksum(self._cut)
         if not self._cut:
             raise TurretError("`data` has no batch to verify with.")
         self._size = sum(part.size for part in self._cut)
@@ -78,13 +83,25 @@ class _Check:
         narrow = any(parameter.element_size() < 4 for parameter in state.model.parameters())
         self._tolerance = 5e-2 if narrow else 1e-2 if device.type == "cuda" else 2e-4  # TF32 is coarse
 
-    def _run(self, cut: bool, key: int = 0) -> Trial:
+    @property
+    def first_part(self) -> Part:
+        return self._cut[0]
+
+    def _run(self, cut: bool, key: int = 0, apart: bool = False) -> Trial:
         job = self._job if cut else replace(self._job, towers=1)
         at = self._at._replace(key=self._at.key + key)
-        return trial(job, self._state, self._objective, self._cut if cut else self._uncut, at, self._device)
+        parts = [
+            part._replace(data=map_tensors(torch.clone, part.data)) for part in (self._cut if cut else self._uncut)
+        ]
+        return trial(job, self._state, self._objective, parts, at, self._device, apart=apart)
 
     def report(self) -> Report:
+        outside = reachable.Record({Root("", "code", ""): self._objective.binding.function})
         cut, uncut = self._run(True), self._run(False)
+        if cut.attributes and not cut.written:  # a cache does no harm, unless a later tower reads what it holds
+            apart = self._run(True, apart=True)
+            if cut.failure or _distance(cut.gradient, apart.gradient) > self._tolerance:
+                cut = cut._replace(written=cut.attributes)
         difference = _distance(cut.gradient, uncut.gradient)
         name = self._objective.title
         head = (
@@ -96,7 +113,7 @@ class _Check:
             advice = "On this batch the gradient is zero or not finite, so there is nothing to compare."
             findings = [("no gradient", advice), *findings]
         elif not difference <= self._tolerance and not cut.written:
-            findings = self._explain(cut, uncut) + findings
+            findings = (self._unrepeatable(cut, outside) or self._explain(cut, uncut)) + findings
         if not findings:
             return Report(True, None, difference, f"OK. {head} That is rounding.")
         lines = [f"Likely cause: {cause}. {advice}" for cause, advice in findings]
@@ -111,10 +128,27 @@ class _Check:
         ]
         advice = (
             f"The forward pass writes {listed(names)}. A write to a parameter or an attribute reaches one worker "
-            "only, and a buffer keeps only the first tower's. Make the change in a callback, or compute a "
-            "buffer's new value from turret.gather(...)."
+            "only, and a buffer keeps only the first tower's. Make the change in a callback, keep what a tower "
+            "carries in turret.context().state, or compute a buffer's new value from turret.gather(...)."
         )
         return [("state written", advice)] if names else []
+
+    def _unrepeatable(self, cut: Trial, outside: reachable.Record) -> list[tuple[str, str]]:
+        if not self._data_repeats:
+            advice = (
+                "The data gave another first batch when it was read again, so verify cannot compare. Have it draw "
+                "from torch's, NumPy's or Python's global generator, which Turret seeds."
+            )
+            return [("randomness", advice)]
+        if not _distance(self._run(True).gradient, cut.gradient) > self._tolerance:
+            return []
+        names = [reachable.spelled(each.path, each.key) for each in outside.differences()]
+        source = f"It changes the global {listed(names)}" if names else "It may draw from a generator of its own"
+        advice = (
+            f"The same batch and seed gave another gradient the second time. {source}, of which each worker has its "
+            "own. Use turret.context().step, turret.context().state, and the global generators that Turret seeds."
+        )
+        return [("state outside the model", advice)]
 
     def _explain(self, cut: Trial, uncut: Trial) -> list[tuple[str, str]]:
         findings = []
@@ -164,8 +198,29 @@ def _close(one: torch.Tensor | None, other: torch.Tensor | None) -> bool:
     return torch.allclose(one, other, rtol=1e-3, atol=1e-5)
 
 
-def verify(job: Job, state: TrainState, device: torch.device) -> Report:
-    """Check each objective on its first batch, in this process, and leave everything as it was."""
+Losses = Callable[[dict[str, Part]], list[dict[str, float]]]  # each worker's, by objective
+
+
+def _on_workers(job: Job, state: TrainState, told: list[dict[str, float]]) -> Iterator[Report]:
+    for objective in reversed(job.objectives):
+        own = told[0].get(objective.name)
+        for worker, losses in enumerate(told if own is not None else ()):
+            theirs = losses.get(objective.name)
+            if own is not None and (
+                theirs is None or not same_loss(own, theirs, state.model, job.precision, job.exact)
+            ):
+                text = (
+                    f"Not OK. `{objective.title}`: on one slice, the chief has the loss {own:.7g}, but worker {worker} "
+                    f"{'fails' if theirs is None else f'has {theirs:.7g}'}.\nLikely cause: other globals. A worker "
+                    "imports modules afresh, without the script's patches. Pass such things in the model or the "
+                    "tower's closure."
+                )
+                yield Report(False, "other globals", 0.0, text)
+                break
+
+
+def verify(job: Job, state: TrainState, device: torch.device, losses: Losses | None) -> Report:
+    """Check each objective on its first batch, and leave everything as it was."""
     gradients = {parameter: parameter.grad for parameter in state.model.parameters()}
     flags = modes.flags(state.model)
     try:
@@ -174,12 +229,15 @@ def verify(job: Job, state: TrainState, device: torch.device) -> Report:
         for parameter in gradients:
             parameter.grad = None
         with seeding.preserved(device):
-            reports = [_Check(job, state, objective, device).report() for objective in reversed(job.objectives)]
+            checks = {objective.name: _Check(job, state, objective, device) for objective in reversed(job.objectives)}
+            reports = [check.report() for check in checks.values()]
     finally:
         for parameter, gradient in gradients.items():
             parameter.grad = gradient
-        for module, training in flags.items():
+        for module, training in flags:
             module.training = training
+    if losses:
+        reports += _on_workers(job, state, losses({name: check.first_part for name, check in checks.items()}))
     causes = [report.cause for report in reports if report.cause]
     text = "\n".join(report.text for report in reports)
     return Report(not causes, causes[0] if causes else None, max(report.difference for report in reports), text)

@@ -17,6 +17,13 @@ STACK_SIGNAL = signal.SIGUSR2
 MARKER = "TURRET_WORKER"
 
 
+def _refuse_breakpoint(*_arguments: object, **_options: object) -> None:
+    raise RuntimeError(
+        f"breakpoint() was reached on worker {os.environ[MARKER]}, which has no terminal. Debug with devices=1: with "
+        "the same `towers` it makes the same run, all in your own process."
+    )
+
+
 def main(arguments: str) -> None:
     """Join the group, and hand it to the function named in `arguments`."""
     given = json.loads(arguments)
@@ -29,6 +36,9 @@ def main(arguments: str) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+    if os.environ.get("PYTHONBREAKPOINT", "") == "":
+        sys.breakpointhook = _refuse_breakpoint
 
     import torch
 

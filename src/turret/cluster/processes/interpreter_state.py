@@ -1,27 +1,63 @@
 """What a worker needs of the chief's interpreter before it can unpickle the user's objects."""
 
 import importlib
-import marshal
 import os
+import pickle
 import sys
+import warnings
 from contextlib import suppress
+from typing import Any, NamedTuple
 
 from torch.utils.hooks import RemovableHandle
 
 
-def current() -> bytes:
-    """This process's surroundings."""
+class _State(NamedTuple):
+    path: list[str]
+    arguments: list[str]
+    folder: str
+    variables: dict[str, str | None]  # of the environment, that have changed since the workers started
+    next_hook: int
+    filters: list[tuple[Any, ...]]  # of warnings, each with its category's module and name
+
+
+def current(environment: dict[str, str]) -> bytes:
+    """This process's, for workers that have been told of this `environment`. That is brought up to date."""
     folder = ""
     with suppress(OSError):  # it may have been deleted
         folder = os.getcwd()
-    return marshal.dumps((list(map(str, sys.path)), list(map(str, sys.argv)), folder, RemovableHandle.next_id))
+    variables = {name: now for name in {*environment, *os.environ} if (now := os.getenv(name)) != environment.get(name)}
+    environment.clear()
+    environment.update(os.environ)
+    filters = [
+        (action, text, kind.__module__, kind.__name__, *rest)
+        for action, text, kinds, *rest in warnings.filters
+        for kind in (kinds if isinstance(kinds, tuple) else (kinds,))
+    ]
+    paths, arguments = list(map(str, sys.path)), list(map(str, sys.argv))
+    return pickle.dumps(_State(paths, arguments, folder, variables, RemovableHandle.next_id, filters))
 
 
-def adopt(surroundings: bytes) -> None:
-    """Take on another process's surroundings."""
-    sys.path[:], sys.argv[:], folder, next_hook = marshal.loads(surroundings)
+def adopt(message: bytes) -> None:
+    """Take on another process's."""
+    state: _State = pickle.loads(message)
+    sys.path[:], sys.argv[:] = state.path, state.arguments
     with suppress(OSError):
-        os.chdir(folder)
+        os.chdir(state.folder)
+    for name, value in state.variables.items():
+        os.environ.pop(name, None) if value is None else os.environ.update({name: value})
     importlib.invalidate_caches()
     # Shipped modules keep their hooks by number, so a hook that a tower adds must not get one of those numbers.
-    RemovableHandle.next_id = max(RemovableHandle.next_id, next_hook)
+    RemovableHandle.next_id = max(RemovableHandle.next_id, state.next_hook)
+    warnings.resetwarnings()
+    filters: Any = warnings.filters
+    filters += [(action, text, _like(home, name), *rest) for action, text, home, name, *rest in state.filters]
+
+
+def _like(home: str, name: str) -> type:
+    """Stands for a category of warnings by name, since its module may be a script, or slow to import."""
+
+    class ByName(type):
+        def __subclasscheck__(cls, category: type) -> bool:
+            return any((base.__module__, base.__name__) == (home, name) for base in category.__mro__)
+
+    return ByName(name, (Warning,), {})

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -43,6 +44,8 @@ def deferred(notify: Callable[[int], None]) -> Iterator[None]:
         first = time.monotonic()
         notify(number)
         try:
+            if sys.stderr is not None and sys.stderr.isatty():  # the line holds a ^C, and perhaps the progress bar
+                print(file=sys.stderr)
             logger.warning("%s: stopping after this step. Repeat it to stop at once.", signal.Signals(number).name)
         except RuntimeError:  # the signal came in the middle of a write to the same stream
             return

@@ -85,6 +85,7 @@ class WorkerProcesses:
                 "A worker tried to start workers of its own: it imported a module that trains when imported. "
                 'Move that module\'s training under `if __name__ == "__main__":`.'
             )
+        self.environment = dict(os.environ)  # as far as the workers know it
         self._processes: list[_Process] = []
         # Not an Event, whose lock a finalizer that the collector runs on the supervisor's thread would wait for.
         self._closing: queue.SimpleQueue[None] = queue.SimpleQueue()

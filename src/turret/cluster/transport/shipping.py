@@ -1,10 +1,17 @@
 """Pickle a job for other workers, keeping what torch's own pickling refuses or drops."""
 
+import importlib
 import io
+import linecache
+import marshal
+import os
 import pickle
 import sys
+import warnings
+import weakref
 from collections.abc import Collection, Sequence
-from types import CellType
+from operator import attrgetter
+from types import CellType, CodeType, ModuleType
 from typing import IO, Any, NamedTuple
 
 import cloudpickle
@@ -15,7 +22,17 @@ from torch.nn.utils import parametrize
 
 from turret.cluster.transport.arena import LARGE, Arena, bytes_at
 from turret.errors import TurretError
-from turret.torch_internals import gradient_hooks, is_compiled_in_place, storage_id
+from turret.torch_internals import gradient_hooks, is_compiled_in_place, operator_path, storage_id
+
+# By an object's id: the attributes that it had before it opened a handle. One that it lacked has an empty tuple.
+_unopened: dict[int, dict[str, tuple[Any, ...]]] = {}
+
+
+def ship_with(owner: Any, name: str, *value: Any) -> None:
+    """For as long as `owner` lives, ship it with this attribute in place of its own; with no value, without it."""
+    if id(owner) not in _unopened:
+        weakref.finalize(owner, _unopened.pop, id(owner))
+    _unopened.setdefault(id(owner), {}).setdefault(name, value)
 
 
 class _Storage:
@@ -33,6 +50,8 @@ class Shipment(NamedTuple):
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    closes_handles = True
+
     def __init__(
         self,
         file: IO[bytes],
@@ -54,13 +73,25 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         kind: Any = type(value)
         if kind in (torch.Tensor, nn.Parameter) and _is_plain(value):
             return self._tensor(value)
+        if kind is CodeType:  # cloudpickle would drop the file's name. A notebook's cell has no file, only lines.
+            name = value.co_filename
+            return _load_code, (marshal.dumps(value), None if os.path.isfile(name) else linecache.getlines(name))
         if kind is _Storage:
             return self._storage(value.storage)
         if kind in (np.ndarray, np.memmap):
             return self._array(value)
+        if id(value) in _unopened and self.closes_handles:
+            return _as_unopened(value)
+        if path := operator_path(value):
+            return attrgetter(path), (torch,)
+        if isinstance(value, ModuleType) and kind is not ModuleType and (name := _imported_as(value)):
+            return importlib.import_module, (name,)  # cloudpickle takes any along that shares a name with an attribute
+        if isinstance(value, torch.jit.ScriptModule | torch.jit.ScriptFunction):
+            return _scripted(value)
         if isinstance(value, torch.optim.Optimizer) and kind.__getstate__ is torch.optim.Optimizer.__getstate__:
             # torch would drop hooks and attributes. A scheduler's wrapper of `step` cannot travel.
-            return object.__new__, (kind,), {k: v for k, v in vars(value).items() if k != "step"}
+            state = {k: v for k, v in vars(value).items() if k != "step"}
+            return object.__new__, (kind,), state, None, None, _set_optimizer_state
         if isinstance(value, nn.Module) and (parametrize.is_parametrized(value) or is_compiled_in_place(value)):
             state = {**vars(value), "_compiled_call_impl": is_compiled_in_place(value)}
             return object.__new__, (kind,), state, None, None, _set_module_state
@@ -102,6 +133,54 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._arena.place(address, size, storage)
         except OSError:  # no room to share it, so it travels in the message
             return None
+
+
+def _load_code(marshalled: bytes, lines: list[str] | None) -> CodeType:
+    code = marshal.loads(marshalled)
+    if lines:
+        linecache.cache[code.co_filename] = (sum(map(len, lines)), None, lines, code.co_filename)
+    return code
+
+
+def _imported_as(module: ModuleType) -> str | None:
+    return next((name for name, each in list(sys.modules.items()) if each is module), None)
+
+
+def _as_unopened(value: Any) -> Any:
+    twin, before = object.__new__(type(value)), _unopened[id(value)]
+    vars(twin).update({name: each for name, each in vars(value).items() if name not in before})
+    vars(twin).update({name: each[0] for name, each in before.items() if each})
+    return twin.__reduce_ex__(5)
+
+
+def _scripted(value: Any) -> Any:
+    """Its code as TorchScript saves it. Its tensors go as themselves, so that an optimizer's are the same ones."""
+    modules = dict(value.named_modules()) if isinstance(value, nn.Module) else {}
+    tensors = {
+        name: dict((*each.named_parameters(recurse=False), *each.named_buffers(recurse=False)))
+        for name, each in modules.items()
+    }
+    return _load_scripted, (value.save_to_buffer(), tensors)
+
+
+def _load_scripted(code: bytes, tensors: dict[str, dict[str, torch.Tensor]]) -> Any:
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        loaded = torch.jit.load(io.BytesIO(code), map_location=_device_of(tensors))
+    for name, module in loaded.named_modules():
+        for attribute, tensor in tensors.get(name, {}).items():
+            setattr(module, attribute, tensor)
+    return loaded
+
+
+def _device_of(tensors: dict[str, dict[str, torch.Tensor]]) -> torch.device | None:
+    return next((tensor.device for own in tensors.values() for tensor in own.values()), None)
+
+
+def _set_optimizer_state(optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
+    if {"defaults", "state", "param_groups"} <= state.keys():
+        optimizer.__setstate__(state)
+    else:  # a wrapper that has not called `Optimizer.__init__`
+        vars(optimizer).update(state)
 
 
 def _is_plain(tensor: torch.Tensor) -> bool:
@@ -210,7 +289,7 @@ def dumps(value: Any) -> bytes:
 class _Rehearsal(_Pickler):
     """Pickles all but the contents of arrays, and notes whether weights or GPU memory were among them."""
 
-    live = False
+    live = has_text_file = False
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
@@ -219,7 +298,7 @@ class _Rehearsal(_Pickler):
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             return list, ()
         if isinstance(value, io.TextIOWrapper):  # cloudpickle takes it, as a copy of its text
-            self.live = True
+            self.live = self.has_text_file = True
         return super().reducer_override(value)
 
 
@@ -275,11 +354,23 @@ def _is_filled(cell: CellType) -> bool:
     return True
 
 
-def is_self_contained(value: Any) -> bool:
-    """Whether `value` holds no open handle, no weights and no GPU memory, so that a fork may use it."""
+def _rehearsed(value: Any, *, closing_handles: bool) -> _Rehearsal | None:
     rehearsal = _Rehearsal(io.BytesIO())
+    rehearsal.closes_handles = closing_handles
     try:
         rehearsal.dump(value)
     except Exception:
-        return False
-    return not rehearsal.live
+        return None
+    return rehearsal
+
+
+def holds_a_handle(value: Any) -> bool:
+    """Whether `value` holds an open file, a connection, or anything else that cannot be shipped."""
+    rehearsal = _rehearsed(value, closing_handles=True)
+    return rehearsal is None or rehearsal.has_text_file
+
+
+def is_self_contained(value: Any) -> bool:
+    """Whether `value` holds no open handle, no weights and no GPU memory, so that a fork may use it."""
+    rehearsal = _rehearsed(value, closing_handles=False)
+    return rehearsal is not None and not rehearsal.live

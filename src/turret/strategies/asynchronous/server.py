@@ -12,7 +12,7 @@ from torch import nn
 
 from turret.cluster.group import WorkerGroup
 from turret.data.source import Part
-from turret.errors import NonFiniteError, TowerError
+from turret.errors import NonFiniteError, TowerError, warn_once
 from turret.gradients.average import average_gradients
 from turret.gradients.finite import SAFE
 from turret.gradients.summation import Gradients, scale
@@ -27,6 +27,8 @@ from turret.step.stats import first_nonfinite_loss, nonfinite_error
 from turret.step.transforming import by_name, copies, transform_average
 from turret.strategies.local import LocalReducer
 from turret.strategies.plan import Plan
+from turret.strategies.wrappers import within
+from turret.tower.side_effects import Notice
 
 
 class Ticket(NamedTuple):
@@ -47,6 +49,7 @@ class Result(NamedTuple):
     nonfinite: tuple[int, int] | None  # tower and parameter
     captured: Captured | None
     failure: TowerError | None
+    notices: list[Notice]
     signal: int = 0
 
 
@@ -81,11 +84,12 @@ class Server:
     @contextmanager
     def _on_masters(self) -> Iterator[None]:
         def swap(old: Sequence[torch.Tensor], new: Sequence[torch.Tensor]) -> None:
-            optimizer, twins = self._plan.optimizer, dict(zip(old, new, strict=True))
-            for group in optimizer.param_groups:
-                group["params"] = [twins.get(parameter, parameter) for parameter in group["params"]]
-            for parameter in [parameter for parameter in optimizer.state if parameter in twins]:
-                optimizer.state[twins[parameter]] = optimizer.state.pop(parameter)
+            twins = dict(zip(old, new, strict=True))
+            for optimizer in within(self._plan.optimizer):
+                for group in optimizer.param_groups:
+                    group["params"] = [twins.get(parameter, parameter) for parameter in group["params"]]
+                for parameter in [parameter for parameter in optimizer.state if parameter in twins]:
+                    optimizer.state[twins[parameter]] = optimizer.state.pop(parameter)
 
         swap(self._parameters, self._plan.parameters)
         try:
@@ -174,6 +178,8 @@ class Server:
             ticket, version = self._out.pop(worker)
             self._group.signal = self._group.signal or result.signal
             self._group.beats += 1
+            for notice in result.notices:
+                warn_once(self._state.warned, *notice)
             self._turn.notify_all()
             if self._overflowed(ticket, result):
                 self._queue.appendleft(ticket)

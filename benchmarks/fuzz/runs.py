@@ -1,0 +1,191 @@
+"""Draw a configuration, run it with and without disturbances, and compare."""
+
+import random
+import tempfile
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+import turret
+from benchmarks.fuzz import parts
+from turret import callbacks
+
+STEPS = 12
+ENDS = ("limit", "stop at the start", "stop at the end", "tower raises", "raises at the start", "raises at the end")
+
+
+class Leg(NamedTuple):
+    """One call of `fit`."""
+
+    devices: int
+    strategy: str
+    end: str
+    step: int  # at which it ends
+    resumes: bool  # with a new trainer; otherwise that of the leg before goes on, on its own devices
+
+
+class Edit(NamedTuple):
+    name: str
+    event: str
+    every: int
+
+
+class Configuration(NamedTuple):
+    seed: int
+    towers: int
+    layers: list[str]
+    tower: str
+    data: str
+    optimizer: str
+    scheduler: str
+    precision: str | None
+    extras: list[str]
+    edits: list[Edit]
+    legs: list[Leg]
+
+
+def draw(seed: int, most_devices: int) -> Configuration:
+    chance = random.Random(seed)
+    pick, towers = chance.choice, chance.randint(2, 5)
+    ends = [(pick(ENDS), step) for step in sorted(chance.sample(range(1, STEPS), chance.randint(1, 3)))]
+    strategies = ["auto", "replicated", "sharded_optimizer"]
+    return Configuration(
+        seed,
+        towers,
+        chance.sample(list(parts.LAYERS), chance.randint(1, 3)),
+        *(pick(list(kinds)) for kinds in (parts.TOWERS, parts.DATA, parts.OPTIMIZERS, parts.SCHEDULERS)),
+        precision=pick([None, None, None, "bf16"]),
+        extras=[name for name in ("secondary", "clipping", "EMA", "evaluation") if chance.random() < 0.3],
+        edits=[
+            Edit(name, event, 1 if event == "epoch_end" else chance.randint(1, 5))
+            for name in chance.sample(list(parts.EDITS), chance.randint(0, 3))
+            for event in [pick(["step_start", "step_end", "epoch_end"])]
+        ],
+        legs=[
+            Leg(chance.randint(1, min(towers, most_devices)), pick(strategies), end, step, chance.random() < 0.7)
+            for end, step in [*ends, ("limit", STEPS)]
+        ],
+    )
+
+
+class DisturbanceError(Exception):
+    pass
+
+
+class _Disturber(turret.Callback):
+    readonly = True
+
+    def __init__(self) -> None:
+        self.leg: Leg | None = None
+
+    def due(self, event: str, number: int) -> bool:
+        return self.leg is not None and self.leg.step == number and self.leg.end.endswith(event.removeprefix("step_"))
+
+    def on_step_start(self, trainer: turret.Trainer) -> None:
+        if self.leg and self.leg.step == trainer.step:
+            if self.leg.end.startswith("raises"):
+                raise DisturbanceError
+            trainer.stop()
+
+    on_step_end = on_step_start
+
+
+def _failing(tower: Callable[..., Any], failing_steps: list[int]) -> Callable[..., Any]:
+    def failing(model: parts.Network, x: torch.Tensor, y: torch.Tensor) -> Any:
+        here = turret.context()
+        loss = tower(model, x, y)
+        if here.training and here.step in failing_steps and here.tower == here.step % 2:
+            raise DisturbanceError
+        return loss
+
+    return failing
+
+
+class _Run:
+    """What a script would build."""
+
+    def __init__(self, c: Configuration, devices: int, strategy: str, run_dir: str | None) -> None:
+        torch.manual_seed(c.seed)
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of TorchScript
+            model = parts.Network(c.layers)
+        optimizer, (data, batch_size) = parts.OPTIMIZERS[c.optimizer](model.parameters()), parts.DATA[c.data]()
+        self.disturber, self.failing_steps, self.ema = _Disturber(), list[int](), callbacks.EMA(0.9)
+        hooks = [turret.every(e.every, partial(parts.EDITS[e.name], data=data), event=e.event) for e in c.edits]
+        hooks.insert(len(hooks) // 2, self.disturber)
+        hooks += [self.ema] if "EMA" in c.extras else []
+        hooks += [callbacks.Evaluate(parts.examples(50), 5, batch_size=20)] if "evaluation" in c.extras else []
+        hooks += [callbacks.Checkpoint(every=4, keep=1)] if run_dir else []
+        second = turret.Objective(
+            parts.plain, torch.optim.Adam(model.last.parameters()), parts.examples(60), name="second", batch_size=20
+        )
+        gpus = torch.cuda.device_count()
+        self.trainer = turret.Trainer(
+            model,
+            _failing(parts.TOWERS[c.tower], self.failing_steps),
+            optimizer,
+            data,
+            batch_size=batch_size,
+            scheduler=parts.SCHEDULERS[c.scheduler](optimizer),
+            grad_transforms=[turret.clip_norm(0.5)] if "clipping" in c.extras else [],
+            secondary=[second] if "secondary" in c.extras else [],
+            devices=[f"cuda:{at % gpus}" if gpus else "cpu" for at in range(devices)],
+            towers=c.towers,
+            strategy=strategy,
+            exact=True,
+            precision=c.precision,
+            nonfinite="skip",
+            callbacks=hooks,
+            run_dir=run_dir,
+            seed=c.seed,
+            progress=False,
+        )
+
+    def go(self, leg: Leg) -> None:
+        self.disturber.leg, self.failing_steps[:] = leg, [leg.step] if leg.end == "tower raises" else []
+        try:
+            with suppress(DisturbanceError):
+                self.trainer.fit(leg.step if leg.end == "limit" else STEPS)
+        except turret.TowerError as error:
+            if DisturbanceError.__name__ not in str(error):
+                raise
+
+    def outcome(self) -> dict[str, Any]:
+        trainer = self.trainer
+        optimizers = [getattr(each.optimizer, "inner", each.optimizer) for each in trainer.objectives]
+        history = {name: torch.tensor(values, dtype=torch.float64) for name, values in trainer.history.items()}
+        return {
+            "model": trainer.model.state_dict(),
+            "optimizers": [{k: v for k, v in each.state_dict()["state"].items() if v} for each in optimizers],
+            "history": history,
+            "averages": self.ema.state_dict()["averages"],
+        }
+
+
+def difference(configuration: Configuration) -> str | None:
+    """How the disturbed run differs from the undisturbed one, if it does."""
+    reference = _Run(configuration, 1, "auto", None)
+    reference.trainer.fit(STEPS)
+    with tempfile.TemporaryDirectory() as run_dir:
+        run = None
+        try:
+            for leg in configuration.legs:
+                if run is None or leg.resumes:
+                    if run:
+                        run.trainer.close()
+                    run = _Run(configuration, leg.devices, leg.strategy, run_dir)
+                run.go(leg)
+        finally:
+            if run:
+                run.trainer.close()
+    assert run is not None
+    try:
+        torch.testing.assert_close(
+            run.outcome(), reference.outcome(), rtol=0, atol=0, equal_nan=True, check_device=False
+        )
+    except AssertionError as error:
+        return str(error)
+    return None

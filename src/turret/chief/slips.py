@@ -1,0 +1,95 @@
+"""Warnings about what a script or a callback has set up, which would train something else than was meant."""
+
+import copy
+import warnings
+from types import SimpleNamespace
+from typing import Any
+
+from torch import nn
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from turret import seeding
+from turret.cluster.group import WorkerGroup
+from turret.errors import listed, warn_once
+from turret.state import hyper
+from turret.state.job import Job
+from turret.state.train_state import TrainState
+from turret.strategies.wrappers import parameters_of
+from turret.torch_internals import module_fields
+
+Groups = list[dict[str, Any]]
+
+
+def _drops_out(module: nn.Module) -> bool:
+    rates = {name: value for name, value in module_fields(module).items() if isinstance(value, float) and value > 0}
+    return any("dropout" in name or (name == "p" and "Drop" in type(module).__name__) for name in rates)
+
+
+def warn_of_eval_mode(state: TrainState) -> None:
+    """`from_pretrained` leaves a model in eval mode, and wrapping it in another module hides that."""
+    trained = {id(p) for optimizer in state.optimizers.values() for p in parameters_of(optimizer) if p.requires_grad}
+    names: list[str] = []
+    for name, part in state.model.named_modules():
+        if part.training or not name or any(name.startswith(f"{outer}.") for outer in names):
+            continue
+        asleep = [module for module in part.modules() if not module.training]
+        if any(map(_drops_out, asleep)) and any(id(parameter) in trained for parameter in part.parameters()):
+            names.append(name)
+    if names:
+        warn_once(
+            state.warned,
+            "eval mode",
+            f"{listed(names)} is trained in eval mode, so its dropout is off; `from_pretrained` leaves a model so. "
+            "Call model.train() before `fit`. To train without dropout, set its rate to 0.",
+        )
+
+
+def warn_of_samplers(job: Job, state: TrainState) -> None:
+    """For a run that goes on, and so has to draw its order again."""
+    for objective in job.objectives:
+        with seeding.preserved():
+            alike = objective.source.draws_alike(job.shard(WorkerGroup(seeding.CPU), objective.name))
+        if not alike:
+            warn_once(
+                state.warned,
+                "sampler",
+                "The sampler gives another order each time for the same epoch and seed, so the run does not go on in "
+                "the order that it would have had. Shuffle a copy of its list, and take the epoch from `set_epoch`.",
+            )
+
+
+def scheduled_groups(state: TrainState) -> dict[str, Groups]:
+    """The hyper-parameters of each objective whose scheduler sets them at every step."""
+    names = [name for name, each in state.schedulers.items() if not isinstance(each, ReduceLROnPlateau)]
+    return {name: list(map(hyper.of_group, state.optimizers[name].param_groups)) for name in names}
+
+
+def warn_of_overwriting(state: TrainState, before: dict[str, Groups]) -> None:
+    """After a callback, with the `scheduled_groups` from before it."""
+    for name, now in scheduled_groups(state).items():
+        old, scheduler = before[name], state.schedulers[name]
+        if now == old or len(now) != len(old):
+            continue
+        for was, given, unedited, edited in zip(old, now, _next(scheduler, old), _next(scheduler, now), strict=False):
+            for key in (key for key in given if isinstance(given[key], int | float) and key in was):
+                forgotten = given[key] != was[key] and edited[key] == unedited[key]
+                if forgotten and abs(edited[key] - was[key]) < abs(edited[key] - given[key]):
+                    warn_once(
+                        state.warned,
+                        "scheduler",
+                        f"A callback set `{key}` to {given[key]:.6g}, but the scheduler, a {type(scheduler).__name__}, "
+                        f"will put it back to {edited[key]:.6g} after one step. Change the scheduler too, such as its "
+                        "`base_lrs`.",
+                    )
+
+
+def _next(scheduler: Any, groups: Groups) -> Groups:
+    """What a copy of the scheduler makes of these groups; nothing, if it cannot be tried."""
+    optimizer = SimpleNamespace(param_groups=copy.deepcopy(groups), step=lambda: None)
+    try:
+        with warnings.catch_warnings(action="ignore"), seeding.preserved():
+            optimizer.defaults = scheduler.optimizer.defaults
+            copy.deepcopy(scheduler, {id(scheduler.optimizer): optimizer}).step()
+    except Exception:
+        return []
+    return optimizer.param_groups

@@ -1,0 +1,282 @@
+"""Walk the objects that can be reached from some roots, and later find what has changed in them.
+
+An object's *fields* are its attributes, a dict's items, a list's elements, or the variables that a function uses.
+A *path* is a root's name followed by keys of fields, and means the same place on every worker.
+"""
+
+import math
+import site
+import sys
+import sysconfig
+from argparse import Namespace
+from collections import UserDict, deque
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import lru_cache, partial
+from operator import is_
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from turret import torch_internals
+from turret.tensors import checksum, same_bits
+
+Path = tuple[Any, ...]
+WHOLE = ()  # the key of all the content of a list, a set, a tensor or an array
+SCALARS = frozenset({bool, int, float, str, type(None)})
+
+_LEAVES = SCALARS | {bytes, complex, range}
+_SEQUENCES = (list, tuple, deque, set)
+_PLAIN_OBJECTS = (SimpleNamespace, Namespace, UserDict)  # of the standard library, which is otherwise not entered
+_CLOSED = frozenset({*sys.stdlib_module_names, "turret", "numpy", "pandas", "tqdm"})
+_LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
+_COPIED = 1 << 16  # bytes. A write to a tensor or an array up to this size can be undone.
+
+
+class Absent:
+    """The value of a field that does not exist."""
+
+
+class Limits(NamedTuple):
+    items: float  # of a container, above which its items are compared but not entered
+    bytes: float  # of a CPU tensor or an array, above which its content is not compared
+    objects: float
+
+
+QUICK, THOROUGH = Limits(64, _COPIED, 20_000), Limits(100_000, math.inf, 300_000)
+
+
+class Difference(NamedTuple):
+    path: Path  # of the owner
+    key: Any
+    owner: Any
+    old: Any  # `Absent` too for a tensor or an array that was too large to copy
+    new: Any
+
+
+def is_library(module: str | None) -> bool:
+    """Whether the module of this name is installed, rather than a script or a part of the user's project."""
+    if (module or "").partition(".")[0] in ("torch", "turret", "builtins"):
+        return True
+    file = getattr(sys.modules.get(module or ""), "__file__", None)
+    return module != "__main__" and (file.startswith(_LIBRARIES) if file else module in sys.modules)
+
+
+@lru_cache(4096)
+def names_in(code: CodeType) -> tuple[str, ...]:
+    """The globals and attributes that code names, in its inner functions too."""
+    inner = (name for constant in code.co_consts if isinstance(constant, CodeType) for name in names_in(constant))
+    return tuple(dict.fromkeys((*code.co_names, *inner)))
+
+
+def _variables(function: FunctionType) -> dict[str, Any]:
+    if is_library(function.__globals__.get("__name__")):  # a decorator's wrapper, at best
+        return {"__wrapped__": vars(function)["__wrapped__"]} if "__wrapped__" in vars(function) else {}
+    found = {name: function.__globals__[name] for name in names_in(function.__code__) if name in function.__globals__}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # it is empty
+            found[name] = cell.cell_contents
+    return found
+
+
+def fields(value: Any) -> dict[Any, Any] | None:
+    """A shallow copy of the fields of anything but a sequence. None for what is not entered."""
+    kind = type(value)
+    if issubclass(kind, dict):
+        return dict(value)
+    if kind is FunctionType:
+        return _variables(value)
+    if kind is MethodType:
+        return {"__self__": value.__self__, "__func__": value.__func__}
+    if kind is partial:
+        return {"func": value.func, "args": value.args, "keywords": value.keywords}
+    if issubclass(kind, type | ModuleType):
+        is_class = issubclass(kind, type)
+        if is_library(value.__module__ if is_class else value.__name__):
+            return None
+        own = {k: v for k, v in vars(value).items() if type(v) is FunctionType or not k.startswith(("__", "_abc_"))}
+        return own | {"__bases__": value.__bases__} if is_class else {k: v for k, v in own.items() if not callable(v)}
+    if issubclass(kind, nn.Module):
+        return torch_internals.module_fields(value) | {"__class__": kind}
+    if issubclass(kind, torch.optim.Optimizer):
+        return torch_internals.optimizer_attributes(value) | {"__class__": kind}
+    home = kind.__module__ or ""
+    closed = home.partition(".")[0] in _CLOSED or home.startswith(("_", "torch._"))
+    if (closed and home != "__main__" and kind not in _PLAIN_OBJECTS) or issubclass(kind, torch.Tensor):
+        return None
+    try:
+        return {**object.__getattribute__(value, "__dict__"), "__class__": kind}
+    except AttributeError:
+        slots = {name for base in kind.__mro__ for name in vars(base).get("__slots__", ())} - {"__weakref__"}
+        return {name: getattr(value, name) for name in sorted(slots) if hasattr(value, name)} or None
+
+
+def get(owner: Any, key: Any) -> Any:
+    """A field's value, or `Absent`."""
+    if key == WHOLE:
+        return list(owner) if isinstance(owner, _SEQUENCES) else owner
+    if isinstance(owner, list | tuple | deque):
+        return owner[key] if isinstance(key, int) and key < len(owner) else Absent
+    parts = torch_internals.module_parts(owner) if isinstance(owner, nn.Module) else {}
+    return (owner if isinstance(owner, dict) else parts | (fields(owner) or {})).get(key, Absent)
+
+
+def find(roots: Mapping[Any, Any], path: Path) -> Any:
+    """What a path leads to, or `Absent`."""
+    found = roots.get(path[0], Absent)
+    for key in path[1:]:
+        found = Absent if found is Absent else get(found, key)
+    return found
+
+
+def assign(owner: Any, key: Any, value: Any) -> None:
+    """Set a field, or with `Absent` delete it."""
+    if key == WHOLE:
+        if isinstance(owner, torch.Tensor) and owner.shape == value.shape:
+            owner.detach().copy_(value)
+        elif isinstance(owner, torch.Tensor):
+            owner.data = value.to(owner.device, copy=True)
+        elif isinstance(owner, np.ndarray):
+            owner[...] = value
+        else:
+            owner.clear()
+            owner.update(value) if isinstance(owner, set) else owner.extend(value)
+    elif isinstance(owner, nn.Module) and key != "__class__":
+        torch_internals.set_module_field(owner, key, *(() if value is Absent else (value,)))
+    elif type(owner) is FunctionType and key in owner.__code__.co_freevars:
+        cell = (owner.__closure__ or ())[owner.__code__.co_freevars.index(key)]
+        delattr(cell, "cell_contents") if value is Absent else setattr(cell, "cell_contents", value)
+    elif isinstance(owner, dict | FunctionType):
+        items = owner if isinstance(owner, dict) else owner.__globals__
+        items.pop(key, None) if value is Absent else items.__setitem__(key, value)
+    elif value is Absent:
+        with suppress(AttributeError):
+            delattr(owner, key)
+    elif isinstance(owner, type | ModuleType):
+        setattr(owner, key, value)
+    else:
+        object.__setattr__(owner, key, value)
+
+
+def spelled(path: Path, key: Any = WHOLE) -> str:
+    """A place, for a message. A root's name is a tuple that begins with how to call it."""
+    keys = (path[0][0], *path[1:], *(() if key == WHOLE else (key,)))
+    hidden = ("", "__class__", "__self__", "__func__", "__wrapped__")
+    return "".join(f".{k}" if isinstance(k, str) else f"[{k!r}]" for k in keys if k not in hidden).removeprefix(".")
+
+
+def _same(one: Any, other: Any) -> bool:
+    if one is other:
+        return True
+    if type(one) is tuple and type(other) is tuple:
+        return len(one) == len(other) and all(map(_same, one, other))
+    return type(one) is type(other) and type(one) in _LEAVES and one == other
+
+
+class _Content(NamedTuple):
+    """What tells whether a tensor or an array has been written."""
+
+    stamp: Any
+    copy: Any = Absent
+
+    @classmethod
+    def of(cls, value: torch.Tensor | np.ndarray, limits: Limits) -> "_Content":
+        if isinstance(value, np.ndarray):
+            comparable = value.flags.writeable and not isinstance(value, np.memmap) and not value.dtype.hasobject
+            stamp = checksum(value) if comparable and value.nbytes <= limits.bytes else None
+            return cls(stamp, value.copy() if comparable and value.nbytes <= _COPIED else Absent)
+        if (
+            type(value) not in (torch.Tensor, nn.Parameter)
+            or value.layout != torch.strided
+            or value.is_inference()
+            or value.is_meta
+        ):
+            return cls(None)
+        if value.nbytes <= _COPIED:
+            return cls(torch_internals.write_stamp(value), value.detach().clone())
+        compared = value.is_cpu and value.nbytes <= limits.bytes
+        return cls(checksum(value) if compared else torch_internals.write_stamp(value))
+
+    def differs(self, value: torch.Tensor | np.ndarray, limits: Limits) -> bool:
+        if isinstance(self.copy, torch.Tensor) and isinstance(value, torch.Tensor):
+            return not same_bits(self.copy, value) if value.is_cpu else self.stamp != torch_internals.write_stamp(value)
+        return self.stamp is not None and self.stamp != _Content.of(value, limits).stamp
+
+
+class Node(NamedTuple):
+    path: Path
+    value: Any
+    fields: Any  # a dict; a list for a sequence; None for what is not entered
+
+
+def walk(roots: Mapping[Any, Any], limits: Limits = QUICK, *, code: bool = True) -> Iterator[Node]:
+    """Each object once, by its shortest path. With `code`, functions, classes and the user's modules are entered."""
+    pending: deque[tuple[Path, Any]] = deque(((name,), root) for name, root in roots.items())
+    seen = {id(root) for root in roots.values()}
+    for module in (root for root in roots.values() if isinstance(root, nn.Module)):
+        seen.update(map(id, torch_internals.own_tensors(module)))  # weights and buffers are looked after elsewhere
+    while pending:
+        path, value = pending.popleft()
+        if not code and issubclass(type(value), type | FunctionType | MethodType | ModuleType):
+            continue
+        own = list(value) if issubclass(type(value), _SEQUENCES) else fields(value)
+        yield Node(path, value, own)
+        is_container = issubclass(type(value), (dict, *_SEQUENCES))
+        if not own or type(value) is set or (is_container and len(own) > limits.items) or len(seen) > limits.objects:
+            continue
+        for key, child in enumerate(own) if type(own) is list else own.items():  # type: ignore[union-attr]
+            if type(child) not in _LEAVES and id(child) not in seen and type(key) in _LEAVES:
+                seen.add(id(child))
+                pending.append(((*path, key), child))
+        if isinstance(value, nn.Module):  # one that is no root, such as a teacher in a closure
+            for key, child in torch_internals.module_parts(value).items():
+                if id(child) not in seen:
+                    seen.add(id(child))
+                    pending.append(((*path, key), child))
+
+
+class Record:
+    """What could be reached at one moment."""
+
+    def __init__(self, roots: Mapping[Any, Any], limits: Limits = QUICK, *, code: bool = True) -> None:
+        self._limits = limits
+        self.nodes = list(walk(roots, limits, code=code))
+        self._contents = [
+            (node, _Content.of(node.value, limits))
+            for node in self.nodes
+            if issubclass(type(node.value), torch.Tensor | np.ndarray)
+        ]
+
+    def differences(self) -> list[Difference]:
+        """What has changed since."""
+        found = []
+        for path, owner, before in self.nodes:
+            if type(before) is list:
+                if len(before) != len(owner) or not (all(map(is_, before, owner)) or all(map(_same, before, owner))):
+                    found.append(Difference(path, WHOLE, owner, before, list(owner)))
+            elif before is not None:
+                now = fields(owner) or {}
+                if (
+                    len(now) == len(before)
+                    and all(map(is_, now.values(), before.values()))
+                    and now.keys() == before.keys()
+                ):
+                    continue
+                pairs = ((key, before.get(key, Absent), now.get(key, Absent)) for key in before | now)
+                found += [Difference(path, key, owner, old, new) for key, old, new in pairs if not _same(old, new)]
+        for node, content in self._contents:
+            if content.differs(node.value, self._limits):
+                found.append(Difference(node.path, WHOLE, node.value, content.copy, node.value))
+        return found
+
+
+def undo(differences: list[Difference]) -> list[Difference]:
+    """Put back what can be put back, and return the rest."""
+    lost = [each for each in differences if each.key == WHOLE and each.old is Absent]
+    for each in reversed(differences):
+        if not (each.key == WHOLE and each.old is Absent):
+            assign(each.owner, each.key, each.old)
+    return lost

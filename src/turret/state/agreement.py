@@ -1,0 +1,34 @@
+"""Check that the workers hold the same weights, buffers and hyper-parameters."""
+
+from turret.cluster.group import WorkerGroup
+from turret.errors import TurretError, listed
+from turret.state import hyper
+from turret.state.train_state import TrainState
+from turret.tensors import checksums
+
+
+def check(state: TrainState, group: WorkerGroup, buffers: dict[str, object], weights_shared: bool) -> None:
+    """Raise on every worker if they differ. Collective."""
+    values = dict(buffers)
+    if not weights_shared:  # otherwise there is one copy, and the chief alone may be stepping it
+        values |= state.model.named_parameters()
+        for objective, optimizer in state.optimizers.items():
+            # With a scheduler, which only the chief has, the others are given its values in each update.
+            for at, each in enumerate(() if objective in state.schedulers else optimizer.param_groups):
+                owner = f"{objective} optimizer.param_groups[{at}]".strip()
+                values |= {f"{owner}[{key!r}]": v for key, v in hyper.of_group(each).items() if key != "param_names"}
+    own = dict(zip(values, checksums(list(values.values())), strict=True))
+    if len(set(group.exchange(checksums([list(own.values())])[0]))) == 1:
+        return
+    told = group.exchange(own)
+    for worker, theirs in enumerate(told):
+        if names := [name for name in theirs if told[0].get(name, theirs[name]) != theirs[name]]:
+            raise group.together(
+                TurretError(
+                    f"Worker {worker} and the chief differ in {listed(names)}, so this state is not saved. Something "
+                    "changed it on one of them alone: a tower that writes through `.data` or a raw pointer, a "
+                    "`readonly` callback, or an optimizer or a transform with state or random numbers of its own. "
+                    "Make such changes in a callback that is not `readonly`. If the devices are of different kinds, "
+                    "and only round differently, pass self_check=False."
+                )
+            )

@@ -1,0 +1,258 @@
+"""What callbacks change in the objects that towers and data use: find it, repeat it, save it and restore it."""
+
+import dataclasses
+import time
+import zlib
+from argparse import Namespace
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import islice
+from types import FunctionType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import nn
+
+from turret import reachable
+from turret.data import handles
+from turret.errors import CheckpointError, listed, logger
+from turret.names import plain_name
+from turret.reachable import QUICK, SCALARS, THOROUGH, WHOLE, Absent, Difference, Path, Record
+from turret.runs import codec
+from turret.seeding import CPU
+from turret.state.job import Job
+from turret.state.train_state import TrainState
+from turret.tensors import checksum, placed, with_places
+from turret.torch_internals import MODULE_HOOKS
+
+_SAVED_BYTES, _SAVED_ITEMS = 64 << 20, 200_000  # of one value in a checkpoint
+_PATIENCE = 20  # a thorough look takes at most a twentieth of the time
+
+
+class Root(NamedTuple):
+    title: str  # for a message
+    kind: str  # "module", "optimizer", "code", "data", "stream" or "kept"
+    owner: str  # a module's or an objective's name
+
+
+def module_roots(model: nn.Module) -> dict[Root, Any]:
+    modules = {plain_name(name): module for name, module in model.named_modules()}
+    return {Root(f"model.{name}".rstrip("."), "module", name): module for name, module in modules.items()}
+
+
+def roots(job: Job, state: TrainState) -> dict[Root, Any]:
+    """Where the user's objects hang in a job."""
+    found = module_roots(state.model)
+    for each in job.objectives:
+        found[Root("tower", "code", each.name)] = each.binding.function
+        found[Root("grad_transforms", "code", each.name)] = each.grad_transforms
+        found[Root("tower_grad_transforms", "code", each.name)] = each.tower_grad_transforms
+        found[Root("optimizer", "optimizer", each.name)] = state.optimizers[each.name]
+    found |= {Root("the data to evaluate", "kept", str(at)): data for at, data in enumerate(job.kept_data)}
+    return found | {
+        Root("data", "stream" if o.source.on_chief else "data", o.name): o.source.given for o in job.objectives
+    }
+
+
+class Assignment(NamedTuple):
+    path: Path
+    key: Any
+    value: Any
+
+    @property
+    def root(self) -> Root:
+        return self.path[0]
+
+    def __str__(self) -> str:
+        return reachable.spelled(self.path, self.key)
+
+
+def carry_out(assignments: Iterable[Assignment], where: dict[Root, Any]) -> list[Assignment]:
+    """Make the assignments, and return those for which there is no place."""
+    failed = []
+    for each in assignments:
+        owner = reachable.find(where, each.path)
+        try:
+            if owner is Absent:
+                raise LookupError
+            old = reachable.get(owner, each.key)
+            if not (_is_plain(old) and _is_plain(each.value) and repr(old) == repr(each.value)):  # keeps its aliases
+                reachable.assign(owner, each.key, each.value)
+        except (LookupError, AttributeError, TypeError, ValueError, RuntimeError):
+            failed.append(each)
+    return failed
+
+
+def _is_plain(value: Any, depth: int = 6) -> bool:
+    """Whether it is a setting: a number or a string, or a small container or record of those."""
+    if type(value) in SCALARS:
+        return True
+    if isinstance(value, SimpleNamespace | Namespace) or dataclasses.is_dataclass(type(value)):
+        value = getattr(value, "__dict__", Absent)
+    if not depth or type(value) not in (list, tuple, dict) or len(value) > 1000:
+        return False
+    return all(_is_plain(item, depth - 1) for item in (value.items() if type(value) is dict else value))
+
+
+def settings_in_code(job: Job, state: TrainState) -> list[Assignment]:
+    """The plain globals and class attributes that the job uses. A worker's own import may have left them otherwise."""
+    return [
+        Assignment(node.path, key, value)
+        for node in reachable.walk(roots(job, state))
+        if issubclass(type(node.value), FunctionType | type | ModuleType) and node.path[0].kind != "stream"
+        for key, value in (node.fields or {}).items()
+        if _is_plain(value) and key != "__bases__" and not key.startswith("__")
+    ]
+
+
+class Assignments:
+    """On the chief. Call `watch` before a callback, and `note` after it."""
+
+    def __init__(self, job: Job, state: TrainState) -> None:
+        self._job, self._state = job, state
+        self._record: Record | None = None
+        self._first: dict[tuple[Path, Any], Difference] = {}  # of each place that has been changed
+        self._unsent: dict[tuple[Path, Any], None] = {}
+        self._owed: dict[tuple[Path, Any], int] = {}  # the fingerprints of what a checkpoint could not hold
+        self._looks: dict[int, int] = {}  # by callback: how many thorough ones it has had without making a change
+        self._affordable = 0.0  # from when another one is
+
+    def watch(self, callback: int) -> None:
+        """Large data is searched for a callback's first calls, for one that changes it, and when there is time.
+
+        A callback goes by its `id`.
+        """
+        if self._record is None:
+            began = time.monotonic()
+            self._callback = callback
+            thorough = self._looks.get(callback, 0) < 2 or began >= self._affordable
+            self._record = Record(roots(self._job, self._state), THOROUGH if thorough else QUICK)
+            if thorough:
+                self._looks[callback] = self._looks.get(callback, 0) + 1
+                self._affordable = began + 2 * _PATIENCE * (time.monotonic() - began)
+
+    def note(self) -> None:
+        record, self._record = self._record, None
+        for each in handles.remember_opened(record) if record else ():
+            self._first.setdefault((each.path, each.key), each)
+            self._unsent[each.path, each.key] = None
+            if each.path[0].kind != "module":
+                self._looks[self._callback] = 0
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """Around Turret's own work within a callback, since what towers and loading change is not the callback's."""
+        watching = self._record is not None
+        self.note()
+        try:
+            yield
+        finally:
+            if watching:
+                self.watch(self._callback)
+
+    def _current(self, places: Iterable[tuple[Path, Any]]) -> list[Assignment]:
+        where = roots(self._job, self._state) if places else {}
+        owners = [(path, key, reachable.find(where, path)) for path, key in sorted(places, key=lambda p: len(p[0]))]
+        return [Assignment(path, key, reachable.get(owner, key)) for path, key, owner in owners if owner is not Absent]
+
+    def unsent(self) -> list[Assignment]:
+        """Those since the last such question."""
+        places, self._unsent = self._unsent, {}
+        return self._current(places)
+
+    def all(self) -> list[Assignment]:
+        return self._current(self._first)
+
+    def saved(self, device: torch.device) -> list[dict[str, Any]]:
+        entries = []
+        for each in self.all():
+            entry: dict[str, Any] = {"path": (tuple(each.root), *each.path[1:]), "key": each.key}
+            if type(each.key) not in SCALARS and each.key != WHOLE:
+                continue  # an object, as the key of a cache
+            if each.value is Absent:
+                entries.append(entry)
+            elif _can_be_saved(each):
+                entries.append(entry | {"value": with_places(each.value, device)})
+            else:
+                entries.append(entry | {"fingerprint": _fingerprint(each.key, each.value)})
+        return entries
+
+    def undo(self) -> None:
+        """Go back to the script's objects."""
+        if lost := reachable.undo(list(self._first.values())):
+            names = [reachable.spelled(each.path) for each in lost]
+            logger.warning(
+                "A callback wrote to %s in place, which going back to a checkpoint cannot undo.", listed(names)
+            )
+        self._first, self._unsent, self._owed = {}, {}, {}
+
+    def restore(self, entries: list[dict[str, Any]], device: torch.device) -> None:
+        """Make the changes that `saved` gave."""
+        where = roots(self._job, self._state)
+        for entry in entries:
+            path, key = (Root(*entry["path"][0]), *entry["path"][1:]), entry["key"]
+            if "fingerprint" in entry:
+                self._owed[path, key] = entry["fingerprint"]
+                continue
+            home = device if path[0].kind in ("module", "optimizer") else CPU
+            value = placed(entry["value"], home) if "value" in entry else Absent
+            owner = reachable.find(where, path)
+            old = Absent if owner is Absent else reachable.get(owner, key)
+            if old is owner and isinstance(old, torch.Tensor | np.ndarray):
+                old = old.clone() if isinstance(old, torch.Tensor) else old.copy()
+            if carry_out([Assignment(path, key, value)], where):
+                self._owed[path, key] = _fingerprint(key, value)
+            else:
+                self._first[path, key] = Difference(path, key, owner, old, value)
+
+    def warn_of_lost(self) -> None:
+        """After a resume, once the script has had its chance to repeat what the checkpoint could not hold."""
+        owed, self._owed = self._owed, {}
+        now = {(each.path, each.key): each.value for each in self._current(owed)}
+        lost = [place for place, mark in owed.items() if _fingerprint(place[1], now.get(place, Absent)) != mark]
+        where = roots(self._job, self._state) if now else {}
+        for (path, key), value in now.items():  # so that the next checkpoint tells of it too
+            if (path, key) not in lost:
+                self._first.setdefault((path, key), Difference(path, key, reachable.find(where, path), value, value))
+        if lost:
+            logger.warning(
+                "Before the checkpoint, a callback had changed %s, which this run does not have. A checkpoint holds "
+                "only plain values and tensors. Make the change again in a `train_start` callback, if trainer.step "
+                "says that it is due.",
+                listed([reachable.spelled(*place) for place in lost]),
+            )
+
+
+def _can_be_saved(assignment: Assignment) -> bool:
+    if assignment.root.kind == "code" and assignment.key == WHOLE and isinstance(assignment.value, list):
+        return False  # the script's own list, which it may be collecting results in
+    values = [node.value for node in islice(reachable.walk({0: assignment.value}, THOROUGH, code=False), _SAVED_ITEMS)]
+    arrays = [value for value in values if isinstance(value, torch.Tensor | np.ndarray) and not _is_sparse(value)]
+    items = sum(len(value) for value in values if isinstance(value, list | tuple | dict | set))
+    if items >= _SAVED_ITEMS or sum(array.nbytes for array in arrays) > _SAVED_BYTES:
+        return False
+    if assignment.key != WHOLE and any(isinstance(array, nn.Parameter) for array in arrays):
+        return False  # it would come back as a copy
+    try:
+        codec.encode(assignment.value, "", {})
+    except CheckpointError:
+        return False
+    return True
+
+
+def _is_sparse(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.layout != torch.strided
+
+
+def _fingerprint(key: Any, value: Any) -> int:
+    """A number that a value has again if the script makes it again."""
+    if key in MODULE_HOOKS and value is not Absent:
+        value = [hook for _, hook in value]  # their numbers depend on what else has been hooked
+    marks = []
+    for node in reachable.walk({0: [value]}, THOROUGH, code=False):
+        own = node.fields.values() if isinstance(node.fields, dict) else node.fields or ()
+        marks.append([v if type(v) in SCALARS else getattr(v, "__qualname__", type(v).__qualname__) for v in own])
+        if isinstance(node.value, torch.Tensor | np.ndarray) and not getattr(node.value, "requires_grad", False):
+            marks.append([checksum(node.value.cpu() if isinstance(node.value, torch.Tensor) else node.value)])
+    return zlib.crc32(ascii(marks).encode())

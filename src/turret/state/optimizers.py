@@ -1,0 +1,129 @@
+"""The state of optimizers as people write them: in wrappers, in attributes and in groups."""
+
+from collections.abc import Callable, ItemsView, Iterator, MutableMapping, ValuesView
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from turret.state import hyper
+from turret.strategies.wrappers import parameters_of, tensor_attributes, within
+from turret.torch_internals import optimizer_attributes
+from turret.trees import map_tensors
+
+
+def export(optimizer: Optimizer) -> list[dict[str, Any]]:
+    """For each optimizer `within` this one, all that it has learned. The tensors are the live ones."""
+    found, states = [], list[Any]()
+    for each in within(optimizer):
+        numbers = {name: value for name, value in optimizer_attributes(each).items() if type(value) in (int, float)}
+        is_new = not any(each.state is state for state in states)  # a wrapper may use the inner one's
+        states.append(each.state)
+        found.append(
+            {
+                "state": {at: each.state[p] for at, p in enumerate(parameters_of(each)) if is_new and p in each.state},
+                "groups": [_learned(group) for group in each.param_groups],
+                "attributes": numbers | tensor_attributes(each),
+            }
+        )
+    return found
+
+
+def _learned(group: dict[str, Any]) -> dict[str, Any]:
+    tensors: list[torch.Tensor] = []
+
+    def has_tensors(value: Any) -> bool:
+        tensors.clear()
+        map_tensors(tensors.append, value)
+        return bool(tensors)
+
+    return hyper.of_group(group) | {name: v for name, v in group.items() if name != "params" and has_tensors(v)}
+
+
+def adopt(optimizer: Optimizer, exported: list[dict[str, Any]]) -> None:
+    """Take on what `export` gave. The state of the outermost is left alone if it is None there."""
+    cleared: list[Any] = []
+    for each, saved in zip(within(optimizer), exported, strict=True):
+        parameters = parameters_of(each)
+        device = parameters[0].device if parameters else None
+        if not any(each.state is state for state in cleared):
+            cleared.append(each.state)
+            if saved["state"] is not None:
+                each.state.clear()
+                each.state.update({parameters[at]: state for at, state in saved["state"].items()})
+        for group, values in zip(each.param_groups, saved["groups"], strict=True):
+            group.update({name: _like(group.get(name), value, device) for name, value in values.items()})
+        own = optimizer_attributes(each)
+        vars(each).update({name: _like(own.get(name), value, device) for name, value in saved["attributes"].items()})
+
+
+def _like(old: Any, new: Any, device: torch.device | None) -> Any:
+    if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor):
+        return new.to(old.device)
+    return map_tensors(lambda tensor: tensor.to(device) if tensor.dim() else tensor, new)
+
+
+@contextmanager
+def keeping_identity(optimizer: Optimizer) -> Iterator[None]:
+    """`load_state_dict` makes new groups and a new `state`, which would cut a wrapper off from what it wraps."""
+    before = [(each, each.state, each.param_groups, list(each.param_groups)) for each in within(optimizer)]
+    yield
+    for each, state, groups, members in reversed(before):
+        if each.state is not state:
+            loaded = dict(each.state)
+            state.clear()
+            state.update(loaded)
+            vars(each)["state"] = state
+        for old, new in zip(members, each.param_groups, strict=True):
+            old.update(new)
+        groups[:] = members
+        if each.param_groups is not groups:
+            vars(each)["param_groups"] = groups
+
+
+class GatheredOnDemand(MutableMapping[Any, Any]):
+    """Stands in for a sharded `optimizer.state` during callbacks. Asking about a parameter makes the state whole."""
+
+    def __init__(self, own: MutableMapping[Any, Any], gather: Callable[[], None]) -> None:
+        self.own = own
+        self._gather = gather
+
+    def _whole(self) -> MutableMapping[Any, Any]:
+        self._gather()
+        return self.own
+
+    def __getitem__(self, parameter: Any) -> Any:
+        return self._whole()[parameter]
+
+    def __setitem__(self, parameter: Any, state: Any) -> None:
+        self._whole()[parameter] = state
+
+    def __delitem__(self, parameter: Any) -> None:
+        del self._whole()[parameter]
+
+    def __contains__(self, parameter: object) -> bool:
+        return parameter in self._whole()
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self._whole())
+
+    def __reduce__(self) -> Any:
+        return self._whole().__reduce__()
+
+    def get(self, parameter: Any, default: Any = None) -> Any:
+        return self._whole().get(parameter, default)
+
+    # These see only this worker's part, so that looking at it needs no memory for the rest.
+
+    def __len__(self) -> int:
+        return len(self.own)
+
+    def items(self) -> ItemsView[Any, Any]:
+        return self.own.items()
+
+    def values(self) -> ValuesView[Any]:
+        return self.own.values()
+
+    def clear(self) -> None:
+        self.own.clear()

@@ -1,0 +1,110 @@
+"""Have the chief run a tower again. Another loss means that it depends on more than its inputs and the model."""
+
+import math
+import pickle
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+import torch
+from torch import nn
+
+from turret import reachable, seeding
+from turret.cluster.transport import shipping
+from turret.data.source import Batch, Part
+from turret.errors import listed, warn_once
+from turret.state.assignments import Root, module_roots
+from turret.step.metrics import Row
+from turret.step.objective import ActiveObjective
+from turret.step.towers import StepContext
+from turret.tower.results import checked
+
+
+def same_loss(one: float, other: float, model: nn.Module, precision: str | None, exact: bool) -> bool:
+    """Whether two runs agree to rounding. Only on a GPU, outside `exact`, may they round differently."""
+    weights = list(model.parameters())
+    tolerance = 1e-5
+    if any(weight.is_cuda for weight in weights) and not exact:
+        tolerance = 2e-2 if precision or any(weight.element_size() < 4 for weight in weights) else 2e-3
+    return math.isclose(one, other, rel_tol=tolerance, abs_tol=tolerance / 100) or math.isnan(one + other)
+
+
+class SecondOpinion:
+    """Made on every worker before the towers of one update, for use after their reports."""
+
+    def __init__(self, objective: ActiveObjective, batch: Batch) -> None:
+        self._objective = objective
+        self._again: float | None = None  # stays so if the tower raises
+        self._parts: dict[int, bytes] = {}  # each with its `context().state`; copies, as a tower may change its input
+        for part in (*batch.parts[:1], *batch.parts[-1:]):
+            with suppress(Exception):  # on a single worker, data need not be picklable
+                self._parts[part.tower] = shipping.dumps((part, objective.carried.get(part.tower, {})))
+        objective.towers.meetings = [] if objective.group.index == 0 else None
+
+    def parts(self, at: StepContext, rows: list[Row]) -> Iterator[Part]:
+        """On the chief, each part to give to `run_tower`, with all in place for that. Collective."""
+        objective, towers = self._objective, self._objective.towers
+        counted = [row for row in (rows[-1], rows[0]) if row.weight]
+        # Of towers that gather, the first has had the others run in the middle of it.
+        losses = {row.tower: float(row.loss) for row in (counted if towers.gathered else counted[:1])}
+        told = objective.group.gather({tower: part for tower, part in self._parts.items() if tower in losses})
+        for worker, parts in enumerate(told):
+            for tower, message in parts.items():
+                part, objective.carried[tower] = pickle.loads(message)
+                outside = reachable.Record({Root("", "code", ""): objective.checked.binding.function})
+                self._again = None
+                with self._leaving_no_trace() as attributes, towers.replaying():
+                    yield part
+                self._judge(part, at, losses[tower], worker, attributes, outside)
+        objective.group.barrier()  # the weights may be shared
+
+    def run_tower(self, part: Part) -> None:
+        self._again = checked(self._objective.towers.call(part), read_weight=True)[0].item()
+
+    def _judge(
+        self, part: Part, at: StepContext, first: float, worker: int, attributes: list[str], outside: reachable.Record
+    ) -> None:
+        objective, job, again = self._objective, self._objective.job, self._again
+        if again is None or same_loss(first, again, objective.state.model, job.precision, job.exact):
+            return
+        variables = [reachable.spelled(each.path, each.key) for each in outside.differences()]
+        if attributes:
+            cause = (
+                f"It writes {listed(attributes)}, which the next tower on the same worker then reads. Keep what a "
+                "tower carries from batch to batch in turret.context().state, and what all share in a buffer."
+            )
+        elif variables:
+            cause = (
+                f"It changes the global {listed(variables)}, of which each worker has its own. Keep what a tower "
+                "carries in turret.context().state, count with turret.context().step, and keep features on a module."
+            )
+        else:
+            cause = (
+                "It may draw from a generator of its own: use torch's, NumPy's or Python's global one, which Turret "
+                "seeds. It may read an attribute that an earlier call set: use a buffer, or turret.context().state."
+            )
+        if worker and not attributes:
+            cause += (
+                f" Or worker {worker} sees other globals: it imports modules afresh, without the script's patches. "
+                "Pass such things in the model or the tower's closure."
+            )
+        warn_once(
+            objective.state.warned,
+            "second opinion",
+            f"Tower {part.tower} (`{objective.checked.title}`) gave the loss {first:.7g} at step {at.step}, but "
+            f"{again:.7g} when the chief ran it again, so the result depends on the devices. {cause}",
+        )
+
+    @contextmanager
+    def _leaving_no_trace(self) -> Iterator[list[str]]:
+        """Afterwards, the list names the attributes that had to be put back."""
+        objective, names = self._objective, list[str]()
+        objective.buffers.reset()
+        record = reachable.Record(module_roots(objective.state.model), code=False)
+        try:
+            with seeding.preserved(objective.group.device), torch.enable_grad():
+                yield names
+        finally:
+            objective.buffers.reset()
+            differences = record.differences()
+            reachable.undo(differences)
+            names += [reachable.spelled(each.path, each.key) for each in differences]

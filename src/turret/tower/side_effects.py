@@ -1,0 +1,85 @@
+"""Notice what a tower does to things of which each worker has its own copy."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+
+from turret import reachable, torch_internals
+from turret.errors import listed
+from turret.tower.context import active
+
+Notice = tuple[str, str]  # what it is about, and a warning for the chief to give once
+
+_taken: list[tuple[nn.Parameter, torch.Tensor]] = []  # each `.data` that the towers in hand have asked for
+_watchers = 0
+
+
+def _data(parameter: nn.Parameter) -> torch.Tensor:
+    alias = torch_internals.data_of(parameter)
+    if active.context is not None and active.context.training and not alias.is_inference():
+        _taken.append((parameter, alias))
+    return alias
+
+
+@contextmanager
+def watching_data() -> Iterator[None]:
+    """Wrap `Parameter.data`, since torch does not count a write through it against the parameter."""
+    global _watchers
+    if not _watchers:
+        setattr(nn.Parameter, "data", property(_data, torch_internals.set_data))  # noqa: B010
+    _watchers += 1
+    try:
+        yield
+    finally:
+        _watchers -= 1
+        if not _watchers:
+            del nn.Parameter.data
+            _taken.clear()
+
+
+def _is_metric(value: Any) -> bool:
+    kind = type(value)
+    named = kind.__name__.endswith(("Meter", "Metric")) and hasattr(kind, "reset")
+    return hasattr(kind, "update") and (hasattr(kind, "compute") or named) and hasattr(value, "__dict__")
+
+
+def _stamp(metric: Any) -> list[Any]:
+    own = vars(metric).values()
+    return [len(v) if type(v) is list else v if type(v) in (int, float) else id(v) for v in own]
+
+
+class SideEffects:
+    """Call `found` after a worker's towers, and `begin` before them if there are `metrics`."""
+
+    def __init__(self, model: nn.Module, roots: Mapping[Any, Any]) -> None:
+        self._names = {id(parameter): name for name, parameter in model.named_parameters()}
+        self.metrics = {reachable.spelled(n.path): n.value for n in reachable.walk(roots) if _is_metric(n.value)}
+
+    def begin(self) -> None:
+        self._stamps = {name: _stamp(metric) for name, metric in self.metrics.items()}
+
+    def found(self) -> list[Notice]:
+        notices = []
+        if _taken:
+            written = {self._names.get(id(p)) for p, alias in _taken if torch_internals.version(alias)}
+            _taken.clear()
+            if names := sorted(filter(None, written)):
+                notices.append(("data", _WRITTEN.format(listed(names))))
+        if self.metrics and (names := [n for n, metric in self.metrics.items() if _stamp(metric) != self._stamps[n]]):
+            self.metrics = {}
+            notices.append(("metric", _UPDATED.format(listed(names))))
+        return notices
+
+
+_WRITTEN = (
+    "A tower wrote to {} through `.data`. Which other towers see that depends on the devices, and so does the result. "
+    "Make the change in a callback or in a hook on the optimizer's step; for a mask, use `weight * mask` instead."
+)
+_UPDATED = (
+    "A tower updated the metric object {}. Each worker has its own copy, which sees only that worker's examples. "
+    "Use turret.log for a mean or a sum. For other metrics, expose the outputs and score trainer.predict(...), or "
+    "update the object from trainer.exposed in a callback."
+)
