@@ -48,7 +48,7 @@ class Memory(nn.Module):
 class Recurrent(nn.Module):
     def __init__(self) -> None:
         super().__init__()
-        self.cell = nn.GRUCell(WIDTH, WIDTH)
+        self.cell = nn.RNNCell(WIDTH, WIDTH)
 
     def forward(self, x: Tensor) -> Tensor:
         state = turret.context().state

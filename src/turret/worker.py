@@ -1,5 +1,6 @@
 """The commands that the chief gives, and every worker, the chief too, carries out."""
 
+import errno
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -268,9 +269,10 @@ class Worker:
 
 def _write_trace(profiler: torch.profiler.profile, path: Path) -> None:
     with files.writing(path):
-        profiler.export_chrome_trace(str(path))
-        with path.open("ab") as file:  # torch's writer only logs a failure, which this write then meets too
-            file.write(b"\n")
+        path.unlink(missing_ok=True)
+        profiler.export_chrome_trace(str(path))  # it only logs a failure
+        if not (path.exists() and path.read_bytes().rstrip().endswith(b"}")):
+            raise OSError(errno.ENOSPC, "torch's profiler could not write all of it")
 
 
 def serve(group: WorkerGroup) -> None:

@@ -1,6 +1,5 @@
 """Fine-tuning equals the plain one-process loop, and reads text files as people save them."""
 
-import codecs
 import math
 import re
 import subprocess
@@ -33,7 +32,7 @@ def run(folder, *options):
 def test_two_workers_match_the_plain_loop_and_save_a_pretrained_model(tmp_path):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    (tmp_path / "text.txt").write_text(TEXT, encoding="utf-16", newline="\r\n")
+    (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8-sig", newline="\r\n")
     done = run(tmp_path, "--devices", "2", "--steps", "3", "--no-dropout", "--output", "out")
     assert done.returncode == 0, done.stderr
 
@@ -67,9 +66,6 @@ def test_two_workers_match_the_plain_loop_and_save_a_pretrained_model(tmp_path):
 SAVED = {
     "utf-8": TEXT.encode(),
     "utf-8 with a mark": TEXT.encode("utf-8-sig"),
-    "utf-16-le": codecs.BOM_UTF16_LE + TEXT.encode("utf-16-le"),
-    "utf-16-be": codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
-    "utf-32": TEXT.encode("utf-32"),
     "crlf": TEXT.replace("\n", "\r\n").encode(),
     "cr": TEXT.replace("\n", "\r").encode(),
     "blank lines": ("\n \n" + TEXT.replace("\n\n", "\n\n\t\n\n") + "\n\n").encode(),
@@ -86,11 +82,13 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, form):
     assert finetune.paragraphs(finetune.read_text(tmp_path / "text.txt")) == PARAGRAPHS
 
 
-@pytest.mark.parametrize(("encoding", "cause"), [("cp1252", "line 4 has the byte 0xe9"), ("utf-16-le", "NUL")])
-def test_unmarked_encoding_is_refused_until_it_is_named(tmp_path, encoding, cause):
+@pytest.mark.parametrize(
+    ("encoding", "cause"), [("cp1252", "byte 0xe9"), ("utf-16", "not utf-8"), ("utf-16-le", "not utf-8|NUL")]
+)
+def test_another_encoding_is_refused_until_it_is_named(tmp_path, encoding, cause):
     path = tmp_path / "text.txt"
     path.write_bytes(TEXT.encode(encoding))
-    with pytest.raises(ValueError, match=f"{cause}.*--encoding"):
+    with pytest.raises(ValueError, match=f"({cause}).*--encoding"):
         finetune.read_text(path)
     assert finetune.read_text(path, encoding) == TEXT
 

@@ -1,5 +1,6 @@
 """Call the callbacks that are due."""
 
+import zlib
 from collections import Counter
 from numbers import Real
 from typing import Any
@@ -139,7 +140,9 @@ class Dispatcher:
 
 def _hook_name(callback: Callback) -> str:
     """One that the same callback has when the script is run again."""
-    return getattr(callback.on_step_start, "__qualname__", type(callback).__name__)
+    hook = callback.on_step_start
+    names = getattr(getattr(hook, "__code__", None), "co_names", ())  # which tell one lambda from another
+    return f"{getattr(hook, '__qualname__', type(callback).__name__)} {zlib.crc32(ascii(names).encode())}"
 
 
 def _make_floats(metrics: dict[str, Any]) -> None:

@@ -69,7 +69,7 @@ class Workers(Connection):
         try:
             self.stop_clock()
             self._gather_optimizer_state()
-            self._call("gather_progress")
+            self._gather_progress()
         finally:
             if self.worker.executor:
                 self._call("stop")
@@ -180,7 +180,11 @@ class Workers(Connection):
     def gather_progress(self) -> None:
         """Bring the chief's `TrainState` up to date, for a checkpoint."""
         self.sync()
+        self._gather_progress()
+
+    def _gather_progress(self) -> None:
         if self.worker.executor:
+            self.assignments.include(self.worker.executor.buffers.changed_attributes())
             self._call("gather_progress")
 
     def compare(self) -> None:

@@ -33,7 +33,9 @@ class Run:
         unfinished = bool(self.holder and lines and not lines[-1].endswith(b"\n"))
         passed = sum(bool(line.strip()) for line in lines) - sum(1 for _ in self.rows()) - unfinished
         found = [f"{passed:,} damaged line(s)"] if passed > 0 else []
-        if self._unread and not self.holder:
+        if (self.path / log.NAME).exists() and not (self.path / log.NAME).is_file():
+            found.append("all")
+        elif self._unread and not self.holder:
             limits = f"a line may have {log.LINE_BYTES >> 20} MB and the file {log.FILE_BYTES >> 30} GB"
             found.append(f"its last {self._unread:,} bytes ({limits})")
         return f"Passed over {' and '.join(found)} of {self.path / log.NAME}." if found else None

@@ -18,7 +18,7 @@ def remember_opened(record: Record) -> list[Difference]:
         was_empty = in_container or each.old is None or each.old is Absent
         if was_empty and each.path[0][1] in ("data", "kept") and shipping.holds_a_handle(each.new):
             holder, key = (nodes.get(each.path[:-1]), each.path[-1]) if in_container else (each.owner, each.key)
-            if hasattr(type(holder), "__weakref__") and not callable(each.new) and key in (fields(holder) or ()):
+            if hasattr(type(holder), "__weakref__") and key in (fields(holder) or ()):
                 opened[id(holder)] = holder
     rest = []
     for each in differences:

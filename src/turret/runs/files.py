@@ -64,8 +64,8 @@ def replace(path: Path, content: bytes, keep_as: Path | None = None) -> None:
         try:
             draft.write_bytes(content)
             sync(draft)
-            if keep_as:
-                path.rename(keep_as)
+            if keep_as or path.is_dir():
+                path.rename(keep_as or damaged_name(path))
             draft.replace(path)
         finally:
             with suppress(OSError):

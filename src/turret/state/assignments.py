@@ -140,6 +140,13 @@ class Assignments:
             if each.path[0].kind != "module":
                 self._looks[self._callback] = 0
 
+    def include(self, attributes: list[tuple[nn.Module, str, Any]]) -> None:
+        """Save these attributes too, which all workers have changed alike. Each comes with its first value."""
+        names = {id(module): root for root, module in module_roots(self._state.model).items()} if attributes else {}
+        for module, name, old in attributes:
+            if root := names.get(id(module)):
+                self._first.setdefault(((root,), name), Difference((root,), name, module, old, getattr(module, name)))
+
     @contextmanager
     def paused(self) -> Iterator[None]:
         """Around Turret's own work within a callback, since what towers and loading change is not the callback's."""

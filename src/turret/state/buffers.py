@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from turret.reachable import SCALARS
+from turret.reachable import SCALARS, Absent
 from turret.state.buffer_blocks import Block, LargeBuffer, noticing_aliases
 from turret.tensors import buffers_of, form, is_packed
 from turret.torch_internals import BatchNorm, InstanceNorm, buffer_slots, version
@@ -22,15 +22,17 @@ class Writes(NamedTuple):
 
     blocks: list[int]  # that it may have changed
     slots: list[int]  # that it filled with a tensor of another shape or dtype, or with None
-    attributes: list[tuple[int, str, Any]]  # that it changed along with a module's buffers: which module, name, value
-    tensors: Sequence[Any]  # the new content of each of those blocks, and then of each of those slots
+    # That it changed along with a module's buffers: which module, the name, and the value, or `...` for a tensor.
+    attributes: list[tuple[int, str, Any]]
+    tensors: Sequence[Any]  # the new content of each of those blocks, slots and attributes
 
 
 class _Owner:
-    """A module with buffers. Plain attributes that a tower changes along with them, as a cache's length, go too."""
+    """A module with buffers. Attributes that a tower changes along with them, as a cache's length, go with them."""
 
     def __init__(self, module: nn.Module, slots: Mapping[str, torch.Tensor | None]) -> None:
-        self.attributes = vars(module)
+        self.module, self.attributes = module, vars(module)
+        self.originals: dict[str, Any] = {}  # of the attributes that updates have changed
         self._slots = slots
         self.note()
 
@@ -46,7 +48,16 @@ class _Owner:
             len(now) == len(before) and all(map(is_, now.values(), before.values()))
         ) or self._stamps() == self._stamps_before:
             return {}
-        return {k: v for k, v in now.items() if type(v) in SCALARS and k != "training" and v is not before.get(k, now)}
+        return {
+            name: value
+            for name, value in now.items()
+            if value is not before.get(name, Absent) and name != "training"
+            if type(value) in SCALARS or (type(value) is torch.Tensor and not value.requires_grad)
+        }
+
+    def commit(self, name: str, value: Any) -> None:
+        self.originals.setdefault(name, self.attributes.get(name, Absent))
+        self.attributes[name] = value
 
     def undo(self) -> None:
         for name in self.changed():
@@ -185,18 +196,24 @@ class Buffers:
     def writes(self, compare: bool) -> Writes:
         """What `keep` found. On a CPU, `compare` leaves out small buffers that are as they were."""
         kept = {at: new for at, block in enumerate(self._blocks) if (new := block.written(compare)) is not None}
-        return Writes(list(kept), list(self._replaced), self._attributes, [*kept.values(), *self._replaced.values()])
+        attributes = [(at, name, ... if torch.is_tensor(value) else value) for at, name, value in self._attributes]
+        tensors = [*kept.values(), *self._replaced.values(), *(v for *_, v in self._attributes if torch.is_tensor(v))]
+        return Writes(list(kept), list(self._replaced), attributes, tensors)
 
     def commit(self, writes: Writes, only_if: torch.Tensor | None = None) -> None:
         """Take on the first tower's writes, whichever worker ran it. The device looks at `only_if` by itself."""
-        kept = dict(zip(writes.blocks, writes.tensors, strict=False))
+        tensors = iter(writes.tensors)
+        kept, replaced = (dict(zip(places, tensors, strict=False)) for places in (writes.blocks, writes.slots))
         self._put_back_forms()
         for at, name, value in writes.attributes:
-            self._others[at].attributes[name] = value
+            self._others[at].commit(name, _clone(next(tensors)) if value is ... else value)
         for at, block in enumerate(self._blocks):
             block.commit(kept[at], only_if) if at in kept else block.reset()
-        replaced = dict(zip(writes.slots, writes.tensors[len(kept) :], strict=True))
         self.install([_clone(replaced[at]) if at in replaced else own for at, own in enumerate(self._own)])
+
+    def changed_attributes(self) -> list[tuple[nn.Module, str, Any]]:
+        """Each attribute that an update has changed along with buffers: its module, its name and its first value."""
+        return [(owner.module, name, old) for owner in self._others for name, old in owner.originals.items()]
 
     def by_name(self) -> dict[str, Any]:
         """The buffers that are kept alike on all workers. One that a tower has added is that worker's own."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from turret.errors import TurretError
-from turret.state import optimizers, plain_attributes
+from turret.state import hyper, optimizers, plain_attributes
 from turret.state.buffers import Buffers
 from turret.state.plain_attributes import PlainAttributes
 from turret.state.train_state import PROGRESS, TrainState
@@ -71,6 +71,13 @@ def _identities(state: TrainState) -> list[Any]:
         [(p, p.requires_grad, p.data_ptr(), p.stride(), gradient_hooks(p)) for p in state.model.parameters()],
         [(module, len(buffer_slots(module))) for module in state.model.modules()],
         [(step_hook_count(o), [(g, list(g["params"])) for g in o.param_groups]) for o in state.optimizers.values()],
+        [
+            _versions(v)
+            for o in _all_optimizers(state)
+            for g in o.param_groups
+            for k, v in g.items()
+            if k != "params" and hyper.holds_tensors(v)
+        ],
     ]
 
 

@@ -26,7 +26,17 @@ def plain(value: Any) -> Any:
 
 def of_group(group: dict[str, Any]) -> dict[str, Any]:
     """The plain hyper-parameters of one group."""
-    return {name: found for name, value in group.items() if name != "params" and (found := plain(value)) is not OPAQUE}
+    return {
+        name: found
+        for name, value in group.items()
+        if name != "params" and (name == "betas" or not holds_tensors(value)) and (found := plain(value)) is not OPAQUE
+    }
+
+
+def holds_tensors(value: Any) -> bool:
+    """Whether it is a container with a tensor somewhere in it."""
+    items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else ()
+    return any(isinstance(item, torch.Tensor) or holds_tensors(item) for item in items)
 
 
 def assign(group: dict[str, Any], values: dict[str, Any]) -> None:

@@ -31,14 +31,8 @@ def export(optimizer: Optimizer) -> list[dict[str, Any]]:
 
 
 def _learned(group: dict[str, Any]) -> dict[str, Any]:
-    tensors: list[torch.Tensor] = []
-
-    def has_tensors(value: Any) -> bool:
-        tensors.clear()
-        map_tensors(tensors.append, value)
-        return bool(tensors)
-
-    return hyper.of_group(group) | {name: v for name, v in group.items() if name != "params" and has_tensors(v)}
+    own = {name: value for name, value in group.items() if name != "params"}
+    return hyper.of_group(group) | {k: v for k, v in own.items() if torch.is_tensor(v) or hyper.holds_tensors(v)}
 
 
 def adopt(optimizer: Optimizer, exported: list[dict[str, Any]]) -> None:

@@ -2,8 +2,8 @@
 
 import math
 import pickle
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Generator, Iterator
+from contextlib import suppress
 
 import torch
 from torch import nn
@@ -18,13 +18,19 @@ from turret.step.objective import ActiveObjective
 from turret.step.towers import StepContext
 from turret.tower.results import checked
 
+_EXACTLY = 1e-5  # the relative difference of two losses that counts as none
+
 
 def same_loss(one: float, other: float, model: nn.Module, precision: str | None, exact: bool) -> bool:
     """Whether two runs agree to rounding. Only on a GPU, outside `exact`, may they round differently."""
     weights = list(model.parameters())
-    tolerance = 1e-5
+    tolerance = _EXACTLY
     if any(weight.is_cuda for weight in weights) and not exact:
         tolerance = 2e-2 if precision or any(weight.element_size() < 4 for weight in weights) else 2e-3
+    return _close(one, other, tolerance)
+
+
+def _close(one: float, other: float, tolerance: float) -> bool:
     return math.isclose(one, other, rel_tol=tolerance, abs_tol=tolerance / 100) or math.isnan(one + other)
 
 
@@ -51,60 +57,60 @@ class SecondOpinion:
             for tower, message in parts.items():
                 part, objective.carried[tower] = pickle.loads(message)
                 outside = reachable.Record({Root("", "code", ""): objective.checked.binding.function})
-                self._again = None
-                with self._leaving_no_trace() as attributes, towers.replaying():
-                    yield part
-                self._judge(part, at, losses[tower], worker, attributes, outside)
+                attributes, again = yield from self._again_for(part)
+                if again is None or _close(losses[tower], again, _EXACTLY):
+                    continue
+                if same_loss(losses[tower], again, objective.state.model, objective.job.precision, objective.job.exact):
+                    # It is rounding, unless both runs had the same kernels, and those give the same bits each time.
+                    same_kernels = worker == 0 or (attributes and not torch.backends.cudnn.benchmark)
+                    if not same_kernels or (yield from self._again_for(part))[1] != again:
+                        continue
+                variables = [reachable.spelled(each.path, each.key) for each in outside.differences()]
+                warn_once(
+                    objective.state.warned,
+                    "second opinion",
+                    f"Tower {tower} (`{objective.checked.title}`) gave the loss {losses[tower]:.7g} at step {at.step}, "
+                    f"but {again:.7g} when the chief ran it again, so the result depends on the devices. "
+                    + _cause(attributes, variables, worker),
+                )
         objective.group.barrier()  # the weights may be shared
 
     def run_tower(self, part: Part) -> None:
         self._again = checked(self._objective.towers.call(part), read_weight=True)[0].item()
 
-    def _judge(
-        self, part: Part, at: StepContext, first: float, worker: int, attributes: list[str], outside: reachable.Record
-    ) -> None:
-        objective, job, again = self._objective, self._objective.job, self._again
-        if again is None or same_loss(first, again, objective.state.model, job.precision, job.exact):
-            return
-        variables = [reachable.spelled(each.path, each.key) for each in outside.differences()]
-        if attributes:
-            cause = (
-                f"It writes {listed(attributes)}, which the next tower on the same worker then reads. Keep what a "
-                "tower carries from batch to batch in turret.context().state, and what all share in a buffer."
-            )
-        elif variables:
-            cause = (
-                f"It changes the global {listed(variables)}, of which each worker has its own. Keep what a tower "
-                "carries in turret.context().state, count with turret.context().step, and keep features on a module."
-            )
-        else:
-            cause = (
-                "It may draw from a generator of its own: use torch's, NumPy's or Python's global one, which Turret "
-                "seeds. It may read an attribute that an earlier call set: use a buffer, or turret.context().state."
-            )
-        if worker and not attributes:
-            cause += (
-                f" Or worker {worker} sees other globals: it imports modules afresh, without the script's patches. "
-                "Pass such things in the model or the tower's closure."
-            )
-        warn_once(
-            objective.state.warned,
-            "second opinion",
-            f"Tower {part.tower} (`{objective.checked.title}`) gave the loss {first:.7g} at step {at.step}, but "
-            f"{again:.7g} when the chief ran it again, so the result depends on the devices. {cause}",
-        )
-
-    @contextmanager
-    def _leaving_no_trace(self) -> Iterator[list[str]]:
-        """Afterwards, the list names the attributes that had to be put back."""
-        objective, names = self._objective, list[str]()
+    def _again_for(self, part: Part) -> Generator[Part, None, tuple[list[str], float | None]]:
+        """Have the part run, and leave no trace. Returns the attributes that had to be put back, and the loss."""
+        objective, self._again = self._objective, None
         objective.buffers.reset()
         record = reachable.Record(module_roots(objective.state.model), code=False)
         try:
-            with seeding.preserved(objective.group.device), torch.enable_grad():
-                yield names
+            with seeding.preserved(objective.group.device), objective.towers.replaying():
+                yield part
         finally:
             objective.buffers.reset()
-            differences = record.differences()
-            reachable.undo(differences)
-            names += [reachable.spelled(each.path, each.key) for each in differences]
+            reachable.undo(differences := record.differences())
+        return [reachable.spelled(each.path, each.key) for each in differences], self._again
+
+
+def _cause(attributes: list[str], variables: list[str], worker: int) -> str:
+    if attributes:
+        cause = (
+            f"It writes {listed(attributes)}, which the next tower on the same worker then reads. Keep what a "
+            "tower carries from batch to batch in turret.context().state, and what all share in a buffer."
+        )
+    elif variables:
+        cause = (
+            f"It changes the global {listed(variables)}, of which each worker has its own. Keep what a tower "
+            "carries in turret.context().state, count with turret.context().step, and keep features on a module."
+        )
+    else:
+        cause = (
+            "It may draw from a generator of its own: use torch's, NumPy's or Python's global one, which Turret "
+            "seeds. It may read an attribute that an earlier call set: use a buffer, or turret.context().state."
+        )
+    if worker and not attributes:
+        cause += (
+            f" Or worker {worker} sees other globals: it imports modules afresh, without the script's patches. "
+            "Pass such things in the model or the tower's closure."
+        )
+    return cause

@@ -1,0 +1,260 @@
+"""Whatever a callback changes reaches every worker and a resume, or is named in a warning."""
+
+import os
+import threading
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn.utils import prune
+from torch.optim import lr_scheduler
+from torch.utils.data import DataLoader, Dataset, Subset
+
+import turret
+from tests.helpers import assert_close
+from tests.promise.plain import BATCHES, X, Y, adam, by_hand, fit, mse, net, on_cpu_layouts, one_warning, trainer
+
+
+class Shift:
+    def __init__(self, by):
+        self.by = by
+
+    def __call__(self, x):
+        return x + self.by
+
+
+class Augmented(Dataset):
+    gain = 1.0
+
+    def __init__(self):
+        self.transforms, self.labels, self.options = [Shift(2.0)], Y.numpy().copy(), {"flip": False}
+        self.padding = np.zeros(300_000)  # too large for a quick look
+
+    def __len__(self):
+        return 48
+
+    def __getitem__(self, index):
+        x = self.gain * self.transforms[0](X[index]) + float(self.padding[index * 1000])
+        return -x if self.options["flip"] else x, torch.tensor(self.labels[index])
+
+
+class Rows:
+    def __init__(self):
+        self.backwards = False
+
+    def __iter__(self):
+        return iter(range(47, -1, -1) if self.backwards else range(48))
+
+
+DATA_EDITS = {
+    "an attribute": lambda data: setattr(data.dataset.dataset, "gain", 0.5),
+    "a transform's attribute": lambda data: setattr(data.dataset.dataset.transforms[0], "by", 0.0),
+    "an item of a dict": lambda data: data.dataset.dataset.options.update(flip=True),
+    "labels in place": lambda data: data.dataset.dataset.labels.__imul__(-1),
+    "one value of a large array": lambda data: data.dataset.dataset.padding.__setitem__(47_000, 3.0),
+    "a subset's indices": lambda data: data.dataset.indices.reverse(),
+    "the sampler": lambda data: setattr(data.sampler, "backwards", True),
+}
+
+
+def loader(workers=0):
+    return DataLoader(Subset(Augmented(), list(range(48))), 8, sampler=Rows(), num_workers=workers)
+
+
+def edited_by_hand(edit, step):
+    data = loader()
+    before = list(data)
+    edit(data)
+    return by_hand(net(), data=(before[:step] + list(data)[step:] + list(data))[:10])
+
+
+@pytest.mark.parametrize(("devices", "workers"), [(1, 0), (2, 0), (2, 1)])
+@pytest.mark.parametrize("step", [2, 6])
+@pytest.mark.parametrize("edit", DATA_EDITS)
+def test_a_change_to_the_data_holds_from_the_next_step_and_after_a_resume(
+    devices, workers, step, edit, tmp_path, warned
+):
+    for steps in 7, 10:
+        data = loader(workers)
+        change = turret.at(step, lambda _, data=data: DATA_EDITS[edit](data))
+        model = fit(net(), data=data, steps=steps, devices=devices, run_dir=tmp_path, callbacks=[change])
+    assert_close(model, edited_by_hand(DATA_EDITS[edit], step))
+    assert warned() == []
+
+
+def scaled(model, x, y):
+    return getattr(model, "scale", 0.3) * mse(model, x + sum(model.shifts) + model.options.by, y)
+
+
+def with_attributes():
+    model = net()
+    model.scale, model.shifts, model.options, model.weights = 2.0, [0.1], Shift(0.0), torch.ones(())
+    return model
+
+
+def through_data(model, optimizer):
+    optimizer.state_dict()
+    for state in optimizer.state.values():
+        state["exp_avg"].data.zero_()
+
+
+def forget_a_layer(model, optimizer):
+    for parameter in model[2].parameters():
+        optimizer.state.pop(parameter, None)
+
+
+EDITS = {
+    "a number to a tensor": lambda model, _: setattr(model, "scale", torch.tensor(0.5)),
+    "a deleted attribute": lambda model, _: delattr(model, "scale"),
+    "a list": lambda model, _: model.shifts.append(0.4),
+    "an object's attribute": lambda model, _: setattr(model.options, "by", 0.7),
+    "a tensor through .data": lambda model, _: model.weights.data.mul_(0.2),
+    "moments through .data": through_data,
+    "step counts through .data": lambda model, optimizer: [
+        optimizer.state[p]["step"].data.add_(9) for p in model.parameters()
+    ],
+    "a layer's state forgotten": forget_a_layer,
+    "a layer's state emptied": lambda model, optimizer: optimizer.state.update({p: {} for p in model[0].parameters()}),
+}
+
+
+@on_cpu_layouts
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_change_to_the_model_or_the_optimizer_holds_too(devices, strategy, edit, tmp_path, warned):
+    def tower(model, x, y):
+        return model.weights * scaled(model, x, y)
+
+    options = {"make": adam, "devices": devices, "strategy": strategy, "run_dir": tmp_path}
+    for steps in 4, 6:
+        change = turret.at(2, lambda run: EDITS[edit](run.model, run.optimizer))
+        model = fit(with_attributes(), tower, steps=steps, callbacks=[change], **options)
+    after = lambda step, *both: step == 2 and EDITS[edit](*both)  # noqa: E731
+    assert_close(model, by_hand(with_attributes(), tower, make=adam, after=after))
+    assert warned() == []
+
+
+def doubling(module, inputs, output):
+    return 2 * output
+
+
+CODE_EDITS = {
+    "an object": lambda model: setattr(model, "options", Shift(0.7)),
+    "a hook on a module": lambda model: model[0].register_forward_hook(doubling),
+}
+
+
+@on_cpu_layouts
+@pytest.mark.parametrize("edit", CODE_EDITS)
+@pytest.mark.parametrize("repaired", [False, True])
+def test_what_a_checkpoint_cannot_hold_reaches_the_workers_and_is_named_on_a_resume(
+    devices, strategy, edit, repaired, tmp_path, warned
+):
+    def run(steps):
+        callbacks = [turret.at(2, lambda run: CODE_EDITS[edit](run.model))]
+        callbacks += [turret.on("train_start", lambda run: repaired and run.step >= 2 and CODE_EDITS[edit](run.model))]
+        options = {"devices": devices, "strategy": strategy, "run_dir": tmp_path, "callbacks": callbacks}
+        return fit(with_attributes(), scaled, steps=steps, **options)
+
+    def expected(steps):
+        after = lambda step, model, _: step == 2 and CODE_EDITS[edit](model)  # noqa: E731
+        return by_hand(with_attributes(), scaled, BATCHES[:steps], after=after)
+
+    assert_close(run(4), expected(4))
+    assert warned() == []
+    model = run(6)
+    if repaired:
+        assert_close(model, expected(6))
+        assert warned() == []
+    else:
+        one_warning(warned, "`model.options`" if edit == "an object" else "`model.0._forward_hooks`", "train_start")
+
+
+@on_cpu_layouts
+def test_a_hook_on_a_parameter_reaches_every_worker(devices, strategy):
+    def hook(model):
+        model[0].weight.register_hook(lambda gradient: 3 * gradient)
+
+    model = fit(net(), devices=devices, strategy=strategy, callbacks=[turret.at(2, lambda run: hook(run.model))])
+    assert_close(model, by_hand(net(), after=lambda step, model, _: step == 2 and hook(model)))
+
+
+def test_a_variable_that_the_tower_uses_holds_too(tmp_path):
+    def run(steps):
+        weights = {"loss": 1.0}
+        options = {"devices": 2, "run_dir": tmp_path, "callbacks": [turret.at(2, lambda _: weights.update(loss=0.1))]}
+        return fit(net(), lambda *batch: weights["loss"] * mse(*batch), steps=steps, **options)
+
+    run(4)
+    model = run(6)
+    lower = lambda step, _, optimizer: step == 2 and optimizer.param_groups[0].update(lr=0.01)  # noqa: E731
+    assert_close(model, by_hand(net(), after=lower))
+
+
+def test_what_cannot_be_sent_is_named_once(warned):
+    fit(net(), devices=2, callbacks=[turret.every(1, lambda run: setattr(run.model[0], "guard", threading.Lock()))])
+    one_warning(warned, "`model.0.guard`")
+
+
+def test_going_back_to_a_checkpoint_undoes_later_changes(tmp_path):
+    def tower(model, x, y):
+        if (turret.context().step, turret.context().tower) == (5, 1) and not (tmp_path / "died").exists():
+            (tmp_path / "died").touch()
+            os._exit(1)
+        return scaled(model, x, y)
+
+    callbacks = [turret.every(1, lambda run: run.model.shifts.append(0.1)), turret.callbacks.Checkpoint(every=3)]
+    model = fit(with_attributes(), tower, devices=2, run_dir=tmp_path, restarts=1, callbacks=callbacks)
+    assert_close(model, by_hand(with_attributes(), scaled, after=lambda _, model, __: model.shifts.append(0.1)))
+
+
+def test_a_run_that_a_callback_pruned_resumes_with_the_repair_that_the_error_names(tmp_path, warned):
+    def cut(model):
+        prune.l1_unstructured(model[0], "weight", 0.3)
+
+    fit(net(), steps=3, devices=2, run_dir=tmp_path, callbacks=[turret.at(2, lambda run: cut(run.model))])
+    with pytest.raises(turret.CheckpointError, match=r"callback.*before `fit`"):
+        fit(net(), run_dir=tmp_path)
+    model = net()
+    cut(model)
+    assert_close(fit(model, run_dir=tmp_path), by_hand(net(), after=lambda step, model, _: step == 2 and cut(model)))
+    assert warned() == []
+
+
+def lower(run):
+    run.optimizer.param_groups[0]["lr"] = 0.001
+
+
+def lower_both(run):
+    lower(run)
+    run.objectives[0].scheduler.base_lrs = [0.001]
+
+
+@pytest.mark.parametrize(
+    ("schedule", "callback", "count"),
+    [
+        (lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: 1.0), turret.at(2, lower), 1),
+        (lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.1, 10), turret.on("train_start", lower), 1),
+        (lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.1, 100), turret.at(3, lower, event="step_start"), 1),
+        (lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: 1.0), turret.at(2, lower_both), 0),
+        (lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda step: 1.0), turret.every(1, lower), 0),
+        (lambda optimizer: lr_scheduler.StepLR(optimizer, 1, 0.9), turret.at(2, lower), 0),
+    ],
+)
+def test_a_rate_that_the_scheduler_will_overwrite_gets_a_warning(schedule, callback, count, warned):
+    model = net()
+    optimizer = adam(model)
+    trainer(model, make=lambda _: optimizer, scheduler=schedule(optimizer), callbacks=[callback]).fit(steps=6)
+    assert ["but the scheduler" in text for text in warned()] == [True] * count
+
+
+def test_a_teacher_outside_the_model_that_a_callback_updates(warned):
+    def run(devices):
+        teacher = nn.Linear(4, 1)
+        nn.init.zeros_(teacher.weight), nn.init.zeros_(teacher.bias)
+        grow = turret.every(1, lambda _: teacher.weight.data.add_(0.1))
+        return fit(net(), lambda model, x, y: mse(model, x, teacher(x).detach()), devices=devices, callbacks=[grow])
+
+    targets = [(x, 0.1 * step * x.sum(1, keepdim=True)) for step, (x, _) in enumerate(BATCHES)]
+    assert_close(run(2), by_hand(net(), data=targets))
+    assert warned() == []

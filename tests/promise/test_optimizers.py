@@ -1,0 +1,140 @@
+"""Optimizers as people write them."""
+
+import pytest
+import torch
+from torch.optim import SGD, Optimizer
+from torch.optim.lr_scheduler import ExponentialLR
+
+import turret
+from tests.helpers import assert_close, assert_identical, on_every_layout
+from tests.promise.plain import adam, by_hand, fit, net, one_warning, trainer
+
+
+class Pair(Optimizer):
+    """With a `state_dict` of its own."""
+
+    def __init__(self, model):
+        self.parts = adam(model[0]), SGD(model[2].parameters(), 0.1, momentum=0.9)
+        super().__init__([group for part in self.parts for group in part.param_groups], {})
+
+    def step(self):
+        for part in self.parts:
+            part.step()
+
+    def state_dict(self):
+        return {"parts": [part.state_dict() for part in self.parts]}
+
+    def load_state_dict(self, state):
+        for part, own in zip(self.parts, state["parts"], strict=True):
+            part.load_state_dict(own)
+
+
+class Forgetful(Pair):
+    """Its `state_dict` is torch's, which knows nothing of the parts."""
+
+    state_dict, load_state_dict = Optimizer.state_dict, Optimizer.load_state_dict
+
+
+class Delegating(Optimizer):
+    """It never calls `Optimizer.__init__`, as Accelerate's wrapper does not."""
+
+    def __init__(self, model):
+        self.inner = adam(model)
+
+    state = property(lambda self: self.inner.state)
+    param_groups = property(lambda self: self.inner.param_groups)
+    defaults = property(lambda self: self.inner.defaults)
+
+    def step(self):
+        self.inner.step()
+
+    def state_dict(self):
+        return self.inner.state_dict()
+
+    def load_state_dict(self, state):
+        self.inner.load_state_dict(state)
+
+
+class Counting(Optimizer):
+    """It counts in its group, once for each parameter that it steps."""
+
+    def __init__(self, model):
+        super().__init__(model.parameters(), {"lr": 0.1, "count": 0, "recent": [torch.ones(())]})
+
+    @torch.no_grad()
+    def step(self):
+        group = self.param_groups[0]
+        for parameter in (each for each in group["params"] if each.grad is not None):
+            group["count"] += 1
+            parameter -= group["lr"] * parameter.grad * group["recent"][0].item() / group["count"] ** 0.5
+        group["recent"] = [group["recent"][0] * 0.9]
+
+
+class Normalising(SGD):
+    """It couples its parameters."""
+
+    def __init__(self, model):
+        super().__init__(model.parameters(), 0.1)
+
+    def step(self):
+        torch.nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 0.1)
+        super().step()
+
+
+class Signs(Optimizer):
+    """It steps each parameter by itself, so it can be sharded."""
+
+    def __init__(self, model):
+        super().__init__(model.parameters(), {"lr": 0.01})
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in (each for each in self.param_groups[0]["params"] if each.grad is not None):
+            average = self.state[parameter].setdefault("average", torch.zeros_like(parameter))
+            parameter -= self.param_groups[0]["lr"] * average.lerp_(parameter.grad, 0.5).tanh()
+
+
+@on_every_layout
+@pytest.mark.parametrize("kind", [Pair, Forgetful, Delegating, Counting, Normalising, Signs])
+def test_it_trains_and_resumes_as_in_a_plain_loop(devices, strategy, kind, tmp_path, warned):
+    def decay(step, model, optimizer):
+        for group in optimizer.param_groups:
+            group["lr"] *= 0.8
+
+    for steps in 3, 6:
+        model = net()
+        optimizer = kind(model)
+        options = {"scheduler": ExponentialLR(optimizer, 0.8), "devices": devices, "strategy": strategy, "towers": 3}
+        fit(model, make=lambda _, optimizer=optimizer: optimizer, steps=steps, run_dir=tmp_path, **options)
+    assert_close(model, by_hand(net(), make=kind, after=decay))
+    unsharded = strategy == "sharded_optimizer" and kind is not Signs
+    assert [text.startswith(kind.__name__) for text in warned()] == [True, True] * unsharded
+
+
+@pytest.mark.parametrize("strategy", ["auto", "replicated", "sharded_optimizer"])
+def test_one_that_draws_noise_gives_the_bits_of_one_worker(strategy, warned):
+    class Noisy(SGD):
+        def step(self):
+            for parameter in (each for each in self.param_groups[0]["params"] if each.grad is not None):
+                parameter.grad += torch.randn_like(parameter)
+            super().step()
+
+    options = {"make": lambda model: Noisy(model.parameters(), 0.05), "strategy": strategy, "exact": True}
+    assert_identical(fit(net(), devices=2, **options), fit(net(), **options))
+    if strategy == "sharded_optimizer":
+        one_warning(warned, "Noisy draws random numbers")
+
+
+@pytest.mark.parametrize("strategy", ["auto", "replicated"])
+def test_a_callback_may_reset_an_inner_optimizer(strategy):
+    reset = turret.at(3, lambda run: run.optimizer.parts[0].state.clear())
+    model = fit(net(), make=Pair, devices=2, strategy=strategy, callbacks=[reset])
+    after = lambda step, _, optimizer: step == 3 and optimizer.parts[0].state.clear()  # noqa: E731
+    assert_close(model, by_hand(net(), make=Pair, after=after))
+
+
+def test_a_wrapper_keeps_its_state_under_async(tmp_path):
+    with trainer(net(), make=Pair, towers=1, strategy="async") as run:
+        run.fit(steps=3)
+        run.fit(steps=6)
+    assert_close(run.model, by_hand(net(), make=Pair))

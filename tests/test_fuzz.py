@@ -1,0 +1,22 @@
+"""A short form of the differential fuzzer."""
+
+import pytest
+
+from benchmarks.fuzz import runs
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_disturbed_run_has_the_bits_of_an_undisturbed_one(seed):
+    assert runs.difference(runs.draw(seed, 3)) is None
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("seed", range(100, 120))
+def test_it_has_them_on_gpus_too(seed):
+    assert runs.difference(runs.draw(seed, 2)) is None
+
+
+def test_the_fuzzer_notices_a_change_that_is_not_saved(monkeypatch):
+    monkeypatch.setattr("turret.state.assignments.Assignments.saved", lambda self, device: [])
+    legs = [runs.Leg(1, "auto", "limit", step, resumes=True) for step in (5, runs.STEPS)]
+    assert runs.difference(runs.draw(1, 1)._replace(edits=[runs.Edit("a list", "step_end", 2)], legs=legs))
