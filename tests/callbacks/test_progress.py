@@ -1,8 +1,10 @@
 """One progress display, whatever the number of workers."""
 
+import logging
 import os
 import pty
 import re
+import signal
 import sys
 import termios
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +12,7 @@ from contextlib import suppress
 
 import pytest
 
+import turret
 from tests import oracle
 from tests.helpers import classify, examples, mlp, on_1_2_3, sgd, trainer
 from turret.chief import progress
@@ -59,6 +62,19 @@ def test_a_terminal_gets_one_bar_that_starts_where_the_run_stands(monkeypatch, t
     frames = bar.strip().split("\r")
     assert frames[0].startswith("50%")
     assert re.match(r"100%\|█+\| epoch 2  step 8/8  loss \S+  [\d,]+ examples/s", frames[-1])
+
+
+def test_the_answer_to_ctrl_c_has_a_line_of_its_own(monkeypatch):
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 120))
+    with ThreadPoolExecutor(1) as pool:
+        reading = pool.submit(drain, ours)
+        with open(theirs, "w", encoding="utf-8") as terminal, monkeypatch.context() as patch:
+            patch.setattr(sys, "stderr", terminal)
+            patch.setattr(logging.getLogger("turret"), "handlers", [logging.StreamHandler(terminal)])
+            with pytest.raises(KeyboardInterrupt):
+                trainer(progress=True, callbacks=[turret.at(2, lambda _: signal.raise_signal(signal.SIGINT))]).fit(9)
+    assert "\nSIGINT: stopping after this step" in reading.result()
 
 
 def test_progress_false_prints_nothing(capfd):

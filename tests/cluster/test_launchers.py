@@ -72,6 +72,13 @@ def test_torchrun_gives_every_rank_the_local_results_and_the_same_errors(tmp_pat
     assert "is waiting for the other ranks to call `predict`" in output
 
 
+def test_torchrun_repeats_and_resumes_what_callbacks_change(tmp_path):
+    run(on_own_host(*TORCHRUN, "--standalone", "--nproc-per-node=2", SCRIPTS / "changes.py"), tmp_path)
+    expected = runpy.run_path(SCRIPTS / "changes.py")["train"](10, devices=1)
+    for rank in range(2):
+        jobs.assert_same(torch.load(tmp_path / f"rank-{rank}.pt"), expected)
+
+
 def test_ranks_of_a_process_group_train_and_notice_one_that_leaves_or_dies(tmp_path):
     with ExitStack() as stack:
         commands = [[sys.executable, SCRIPTS / "own_group.py", rank] for rank in range(2)]

@@ -83,7 +83,7 @@ def test_text_reads_the_same_however_it_was_saved(tmp_path, form):
 
 
 @pytest.mark.parametrize(
-    ("encoding", "cause"), [("cp1252", "byte 0xe9"), ("utf-16", "not utf-8"), ("utf-16-le", "not utf-8|NUL")]
+    ("encoding", "cause"), [("cp1252", "not utf-8.*position"), ("utf-16", "not utf-8"), ("utf-16-le", "not utf-8|NUL")]
 )
 def test_another_encoding_is_refused_until_it_is_named(tmp_path, encoding, cause):
     path = tmp_path / "text.txt"
