@@ -12,7 +12,8 @@ from argparse import Namespace
 from collections import UserDict, deque
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
+from itertools import islice
 from operator import is_
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import nn
+from torch.utils.data import Dataset
 
 from turret import torch_internals
 from turret.tensors import checksum, same_bits
@@ -30,7 +32,11 @@ SCALARS = frozenset({bool, int, float, str, type(None)})
 
 _LEAVES = SCALARS | {bytes, complex, range}
 _SEQUENCES = (list, tuple, deque, set)
+_ARRAYS = (torch.Tensor, np.ndarray)
+_CODE = (type, FunctionType, MethodType, ModuleType)
 _PLAIN_OBJECTS = (SimpleNamespace, Namespace, UserDict)  # of the standard library, which is otherwise not entered
+_WRAPPED = {staticmethod: "__func__", classmethod: "__func__", property: "fget", cached_property: "func"}
+_NTH = "the item number"  # in a path, with an index: the value under a key that is an object
 _CLOSED = frozenset({*sys.stdlib_module_names, "turret", "numpy", "pandas", "tqdm"})
 _LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 _COPIED = 1 << 16  # bytes. A write to a tensor or an array up to this size can be undone.
@@ -55,6 +61,7 @@ class Difference(NamedTuple):
     owner: Any
     old: Any  # `Absent` too for a tensor or an array that was too large to copy
     new: Any
+    is_deep: bool = False  # whether a walk within the `QUICK` limits would have missed it
 
 
 def is_library(module: str | None) -> bool:
@@ -79,7 +86,7 @@ def _variables(function: FunctionType) -> dict[str, Any]:
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # it is empty
             found[name] = cell.cell_contents
-    return found
+    return found | {"__defaults__": function.__defaults__, "__kwdefaults__": function.__kwdefaults__}
 
 
 def fields(value: Any) -> dict[Any, Any] | None:
@@ -91,6 +98,8 @@ def fields(value: Any) -> dict[Any, Any] | None:
         return _variables(value)
     if kind is MethodType:
         return {"__self__": value.__self__, "__func__": value.__func__}
+    if kind in _WRAPPED:
+        return {_WRAPPED[kind]: getattr(value, _WRAPPED[kind])}
     if kind is partial:
         return {"func": value.func, "args": value.args, "keywords": value.keywords}
     if issubclass(kind, type | ModuleType):
@@ -117,7 +126,9 @@ def fields(value: Any) -> dict[Any, Any] | None:
 def get(owner: Any, key: Any) -> Any:
     """A field's value, or `Absent`."""
     if key == WHOLE:
-        return list(owner) if isinstance(owner, _SEQUENCES) else owner
+        return list(owner) if isinstance(owner, _SEQUENCES) else dict(owner) if isinstance(owner, dict) else owner
+    if type(key) is tuple and key[0] == _NTH and isinstance(owner, dict):
+        return next(islice(owner.values(), key[1], None), Absent)
     if isinstance(owner, list | tuple | deque):
         return owner[key] if isinstance(key, int) and key < len(owner) else Absent
     parts = torch_internals.module_parts(owner) if isinstance(owner, nn.Module) else {}
@@ -143,7 +154,7 @@ def assign(owner: Any, key: Any, value: Any) -> None:
             owner[...] = value
         else:
             owner.clear()
-            owner.update(value) if isinstance(owner, set) else owner.extend(value)
+            owner.update(value) if isinstance(owner, set | dict) else owner.extend(value)
     elif isinstance(owner, nn.Module) and key != "__class__":
         torch_internals.set_module_field(owner, key, *(() if value is Absent else (value,)))
     elif type(owner) is FunctionType and key in owner.__code__.co_freevars:
@@ -164,8 +175,13 @@ def assign(owner: Any, key: Any, value: Any) -> None:
 def spelled(path: Path, key: Any = WHOLE) -> str:
     """A place, for a message. A root's name is a tuple that begins with how to call it."""
     keys = (path[0][0], *path[1:], *(() if key == WHOLE else (key,)))
-    hidden = ("", "__class__", "__self__", "__func__", "__wrapped__")
+    hidden = ("", "__class__", "__self__", "__func__", "__wrapped__", "__kwdefaults__", "fget")
     return "".join(f".{k}" if isinstance(k, str) else f"[{k!r}]" for k in keys if k not in hidden).removeprefix(".")
+
+
+def _is_name(key: Any) -> bool:
+    """Whether a dict's key means the same in every process."""
+    return type(key) in SCALARS or (type(key) is tuple and bool(key) and all(map(_is_name, key)))
 
 
 def _same(one: Any, other: Any) -> bool:
@@ -183,11 +199,11 @@ class _Content(NamedTuple):
     copy: Any = Absent
 
     @classmethod
-    def of(cls, value: torch.Tensor | np.ndarray, limits: Limits) -> "_Content":
+    def of(cls, value: torch.Tensor | np.ndarray, limits: Limits, among_many: bool = False) -> "_Content":
         if isinstance(value, np.ndarray):
             comparable = value.flags.writeable and not isinstance(value, np.memmap) and not value.dtype.hasobject
             stamp = checksum(value) if comparable and value.nbytes <= limits.bytes else None
-            return cls(stamp, value.copy() if comparable and value.nbytes <= _COPIED else Absent)
+            return cls(stamp, value.copy() if comparable and value.nbytes <= _COPIED and not among_many else Absent)
         if (
             type(value) not in (torch.Tensor, nn.Parameter)
             or value.layout != torch.strided
@@ -195,82 +211,93 @@ class _Content(NamedTuple):
             or value.is_meta
         ):
             return cls(None)
+        if among_many:
+            return cls(torch_internals.write_stamp(value))
         if value.nbytes <= _COPIED:
             return cls(torch_internals.write_stamp(value), value.detach().clone())
         compared = value.is_cpu and value.nbytes <= limits.bytes
         return cls(checksum(value) if compared else torch_internals.write_stamp(value))
 
-    def differs(self, value: torch.Tensor | np.ndarray, limits: Limits) -> bool:
+    def differs(self, value: torch.Tensor | np.ndarray, limits: Limits, among_many: bool) -> bool:
         if isinstance(self.copy, torch.Tensor) and isinstance(value, torch.Tensor):
             return not same_bits(self.copy, value) if value.is_cpu else self.stamp != torch_internals.write_stamp(value)
-        return self.stamp is not None and self.stamp != _Content.of(value, limits).stamp
+        return self.stamp is not None and self.stamp != _Content.of(value, limits, among_many).stamp
 
 
 class Node(NamedTuple):
     path: Path
     value: Any
     fields: Any  # a dict; a list for a sequence; None for what is not entered
+    among_many: bool  # whether it is inside a large container
+
+
+def _is_crowded(value: Any, own: Any) -> bool:
+    """Whether it is a large container, other than one of datasets."""
+    if len(own) <= QUICK.items or not issubclass(type(value), (dict, *_SEQUENCES)):
+        return False
+    return not (type(own) is list and issubclass(type(own[0]), Dataset))
 
 
 def walk(roots: Mapping[Any, Any], limits: Limits = QUICK, *, code: bool = True) -> Iterator[Node]:
     """Each object once, by its shortest path. With `code`, functions, classes and the user's modules are entered."""
-    pending: deque[tuple[Path, Any]] = deque(((name,), root) for name, root in roots.items())
+    pending: deque[tuple[Path, Any, bool]] = deque(((name,), root, False) for name, root in roots.items())
     seen = {id(root) for root in roots.values()}
     for module in (root for root in roots.values() if isinstance(root, nn.Module)):
         seen.update(map(id, torch_internals.own_tensors(module)))  # weights and buffers are looked after elsewhere
     while pending:
-        path, value = pending.popleft()
-        if not code and issubclass(type(value), type | FunctionType | MethodType | ModuleType):
+        path, value, among_many = pending.popleft()
+        kind = type(value)
+        if not code and issubclass(kind, _CODE):
             continue
-        own = list(value) if issubclass(type(value), _SEQUENCES) else fields(value)
-        yield Node(path, value, own)
-        is_container = issubclass(type(value), (dict, *_SEQUENCES))
-        if not own or type(value) is set or (is_container and len(own) > limits.items) or len(seen) > limits.objects:
+        own: Any = list(value) if issubclass(kind, _SEQUENCES) else None if kind is torch.Tensor else fields(value)
+        yield Node(path, value, own, among_many)
+        if not own or kind is set or len(seen) > limits.objects:
             continue
-        for key, child in enumerate(own) if type(own) is list else own.items():  # type: ignore[union-attr]
-            if type(child) not in _LEAVES and id(child) not in seen and type(key) in _LEAVES:
+        if (crowded := _is_crowded(value, own)) and len(own) > limits.items:
+            continue
+        if len(path) > 1 and issubclass(kind, nn.Module):  # such as a teacher in a closure
+            own = own | torch_internals.module_parts(value)
+        for at, (key, child) in enumerate(enumerate(own) if type(own) is list else own.items()):
+            if type(child) not in _LEAVES and id(child) not in seen:
                 seen.add(id(child))
-                pending.append(((*path, key), child))
-        if isinstance(value, nn.Module):  # one that is no root, such as a teacher in a closure
-            for key, child in torch_internals.module_parts(value).items():
-                if id(child) not in seen:
-                    seen.add(id(child))
-                    pending.append(((*path, key), child))
+                pending.append(((*path, key if _is_name(key) else (_NTH, at)), child, among_many or crowded))
 
 
 class Record:
     """What could be reached at one moment."""
 
-    def __init__(self, roots: Mapping[Any, Any], limits: Limits = QUICK, *, code: bool = True) -> None:
+    def __init__(
+        self, roots: Mapping[Any, Any], limits: Limits = QUICK, *, code: bool = True, contents: bool = True
+    ) -> None:
+        """Without `contents`, writes to tensors and arrays are not looked for."""
         self._limits = limits
         self.nodes = list(walk(roots, limits, code=code))
-        self._contents = [
-            (node, _Content.of(node.value, limits))
-            for node in self.nodes
-            if issubclass(type(node.value), torch.Tensor | np.ndarray)
-        ]
+        arrays = (node for node in self.nodes if contents and issubclass(type(node.value), _ARRAYS))
+        self._contents = [(node, _Content.of(node.value, limits, node.among_many)) for node in arrays]
 
     def differences(self) -> list[Difference]:
         """What has changed since."""
         found = []
-        for path, owner, before in self.nodes:
+        for path, owner, before, among_many in self.nodes:
             if type(before) is list:
                 if len(before) != len(owner) or not (all(map(is_, before, owner)) or all(map(_same, before, owner))):
-                    found.append(Difference(path, WHOLE, owner, before, list(owner)))
-            elif before is not None:
-                now = fields(owner) or {}
-                if (
-                    len(now) == len(before)
-                    and all(map(is_, now.values(), before.values()))
-                    and now.keys() == before.keys()
-                ):
-                    continue
-                pairs = ((key, before.get(key, Absent), now.get(key, Absent)) for key in before | now)
-                found += [Difference(path, key, owner, old, new) for key, old, new in pairs if not _same(old, new)]
-        for node, content in self._contents:
-            if content.differs(node.value, self._limits):
-                found.append(Difference(node.path, WHOLE, node.value, content.copy, node.value))
+                    found.append(Difference(path, WHOLE, owner, before, list(owner), among_many))
+            elif before is not None and (keys := _changed_keys(before, now := fields(owner) or {})):
+                if isinstance(owner, dict) and (len(keys) > QUICK.items or not all(map(_is_name, keys))):
+                    found.append(Difference(path, WHOLE, owner, before, now, among_many))
+                else:
+                    values = ((key, before.get(key, Absent), now.get(key, Absent)) for key in keys)
+                    found += [Difference(path, key, owner, old, new, among_many) for key, old, new in values]
+        for (path, array, _, among_many), content in self._contents:
+            if content.differs(array, self._limits, among_many):
+                found.append(Difference(path, WHOLE, array, content.copy, array, among_many or content.copy is Absent))
         return found
+
+
+def _changed_keys(before: dict[Any, Any], now: dict[Any, Any]) -> list[Any]:
+    if len(now) == len(before) and all(map(is_, now.values(), before.values())) and all(map(is_, now, before)):
+        return []
+    return [key for key in before | now if not _same(before.get(key, Absent), now.get(key, Absent))]
 
 
 def undo(differences: list[Difference]) -> list[Difference]:

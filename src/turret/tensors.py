@@ -84,6 +84,8 @@ def checksum(value: Any) -> int:
         return zlib.crc32((ctypes.c_ubyte * packed.nbytes).from_address(packed.data_ptr()))
     if isinstance(value, np.ndarray | np.generic):
         return 0 if value.dtype.hasobject else zlib.crc32(np.ascontiguousarray(value).reshape(-1).view(np.uint8).data)
+    if type(value) is tuple and set(map(type, value)) == {int}:  # such as the state of `random`
+        return zlib.crc32(repr(value).encode())
     if found := branches(value):
         return zlib.crc32(repr(checksums(found[1])).encode())
     return zlib.crc32(ascii(value).encode()) if isinstance(value, int | float | str | bytes) else 0

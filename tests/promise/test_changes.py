@@ -258,3 +258,96 @@ def test_a_teacher_outside_the_model_that_a_callback_updates(warned):
     targets = [(x, 0.1 * step * x.sum(1, keepdim=True)) for step, (x, _) in enumerate(BATCHES)]
     assert_close(run(2), by_hand(net(), data=targets))
     assert warned() == []
+
+
+def in_a_static_method(knob, model):
+    class Reversal(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return gradient * knob["gain"]
+
+    return lambda model, x, y: Reversal.apply(mse(model, x, y))
+
+
+def in_a_property(knob, model):
+    class Options:
+        gain = property(lambda self: knob["gain"])
+
+    options = Options()
+    return lambda *batch: options.gain * mse(*batch)
+
+
+def in_gradient_hooks(knob, model):
+    for parameter in model.parameters():
+        parameter.register_hook(lambda gradient: gradient * knob["gain"])
+    return mse
+
+
+def under_a_module_as_the_key(knob, model):
+    knobs = {model[0]: knob}
+    return lambda model, x, y: knobs[model[0]]["gain"] * mse(model, x, y)
+
+
+def in_a_default(knob, model):
+    return lambda model, x, y, *, options=knob: options["gain"] * mse(model, x, y)
+
+
+def under_a_tuple(knob, model):
+    knobs = {("mse", 0): knob}
+    return lambda *batch: knobs["mse", 0]["gain"] * mse(*batch)
+
+
+@pytest.mark.parametrize(
+    "hide",
+    [in_a_static_method, in_a_property, in_gradient_hooks, under_a_module_as_the_key, in_a_default, under_a_tuple],
+)
+def test_a_value_is_found_wherever_the_code_keeps_it(hide, tmp_path):
+    def run(steps):
+        knob, model = {"gain": 1.0}, net()
+        options = {"devices": 2, "run_dir": tmp_path, "callbacks": [turret.at(2, lambda _: knob.update(gain=0.1))]}
+        return fit(model, hide(knob, model), steps=steps, **options)
+
+    run(4)
+    lower = lambda step, _, optimizer: step == 2 and optimizer.param_groups[0].update(lr=0.01)  # noqa: E731
+    assert_close(run(6), by_hand(net(), after=lower))
+
+
+def test_a_change_that_the_data_cannot_see_leaves_its_pass_alone():
+    class Counted(Rows):
+        def __iter__(self):
+            passes.append(1)
+            return super().__iter__()
+
+    passes, knob = [], {"gain": 1.0}
+    data, anneal = (
+        DataLoader(Augmented(), 8, sampler=Counted()),
+        turret.every(1, lambda run: knob.update(gain=1 / run.step)),
+    )
+    fit(net(), lambda *batch: knob["gain"] * mse(*batch), data, devices=2, callbacks=[anneal])
+    assert passes == [1]
+
+
+def test_a_late_write_to_large_data_at_an_epochs_end_is_found(monkeypatch):
+    def run(devices):
+        data = Augmented()
+        late = turret.on("epoch_end", lambda run: run.epoch == 5 and data.padding.fill(1))
+        return fit(net(), data=data, batch_size=8, steps_per_epoch=1, steps=8, devices=devices, callbacks=[late])
+
+    monkeypatch.setattr("turret.state.assignments._PATIENCE", 1e9)
+    assert_close(run(2), run(1))
+
+
+def test_what_a_forward_pass_in_a_callback_leaves_behind_is_no_setting(tmp_path, warned):
+    def tower(model, x, y):
+        model.belief = torch.distributions.Normal(model(x), 1.0)
+        return -model.belief.log_prob(y).mean()
+
+    for steps in 4, 6:
+        fit(
+            net(), tower, steps=steps, run_dir=tmp_path, callbacks=[turret.every(2, lambda run: tower(run.model, X, Y))]
+        )
+    assert warned() == []

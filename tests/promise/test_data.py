@@ -3,13 +3,14 @@
 import random
 import sqlite3
 from functools import cached_property
+from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import DataLoader, Dataset, IterableDataset, Subset
+from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset, Subset
 
 import turret
 from tests.helpers import assert_close, assert_identical
@@ -253,3 +254,41 @@ def test_a_billion_examples_need_little_memory(tmp_path):
         """,
     )
     assert status == 0, output
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_parts_that_open_their_files_late_in_a_pass_can_be_shipped_again(tmp_path):
+    parts = [Subset(OnDisk(tmp_path / str(at), "a file and a flag"), range(at, at + 16)) for at in (0, 16, 32)]
+    data = DataLoader(ConcatDataset(parts), 8)
+    callbacks = [turret.at(5, lambda run: run.evaluate(data), readonly=True)]
+    with trainer(net(), data=data, devices=2, callbacks=callbacks) as run:
+        run.fit(epochs=1)
+        run.fit(epochs=2)
+    assert_close(run.model, by_hand(net(), data=BATCHES * 2))
+
+
+class Copies(IterableDataset):
+    def __iter__(self):
+        return (SimpleNamespace(x=x.clone(), y=y) for x, y in zip(X, Y, strict=True))
+
+
+def scaling_in_place(batch):
+    for example in batch:
+        example.x.div_(4)
+        example.y = example.y + 1
+    return torch.stack([each.x for each in batch]), torch.stack([each.y for each in batch])
+
+
+@pytest.mark.parametrize("cuttable", [True, False])
+def test_a_collate_fn_that_changes_its_examples_does_so_once(cuttable):
+    data = DataLoader(Copies(), 4, collate_fn=lambda batch: (*scaling_in_place(batch), 0 if cuttable else len(batch)))
+    tower = lambda model, x, y, _: mse(model, x, y)  # noqa: E731
+    assert_close(fit(net(), tower, data, steps=12), by_hand(net(), tower, data))
+
+
+def test_positions_within_the_batch_are_each_towers_own():
+    def tower(model, x, y, rows):
+        return mse(model, x[rows], y)
+
+    data = DataLoader(Copies(), 8, collate_fn=lambda batch: (*scaling_in_place(batch), torch.arange(len(batch))))
+    assert_close(fit(net(), tower, data), by_hand(net(), tower, data))

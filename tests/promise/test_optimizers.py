@@ -138,3 +138,64 @@ def test_a_wrapper_keeps_its_state_under_async(tmp_path):
         run.fit(steps=3)
         run.fit(steps=6)
     assert_close(run.model, by_hand(net(), make=Pair))
+
+
+class Remembering(SGD):
+    """It keeps a flag, a list, a dict by parameter and a generator, and has no `state_dict` for them."""
+
+    def __init__(self, model):
+        super().__init__(model.parameters(), 0.1)
+        self.first, self.norms, self.slow, self.generator = True, [], {}, torch.Generator().manual_seed(0)
+
+    @torch.no_grad()
+    def step(self):
+        parameters = self.param_groups[0]["params"]
+        self.norms.append(parameters[0].grad.norm().item())
+        for parameter in parameters:
+            noise = torch.randn(parameter.shape, generator=self.generator) / 100
+            slow = self.slow.setdefault(parameter, parameter.clone()).lerp_(parameter, 0.5)
+            parameter.lerp_(slow, 0.3).sub_(parameter.grad * (0.3 if self.first else 0.1) / max(self.norms) + noise)
+        self.first = False
+
+
+class HalfDelegating(Optimizer):
+    """Its `state_dict` is the inner one's, and leaves out its own `state`."""
+
+    def __init__(self, model):
+        self.inner = adam(model)
+        super().__init__(self.inner.param_groups, {})
+
+    state_dict, load_state_dict = Delegating.state_dict, Delegating.load_state_dict
+
+    @torch.no_grad()
+    def step(self):
+        self.inner.step()
+        for parameter in self.param_groups[0]["params"]:
+            parameter.copy_(self.state[parameter].setdefault("slow", parameter.clone()).lerp_(parameter, 0.5))
+
+
+@pytest.mark.parametrize("strategy", ["auto", "replicated"])
+@pytest.mark.parametrize("kind", [Remembering, HalfDelegating])
+def test_state_that_its_state_dict_leaves_out_is_saved_too(kind, strategy, tmp_path, warned):
+    for steps in 3, 6:
+        model = fit(net(), make=kind, steps=steps, devices=2, strategy=strategy, run_dir=tmp_path)
+    assert_close(model, by_hand(net(), make=kind))
+    assert warned() == []
+
+
+def test_state_that_cannot_be_saved_gets_a_warning(tmp_path, warned):
+    class Tally:
+        steps = 0
+
+    class Hiding(SGD):
+        def step(self):
+            self.tally.steps += 1
+            super().step()
+
+    def make(model):
+        optimizer = Hiding(model.parameters())
+        optimizer.tally = Tally()
+        return optimizer
+
+    fit(net(), make=make, run_dir=tmp_path)
+    one_warning(warned, "`optimizer.tally.steps`")

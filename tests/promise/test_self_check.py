@@ -340,3 +340,10 @@ def test_verify_names_the_true_cause(devices, make, options, cause):
     with trainer(net(), make(), devices=devices, **options) as run:
         assert run.verify().cause == cause
     assert not {"carried", "identity", "features"} & vars(run.model).keys()
+
+
+def test_a_metric_module_that_is_used_as_the_loss_gets_no_warning(warned):
+    model = nn.ModuleDict({"net": net(), "loss": pytest.importorskip("torchmetrics").MeanSquaredError()})
+    fit(model, lambda model, x, y: model["loss"](model["net"](x), y), devices=2)
+    assert_close(model["net"], by_hand(net()))
+    assert warned() == []

@@ -20,6 +20,7 @@ from turret.cluster.transport import shipping
 from turret.cluster.transport.arena import Arena
 from turret.cluster.transport.collectives import PeerLostError
 from turret.cluster.transport.shipping import Shipment
+from turret.data import handles
 from turret.data.source import Source
 from turret.errors import TurretError, WorkerError, logger, warn_once
 from turret.state import plain_attributes
@@ -47,7 +48,9 @@ class Connection:
         self.launch = launch
         self.worker = Worker(WorkerGroup(devices[0]))
         self.worker.job, self.worker.state = job, state
-        self.assignments = Assignments(job, state)
+        self.assignments = Assignments(
+            job, state, needed=len(devices) > 1 or launch is not None or job.keeps_checkpoints
+        )
         self._processes: WorkerProcesses | None = None
         self._watchdog: Watchdog | None = None
         self._warned_idle = False
@@ -198,6 +201,7 @@ class Connection:
 
         `what` names them for a message, unless they are the job itself, which can refer to nothing that workers hold.
         """
+        handles.look()
         state, arena = self.state, Arena() if self._processes else None
         own = [*state.model.parameters(), *state.model.buffers()]
         map_tensors(own.append, [export(optimizer) for optimizer in state.optimizers.values()])
@@ -227,9 +231,9 @@ class Connection:
         if self._processes:
             self._ship("receive_job", job, state, settings.current(), settings_in_code(job, state), what=None)
         elif self.group.size > 1:
+            self._assign(self.assignments.all())
             shared = {name: value for name, value in settings.current().items() if name != "threads"}
             self._call("mirror_job", Changes.everything(state), job.towers, job.facts(self.devices[0]), shared)
-            self._assign(self.assignments.all())
 
     def _assign(self, assignments: list[Assignment]) -> None:
         """Repeat on the other workers what callbacks have done to the user's objects."""

@@ -213,7 +213,10 @@ def _optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
     whole, names, exported = optimizer.state_dict(), _names(model, optimizer), optimizers.export(optimizer)
     is_usual = isinstance(whole, dict) and {"state", "param_groups"} <= whole.keys()
     if not is_usual or (len(exported) > 1 and type(optimizer).state_dict is not Optimizer.state_dict):
-        return {"own": whole}
+        covered = set(map(id, _tensors_in(whole)))
+        for each in exported:  # a wrapper's `state_dict` may give only the inner one's
+            each["state"] = None if covered.issuperset(map(id, _tensors_in(each["state"]))) else each["state"]
+        return {"own": whole, "within": exported}
     whole, exported[0]["state"] = dict(whole), None
     state = dict(whole.pop("state"))
     by_name = {name: found for index, name in enumerate(names) if (found := state.pop(index, None))}
@@ -222,12 +225,19 @@ def _optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
     return saved if type(optimizer).__module__.startswith("torch.optim.") else saved | {"within": exported}
 
 
+def _tensors_in(tree: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+    map_tensors(found.append, tree)
+    return found
+
+
 def _load_optimizer_state(
     model: nn.Module, optimizer: Optimizer, saved: dict[str, Any], saved_weights: dict[str, Any]
 ) -> None:
     if "own" in saved:
         with optimizers.keeping_identity(optimizer):
             optimizer.load_state_dict(saved["own"])
+        optimizers.adopt(optimizer, saved["within"])
         conform_state(optimizer)
         return
     names = _names(model, optimizer)

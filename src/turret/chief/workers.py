@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from turret.chief import slips
 from turret.chief.connection import Connection
 from turret.cluster.launchers import Launch
 from turret.data.source import Part, Source
@@ -29,6 +30,7 @@ class Workers(Connection):
         self.edits_stale = True  # whether the callbacks' edits may differ from those that the workers have
         self.seconds: list[dict[str, float]] = []  # each worker's time by phase, from `stop_clock`
         self._snapshot: Snapshot | None = None
+        self._tried_samplers = False
         self._while_training = ExitStack()
         self._clock_running: tuple[str | None] | None = None
         self._in_shards = False  # whether other workers hold optimizer state that the chief lacks
@@ -48,6 +50,7 @@ class Workers(Connection):
         """Get every worker ready to train."""
         self._load()
         self.assignments.unsent()  # they have gone with the job
+        self.assignments.data_changed = False
         self.edits_stale = True
         try:
             self._call("start")
@@ -139,12 +142,15 @@ class Workers(Connection):
                 self._call("start_clock", clock[0] is not None)
                 self._clock_running = clock
         else:
-            assignments = self.assignments.unsent()
-            self._assign(assignments)
+            self._assign(self.assignments.unsent())
             if changes := snapshot.changes():
                 self._call("change", changes)
-            if any(each.root.kind != "module" for each in assignments):  # a dataset may use a global
+            if self.assignments.data_changed:
+                self.assignments.data_changed = False
                 self._call("reopen_data")
+                if self.job.self_check and not self._tried_samplers:
+                    self._tried_samplers = True
+                    slips.warn_of_samplers(self.job, self.state)
         self._snapshot = None
 
     @contextmanager

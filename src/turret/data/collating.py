@@ -1,14 +1,19 @@
 """For a DataLoader over a stream: keep a batch whole where it can be cut rightly, and else collate it per tower."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from turret import seeding
 from turret.data.fields import Fields, is_array
 from turret.errors import TurretError
+from turret.reachable import THOROUGH, walk
+from turret.tensors import checksum
 from turret.trees import branches, map_tensors
 
 _TRIALS = 8  # the first batches of a pass, in which cutting is compared with collating halves
@@ -22,8 +27,12 @@ class Examples(NamedTuple):
 
 
 def fresh(examples: list[Any]) -> list[Any]:
-    """In new containers, since a `collate_fn` may pop their fields."""
-    return map_tensors(lambda tensor: tensor, examples)
+    """A copy, since a `collate_fn` may change them."""
+    tensors = [node.value for node in walk({0: examples}, THOROUGH, code=False) if type(node.value) is torch.Tensor]
+    try:  # by itself, `deepcopy` would copy all that a view is a part of
+        return copy.deepcopy(examples, {id(tensor): tensor.clone() for tensor in tensors})
+    except TypeError:
+        return map_tensors(torch.clone, examples)
 
 
 def rows_of(batch: Any) -> int | None:
@@ -33,13 +42,16 @@ def rows_of(batch: Any) -> int | None:
         return None
 
 
-def _alike(cut: Any, collated: Any) -> bool:
-    """Whether two slices have the same fields, rows and constants. Padding may differ."""
+def _alike(cut: Any, collated: Any, repeatable: bool) -> bool:
+    """Whether two slices have the same fields, rows and constants, and positions in the batch. Padding may differ."""
     if is_array(cut) or is_array(collated):
-        return is_array(cut) and is_array(collated) and len(cut) == len(collated)
+        if not (is_array(cut) and is_array(collated) and len(cut) == len(collated)):
+            return False
+        may_be_positions = isinstance(cut, torch.Tensor) and cut.dim() == 1 and not cut.is_floating_point()
+        return not (repeatable and may_be_positions) or cut.tolist() == collated.tolist()
     one, other = branches(cut), branches(collated)
     if one and other:
-        return one[0] == other[0] and all(map(_alike, one[1], other[1]))
+        return one[0] == other[0] and all(map(partial(_alike, repeatable=repeatable), one[1], other[1]))
     return not (one or other) and type(cut) is type(collated) and (cut is collated or (cut == collated) is True)
 
 
@@ -52,28 +64,37 @@ class _Deciding:
         self._by_rows: bool | None = None  # None for as long as batches can be cut
 
     def __call__(self, examples: list[Any]) -> Any:
-        if self._by_rows is None:
+        if self._by_rows is None and self._trials < _TRIALS:
             self._trials += 1
-            halves = self._halves(examples) if self._trials <= _TRIALS and len(examples) > 1 else []
-            whole, half = self._collate(fresh(examples)), len(examples) // 2
-            rows = rows_of(whole)
-            if rows == len(examples):
-                cut = Fields(whole, "batch").cut
-                if not halves or (_alike(cut(0, half), halves[0]) and _alike(cut(half, rows), halves[1])):
-                    return whole
-            sizes = [rows_of(each) or 0 for each in halves or self._halves(examples)]
-            self._by_rows = sum(sizes) == rows
+            self._by_rows = self._decide(examples)
+        if self._by_rows is None:
+            untouched = map_tensors(lambda tensor: tensor, examples)  # it may pop their fields
+            whole = self._collate(examples)
+            if (rows := rows_of(whole)) == len(examples) or self._trials > _TRIALS:
+                return whole
+            examples, self._by_rows = untouched, rows is not None and bool(self._decide(untouched))
         return Examples(examples, self._by_rows)
 
-    def _halves(self, examples: list[Any]) -> list[Any]:
-        halves = []
-        for half in filter(None, (examples[: len(examples) // 2], examples[len(examples) // 2 :])):
-            try:
-                with seeding.preserved():
-                    halves.append(self._collate(fresh(half)))
-            except Exception:  # it takes only whole batches, which can then only be cut
-                return []
-        return halves
+    def _tried(self, examples: list[Any]) -> tuple[Any, bool]:
+        """A copy's batch, and whether making it drew no random numbers."""
+        with seeding.preserved():
+            before = checksum(seeding.get_state(seeding.CPU))
+            return self._collate(fresh(examples)), checksum(seeding.get_state(seeding.CPU)) == before
+
+    def _decide(self, examples: list[Any]) -> bool | None:
+        """None if their batch can be cut, or else `by_rows`."""
+        (whole, repeatable), count = self._tried(examples), len(examples)
+        rows, edges = rows_of(whole), [(0, count // 2), (count // 2, count)] if count > 1 else [(0, 1)]
+        try:
+            halves = [self._tried(examples[start:stop])[0] for start, stop in edges]
+        except Exception:  # it takes only whole batches, which can then only be cut
+            self._trials = _TRIALS + 1
+            return None
+        if rows == count:
+            cuts = (Fields(whole, "batch").cut(*edge) for edge in edges)
+            if all(_alike(cut, half, repeatable) for cut, half in zip(cuts, halves, strict=True)):
+                return None
+        return sum(rows_of(half) or 0 for half in halves) == rows
 
 
 @contextmanager

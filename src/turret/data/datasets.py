@@ -4,7 +4,7 @@ import copy
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import closing, nullcontext
+from contextlib import closing
 from functools import partial
 from itertools import islice
 from numbers import Integral
@@ -188,6 +188,7 @@ class _DatasetReader(Reader):
         self._ahead: loaders.Loaders | None = None
         self._begun = False
         self._slow = 0
+        self._unopened = None if _only_stores(source.dataset) else handles.watch(source.dataset)
         self._may_move = source.loader is None and not _only_stores(source.dataset)
 
     def read(self) -> Batch | None:
@@ -211,8 +212,7 @@ class _DatasetReader(Reader):
         if task is None:
             return None
         began = time.perf_counter()
-        with handles.first_use(dataset) if is_first and not _only_stores(dataset) else nullcontext():
-            batch = self._table[task]
+        batch = self._table[task]
         self._slow = self._slow + 1 if time.perf_counter() - began > _SLOW_SECONDS else 0
         if self._may_move and self._slow >= _SLOW_BATCHES and not task.last:
             self._may_move = False
@@ -221,6 +221,8 @@ class _DatasetReader(Reader):
         return batch._replace(reload=partial(self._table.__getitem__, task))
 
     def close(self) -> None:
-        ahead, self._ahead = self._ahead, None
+        ahead, unopened, self._ahead, self._unopened = self._ahead, self._unopened, None, None
+        if unopened:
+            handles.remember_opened(unopened)
         if ahead is not None:
             ahead.close()

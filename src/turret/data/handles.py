@@ -1,8 +1,7 @@
 """Notice that a dataset has opened a file or a connection, so that it can still be shipped as it was before."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import contextmanager
+import weakref
 from typing import Any
 
 from turret.cluster.transport import shipping
@@ -39,11 +38,23 @@ def _is_unset(value: Any) -> bool:
     return value is Absent or (type(value) in SCALARS and value in (None, False, -1))
 
 
-@contextmanager
-def first_use(dataset: Any) -> Iterator[None]:
-    """Around loading that may be the first in this process."""
-    record = Record({("data", "data"): dataset}, code=False)
-    try:
-        yield
-    finally:
+_watched: weakref.WeakSet[Record] = weakref.WeakSet()
+
+
+def watch(dataset: Any) -> Record:
+    """Before loading. Give the record to `remember_opened` afterwards; until it is dropped, `look` does so too."""
+    _watched.add(record := Record({("data", "data"): dataset}, code=False, contents=False))
+    return record
+
+
+def look() -> None:
+    """Before shipping."""
+    for record in list(_watched):
         remember_opened(record)
+
+
+def spare(differences: list[Difference]) -> None:
+    """These are a callback's, and are not to be taken for a part of opening something."""
+    changed = {(id(each.owner), each.key): each.new for each in differences if each.key != WHOLE}
+    for node in (node for record in _watched for node in record.nodes if isinstance(node.fields, dict)):
+        node.fields.update({key: new for (owner, key), new in changed.items() if owner == id(node.value)})

@@ -85,11 +85,11 @@ def _has_batches(items: list[Any], main: Source) -> bool:
     if found is None or isinstance(main, TensorSource):
         return isinstance(main, TensorSource) and found == dimensions(main.data)
     assert isinstance(main, DatasetSource)
-    # Its keys need not be numbers, and training reports any fault.
-    with seeding.preserved(), handles.first_use(main.dataset), suppress(Exception):
-        if (own := dimensions(main.dataset[0])) is not None:
-            return found > own
-    return main.batch_size is None
+    own, unopened = None, handles.watch(main.dataset)
+    with seeding.preserved(), suppress(Exception):  # its keys need not be numbers, and training reports any fault
+        own = dimensions(main.dataset[0])
+    handles.remember_opened(unopened)
+    return main.batch_size is None if own is None else found > own
 
 
 def _recognise(data: Any, batch_size: int | None) -> Source:

@@ -1,11 +1,14 @@
 """What callbacks change in the objects that towers and data use: find it, repeat it, save it and restore it."""
 
 import dataclasses
+import math
+import sys
 import time
 import zlib
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -15,6 +18,7 @@ import torch
 from torch import nn
 
 from turret import reachable
+from turret.cluster.transport import shipping
 from turret.data import handles
 from turret.errors import CheckpointError, listed, logger
 from turret.names import plain_name
@@ -24,9 +28,9 @@ from turret.seeding import CPU
 from turret.state.job import Job
 from turret.state.train_state import TrainState
 from turret.tensors import checksum, placed, with_places
-from turret.torch_internals import MODULE_HOOKS
+from turret.torch_internals import MODULE_HOOKS, gradient_hooks
 
-_SAVED_BYTES, _SAVED_ITEMS = 64 << 20, 200_000  # of one value in a checkpoint
+_SAVED_BYTES, _SAVED_ITEMS = 64 << 20, 200_000  # of all values in a checkpoint, and of one
 _PATIENCE = 20  # a thorough look takes at most a twentieth of the time
 
 
@@ -44,15 +48,20 @@ def module_roots(model: nn.Module) -> dict[Root, Any]:
 def roots(job: Job, state: TrainState) -> dict[Root, Any]:
     """Where the user's objects hang in a job."""
     found = module_roots(state.model)
+    for name, parameter in state.model.named_parameters():
+        if hooks := gradient_hooks(parameter)[0]:
+            found[Root(f"the hooks of {name}", "code", plain_name(name))] = hooks
     for each in job.objectives:
         found[Root("tower", "code", each.name)] = each.binding.function
         found[Root("grad_transforms", "code", each.name)] = each.grad_transforms
         found[Root("tower_grad_transforms", "code", each.name)] = each.tower_grad_transforms
         found[Root("optimizer", "optimizer", each.name)] = state.optimizers[each.name]
     found |= {Root("the data to evaluate", "kept", str(at)): data for at, data in enumerate(job.kept_data)}
-    return found | {
-        Root("data", "stream" if o.source.on_chief else "data", o.name): o.source.given for o in job.objectives
-    }
+    return found | _data_roots(job)
+
+
+def _data_roots(job: Job) -> dict[Root, Any]:
+    return {Root("data", "stream" if o.source.on_chief else "data", o.name): o.source.given for o in job.objectives}
 
 
 class Assignment(NamedTuple):
@@ -102,43 +111,57 @@ def settings_in_code(job: Job, state: TrainState) -> list[Assignment]:
         for node in reachable.walk(roots(job, state))
         if issubclass(type(node.value), FunctionType | type | ModuleType) and node.path[0].kind != "stream"
         for key, value in (node.fields or {}).items()
-        if _is_plain(value) and key != "__bases__" and not key.startswith("__")
+        if _is_plain(value) and not key.startswith("__")
     ]
 
 
 class Assignments:
     """On the chief. Call `watch` before a callback, and `note` after it."""
 
-    def __init__(self, job: Job, state: TrainState) -> None:
-        self._job, self._state = job, state
+    def __init__(self, job: Job, state: TrainState, *, needed: bool) -> None:
+        """`needed` says whether there is a worker or a checkpoint to tell. If not, only the data is watched."""
+        self._job, self._state, self._needed = job, state, needed
+        self.data_changed = False  # until the caller has dealt with it
         self._record: Record | None = None
         self._first: dict[tuple[Path, Any], Difference] = {}  # of each place that has been changed
+        self._latest: dict[tuple[Path, Any], Any] = {}  # the value that a callback last gave it
+        self._scratch: set[tuple[Path, Any]] = set()  # those that a forward pass writes too
         self._unsent: dict[tuple[Path, Any], None] = {}
         self._owed: dict[tuple[Path, Any], int] = {}  # the fingerprints of what a checkpoint could not hold
-        self._looks: dict[int, int] = {}  # by callback: how many thorough ones it has had without making a change
+        self._looks: dict[int, int] = {}  # by callback: its thorough ones since it last changed large data
         self._affordable = 0.0  # from when another one is
 
-    def watch(self, callback: int) -> None:
-        """Large data is searched for a callback's first calls, for one that changes it, and when there is time.
+    def watch(self, callback: int, *, is_rare: bool) -> None:
+        """Large data is searched around a rare event, a callback's first calls, and one that has changed it.
 
-        A callback goes by its `id`.
+        Otherwise it is searched when there is time. A callback goes by its `id`.
         """
         if self._record is None:
-            began = time.monotonic()
+            began, self._watching = time.monotonic(), partial(self.watch, callback, is_rare=is_rare)
             self._callback = callback
-            thorough = self._looks.get(callback, 0) < 2 or began >= self._affordable
-            self._record = Record(roots(self._job, self._state), THOROUGH if thorough else QUICK)
+            thorough = is_rare or self._looks.get(callback, 0) < 2 or began >= self._affordable
+            where = roots(self._job, self._state) if self._needed else _data_roots(self._job)
+            self._record = Record(where, THOROUGH if thorough else QUICK)
             if thorough:
                 self._looks[callback] = self._looks.get(callback, 0) + 1
                 self._affordable = began + 2 * _PATIENCE * (time.monotonic() - began)
 
     def note(self) -> None:
         record, self._record = self._record, None
-        for each in handles.remember_opened(record) if record else ():
-            self._first.setdefault((each.path, each.key), each)
-            self._unsent[each.path, each.key] = None
-            if each.path[0].kind != "module":
-                self._looks[self._callback] = 0
+        differences = handles.remember_opened(record) if record else []
+        if not differences:
+            return
+        handles.spare(differences)
+        in_data = {id(node.value) for node in reachable.walk(_data_roots(self._job))}
+        for each in differences:
+            place = each.path, each.key
+            if each.key != WHOLE and self._latest.get(place, each.old) is not each.old:
+                self._scratch.add(place)
+            self._first.setdefault(place, each)
+            self._unsent[place], self._latest[place] = None, each.new
+            self.data_changed |= each.path[0].kind == "data" or id(each.owner) in in_data
+            if each.is_deep:
+                self._looks[self._callback] = -sys.maxsize
 
     def include(self, attributes: list[tuple[nn.Module, str, Any]]) -> None:
         """Save these attributes too, which all workers have changed alike. Each comes with its first value."""
@@ -156,7 +179,7 @@ class Assignments:
             yield
         finally:
             if watching:
-                self.watch(self._callback)
+                self._watching()
 
     def _current(self, places: Iterable[tuple[Path, Any]]) -> list[Assignment]:
         where = roots(self._job, self._state) if places else {}
@@ -172,17 +195,20 @@ class Assignments:
         return self._current(self._first)
 
     def saved(self, device: torch.device) -> list[dict[str, Any]]:
-        entries = []
+        entries, room = [], _SAVED_BYTES
         for each in self.all():
             entry: dict[str, Any] = {"path": (tuple(each.root), *each.path[1:]), "key": each.key}
-            if type(each.key) not in SCALARS and each.key != WHOLE:
-                continue  # an object, as the key of a cache
+            place = each.path, each.key
             if each.value is Absent:
                 entries.append(entry)
-            elif _can_be_saved(each):
+            elif (size := _bytes_to_save(each)) <= room:
                 entries.append(entry | {"value": with_places(each.value, device)})
+                room -= int(size)
             else:
-                entries.append(entry | {"fingerprint": _fingerprint(each.key, each.value)})
+                overwritten = each.key != WHOLE and self._latest.get(place, each.value) is not each.value
+                # Neither what a forward pass leaves on a module nor a logger's open file is a setting.
+                if not (overwritten or place in self._scratch or shipping.holds_a_handle(each.value)):
+                    entries.append(entry | {"fingerprint": _fingerprint(each.key, each.value)})
         return entries
 
     def undo(self) -> None:
@@ -192,7 +218,7 @@ class Assignments:
             logger.warning(
                 "A callback wrote to %s in place, which going back to a checkpoint cannot undo.", listed(names)
             )
-        self._first, self._unsent, self._owed = {}, {}, {}
+        self._first, self._latest, self._unsent, self._owed = {}, {}, {}, {}
 
     def restore(self, entries: list[dict[str, Any]], device: torch.device) -> None:
         """Make the changes that `saved` gave."""
@@ -231,21 +257,24 @@ class Assignments:
             )
 
 
-def _can_be_saved(assignment: Assignment) -> bool:
+def _bytes_to_save(assignment: Assignment) -> float:
+    """Of its tensors and arrays; infinite if a checkpoint is not to hold it."""
     if assignment.root.kind == "code" and assignment.key == WHOLE and isinstance(assignment.value, list):
-        return False  # the script's own list, which it may be collecting results in
-    values = [node.value for node in islice(reachable.walk({0: assignment.value}, THOROUGH, code=False), _SAVED_ITEMS)]
-    arrays = [value for value in values if isinstance(value, torch.Tensor | np.ndarray) and not _is_sparse(value)]
-    items = sum(len(value) for value in values if isinstance(value, list | tuple | dict | set))
-    if items >= _SAVED_ITEMS or sum(array.nbytes for array in arrays) > _SAVED_BYTES:
-        return False
-    if assignment.key != WHOLE and any(isinstance(array, nn.Parameter) for array in arrays):
-        return False  # it would come back as a copy
+        return math.inf  # the script's own list, which it may be collecting results in
+    nodes = list(islice(reachable.walk({0: assignment.value}, THOROUGH, code=False), _SAVED_ITEMS))
+    arrays = [n.value for n in nodes if isinstance(n.value, torch.Tensor | np.ndarray) and not _is_sparse(n.value)]
+    keys = [key for node in nodes if isinstance(node.value, dict) for key in node.value]
+    size = sum(array.nbytes for array in arrays)
+    if sum(len(node.fields or ()) for node in nodes) >= _SAVED_ITEMS or size > _SAVED_BYTES:
+        return math.inf
+    is_parameter = assignment.key != WHOLE and any(isinstance(array, nn.Parameter) for array in arrays)
+    if is_parameter or any(isinstance(key, torch.Tensor) for key in keys):
+        return math.inf  # it would come back as a copy
     try:
         codec.encode(assignment.value, "", {})
     except CheckpointError:
-        return False
-    return True
+        return math.inf
+    return size
 
 
 def _is_sparse(value: Any) -> bool:

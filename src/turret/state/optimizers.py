@@ -8,23 +8,20 @@ import torch
 from torch.optim import Optimizer
 
 from turret.state import hyper
-from turret.strategies.wrappers import parameters_of, tensor_attributes, within
-from turret.torch_internals import optimizer_attributes
-from turret.trees import map_tensors
+from turret.strategies.wrappers import parameters_of, placed_like, plain_attributes, set_attributes, within
 
 
 def export(optimizer: Optimizer) -> list[dict[str, Any]]:
     """For each optimizer `within` this one, all that it has learned. The tensors are the live ones."""
     found, states = [], list[Any]()
     for each in within(optimizer):
-        numbers = {name: value for name, value in optimizer_attributes(each).items() if type(value) in (int, float)}
         is_new = not any(each.state is state for state in states)  # a wrapper may use the inner one's
         states.append(each.state)
         found.append(
             {
                 "state": {at: each.state[p] for at, p in enumerate(parameters_of(each)) if is_new and p in each.state},
                 "groups": [_learned(group) for group in each.param_groups],
-                "attributes": numbers | tensor_attributes(each),
+                "attributes": plain_attributes(each),
             }
         )
     return found
@@ -36,26 +33,19 @@ def _learned(group: dict[str, Any]) -> dict[str, Any]:
 
 
 def adopt(optimizer: Optimizer, exported: list[dict[str, Any]]) -> None:
-    """Take on what `export` gave. The state of the outermost is left alone if it is None there."""
+    """Take on what `export` gave. A state that is None there is left alone."""
     cleared: list[Any] = []
     for each, saved in zip(within(optimizer), exported, strict=True):
         parameters = parameters_of(each)
-        device = parameters[0].device if parameters else None
+        device = parameters[0].device
         if not any(each.state is state for state in cleared):
             cleared.append(each.state)
             if saved["state"] is not None:
                 each.state.clear()
                 each.state.update({parameters[at]: state for at, state in saved["state"].items()})
         for group, values in zip(each.param_groups, saved["groups"], strict=True):
-            group.update({name: _like(group.get(name), value, device) for name, value in values.items()})
-        own = optimizer_attributes(each)
-        vars(each).update({name: _like(own.get(name), value, device) for name, value in saved["attributes"].items()})
-
-
-def _like(old: Any, new: Any, device: torch.device | None) -> Any:
-    if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor):
-        return new.to(old.device)
-    return map_tensors(lambda tensor: tensor.to(device) if tensor.dim() else tensor, new)
+            group.update({name: placed_like(group.get(name), value, device) for name, value in values.items()})
+        set_attributes(each, saved["attributes"])
 
 
 @contextmanager

@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.optim import Optimizer
 
 from turret import reachable, seeding
 from turret.cluster.transport import shipping
 from turret.errors import listed, warn_once
 from turret.gradients.transforms import Transform
 from turret.reachable import Record
+from turret.state.optimizers import export
 from turret.step.objective import ActiveObjective
 from turret.tensors import checksum
 
@@ -23,7 +25,7 @@ _MAKE_GENERATORS = {"default_rng", "Generator", "Random", "RandomState", "System
 def _suspects(record: Record) -> list[str]:
     """What has changed since the record, and what may draw numbers that Turret does not seed."""
     found = [reachable.spelled(each.path, each.key) for each in record.differences()]
-    for path, value, _ in record.nodes:
+    for path, value, *_ in record.nodes:
         makes_one = type(value) is FunctionType and _MAKE_GENERATORS.intersection(reachable.names_in(value.__code__))
         if makes_one or issubclass(type(value), _GENERATORS):
             found.append(reachable.spelled(path))
@@ -39,6 +41,9 @@ class Probes:
         unsaved = [
             each for each in checked.grad_transforms if job.keeps_checkpoints and not hasattr(each, "state_dict")
         ]
+        optimizer = objective.plan.optimizer
+        saves_itself = type(optimizer).state_dict is not Optimizer.state_dict or not job.keeps_checkpoints
+        self._optimizer = Record({("optimizer",): None if saves_itself else optimizer}, code=False)
         self._transforms = [
             (each, Record({("transform",): each})) for each in (*checked.tower_grad_transforms, *unsaved)
         ]
@@ -53,6 +58,16 @@ class Probes:
                     "The dataset gave other values when an example was loaded again with the same seed, so the result "
                     f"depends on the devices. Look at {listed(names)}. Draw from torch's, NumPy's or Python's global "
                     "generator, which Turret seeds for each example, and take the epoch from `set_epoch`.",
+                )
+            saved = {name for each in export(objective.plan.optimizer) for name in each["attributes"]}
+            changes = [each for each in self._optimizer.differences() if saved.isdisjoint((*each.path, each.key))]
+            if changes:
+                warn_once(
+                    warned,
+                    "optimizer",
+                    f"The optimizer changes {listed([reachable.spelled(each.path, each.key) for each in changes])}, "
+                    "which no checkpoint holds, so a resume would lose it. Give it a `state_dict` and a "
+                    "`load_state_dict` that include it.",
                 )
             for transform, record in self._transforms:
                 if _suspects(record) and self._remembers(transform):

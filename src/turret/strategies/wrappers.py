@@ -2,26 +2,26 @@
 
 import copy
 import warnings
-from collections import defaultdict
+from collections import defaultdict, deque
+from contextlib import suppress
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
 from turret import seeding
+from turret.reachable import SCALARS
 from turret.tensors import checksum
 from turret.torch_internals import optimizer_attributes, without_hooks
-from turret.trees import branches
+from turret.trees import map_tensors
+
+_PARAMETER, _GENERATOR = "the parameter at", "a generator in the state"
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
-
-
-def _leaves(tree: Any) -> list[Any]:
-    found = branches(tree)
-    return [leaf for key, child in zip(*found[:2], strict=True) for leaf in (key, *_leaves(child))] if found else [tree]
 
 
 def within(optimizer: Optimizer) -> list[Optimizer]:
@@ -34,21 +34,64 @@ def within(optimizer: Optimizer) -> list[Optimizer]:
     return found
 
 
-def tensor_attributes(optimizer: Optimizer) -> dict[str, Any]:
-    """The attributes that hold tensors of its own, such as slow weights, and nothing else but plain values."""
+def plain_attributes(optimizer: Optimizer) -> dict[str, Any]:
+    """Those that hold nothing but plain values, tensors and generators, with each parameter as its position."""
+    positions = {id(parameter): at for at, parameter in enumerate(parameters_of(optimizer))}
+
+    def plain(value: Any) -> Any:
+        if id(value) in positions:
+            return _PARAMETER, positions[id(value)]
+        if isinstance(value, torch.Generator):
+            return _GENERATOR, value.get_state()
+        if isinstance(value, dict) and "params" not in value:
+            return {plain(key): plain(item) for key, item in value.items()}
+        if type(value) in (list, tuple, deque):
+            return deque(map(plain, value), value.maxlen) if type(value) is deque else type(value)(map(plain, value))
+        if type(value) in (*SCALARS, torch.Tensor, np.float64, np.ndarray):
+            return value
+        raise TypeError
+
     found = {}
     for name, value in optimizer_attributes(optimizer).items():
-        kinds = set(map(type, _leaves(value)))
-        if torch.Tensor in kinds and kinds <= {torch.Tensor, bool, int, float, str, type(None)}:
-            found[name] = value
+        with suppress(TypeError):
+            found[name] = plain(value)
     return found
+
+
+def set_attributes(optimizer: Optimizer, attributes: dict[str, Any]) -> None:
+    """Take on what `plain_attributes` gave."""
+    parameters = parameters_of(optimizer)
+
+    def live(value: Any, old: Any = None) -> Any:
+        mark = value[0] if type(value) is tuple and len(value) == 2 and type(value[0]) is str else None
+        if mark == _PARAMETER:
+            return parameters[value[1]]
+        if mark == _GENERATOR:
+            return (old if isinstance(old, torch.Generator) else torch.Generator()).set_state(value[1].cpu())
+        if isinstance(value, dict):
+            items = {live(key): live(item) for key, item in value.items()}
+            return defaultdict(old.default_factory, items) if isinstance(old, defaultdict) else items
+        if type(value) in (list, tuple, deque):
+            return deque(map(live, value), value.maxlen) if type(value) is deque else type(value)(map(live, value))
+        return placed_like(old, value, parameters[0].device) if isinstance(value, torch.Tensor) else value
+
+    vars(optimizer).update({name: live(value, vars(optimizer).get(name)) for name, value in attributes.items()})
+
+
+def placed_like(old: Any, new: Any, device: torch.device) -> Any:
+    """`new` with its tensors where `old` is, or else, but for counters, on `device`."""
+    if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor):
+        return new.to(old.device)
+    return map_tensors(lambda tensor: tensor.to(device) if tensor.dim() else tensor, new)
 
 
 def why_not_separable(optimizer: Optimizer) -> str | None:
     """Why stepping some parameters on one worker and the rest on another would give another result, if it would."""
     if type(optimizer).__module__.startswith("torch.optim."):
         return None
-    if len(within(optimizer)) > 1 or tensor_attributes(optimizer):
+    tensors: list[torch.Tensor] = []
+    map_tensors(tensors.append, plain_attributes(optimizer))
+    if len(within(optimizer)) > 1 or tensors:
         return "keeps state outside `optimizer.state`"
     count = len(parameters_of(optimizer))
     try:

@@ -46,6 +46,12 @@ def _is_metric(value: Any) -> bool:
     return hasattr(kind, "update") and (hasattr(kind, "compute") or named) and hasattr(value, "__dict__")
 
 
+def _is_a_loss(metric: Any) -> bool:
+    """A torchmetrics module keeps the value of its latest call, which has a gradient if it is used as a loss."""
+    own = vars(metric).values() if isinstance(metric, nn.Module) else ()
+    return any(isinstance(value, torch.Tensor) and value.grad_fn is not None for value in own)
+
+
 def _stamp(metric: Any) -> list[Any]:
     own = vars(metric).values()
     return [len(v) if type(v) is list else v if type(v) in (int, float) else id(v) for v in own]
@@ -68,7 +74,11 @@ class SideEffects:
             _taken.clear()
             if names := sorted(filter(None, written)):
                 notices.append(("data", _WRITTEN.format(listed(names))))
-        if self.metrics and (names := [n for n, metric in self.metrics.items() if _stamp(metric) != self._stamps[n]]):
+        if self.metrics and (
+            names := [
+                n for n, metric in self.metrics.items() if _stamp(metric) != self._stamps[n] and not _is_a_loss(metric)
+            ]
+        ):
             self.metrics = {}
             notices.append(("metric", _UPDATED.format(listed(names))))
         return notices
