@@ -184,11 +184,12 @@ def _is_name(key: Any) -> bool:
     return type(key) in SCALARS or (type(key) is tuple and bool(key) and all(map(_is_name, key)))
 
 
-def _same(one: Any, other: Any) -> bool:
+def same(one: Any, other: Any) -> bool:
+    """Whether a field is unchanged: the same object, or an equal number, string or tuple of such."""
     if one is other:
         return True
     if type(one) is tuple and type(other) is tuple:
-        return len(one) == len(other) and all(map(_same, one, other))
+        return len(one) == len(other) and all(map(same, one, other))
     return type(one) is type(other) and type(one) in _LEAVES and one == other
 
 
@@ -280,7 +281,7 @@ class Record:
         found = []
         for path, owner, before, among_many in self.nodes:
             if type(before) is list:
-                if len(before) != len(owner) or not (all(map(is_, before, owner)) or all(map(_same, before, owner))):
+                if len(before) != len(owner) or not (all(map(is_, before, owner)) or all(map(same, before, owner))):
                     found.append(Difference(path, WHOLE, owner, before, list(owner), among_many))
             elif before is not None and (keys := _changed_keys(before, now := fields(owner) or {})):
                 if isinstance(owner, dict) and (len(keys) > QUICK.items or not all(map(_is_name, keys))):
@@ -297,7 +298,7 @@ class Record:
 def _changed_keys(before: dict[Any, Any], now: dict[Any, Any]) -> list[Any]:
     if len(now) == len(before) and all(map(is_, now.values(), before.values())) and all(map(is_, now, before)):
         return []
-    return [key for key in before | now if not _same(before.get(key, Absent), now.get(key, Absent))]
+    return [key for key in before | now if not same(before.get(key, Absent), now.get(key, Absent))]
 
 
 def undo(differences: list[Difference]) -> list[Difference]:

@@ -19,10 +19,10 @@ from turret.data.feed import Feed, Position
 from turret.data.source import Part, Source, describe
 from turret.errors import TurretError, listed, logger
 from turret.runs import files
-from turret.state.assignments import Assignment, carry_out, roots
 from turret.state.buffers import Buffers
 from turret.state.changes import Changes
 from turret.state.job import Job
+from turret.state.places import Assignment, carry_out, roots
 from turret.state.train_state import TrainState
 from turret.step.captured import Captured, CaptureRequest
 from turret.step.evaluation import Evaluation

@@ -145,7 +145,12 @@ def module(tmp_path, monkeypatch):
     name = f"losses_{tmp_path.name}".replace("-", "_")
     (tmp_path / f"{name}.py").write_text(
         "import types\nSCALE, OPTIONS, ARGUMENTS = 1, {'shift': 0}, None\nclass Defaults:\n    power = 2\n"
-        "def squash(x): return x\n"
+        "LOADED, TABLE = False, None\n"
+        "def squash(x):\n"
+        "    global LOADED, TABLE\n"
+        "    if not LOADED:\n"
+        "        LOADED, TABLE = True, x.new_ones(())\n"
+        "    return x * TABLE\n"
         "def tower(m, x, y):\n"
         "    gain = ARGUMENTS.gain if ARGUMENTS else 1\n"
         "    return gain * (squash(m(x)) - SCALE * y - OPTIONS['shift']).abs().pow(Defaults.power).mean()\n"
@@ -158,7 +163,8 @@ def module(tmp_path, monkeypatch):
 def test_plain_values_that_the_script_puts_into_a_module_reach_the_workers(module, warned):
     module.SCALE, module.OPTIONS["shift"], module.Defaults.power = 2, 0.5, 1.5
     module.ARGUMENTS = module.types.SimpleNamespace(gain=0.5)
-    assert_close(fit(net(), module.tower, devices=2), by_hand(net(), module.tower))
+    expected = by_hand(net(), module.tower)  # which loads the table, in this process alone
+    assert_close(fit(net(), module.tower, devices=2), expected)
     module.SCALE = 3
     assert_close(fit(net(), module.tower, devices=2), by_hand(net(), module.tower))
     assert warned() == []

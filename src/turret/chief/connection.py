@@ -24,10 +24,11 @@ from turret.data import handles
 from turret.data.source import Source
 from turret.errors import TurretError, WorkerError, logger, warn_once
 from turret.state import plain_attributes
-from turret.state.assignments import Assignment, Assignments, settings_in_code
+from turret.state.assignments import Assignments
 from turret.state.changes import Changes
 from turret.state.job import Job
 from turret.state.optimizers import export
+from turret.state.places import Assignment, settings_in_code
 from turret.state.train_state import TrainState
 from turret.torch_internals import storage_id
 from turret.trees import map_tensors

@@ -1,17 +1,14 @@
 """What callbacks change in the objects that towers and data use: find it, repeat it, save it and restore it."""
 
-import dataclasses
 import math
 import sys
 import time
 import zlib
-from argparse import Namespace
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from itertools import islice
-from types import FunctionType, ModuleType, SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,98 +18,17 @@ from turret import reachable
 from turret.cluster.transport import shipping
 from turret.data import handles
 from turret.errors import CheckpointError, listed, logger
-from turret.names import plain_name
 from turret.reachable import QUICK, SCALARS, THOROUGH, WHOLE, Absent, Difference, Path, Record
 from turret.runs import codec
 from turret.seeding import CPU
 from turret.state.job import Job
+from turret.state.places import Assignment, Root, carry_out, data_roots, module_roots, roots
 from turret.state.train_state import TrainState
 from turret.tensors import checksum, placed, with_places
-from turret.torch_internals import MODULE_HOOKS, gradient_hooks
+from turret.torch_internals import MODULE_HOOKS
 
 _SAVED_BYTES, _SAVED_ITEMS = 64 << 20, 200_000  # of all values in a checkpoint, and of one
 _PATIENCE = 20  # a thorough look takes at most a twentieth of the time
-
-
-class Root(NamedTuple):
-    title: str  # for a message
-    kind: str  # "module", "optimizer", "code", "data", "stream" or "kept"
-    owner: str  # a module's or an objective's name
-
-
-def module_roots(model: nn.Module) -> dict[Root, Any]:
-    modules = {plain_name(name): module for name, module in model.named_modules()}
-    return {Root(f"model.{name}".rstrip("."), "module", name): module for name, module in modules.items()}
-
-
-def roots(job: Job, state: TrainState) -> dict[Root, Any]:
-    """Where the user's objects hang in a job."""
-    found = module_roots(state.model)
-    for name, parameter in state.model.named_parameters():
-        if hooks := gradient_hooks(parameter)[0]:
-            found[Root(f"the hooks of {name}", "code", plain_name(name))] = hooks
-    for each in job.objectives:
-        found[Root("tower", "code", each.name)] = each.binding.function
-        found[Root("grad_transforms", "code", each.name)] = each.grad_transforms
-        found[Root("tower_grad_transforms", "code", each.name)] = each.tower_grad_transforms
-        found[Root("optimizer", "optimizer", each.name)] = state.optimizers[each.name]
-    found |= {Root("the data to evaluate", "kept", str(at)): data for at, data in enumerate(job.kept_data)}
-    return found | _data_roots(job)
-
-
-def _data_roots(job: Job) -> dict[Root, Any]:
-    return {Root("data", "stream" if o.source.on_chief else "data", o.name): o.source.given for o in job.objectives}
-
-
-class Assignment(NamedTuple):
-    path: Path
-    key: Any
-    value: Any
-
-    @property
-    def root(self) -> Root:
-        return self.path[0]
-
-    def __str__(self) -> str:
-        return reachable.spelled(self.path, self.key)
-
-
-def carry_out(assignments: Iterable[Assignment], where: dict[Root, Any]) -> list[Assignment]:
-    """Make the assignments, and return those for which there is no place."""
-    failed = []
-    for each in assignments:
-        owner = reachable.find(where, each.path)
-        try:
-            if owner is Absent:
-                raise LookupError
-            old = reachable.get(owner, each.key)
-            if not (_is_plain(old) and _is_plain(each.value) and repr(old) == repr(each.value)):  # keeps its aliases
-                reachable.assign(owner, each.key, each.value)
-        except (LookupError, AttributeError, TypeError, ValueError, RuntimeError):
-            failed.append(each)
-    return failed
-
-
-def _is_plain(value: Any, depth: int = 6) -> bool:
-    """Whether it is a setting: a number or a string, or a small container or record of those."""
-    if type(value) in SCALARS:
-        return True
-    if isinstance(value, SimpleNamespace | Namespace) or dataclasses.is_dataclass(type(value)):
-        value = getattr(value, "__dict__", Absent)
-    if not depth or type(value) not in (list, tuple, dict) or len(value) > 1000:
-        return False
-    return all(_is_plain(item, depth - 1) for item in (value.items() if type(value) is dict else value))
-
-
-def settings_in_code(job: Job, state: TrainState) -> list[Assignment]:
-    """The plain globals and class attributes that the job uses. A worker's own import may have left them otherwise."""
-    return [
-        Assignment(node.path, key, value)
-        for node in reachable.walk(roots(job, state))
-        if issubclass(type(node.value), FunctionType | type | ModuleType) and node.path[0].kind != "stream"
-        for key, value in (node.fields or {}).items()
-        if _is_plain(value) and not key.startswith("__")
-    ]
 
 
 class Assignments:
@@ -140,7 +56,7 @@ class Assignments:
             began, self._watching = time.monotonic(), partial(self.watch, callback, is_rare=is_rare)
             self._callback = callback
             thorough = is_rare or self._looks.get(callback, 0) < 2 or began >= self._affordable
-            where = roots(self._job, self._state) if self._needed else _data_roots(self._job)
+            where = roots(self._job, self._state) if self._needed else data_roots(self._job)
             self._record = Record(where, THOROUGH if thorough else QUICK)
             if thorough:
                 self._looks[callback] = self._looks.get(callback, 0) + 1
@@ -152,10 +68,10 @@ class Assignments:
         if not differences:
             return
         handles.spare(differences)
-        in_data = {id(node.value) for node in reachable.walk(_data_roots(self._job))}
+        in_data = {id(node.value) for node in reachable.walk(data_roots(self._job))}
         for each in differences:
             place = each.path, each.key
-            if each.key != WHOLE and self._latest.get(place, each.old) is not each.old:
+            if each.key != WHOLE and not reachable.same(self._latest.get(place, each.old), each.old):
                 self._scratch.add(place)
             self._first.setdefault(place, each)
             self._unsent[place], self._latest[place] = None, each.new
@@ -205,7 +121,7 @@ class Assignments:
                 entries.append(entry | {"value": with_places(each.value, device)})
                 room -= int(size)
             else:
-                overwritten = each.key != WHOLE and self._latest.get(place, each.value) is not each.value
+                overwritten = each.key != WHOLE and not reachable.same(self._latest.get(place, each.value), each.value)
                 # Neither what a forward pass leaves on a module nor a logger's open file is a setting.
                 if not (overwritten or place in self._scratch or shipping.holds_a_handle(each.value)):
                     entries.append(entry | {"fingerprint": _fingerprint(each.key, each.value)})

@@ -12,7 +12,7 @@ from turret import reachable, seeding
 from turret.cluster.transport import shipping
 from turret.data.source import Batch, Part
 from turret.errors import listed, warn_once
-from turret.state.assignments import Root, module_roots
+from turret.state.places import Root, module_roots
 from turret.step.metrics import Row
 from turret.step.objective import ActiveObjective
 from turret.step.towers import StepContext

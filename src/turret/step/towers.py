@@ -14,9 +14,9 @@ from turret.cluster.transport.parcels import Parcel
 from turret.data.source import Part, describe
 from turret.data.staging import Stager
 from turret.errors import TowerError, TurretError, listed, warn_once
-from turret.state.assignments import Root, module_roots
 from turret.state.buffers import Buffers
 from turret.state.job import Job
+from turret.state.places import Root, module_roots
 from turret.state.train_state import TrainState
 from turret.step.captured import Captured, toward_host
 from turret.torch_internals import is_jit_optimizing, set_jit_optimizing, write_stamp

@@ -13,8 +13,8 @@ from turret.cluster.group import WorkerGroup
 from turret.data.per_tower import PerTowerSource
 from turret.data.source import Part
 from turret.errors import TurretError, listed
-from turret.state.assignments import Root
 from turret.state.job import CheckedObjective, Job
+from turret.state.places import Root
 from turret.state.train_state import TrainState
 from turret.step.evaluation import joined
 from turret.step.second_opinion import same_loss

@@ -14,9 +14,9 @@ from turret.data.source import Part
 from turret.errors import TowerError
 from turret.gradients.summation import numbers
 from turret.reachable import Record
-from turret.state.assignments import module_roots
 from turret.state.buffers import Buffers
 from turret.state.job import CheckedObjective, Job
+from turret.state.places import module_roots
 from turret.state.train_state import TrainState
 from turret.step.accumulation import Accumulator
 from turret.step.captured import Captured, CaptureRequest
