@@ -26,6 +26,10 @@ foreach_add_, foreach_copy_, foreach_mul_ = torch._foreach_add_, torch._foreach_
 foreach_lerp_, foreach_norm = torch._foreach_lerp_, torch._foreach_norm
 fused_adam_, fused_adamw_, fused_sgd_ = torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_
 
+# Give a quantized tensor back its very integers.
+make_per_tensor_quantized = torch._make_per_tensor_quantized_tensor
+make_per_channel_quantized = torch._make_per_channel_quantized_tensor
+
 # Their public twins spend seconds importing the compiler.
 disable_compiler, set_deterministic = torch._disable_dynamo, torch._C._set_deterministic_algorithms
 

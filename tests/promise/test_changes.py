@@ -351,3 +351,36 @@ def test_what_a_forward_pass_in_a_callback_leaves_behind_is_no_setting(tmp_path,
             net(), tower, steps=steps, run_dir=tmp_path, callbacks=[turret.every(2, lambda run: tower(run.model, X, Y))]
         )
     assert warned() == []
+
+
+@pytest.mark.parametrize("repaired", [False, True])
+def test_a_module_that_a_callback_replaced_is_named_on_a_resume(repaired, tmp_path, warned):
+    def replace(model):
+        model[1] = nn.ReLU()
+
+    fit(net(), steps=3, devices=2, run_dir=tmp_path, callbacks=[turret.at(2, lambda run: replace(run.model))])
+    model = fit(
+        net(), run_dir=tmp_path, callbacks=[turret.on("train_start", lambda run: repaired and replace(run.model))]
+    )
+    assert ["`model.1`" in text for text in warned()] == [True] * (not repaired)
+    if repaired:
+        assert_close(model, by_hand(net(), after=lambda step, model, _: step == 2 and replace(model)))
+
+
+def test_a_key_that_is_deleted_from_a_group_stays_deleted(tmp_path):
+    class Boosted(torch.optim.SGD):
+        def __init__(self, model):
+            super().__init__([{"params": model.parameters(), "boost": 2}], 0.05)
+
+        def step(self):
+            for parameter in self.param_groups[0]["params"]:
+                parameter.grad *= self.param_groups[0].get("boost", 1)
+            super().step()
+
+    callbacks = [turret.at(2, lambda run: run.optimizer.param_groups[0].pop("boost"))]
+    for steps in 4, 6:
+        model = fit(
+            net(), make=Boosted, steps=steps, devices=2, strategy="replicated", run_dir=tmp_path, callbacks=callbacks
+        )
+    after = lambda step, _, optimizer: step == 2 and optimizer.param_groups[0].pop("boost")  # noqa: E731
+    assert_close(model, by_hand(net(), make=Boosted, after=after))

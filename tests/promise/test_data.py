@@ -292,3 +292,19 @@ def test_positions_within_the_batch_are_each_towers_own():
 
     data = DataLoader(Copies(), 8, collate_fn=lambda batch: (*scaling_in_place(batch), torch.arange(len(batch))))
     assert_close(fit(net(), tower, data), by_hand(net(), tower, data))
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.parametrize("way", ["a file and a flag", "a connection"])
+def test_the_script_may_be_the_first_to_use_it(way, tmp_path):
+    dataset = OnDisk(tmp_path / "rows", way)
+    dataset[0]
+    assert_close(fit(net(), data=DataLoader(dataset, 8), devices=2), by_hand(net()))
+
+
+def test_a_stream_of_objects_that_replays_in_another_order_gets_a_warning(tmp_path, warned):
+    for steps in 3, 6:
+        examples = random.Random(steps).sample(list(Copies()), 48)
+        tower = lambda model, *batch: mse(model, *scaling_in_place(batch))  # noqa: E731
+        fit(net(), tower, DataLoader(Stream(examples), 8, collate_fn=list), steps=steps, run_dir=tmp_path)
+    assert ["gave other items this time" in text for text in warned()] == [True]

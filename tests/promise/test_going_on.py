@@ -132,3 +132,15 @@ def test_exposed_tensors_at_the_end_of_an_epoch_at_which_a_run_stops(devices, tm
         model = fit(net(), tower, Stream(BATCHES), steps=steps, devices=devices, run_dir=tmp_path, callbacks=[look])
     assert seen == [2, 2]
     assert_close(model, fit(net(), steps=13))
+
+
+def test_an_evaluation_that_failed_is_made_by_the_next_fit():
+    def tower(model, x, y):
+        assert turret.context().training or turret.context().settings
+        return mse(model, x, y)
+
+    run = trainer(net(), tower, callbacks=[turret.callbacks.Evaluate(BATCHES, every=2)])
+    with pytest.raises(turret.TowerError):
+        run.fit(steps=6)
+    run.settings["mended"] = True
+    assert run.fit(steps=6).steps("val/loss") == [2, 4, 6]

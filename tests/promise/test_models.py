@@ -210,3 +210,44 @@ def test_a_breakpoint_on_another_worker_says_what_to_do():
 
     with pytest.raises(turret.TowerError, match="devices=1"):
         fit(net(), tower, devices=2)
+
+
+@pytest.mark.parametrize("per_channel", [False, True])
+def test_a_quantised_teacher_is_shipped_and_saved(per_channel, tmp_path):
+    from torch.ao import quantization
+
+    def make():
+        config = quantization.per_channel_dynamic_qconfig if per_channel else quantization.default_dynamic_qconfig
+        return nn.ModuleDict({"student": net(), "teacher": quantization.quantize_dynamic(net(), {nn.Linear: config})})
+
+    def tower(model, x, y):
+        return mse(model["student"], x, torch.cat([model["teacher"](half) for half in x.split(4)]) + y)
+
+    for steps in 3, 6:
+        model = fit(make(), tower, steps=steps, devices=2, run_dir=tmp_path)
+    assert_close(model["student"], by_hand(make(), tower)["student"])
+
+
+@on_cpu_layouts
+def test_a_layer_that_initialises_a_buffer_and_raises_a_flag_follows_the_first_tower(devices, strategy, warned):
+    class Centred(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.net, self.ready = net(), False
+            self.register_buffer("mean", torch.zeros(4))
+
+        def forward(self, x):
+            if not self.ready:
+                self.mean.data.copy_(x.mean(0))
+                self.ready = True
+            return self.net(x - self.mean)
+
+    def loss(model, x, y):  # each half sees the layer as it was before the step
+        ready, losses = model.ready, []
+        for half in slice(4, 8), slice(0, 4):
+            model.ready = ready
+            losses.append(mse(model, x[half], y[half]))
+        return sum(losses) / 2
+
+    assert_close(fit(Centred(), devices=devices, strategy=strategy), by_hand(Centred(), loss))
+    assert warned() == []

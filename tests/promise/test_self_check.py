@@ -353,3 +353,23 @@ def test_a_metric_module_that_is_used_as_the_loss_gets_no_warning(warned):
     fit(model, lambda model, x, y: model["loss"](model["net"](x), y), devices=2)
     assert_close(model["net"], by_hand(net()))
     assert warned() == []
+
+
+@on_1_and_2
+def test_an_early_write_through_numpy_gets_a_warning(devices, warned):
+    def tower(model, x, y):
+        if turret.context().step == 1:
+            model[0].bias.detach().numpy()[:] = x.mean().item()
+        return mse(model, x, y)
+
+    fit(net(), tower, devices=devices)
+    one_warning(warned, "wrote to `0.bias`")
+
+
+def test_an_attribute_that_is_set_from_the_first_batch_is_named(warned):
+    def tower(model, x, y):
+        model.mean = getattr(model, "mean", x.mean(0))
+        return mse(model, x - model.mean, y)
+
+    fit(net(), tower, devices=2)
+    one_warning(warned, "`model.mean`")

@@ -16,7 +16,7 @@ from turret.cluster.launchers import Launch
 from turret.cluster.processes import interpreter_state
 from turret.cluster.processes.stalls import Watchdog, warning_if_slow
 from turret.cluster.processes.supervision import WorkerProcesses
-from turret.cluster.transport import shipping
+from turret.cluster.transport import shippable, shipping
 from turret.cluster.transport.arena import Arena
 from turret.cluster.transport.collectives import PeerLostError
 from turret.cluster.transport.shipping import Shipment
@@ -202,7 +202,12 @@ class Connection:
 
         `what` names them for a message, unless they are the job itself, which can refer to nothing that workers hold.
         """
-        handles.look()
+        data = [
+            each.given
+            for each in (*arguments, *(o.source for o in self.job.objectives))
+            if isinstance(each, Source) and not each.on_chief
+        ]
+        handles.look([*data, *self.job.kept_data])
         state, arena = self.state, Arena() if self._processes else None
         own = [*state.model.parameters(), *state.model.buffers()]
         map_tensors(own.append, [export(optimizer) for optimizer in state.optimizers.values()])
@@ -211,7 +216,7 @@ class Connection:
             known = self.worker.known() if what else ()
             shipment = shipping.pack((name, arguments), self.devices[0], known, arena, private)
         except Exception as error:
-            shipping.check(what, arguments) if what else check_shipping(self.job, state)
+            shippable.check(what, arguments) if what else check_shipping(self.job, state)
             raise TurretError(f"The job cannot be shipped to the other workers: {error}") from error
         with self._in_step():
             if self._processes:
@@ -241,7 +246,7 @@ class Connection:
         if self.group.size == 1:
             return
         needed = [each for each in assignments if each.root.kind != "stream"]
-        sent = [each for each in needed if not shipping.holds_a_handle(each.value)]
+        sent = [each for each in needed if not shippable.holds_a_handle(each.value)]
         failed = [str(each) for each in needed if not any(each is other for other in sent)]
         if sent:
             self._ship("assign", sent, what="a callback's change")

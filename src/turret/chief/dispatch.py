@@ -12,7 +12,7 @@ from turret import seeding
 from turret.callbacks.base import EVENTS, Callback, handles
 from turret.chief import slips
 from turret.chief.run import Run
-from turret.errors import TurretError, listed, logger
+from turret.errors import TowerError, TurretError, WorkerError, listed, logger
 from turret.step.captured import Captured, CaptureRequest
 
 
@@ -49,7 +49,11 @@ class Dispatcher:
         try:
             while due:
                 callback = due.pop(0)
-                self._call(callback, event, *arguments)
+                try:
+                    self._call(callback, event, *arguments)
+                except (TowerError, WorkerError):  # from its evaluation, which the next `fit` can try again
+                    due[:0] = [callback] if callback.readonly else []
+                    raise
                 if event == "step_start":
                     run.state.started.append(_hook_name(callback))
             while known < len(self._callbacks) and event not in ("train_end", "exception"):  # a hook has added one

@@ -7,7 +7,8 @@ from torch import nn
 
 from turret import seeding
 from turret.cluster.group import WorkerGroup
-from turret.cluster.transport import shipping
+from turret.cluster.transport import shippable
+from turret.data import handles
 from turret.data.source import Part
 from turret.errors import TurretError
 from turret.state.buffers import Buffers
@@ -38,8 +39,9 @@ def check_combination(job: Job, state: TrainState, workers: int) -> None:
 
 def check_shipping(job: Job, state: TrainState) -> None:
     """Refuse, by name, whatever cannot be sent to other processes."""
-    shipping.check("model", state.model)
-    shipping.check("strategy", job.strategy)
+    handles.look(objective.source.given for objective in job.objectives if not objective.source.on_chief)
+    shippable.check("model", state.model)
+    shippable.check("strategy", job.strategy)
     for objective in job.objectives:
         parts = {
             "tower": objective.binding.function,
@@ -49,7 +51,7 @@ def check_shipping(job: Job, state: TrainState) -> None:
             "tower_grad_transforms": objective.tower_grad_transforms,
         }
         for argument, value in parts.items():
-            shipping.check(f"{objective.name}.{argument}".lstrip("."), value)
+            shippable.check(f"{objective.name}.{argument}".lstrip("."), value)
 
 
 def _is_lazy(model: nn.Module) -> bool:

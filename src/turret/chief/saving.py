@@ -115,6 +115,7 @@ class Saver:
                 "carried": with_places(_in_order(state.carried), device),
                 "unchecked": sorted(state.unchecked),
                 "assignments": self._workers.assignments.saved(device),
+                "replaced modules": self._workers.assignments.replaced_modules(),
                 "scalings": {name: asdict(loss_scale) for name, loss_scale in state.loss_scales.items()},
                 "controls": plain_attributes.changed(self._baseline, now) | groups,
                 "buffers": {plain_name(n): b for n, b in buffers_of(state.model).items() if plain_name(n) not in model},
@@ -146,7 +147,7 @@ class Saver:
         workers.assignments.undo()
         back_to_script = plain_attributes.changed(plain_attributes.read(state), self._baseline)
         plain_attributes.write(state, back_to_script | rest["controls"])
-        workers.assignments.restore(rest.get("assignments", []), workers.devices[0])
+        workers.assignments.restore(rest.get("assignments", []), rest.get("replaced modules", {}), workers.devices[0])
         names = [name for name in buffers_of(state.model) if plain_name(name) in rest["buffers"]]
         set_tensors(state.model, {name: rest["buffers"][plain_name(name)] for name in names}, workers.devices[0])
         weights.assign(state.model, model)

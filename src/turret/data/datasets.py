@@ -25,7 +25,7 @@ from torch.utils.data import (
 
 from turret import seeding
 from turret.cluster.processes import loaders
-from turret.cluster.transport import shipping
+from turret.cluster.transport import shippable
 from turret.data import handles, order
 from turret.data.fields import collate
 from turret.data.source import Batch, DataShard, Part, Reader, Source, describe, failed_batch, set_epoch, split
@@ -216,7 +216,7 @@ class _DatasetReader(Reader):
         self._slow = self._slow + 1 if time.perf_counter() - began > _SLOW_SECONDS else 0
         if self._may_move and self._slow >= _SLOW_BATCHES and not task.last:
             self._may_move = False
-            if loaders.has_room(_bytes_in(batch) * self._shard.group.size) and shipping.is_self_contained(dataset):
+            if loaders.has_room(_bytes_in(batch) * self._shard.group.size) and shippable.is_self_contained(dataset):
                 self._ahead = loaders.Loaders(self._tasks, self._table, dataset, None)
         return batch._replace(reload=partial(self._table.__getitem__, task))
 

@@ -1,11 +1,15 @@
 """Notice that a dataset has opened a file or a connection, so that it can still be shipped as it was before."""
 
 import copy
+import dis
 import weakref
+from collections.abc import Iterable
+from functools import cached_property, lru_cache
+from types import CodeType, FunctionType
 from typing import Any
 
-from turret.cluster.transport import shipping
-from turret.reachable import SCALARS, WHOLE, Absent, Difference, Record, assign, fields
+from turret.cluster.transport import shippable, shipping
+from turret.reachable import SCALARS, WHOLE, Absent, Difference, Record, assign, fields, is_library, names_in, walk
 
 
 def remember_opened(record: Record) -> list[Difference]:
@@ -15,14 +19,14 @@ def remember_opened(record: Record) -> list[Difference]:
     for each in differences:
         in_container = isinstance(each.owner, dict | list)
         was_empty = in_container or each.old is None or each.old is Absent
-        if was_empty and each.path[0][1] in ("data", "kept") and shipping.holds_a_handle(each.new):
+        if was_empty and each.path[0][1] in ("data", "kept") and shippable.holds_a_handle(each.new):
             holder, key = (nodes.get(each.path[:-1]), each.path[-1]) if in_container else (each.owner, each.key)
             if hasattr(type(holder), "__weakref__") and key in (fields(holder) or ()):
                 opened[id(holder)] = holder
     rest = []
     for each in differences:
         container_of = nodes.get(each.path[:-1]) if isinstance(each.owner, dict | list) else None
-        if id(container_of) in opened and shipping.holds_a_handle(each.owner):
+        if id(container_of) in opened and shippable.holds_a_handle(each.owner):
             before = copy.copy(each.owner)
             for other in (other for other in differences if other.owner is each.owner):
                 assign(before, other.key, other.old)
@@ -47,10 +51,51 @@ def watch(dataset: Any) -> Record:
     return record
 
 
-def look() -> None:
-    """Before shipping."""
+def look(datasets: Iterable[Any]) -> None:
+    """Before shipping. The script itself may have been the first to use one of the `datasets`."""
     for record in list(_watched):
         remember_opened(record)
+    for _, owner, own, _ in walk(dict(enumerate(datasets)), code=False):
+        kind = own.get("__class__") if isinstance(own, dict) and not isinstance(owner, dict) else None
+        if kind is None or is_library(kind.__module__) or not hasattr(kind, "__weakref__"):
+            continue
+        used = _used_in_reading(kind)
+        methods = {
+            name: _attributes_set_by(each)
+            for base in kind.__mro__[::-1]
+            for name, each in vars(base).items()
+            if name == "__init__" or name in used
+        }
+        at_first = methods.pop("__init__", frozenset())
+        for names in (names & own.keys() for names in methods.values()):
+            if opened := [
+                name for name in names if type(own[name]) not in SCALARS and shippable.holds_a_handle(own[name])
+            ]:
+                for name in (*opened, *(name for name in names if own[name] is True)):
+                    unset = False if own[name] is True else None
+                    shipping.ship_with(owner, name, *((unset,) if name in at_first else ()))
+
+
+def _used_in_reading(kind: type) -> set[str]:
+    """The names that loading an example can come to, from method to method."""
+    found = ["__getitem__", "__getitems__"]
+    for name in found:
+        method = getattr(kind, name, None)
+        if isinstance(function := getattr(method, "fget", None) or getattr(method, "func", method), FunctionType):
+            found += [each for each in names_in(function.__code__) if each not in found]
+    return set(found)
+
+
+@lru_cache(1024)
+def _stores(code: CodeType) -> frozenset[str]:
+    return frozenset(step.argval for step in dis.get_instructions(code) if step.opname == "STORE_ATTR")
+
+
+def _attributes_set_by(method: Any) -> frozenset[str]:
+    if isinstance(method, cached_property):
+        return frozenset([method.attrname or ""])
+    function = method.fget if isinstance(method, property) else method
+    return _stores(function.__code__) if isinstance(function, FunctionType) else frozenset()
 
 
 def spare(differences: list[Difference]) -> None:

@@ -6,6 +6,9 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+import numpy as np
+import torch
+
 from turret import reachable, seeding
 from turret.cluster.processes import loaders
 from turret.data.source import set_epoch
@@ -25,6 +28,12 @@ def _has_whole_state(iterable: Any) -> bool:
         return False
     parts = reachable.walk({0: iterable}, code=False)
     return not any(type(part.value).__name__ == "BufferShuffledExamplesIterable" for part in parts)
+
+
+def _checksum(item: Any) -> int:
+    """Of the arrays in any object too, such as an example in a class of the user's."""
+    parts = (part.value for part in reachable.walk({0: [item]}, code=False))
+    return checksum([item, *(part for part in parts if isinstance(part, torch.Tensor | np.ndarray))])
 
 
 class Stream:
@@ -183,7 +192,7 @@ class Pass:
             self.taken += 1
             self._latest = self.taken, item
             if self._check and self._check[0] == self.taken:
-                self._differs, self._check = self._differs or checksum(item) != self._check[1], None
+                self._differs, self._check = self._differs or _checksum(item) != self._check[1], None
         return item
 
     def save(self, unused: bool) -> dict[str, Any]:
@@ -195,7 +204,7 @@ class Pass:
             self._known = taken, self._stream.state()
         saved: dict[str, Any] = {"taken": taken}
         if self._latest:
-            saved["check"] = self._key, self._latest[0], checksum(self._latest[1])
+            saved["check"] = self._key, self._latest[0], _checksum(self._latest[1])
         if self._known is None or self._known[0] > taken:
             return saved
         return saved | {"state": self._known[1], "behind": taken - self._known[0]}

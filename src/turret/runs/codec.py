@@ -68,6 +68,14 @@ def _encode_tensor(tensor: torch.Tensor, name: str, tensors: dict[str, torch.Ten
         parts = {"indices": indices, "values": values}
         form = {"shape": list(tensor.shape), "coalesced": sparse.is_coalesced(), "layout": str(tensor.layout)[6:]}
         return {_TAG: "sparse", **form, **encode(parts, name, tensors)}
+    if tensor.is_quantized:
+        by_channel = tensor.qscheme() not in (torch.per_tensor_affine, torch.per_tensor_symmetric)
+        scale = (
+            [tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points(), tensor.q_per_channel_axis()]
+            if by_channel
+            else [tensor.q_scale(), tensor.q_zero_point()]
+        )
+        return {_TAG: "quantized", **encode({"integers": tensor.int_repr(), "scale": scale}, name, tensors)}
     while name in tensors:
         name += "'"
     tensors[name] = storable(tensor)
@@ -96,6 +104,10 @@ def decode(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
                 check_invariants=True,
             )
             return tensor.to_sparse_csr() if fields["layout"] == "sparse_csr" else tensor
+        case "quantized" if len(fields["scale"]) == 3:
+            return torch_internals.make_per_channel_quantized(fields["integers"], *fields["scale"])
+        case "quantized":
+            return torch_internals.make_per_tensor_quantized(fields["integers"], *fields["scale"])
         case "numpy":
             array = np.frombuffer(bytearray(fields["bytes"].numpy()), fields["dtype"]).reshape(fields["shape"])
             return array[()] if fields["scalar"] else array

@@ -15,7 +15,7 @@ import torch
 from torch import nn
 
 from turret import reachable
-from turret.cluster.transport import shipping
+from turret.cluster.transport import shippable
 from turret.data import handles
 from turret.errors import CheckpointError, listed, logger
 from turret.reachable import QUICK, SCALARS, THOROUGH, WHOLE, Absent, Difference, Path, Record
@@ -45,7 +45,17 @@ class Assignments:
         self._unsent: dict[tuple[Path, Any], None] = {}
         self._owed: dict[tuple[Path, Any], int] = {}  # the fingerprints of what a checkpoint could not hold
         self._looks: dict[int, int] = {}  # by callback: its thorough ones since it last changed large data
+        self._classes = self._module_classes()  # as the script has made them
+        self._owed_classes: dict[str, str] = {}
         self._affordable = 0.0  # from when another one is
+
+    def _module_classes(self) -> dict[str, str]:
+        return {root.owner: type(module).__name__ for root, module in module_roots(self._state.model).items()}
+
+    def replaced_modules(self) -> dict[str, str]:
+        """By name, the class of each module that is not the script's own; empty for one that has been removed."""
+        now = dict.fromkeys(self._classes, "") | self._module_classes()
+        return {name: kind for name, kind in now.items() if self._classes.get(name) != kind}
 
     def watch(self, callback: int, *, is_rare: bool) -> None:
         """Large data is searched around a rare event, a callback's first calls, and one that has changed it.
@@ -123,7 +133,7 @@ class Assignments:
             else:
                 overwritten = each.key != WHOLE and not reachable.same(self._latest.get(place, each.value), each.value)
                 # Neither what a forward pass leaves on a module nor a logger's open file is a setting.
-                if not (overwritten or place in self._scratch or shipping.holds_a_handle(each.value)):
+                if not (overwritten or place in self._scratch or shippable.holds_a_handle(each.value)):
                     entries.append(entry | {"fingerprint": _fingerprint(each.key, each.value)})
         return entries
 
@@ -136,8 +146,9 @@ class Assignments:
             )
         self._first, self._latest, self._unsent, self._owed = {}, {}, {}, {}
 
-    def restore(self, entries: list[dict[str, Any]], device: torch.device) -> None:
+    def restore(self, entries: list[dict[str, Any]], replaced_modules: dict[str, str], device: torch.device) -> None:
         """Make the changes that `saved` gave."""
+        self._owed_classes = replaced_modules
         where = roots(self._job, self._state)
         for entry in entries:
             path, key = (Root(*entry["path"][0]), *entry["path"][1:]), entry["key"]
@@ -164,12 +175,15 @@ class Assignments:
         for (path, key), value in now.items():  # so that the next checkpoint tells of it too
             if (path, key) not in lost:
                 self._first.setdefault((path, key), Difference(path, key, reachable.find(where, path), value, value))
-        if lost:
+        classes, self._owed_classes = self._owed_classes, {}
+        have = self._module_classes() if classes else {}
+        names = [f"model.{name}" for name, kind in classes.items() if have.get(name, "") != kind]
+        if names := names + [reachable.spelled(*place) for place in lost]:
             logger.warning(
                 "Before the checkpoint, a callback had changed %s, which this run does not have. A checkpoint holds "
                 "only plain values and tensors. Make the change again in a `train_start` callback, if trainer.step "
                 "says that it is due.",
-                listed([reachable.spelled(*place) for place in lost]),
+                listed(names),
             )
 
 

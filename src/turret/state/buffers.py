@@ -44,9 +44,13 @@ class _Owner:
 
     def changed(self) -> dict[str, Any]:
         now, before = self.attributes, self._before
-        if (
-            len(now) == len(before) and all(map(is_, now.values(), before.values()))
-        ) or self._stamps() == self._stamps_before:
+        if len(now) == len(before) and all(map(is_, now.values(), before.values())):
+            return {}
+        # A flag that is raised may tell of a write through `.data`, as when a layer initialises itself.
+        raised = any(
+            value is True and before.get(name) is not value for name, value in now.items() if name != "training"
+        )
+        if not raised and self._stamps() == self._stamps_before:
             return {}
         return {
             name: value
@@ -70,16 +74,18 @@ class _Owner:
 class Buffers:
     """An update is `save`, `keep` after the first tower, `reset` before each other, and `commit` if all went well."""
 
-    def __init__(self, model: nn.Module, undo: ExitStack | None = None) -> None:
+    def __init__(self, model: nn.Module, undo: ExitStack | None = None, *, with_attributes: bool = True) -> None:
         """With `undo`, large buffers are watched until then, and copied only while something writes to them."""
         holders = [(module, slots) for module in model.modules() if (slots := buffer_slots(module))]
         self._slots = [(holder, name) for _, holder in holders for name in holder]
         # Their kernels write running statistics without counting the write.
         norms = BatchNorm | InstanceNorm | torch.jit.ScriptModule
         self._norms = {id(holder) for module, holder in holders if isinstance(module, norms)}
-        self._others = [_Owner(module, holder) for module, holder in holders if not isinstance(module, norms)]
+        self._others = [
+            _Owner(module, holder) for module, holder in holders if with_attributes and not isinstance(module, norms)
+        ]
         self._resizable = [at for at, (holder, _) in enumerate(self._slots) if id(holder) not in self._norms]
-        self.only_statistics = not self._others
+        self.only_statistics = not self._resizable
         self._attributes: list[tuple[int, str, Any]] = []
         self._model = model
         self._undo = undo

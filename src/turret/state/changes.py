@@ -21,7 +21,12 @@ from turret.trees import branches, map_tensors
 def _structure(state: TrainState) -> list[Any]:
     """What must be alike before one worker's values can be set on another."""
     shapes = [(name, tuple(p.shape), len(gradient_hooks(p)[0])) for name, p in state.model.named_parameters()]
-    return [shapes, [(name, type(each).__name__, step_hook_count(each)) for name, each in state.optimizers.items()]]
+    classes = [type(module).__name__ for module in state.model.modules()]
+    return [
+        shapes,
+        classes,
+        [(name, type(each).__name__, step_hook_count(each)) for name, each in state.optimizers.items()],
+    ]
 
 
 @dataclass
@@ -45,7 +50,7 @@ class Changes:
         if self.structure is not None:
             if self.structure != _structure(state):
                 raise TurretError(
-                    "The ranks' models or optimizers differ in their parameters or hooks. Under a launcher, build "
+                    "The ranks' models or optimizers differ in their parts or hooks. Under a launcher, build "
                     "them alike on every rank; callbacks run on rank 0 only, so they cannot add any."
                 )
             state.settings.clear()

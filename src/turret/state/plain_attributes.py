@@ -13,7 +13,7 @@ from turret.strategies.plan import names_in_groups
 from turret.torch_internals import module_fields
 
 # By ("module", name, attribute), ("requires_grad", name), ("optimizer", objective, attribute),
-# ("groups", objective) or ("setting", name).
+# ("groups", objective) or ("setting", name); among changes also ("group key", objective, group, key).
 PlainAttributes = dict[tuple[Any, ...], Any]
 _ATTRIBUTES = {bool, int, float, str, type(None), np.float64, np.float32, np.int64, np.int32, np.bool_}
 _REMOVED = ("removed",)
@@ -51,6 +51,11 @@ def changed(before: PlainAttributes, after: PlainAttributes) -> PlainAttributes:
     if before == after:
         return {}
     removed: PlainAttributes = {key: _REMOVED for key in before if key[0] == "setting" and key not in after}
+    for kind, name, *_ in before.keys() & after.keys():
+        for at, (old, new) in (
+            enumerate(zip(before[kind, name], after[kind, name], strict=False)) if kind == "groups" else ()
+        ):
+            removed |= {("group key", name, at, key): _REMOVED for key in old.keys() - new.keys()}
     return removed | {key: value for key, value in after.items() if key not in before or before[key] != value}
 
 
@@ -69,6 +74,9 @@ def write(state: TrainState, attributes: PlainAttributes) -> None:
             state.settings.pop(name, None)
         elif kind == "setting":
             state.settings[name] = copy.deepcopy(value)
+        elif kind == "group key":
+            for group in optimizers[name].param_groups[attribute[0] :][:1]:
+                group.pop(attribute[1], None)
         elif kind == "groups":
             groups = optimizers[name].param_groups
             del groups[len(value) :]

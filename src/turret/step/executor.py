@@ -57,6 +57,7 @@ class Executor:
     """What the synchronous and the asynchronous loop have in common."""
 
     weights_current = True  # whether the model holds a step's weights when it is recorded
+    commits_attributes = True  # whether those that a tower changes along with buffers reach the other workers
 
     def __init__(
         self, job: Job, state: TrainState, group: WorkerGroup, feeds: dict[str, Feed], undo: ExitStack
@@ -65,7 +66,7 @@ class Executor:
         self.state = state
         self.group = group
         self.feeds = feeds
-        self.buffers = Buffers(state.model, undo)
+        self.buffers = Buffers(state.model, undo, with_attributes=self.commits_attributes)
         self.reducers: dict[str, Reducer] = {}
         self.edits: list[Edit] = []
         self.captured: Captured | None = None  # what callbacks have asked to see
@@ -253,7 +254,7 @@ class SynchronousExecutor(Executor):
 
     def _finish_checks(self, objective: ActiveObjective) -> None:
         self.state.unchecked.remove(objective.name)
-        objective.towers.meetings = None
+        objective.towers.meetings = objective.attributes_at_first = None
         if probes := self._probes.pop(objective.name, None):
             self.group.catch_up()
             probes.run()

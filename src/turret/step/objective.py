@@ -7,9 +7,11 @@ import torch
 from turret.cluster.group import WorkerGroup
 from turret.data.feed import Feed
 from turret.data.source import Batch
+from turret.reachable import Record
 from turret.state.buffers import Buffers
 from turret.state.job import CheckedObjective, Job
 from turret.state.loss_scale import LossScale
+from turret.state.places import module_roots
 from turret.state.train_state import TrainState
 from turret.step.accumulation import Accumulator
 from turret.step.towers import Towers
@@ -55,7 +57,9 @@ class ActiveObjective:
         self.towers.carried = self.carried = state.carried.setdefault(self.name, {})
         for tower in [tower for tower in self.carried if self.group.index and tower not in own_towers]:
             del self.carried[tower]
-        self.towers.watch_side_effects()
+        self.towers.watch_side_effects(is_early=self.name in state.unchecked)
+        is_checked = job.checks_towers and self.name in state.unchecked and self.group.index == 0
+        self.attributes_at_first = Record(module_roots(state.model), code=False) if is_checked else None
 
     @property
     def loss_scale(self) -> LossScale:

@@ -66,12 +66,14 @@ class SecondOpinion:
                     if not same_kernels or (yield from self._again_for(part))[1] != again:
                         continue
                 variables = [reachable.spelled(each.path, each.key) for each in outside.differences()]
+                record = objective.attributes_at_first
+                earlier = [reachable.spelled(d.path, d.key) for d in (record.differences() if record else ())]
                 warn_once(
                     objective.state.warned,
                     "second opinion",
                     f"Tower {tower} (`{objective.checked.title}`) gave the loss {losses[tower]:.7g} at step {at.step}, "
                     f"but {again:.7g} when the chief ran it again, so the result depends on the devices. "
-                    + _cause(attributes, variables, worker),
+                    + _cause(attributes, variables, earlier, worker),
                 )
         objective.group.barrier()  # the weights may be shared
 
@@ -92,7 +94,7 @@ class SecondOpinion:
         return [reachable.spelled(each.path, each.key) for each in differences], self._again
 
 
-def _cause(attributes: list[str], variables: list[str], worker: int) -> str:
+def _cause(attributes: list[str], variables: list[str], earlier: list[str], worker: int) -> str:
     if attributes:
         cause = (
             f"It writes {listed(attributes)}, which the next tower on the same worker then reads. Keep what a "
@@ -104,9 +106,10 @@ def _cause(attributes: list[str], variables: list[str], worker: int) -> str:
             "carries in turret.context().state, count with turret.context().step, and keep features on a module."
         )
     else:
+        such = f", such as {listed(earlier)}" if earlier else ""
         cause = (
             "It may draw from a generator of its own: use torch's, NumPy's or Python's global one, which Turret "
-            "seeds. It may read an attribute that an earlier call set: use a buffer, or turret.context().state."
+            f"seeds. It may read an attribute that an earlier call set{such}: use a buffer, or turret.context().state."
         )
     if worker and not attributes:
         cause += (

@@ -99,16 +99,18 @@ class Towers:
         self._abandoned = False
         self._jit_optimizes = is_jit_optimizing()
 
-    def watch_side_effects(self) -> None:
+    def watch_side_effects(self, *, is_early: bool = False) -> None:
+        """`is_early` in a run, it is worth a look at all the weights."""
         if self._job.checks_towers:
             roots = module_roots(self._state.model) | {Root("", "code", ""): self._binding.function}
-            self._side_effects = SideEffects(self._state.model, roots)
+            self._side_effects = SideEffects(self._state.model, roots, compares_weights=is_early)
 
     def run(self, parts: list[Part], at: StepContext, body: Callable[[Part], None]) -> None:
         """Call `body` for each part, each time with the saved buffers. The first error is kept as `failure`."""
         self._parts, self._at, self.failure, self.gatherers = parts, at, None, {}
         self.gathered, self._abandoned, self.drafts, effects = False, False, {}, self._side_effects
-        if effects and effects.metrics:
+        if effects and effects.needs_begin:
+            self._group.catch_up()
             effects.begin()
         self._scheduler = TowerScheduler([partial(self._attend, body, part) for part in parts], self, self._convene)
         stamps = list(map(write_stamp, self._read_only.values()))
@@ -122,10 +124,11 @@ class Towers:
             vars(active).update(_OUTSIDE)
         for parameter in self._trained if self._abandoned else ():
             parameter.grad = None
+        notices = effects.found() if effects else ()
         if parts and stamps != list(map(write_stamp, self._read_only.values())):
             self._blame_write(stamps)
-        if effects:
-            self.notices += effects.found()
+        else:
+            self.notices += notices
 
     @contextmanager
     def replaying(self) -> Iterator[None]:

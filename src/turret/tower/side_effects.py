@@ -9,6 +9,7 @@ from torch import nn
 
 from turret import reachable, torch_internals
 from turret.errors import listed
+from turret.tensors import checksum
 from turret.tower.context import active
 
 Notice = tuple[str, str]  # what it is about, and a warning for the chief to give once
@@ -58,19 +59,30 @@ def _stamp(metric: Any) -> list[Any]:
 
 
 class SideEffects:
-    """Call `found` after a worker's towers, and `begin` before them if there are `metrics`."""
+    """Call `found` after a worker's towers, and `begin` before them while `needs_begin`."""
 
-    def __init__(self, model: nn.Module, roots: Mapping[Any, Any]) -> None:
+    def __init__(self, model: nn.Module, roots: Mapping[Any, Any], compares_weights: bool) -> None:
+        # NumPy writes past `.data` too, so the first runs compare the weights themselves.
+        self._compared = {name: p for name, p in model.named_parameters() if p.is_cpu and compares_weights}
+        self._runs = 0
         self._names = {id(parameter): name for name, parameter in model.named_parameters()}
         self.metrics = {reachable.spelled(n.path): n.value for n in reachable.walk(roots) if _is_metric(n.value)}
 
+    @property
+    def needs_begin(self) -> bool:
+        return bool(self.metrics or self._compared)
+
     def begin(self) -> None:
+        self._checksums = {name: checksum(parameter) for name, parameter in self._compared.items()}
         self._stamps = {name: _stamp(metric) for name, metric in self.metrics.items()}
 
     def found(self) -> list[Notice]:
         notices = []
-        if _taken:
+        if _taken or self._compared:
             written = {self._names.get(id(p)) for p, alias in _taken if torch_internals.version(alias)}
+            written |= {name for name, p in self._compared.items() if checksum(p) != self._checksums[name]}
+            self._runs += 1
+            self._compared = self._compared if self._runs < 2 else {}
             _taken.clear()
             if names := sorted(filter(None, written)):
                 notices.append(("data", _WRITTEN.format(listed(names))))
@@ -85,7 +97,7 @@ class SideEffects:
 
 
 _WRITTEN = (
-    "A tower wrote to {} through `.data`. Which other towers see that depends on the devices, and so does the result. "
+    "A tower wrote to {} through `.data` or NumPy. Which other towers see that depends on the devices. "
     "Make the change in a callback or in a hook on the optimizer's step; for a mask, use `weight * mask` instead."
 )
 _UPDATED = (

@@ -11,7 +11,7 @@ import warnings
 import weakref
 from collections.abc import Collection, Sequence
 from operator import attrgetter
-from types import CellType, CodeType, ModuleType
+from types import CodeType, ModuleType
 from typing import IO, Any, NamedTuple
 
 import cloudpickle
@@ -49,7 +49,7 @@ class Shipment(NamedTuple):
     storages: Sequence[torch.Tensor] = ()
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     closes_handles = True
 
     def __init__(
@@ -249,12 +249,12 @@ def pack(
     go into `arena`, but for the storages whose `storage_id` is in `private`.
     """
     file = io.BytesIO()
-    pickler = _Referring(known, file, device, arena, private) if known else _Pickler(file, device, arena, private)
+    pickler = _Referring(known, file, device, arena, private) if known else Pickler(file, device, arena, private)
     pickler.dump(value)
     return Shipment(file.getvalue(), pickler.apart)
 
 
-class _Referring(_Pickler):
+class _Referring(Pickler):
     def __init__(self, known: Sequence[Any], *arguments: Any) -> None:
         self._known = {id(value): index for index, value in enumerate(known)}
         super().__init__(*arguments)
@@ -284,93 +284,3 @@ def unpack(shipment: Shipment, known: Sequence[Any] = ()) -> Any:
 def dumps(value: Any) -> bytes:
     """One message, which `pickle.loads` reads."""
     return pack(value, None).message
-
-
-class _Rehearsal(_Pickler):
-    """Pickles all but the contents of arrays, and notes whether weights or GPU memory were among them."""
-
-    live = has_text_file = False
-
-    def reducer_override(self, value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            self.live = self.live or isinstance(value, nn.Parameter) or not value.is_cpu
-            return list, (), None, iter([vars(value), *gradient_hooks(value)])
-        if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-            return list, ()
-        if isinstance(value, io.TextIOWrapper):  # cloudpickle takes it, as a copy of its text
-            self.live = self.has_text_file = True
-        return super().reducer_override(value)
-
-
-def check(name: str, value: Any) -> None:
-    """Refuse `value`, by `name`, if it cannot be shipped."""
-    try:
-        _Rehearsal(io.BytesIO()).dump(value)
-    except Exception as error:
-        raise TurretError(
-            f"`{name}` cannot be shipped to the other workers: {error}{_culprit(value)}. "
-            "Create such objects (locks, open files, connections, generators) where they are used, "
-            "or keep them in a callback, which stays in this process."
-        ) from error
-
-
-def _culprit(value: Any) -> str:
-    """The path of attributes, items and variables that leads to what cannot be pickled."""
-    path: list[str] = []
-    seen = {id(value)}
-    while len(path) < 12:
-        for name, child in _children(value):
-            if id(child) in seen:
-                continue
-            seen.add(id(child))
-            try:
-                _Rehearsal(io.BytesIO()).dump(child)
-            except Exception:
-                path.append(str(name))
-                value = child
-                break
-        else:
-            break
-    return f" (at `{'.'.join(name for name in path if name != '_modules')}`)" if path else ""
-
-
-def _children(value: Any) -> list[tuple[Any, Any]]:
-    if isinstance(value, dict):
-        return list(value.items())
-    if isinstance(value, list | tuple):
-        return list(enumerate(value[:100]))
-    if hasattr(value, "__code__") and hasattr(value, "__globals__"):
-        cells = zip(value.__code__.co_freevars, value.__closure__ or (), strict=True)
-        used = [(name, value.__globals__[name]) for name in value.__code__.co_names if name in value.__globals__]
-        return [(name, cell.cell_contents) for name, cell in cells if _is_filled(cell)] + used
-    return list(getattr(value, "__dict__", {}).items())
-
-
-def _is_filled(cell: CellType) -> bool:
-    try:
-        cell.cell_contents  # noqa: B018
-    except ValueError:
-        return False
-    return True
-
-
-def _rehearsed(value: Any, *, closing_handles: bool) -> _Rehearsal | None:
-    rehearsal = _Rehearsal(io.BytesIO())
-    rehearsal.closes_handles = closing_handles
-    try:
-        rehearsal.dump(value)
-    except Exception:
-        return None
-    return rehearsal
-
-
-def holds_a_handle(value: Any) -> bool:
-    """Whether `value` holds an open file, a connection, or anything else that cannot be shipped."""
-    rehearsal = _rehearsed(value, closing_handles=True)
-    return rehearsal is None or rehearsal.has_text_file
-
-
-def is_self_contained(value: Any) -> bool:
-    """Whether `value` holds no open handle, no weights and no GPU memory, so that a fork may use it."""
-    rehearsal = _rehearsed(value, closing_handles=False)
-    return rehearsal is not None and not rehearsal.live

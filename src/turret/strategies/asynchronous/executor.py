@@ -46,6 +46,7 @@ class _Courier:
 
 class AsyncExecutor(Executor):
     weights_current = False  # the server steps a copy
+    commits_attributes = False
 
     def __init__(
         self, job: Job, state: TrainState, group: WorkerGroup, feeds: dict[str, Feed], undo: ExitStack
