@@ -11,6 +11,8 @@ from typing import Any
 from turret.cluster.transport import shippable, shipping
 from turret.reachable import SCALARS, WHOLE, Absent, Difference, Record, assign, fields, is_library, names_in, walk
 
+_watched: weakref.WeakSet[Record] = weakref.WeakSet()
+
 
 def remember_opened(record: Record) -> list[Difference]:
     """Tell `shipping` of the handles that have been opened since the record, and return the other differences."""
@@ -40,9 +42,6 @@ def remember_opened(record: Record) -> list[Difference]:
 
 def _is_unset(value: Any) -> bool:
     return value is Absent or (type(value) in SCALARS and value in (None, False, -1))
-
-
-_watched: weakref.WeakSet[Record] = weakref.WeakSet()
 
 
 def watch(dataset: Any) -> Record:
