@@ -109,6 +109,7 @@ def _step_and_share_effects(objective: ActiveObjective, gradients: Gradients | N
     group, state = objective.group, objective.state
     before = Snapshot(state, objective.buffers, alone=group.index > 0, weights_shared=True)
     objective.reducer.step(gradients, seed)
+    before.look()
     changes = before.changes()
     told = group.exchange(changes and shipping.dumps(changes))[0]
     if told and group.index:
