@@ -19,6 +19,7 @@ from turret.data.feed import Feed, Position
 from turret.data.source import Part, Source, describe
 from turret.errors import TurretError, listed, logger
 from turret.runs import files
+from turret.state import agreement
 from turret.state.buffers import Buffers
 from turret.state.changes import Changes
 from turret.state.job import Job
@@ -142,6 +143,11 @@ class Worker:
     def compare(self) -> None:
         assert self.executor is not None
         self.executor.compare()
+
+    def compare_data(self, source: Source | int) -> None:
+        """Of a dataset that the other workers open anew. A number stands for that objective's."""
+        source = self.job.objectives[source].source if isinstance(source, int) else source
+        agreement.check_reopened(source, self.job.shard(self.group, "reopened"))
 
     def start(self) -> None:
         """Deploy the strategy."""

@@ -1,5 +1,6 @@
 """Datasets and streams as people write them."""
 
+import io
 import random
 import sqlite3
 from functools import cached_property
@@ -55,6 +56,32 @@ def test_a_dataset_that_opens_something_on_first_use_can_be_shipped_again(way, t
     fit(model, data=DataLoader(Subset(dataset, range(48)), 8), devices=2)
     assert_close(model, by_hand(net(), data=BATCHES * 3))
     assert warned() == []
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_what_the_script_puts_in_place_of_an_open_file_reaches_the_workers(tmp_path):
+    dataset, model, backward = OnDisk(tmp_path / "rows", "a file and a flag"), net(), bytes(range(47, -1, -1))
+    with trainer(model, data=DataLoader(dataset, 8), devices=2) as run:
+        run.fit(epochs=1)
+        dataset.file = io.BytesIO(backward)
+        run.fit(epochs=2)
+    assert_close(model, by_hand(net(), data=[*BATCHES, *zip(X.flip(0).split(8), Y.split(8), strict=True)]))
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.parametrize("changed", ["file", "path"])
+@pytest.mark.parametrize("method", ["fit", "evaluate"])
+def test_an_open_file_that_workers_would_not_open_is_refused(changed, method, tmp_path):
+    dataset, model, other = OnDisk(tmp_path / "rows", "a file and a flag"), net(), tmp_path / "other"
+    other.write_bytes(bytes(range(47, -1, -1)))
+    with trainer(model, data=DataLoader(dataset, 8), devices=2) as run:
+        run.fit(epochs=1)
+        setattr(dataset, changed, other if changed == "path" else other.open("r+b", 0))
+        with pytest.raises(turret.TurretError, match="each worker opens anew"):
+            run.fit(epochs=2) if method == "fit" else run.evaluate(dataset)
+        dataset.path, dataset.file, dataset.opened = other, None, False
+        run.fit(epochs=2)
+    assert_close(model, by_hand(net(), data=[*BATCHES, *zip(X.flip(0).split(8), Y.split(8), strict=True)]))
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")

@@ -236,10 +236,17 @@ class Connection:
         plain_attributes.read(state)  # refuses bad settings on one worker, as it would on several
         if self._processes:
             self._ship("receive_job", job, state, settings.current(), settings_in_code(job, state), what=None)
+            for at, objective in enumerate(job.objectives):
+                if self._reopens(objective.source):
+                    self._call("compare_data", at)
         elif self.group.size > 1:
             self._assign(self.assignments.all())
             shared = {name: value for name, value in settings.current().items() if name != "threads"}
             self._call("mirror_job", Changes.everything(state), job.towers, job.facts(self.devices[0]), shared)
+
+    def _reopens(self, source: Source) -> bool:
+        """Whether the other workers have to open a file or a connection that this data holds open here."""
+        return bool(self._processes) and not source.on_chief and handles.look([source.given])
 
     def _assign(self, assignments: list[Assignment]) -> None:
         """Repeat on the other workers what callbacks have done to the user's objects."""

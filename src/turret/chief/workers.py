@@ -220,6 +220,10 @@ class Workers(Connection):
     def evaluate(self, source: Source, step: int, epoch: int, outputs: list[str] | None) -> dict[str, Any]:
         with self._up_to_date():
             facts = None
+            if self._reopens(source):
+                self._ship("compare_data", source, what="data")
+                with self._in_step():
+                    self.worker.compare_data(source)
             if self.group.size > 1:
                 facts = self.worker.facts_of(source) if self.launch else None
                 self._ship("evaluate", source, step, epoch, outputs, facts, what="data")

@@ -67,11 +67,14 @@ class DatasetSource(Source):
         assert isinstance(other, DatasetSource)
         self.told = other.told = [] if other.told is None else other.told
 
-    def loads_alike(self, shard: DataShard) -> bool:
+    def fingerprint(self, shard: DataShard) -> int | None:
         if self.loader is not None and not isinstance(getattr(self.loader.batch_sampler, "sampler", None), _BY_NUMBER):
-            return True  # its keys are not known
-        table, rows = _Table(self, shard, 0), list(range(min(4, len(self.dataset))))
-        return checksum(table.load(0, rows)) == checksum(table.load(0, rows))
+            return None  # its keys are not known
+        try:
+            rows = sorted({at * (len(self.dataset) - 1) // 7 for at in range(8)})
+            return checksum(_Table(self, shard, 0).load(0, rows))
+        except Exception:  # it may need its `worker_init_fn`. Training reports any fault.
+            return None
 
     def draws_alike(self, shard: DataShard) -> bool:
         batches = getattr(self.loader, "batch_sampler", None)

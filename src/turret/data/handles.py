@@ -50,29 +50,40 @@ def watch(dataset: Any) -> Record:
     return record
 
 
-def look(datasets: Iterable[Any]) -> None:
-    """Before shipping. The script itself may have been the first to use one of the `datasets`."""
+def look(datasets: Iterable[Any]) -> bool:
+    """Before shipping. Returns whether other workers will have to open something anew."""
     for record in list(_watched):
         remember_opened(record)
+    reopens = False
     for _, owner, own, _ in walk(dict(enumerate(datasets)), code=False):
-        kind = own.get("__class__") if isinstance(own, dict) and not isinstance(owner, dict) else None
-        if kind is None or is_library(kind.__module__) or not hasattr(kind, "__weakref__"):
+        if not isinstance(own, dict) or isinstance(owner, dict):
             continue
-        used = _used_in_reading(kind)
-        methods = {
-            name: _attributes_set_by(each)
-            for base in kind.__mro__[::-1]
-            for name, each in vars(base).items()
-            if name == "__init__" or name in used
-        }
-        at_first = methods.pop("__init__", frozenset())
-        for names in (names & own.keys() for names in methods.values()):
-            if opened := [
-                name for name in names if type(own[name]) not in SCALARS and shippable.holds_a_handle(own[name])
-            ]:
-                for name in (*opened, *(name for name in names if own[name] is True)):
-                    unset = False if own[name] is True else None
-                    shipping.ship_with(owner, name, *((unset,) if name in at_first else ()))
+        replaced = shipping.replaced_attributes(owner)
+        if not any(shippable.holds_a_handle(own.get(name)) for name in replaced):
+            replaced.clear()  # the script has put something else there
+        _find_opened(owner, own)
+        reopens |= bool(shipping.replaced_attributes(owner))
+    return reopens
+
+
+def _find_opened(owner: Any, own: dict[str, Any]) -> None:
+    """The script itself may have been the first to use a dataset, so this goes by its class's code."""
+    kind = own.get("__class__")
+    if kind is None or is_library(kind.__module__) or not hasattr(kind, "__weakref__"):
+        return
+    used = _used_in_reading(kind)
+    methods = {
+        name: _attributes_set_by(each)
+        for base in kind.__mro__[::-1]
+        for name, each in vars(base).items()
+        if name == "__init__" or name in used
+    }
+    at_first = methods.pop("__init__", frozenset())
+    for names in (names & own.keys() for names in methods.values()):
+        if opened := [name for name in names if type(own[name]) not in SCALARS and shippable.holds_a_handle(own[name])]:
+            for name in (*opened, *(name for name in names if own[name] is True)):
+                unset = False if own[name] is True else None
+                shipping.ship_with(owner, name, *((unset,) if name in at_first else ()))
 
 
 def _used_in_reading(kind: type) -> set[str]:

@@ -87,9 +87,9 @@ class Source(ABC):
     def share_with(self, other: "Source") -> None:  # noqa: B027
         """Take note that `other`, which is of the same kind, reads the same data or dataset at the same time."""
 
-    def loads_alike(self, shard: DataShard) -> bool:
-        """Whether some examples are the same when they are loaded twice."""
-        return True
+    def fingerprint(self, shard: DataShard) -> int | None:
+        """A checksum of a few examples from all over the data, each loaded with a fixed seed, if that can be done."""
+        return None
 
     def draws_alike(self, shard: DataShard) -> bool:
         """Whether a pass has the same order when it is drawn twice. Nothing is changed."""

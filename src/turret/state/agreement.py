@@ -1,7 +1,10 @@
-"""Check that the workers hold the same weights, buffers and hyper-parameters."""
+"""Check that the workers hold the same weights, buffers and hyper-parameters, and read the same data."""
 
+from turret import seeding
 from turret.cluster.group import WorkerGroup
+from turret.data.source import DataShard, Source
 from turret.errors import TurretError, listed
+from turret.reachable import Record, undo
 from turret.state import hyper
 from turret.state.train_state import TrainState
 from turret.tensors import checksums
@@ -30,5 +33,23 @@ def check(state: TrainState, group: WorkerGroup, buffers: dict[str, object], wei
                     "`readonly` callback, or an optimizer or a transform with state or random numbers of its own. "
                     "Make such changes in a callback that is not `readonly`. If the devices are of different kinds, "
                     "and only round differently, pass self_check=False."
+                )
+            )
+
+
+def check_reopened(source: Source, shard: DataShard) -> None:
+    """Raise unless a dataset that the others open anew gives them what it gives the chief. Collective."""
+    group, unopened = shard.group, Record({("data",): source.given}, code=False, contents=False)
+    with seeding.preserved(group.device):
+        told = group.exchange(source.fingerprint(shard))
+        if group.index:  # so that its loader processes open their own
+            undo(unopened.differences())
+        differ = len(set(told) - {None}) > 1
+        if differ and group.exchange(group.index or source.fingerprint(shard))[0] == told[0]:  # it is not just random
+            raise group.together(
+                TurretError(
+                    "The dataset holds an open file or connection, which each worker opens anew, but they then get "
+                    "other examples than this process does. After changing its path or its file, set the attribute "
+                    "that holds the handle back to how it began, or build a new dataset."
                 )
             )

@@ -83,11 +83,9 @@ class Probes:
     def _data_loads_alike(self) -> bool:
         objective = self._objective
         source = objective.checked.source
-        record = Record({("data",): source.given})
+        record, shard = Record({("data",): source.given}), objective.job.shard(objective.group, objective.name)
         try:
-            return source.loads_alike(objective.job.shard(objective.group, objective.name))
-        except Exception:  # it may need its `worker_init_fn`
-            return True
+            return source.fingerprint(shard) == source.fingerprint(shard)
         finally:
             reachable.undo(record.differences())
 

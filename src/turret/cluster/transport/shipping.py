@@ -29,10 +29,15 @@ _unopened: dict[int, dict[str, tuple[Any, ...]]] = {}
 
 
 def ship_with(owner: Any, name: str, *value: Any) -> None:
-    """For as long as `owner` lives, ship it with this attribute in place of its own; with no value, without it."""
+    """Ship `owner` with this attribute in place of its own; with no value, without it."""
     if id(owner) not in _unopened:
         weakref.finalize(owner, _unopened.pop, id(owner))
     _unopened.setdefault(id(owner), {}).setdefault(name, value)
+
+
+def replaced_attributes(owner: Any) -> dict[str, tuple[Any, ...]]:
+    """What `ship_with` has been told. Clearing it has the owner shipped as it is."""
+    return _unopened.get(id(owner), {})
 
 
 class _Storage:
@@ -80,7 +85,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._storage(value.storage)
         if kind in (np.ndarray, np.memmap):
             return self._array(value)
-        if id(value) in _unopened and self.closes_handles:
+        if _unopened.get(id(value)) and self.closes_handles:
             return _as_unopened(value)
         if path := operator_path(value):
             return attrgetter(path), (torch,)
