@@ -10,8 +10,8 @@ from torch import nn
 import turret
 
 # One worker, and every synchronous strategy on two and on three.
-LAYOUTS = [(1, "auto")] + [(n, s) for s in ("auto", "replicated", "sharded_optimizer") for n in (2, 3)]
-GPU_LAYOUTS = [(1, "auto"), (2, "replicated"), (2, "sharded_optimizer")]
+LAYOUTS = [(1, "auto")] + [(n, s) for s in ("auto", "replicated", "sharded_optimizer", "fully_sharded") for n in (2, 3)]
+GPU_LAYOUTS = [(1, "auto"), (2, "replicated"), (2, "sharded_optimizer"), (2, "fully_sharded")]
 ON_STANDIN = "tests.standin.cuda" in sys.modules
 
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from turret.runs.weights import load_weights
     from turret.schedules import exponential_decay
     from turret.strategies.asynchronous.strategy import Async
+    from turret.strategies.fully_sharded.strategy import FullySharded
     from turret.strategies.replicated import Replicated
     from turret.strategies.sharded import ShardedOptimizer
     from turret.tower.batch_norm import sync_batch_norm
@@ -27,6 +28,7 @@ __all__ = [
     "Async",
     "Callback",
     "CheckpointError",
+    "FullySharded",
     "History",
     "Loss",
     "NonFiniteError",
@@ -72,6 +74,7 @@ _HOMES = {
     "runs.weights": ["load_weights"],
     "schedules": ["exponential_decay"],
     "strategies.asynchronous.strategy": ["Async"],
+    "strategies.fully_sharded.strategy": ["FullySharded"],
     "strategies.replicated": ["Replicated"],
     "strategies.sharded": ["ShardedOptimizer"],
     "tower.batch_norm": ["sync_batch_norm"],

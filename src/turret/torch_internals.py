@@ -219,6 +219,21 @@ def step_hooks_taken_off(optimizer: Optimizer) -> Iterator[tuple[list[Callable[.
         optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = before, after
 
 
+@contextmanager
+def noticing_step(optimizer: Optimizer) -> Iterator[list[bool]]:
+    """A list that is filled once `step` has done its own work, and before the hooks that follow that."""
+    stepped: list[bool] = []
+    hooks = vars(optimizer).get("_optimizer_step_post_hooks")
+    if hooks:
+        hooks[-1] = lambda *_: stepped.append(True)
+        hooks.move_to_end(-1, last=False)
+    try:
+        yield stepped
+    finally:
+        if hooks:
+            del hooks[-1]
+
+
 def has_patched_step(optimizer: Optimizer) -> bool:
     """Whether anyone but a scheduler has put a `step` on this instance."""
     step = vars(optimizer).get("step")
@@ -276,3 +291,37 @@ def nccl_group(store: dist.Store, rank: int, size: int, timeout: timedelta) -> A
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = timeout
     return dist.ProcessGroupNCCL(store, rank, size, options)
+
+
+# Within it, a subclass's `__torch_function__` is not called.
+as_plain_tensors = torch._C.DisableTorchFunctionSubclass
+
+# What may be asked of a tensor without its values.
+PRIVATE_METADATA = ("_version", "_base", "_backward_hooks", "_post_accumulate_grad_hooks", "_grad")
+
+
+def is_in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def cast_leaf(tensor: torch.Tensor) -> torch.Tensor | None:
+    """The leaf of which this tensor, or the base of this view, is an unchanged copy in another dtype, if any."""
+    base = tensor if tensor._base is None else tensor._base
+    if type(base.grad_fn).__name__ != "ToCopyBackward0" or base._version:
+        return None
+    leaf = getattr(base.grad_fn.next_functions[0][0], "variable", None)  # type: ignore[union-attr]
+    with as_plain_tensors():
+        alike = leaf is not None and (leaf.device, base.dtype) == (base.device, tensor.dtype)
+    return leaf if alike and base.is_contiguous() else None
+
+
+def wrap_call(module: nn.Module, wrapper: Callable[[Callable[..., Any]], Callable[..., Any]]) -> Callable[[], None]:
+    """Wrap a module's calls, and return what undoes that. A hook would be copied, and turn fast paths off."""
+    before = vars(module).get("_compiled_call_impl")
+    vars(module)["_compiled_call_impl"] = wrapped = wrapper(before or module._call_impl)
+
+    def undo() -> None:
+        if vars(module).get("_compiled_call_impl") is wrapped:
+            vars(module)["_compiled_call_impl"] = before
+
+    return undo

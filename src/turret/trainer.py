@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import nn
@@ -62,7 +62,7 @@ class Trainer:
         tower_grad_transforms: Sequence[Transform] = (),
         secondary: Sequence[Objective] = (),
         devices: Devices = "auto",
-        towers: int | None = None,
+        towers: int | Literal["auto"] | None = None,
         strategy: str | Strategy = "auto",
         exact: bool = False,
         precision: str | None = None,
@@ -75,12 +75,14 @@ class Trainer:
         progress: bool = True,
         self_check: bool = True,
     ) -> None:
-        check_model(model)
+        launch = launchers.detect()
+        check_model(model, may_be_meta=bool(launch and launch.rank))
         one_of("precision", precision, tuple(PRECISIONS))
         one_of("nonfinite", nonfinite, ("raise", "skip"))
         for name, flag in {"exact": exact, "compile": compile, "progress": progress, "self_check": self_check}.items():
             one_of(name, flag, (True, False))
-        launch = launchers.detect()
+        seeks_towers = isinstance(towers, str) and towers == "auto"
+        towers = None if seeks_towers else towers
         places = [launch.device(devices)] if launch else device_choice.resolve(devices)
         primary = Objective(
             tower,
@@ -115,6 +117,9 @@ class Trainer:
         )
         workers = Workers(job, state, places, launch)
         preparation.check_combination(job, state, workers.size)
+        job.strategy.check_model(model)
+        if seeks_towers:
+            preparation.check_choice_of_towers(job)
         if launch is None and workers.size > 1:
             preparation.check_shipping(job, state)
         if run_dir is not None and not (isinstance(run_dir, str | os.PathLike) and os.fspath(run_dir)):
@@ -128,7 +133,7 @@ class Trainer:
         if not isinstance(callbacks, Sequence):
             raise TurretError(f"`callbacks` must be a list, but it is {callbacks!r}.")
         storage = None if run_dir is None else Storage(local_path("run_dir", run_dir), workers)
-        self._run = Run(job, state, workers, storage, int(restarts), progress, towers_given=towers is not None)
+        self._run = Run(job, state, workers, storage, int(restarts), progress, towers is not None, seeks_towers)
         self._job, self._state, self._workers = job, state, workers
         self._default_checkpoint = Checkpoint()
         for callback in callbacks:
@@ -178,8 +183,10 @@ class Trainer:
         def check() -> Report:
             device = self._workers.devices[0]
             if self._run.method == "verify":
-                preparation.prepare(self._job, self._state, device)
-            with self._workers.assignments.paused():
+                preparation.prepare(self._job, self._state, device, self._workers.size)
+            if self._job.strategy_in_use.shards_weights:
+                device = torch.device("cpu")
+            with self._workers.whole_model(), self._workers.assignments.paused():
                 return verify(self._job, self._state, device, self._workers.losses if self._workers.size > 1 else None)
 
         return self._run.call("verify", check)
@@ -218,6 +225,14 @@ class Trainer:
         if tensors:
             self._run.watch(self)
         with self._workers.changing_attributes():
+            yield
+
+    @contextmanager
+    def whole_model(self) -> Iterator[None]:
+        """In a callback: within it, a sharded model is whole and on the host. Otherwise it does nothing."""
+        if self.shards_weights:
+            self._run.check_paused("whole_model")
+        with self._workers.whole_model():
             yield
 
     def start_timing(self, trace: str | os.PathLike[str] | None = None) -> None:
@@ -336,6 +351,11 @@ class Trainer:
     def placement(self) -> Placement | None:
         """Under ShardedOptimizer, which worker owns each trained parameter."""
         return self._job.strategy.place(self._job.plans(self._state, self._workers.size), self._workers.size)
+
+    @property
+    def shards_weights(self) -> bool:
+        """Whether a callback needs `whole_model` for the weights, once training has begun."""
+        return self._job.strategy_in_use.shards_weights and self._workers.size > 1
 
     @property
     def objectives(self) -> tuple[Objective, ...]:

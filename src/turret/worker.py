@@ -19,16 +19,21 @@ from turret.data.feed import Feed, Position
 from turret.data.source import Part, Source, describe
 from turret.errors import TurretError, listed, logger
 from turret.runs import files
-from turret.state import agreement
+from turret.seeding import CPU
+from turret.state import agreement, aliases
 from turret.state.buffers import Buffers
 from turret.state.changes import Changes
 from turret.state.job import Job
 from turret.state.places import Assignment, carry_out, roots
+from turret.state.placing import place
 from turret.state.train_state import TrainState
 from turret.step.captured import Captured, CaptureRequest
 from turret.step.evaluation import Evaluation
 from turret.step.executor import Executor, SynchronousExecutor
+from turret.step.rehearsal import rehearse
+from turret.strategies.base import Strategy
 from turret.strategies.fused import release_counts
+from turret.strategies.weights import Weights
 from turret.tensors import Edit
 from turret.verify.trial import losses_alone
 
@@ -100,13 +105,17 @@ class Worker:
         settings.apply(torch_settings)
         carry_out(in_code, roots(job, state))
 
-    def mirror_job(self, everything: Changes, towers: int, facts: Any, torch_settings: dict[str, Any]) -> None:
+    def mirror_job(
+        self, everything: Changes, towers: int, strategy: Strategy, facts: Any, torch_settings: dict[str, Any]
+    ) -> None:
         """Make the job and the state that this rank built equal to the chief's."""
 
         def mirror() -> None:
             if self.group.index:
                 self._compare(self.job.facts(self.group.device), facts, "")
-                everything.apply(self.state, self.group.device)
+                self.job.strategy_in_use = strategy
+                place(self.job, self.state, self.group.device, on_chief=False)
+                everything.apply(self.state, CPU if strategy.shards_weights else self.group.device)
 
         settings.apply(torch_settings)
         self.job.towers = towers
@@ -160,7 +169,10 @@ class Worker:
         state.unreached = trained if state.unreached is None or not state.examples else trained & state.unreached
         settings.keep_freed_memory(True)
         self._undo.callback(settings.keep_freed_memory, False)
+        found = aliases.find(job, state)
+        self._undo.callback(aliases.follow, found)
         self.executor = (job.strategy.executor or SynchronousExecutor)(job, state, self.group, self.feeds, self._undo)
+        aliases.follow(found)
 
     def set_edits(self, edits: list[Edit]) -> None:
         assert self.executor is not None
@@ -170,6 +182,10 @@ class Worker:
         """On the other workers. The chief calls its executor itself."""
         assert self.executor is not None
         self.executor.train(step, request, None)
+
+    def rehearse(self) -> None:
+        assert isinstance(self.executor, SynchronousExecutor)
+        rehearse(self.executor.objectives)
 
     def gather_captured(self) -> Captured | None:
         """On the chief, what callbacks asked to see of all towers in the last step."""
@@ -190,6 +206,14 @@ class Worker:
         for name, reducer in self.executor.reducers.items():
             if name not in but:
                 reducer.gather_state()
+
+    def gather_weights(self) -> None:
+        assert self.executor is not None
+        self.executor.weights.gather()
+
+    def scatter_weights(self) -> None:
+        assert self.executor is not None
+        self.executor.weights.scatter()
 
     def gather_progress(self) -> None:
         """Bring the chief's `state.positions` and `state.carried` up to date, with every worker's."""
@@ -244,15 +268,25 @@ class Worker:
         if facts:
             group.agree(lambda: self._compare(self.facts_of(source) if group.index else {}, facts, " in evaluation"))
         with ExitStack() as undo:
+            weights = self._weights(undo)
             buffers = executor.buffers if executor else Buffers(self.state.model, undo)
             shared = bool(executor and executor.weights_shared)
-            evaluation = Evaluation(self.job, self.state, group, buffers, step, epoch, shared)
+            evaluation = Evaluation(self.job, self.state, group, buffers, step, epoch, shared, weights)
             return evaluation.metrics(source) if outputs is None else evaluation.outputs(source, outputs)
+
+    def _weights(self, undo: ExitStack) -> Weights:
+        if self.executor:
+            return self.executor.weights
+        return self.job.strategy_in_use.deploy_weights(self.group, self.state.model, undo)
 
     def losses(self, parts: dict[str, Part]) -> list[dict[str, float]]:
         """On the chief, every worker's loss for each objective's part. Nothing is changed."""
         self.group.barrier()
-        return self.group.gather(losses_alone(self.job, self.state, parts, self.group.device))
+        with ExitStack() as undo:
+            weights = self._weights(undo)
+            own = losses_alone(self.job, self.state, parts, self.group.device, weights)
+            weights.exchange(None)
+        return self.group.gather(own)
 
     def start_clock(self, trace: bool) -> None:
         """Time the phases of a step, and with `trace` run torch's profiler too."""

@@ -64,8 +64,9 @@ class CopyWeights(Callback):
 
     @torch.no_grad()
     def on_step_end(self, trainer: "Trainer") -> None:
-        for target, value in _new_values(self._source, self._target, self._tau, trainer.step):
-            target.copy_(value)
+        with trainer.whole_model():
+            for target, value in _new_values(self._source, self._target, self._tau, trainer.step):
+                target.copy_(value)
 
 
 def _new_values(source: nn.Module, target: nn.Module, tau: float, _step: int) -> Iterator[tuple[Tensor, Tensor]]:

@@ -44,17 +44,20 @@ class EMA(Callback):
     def on_train_start(self, trainer: "Trainer") -> None:
         if self._swaps:
             raise TurretError("The model holds the averaged weights. Call fit outside `with ema.swapped()`.")
+        self.pauses = self.pauses or trainer.shards_weights
 
     def on_step_start(self, trainer: "Trainer") -> None:
         """The average starts here, so that it sees a Restore wherever that stands in the list."""
-        self._pairs()
+        with trainer.whole_model():
+            self._pairs()
 
     def on_step_end(self, trainer: "Trainer") -> None:
         self._steps += 1
         decay = min(self._decay, (1 + self._steps) / (10 + self._steps))
-        if pairs := self._pairs():
-            weights = [parameter.detach().to(average.dtype) for parameter, average in pairs]
-            foreach_lerp_([average for _, average in pairs], weights, 1 - decay)
+        with trainer.whole_model():
+            if pairs := self._pairs():
+                weights = [parameter.detach().to(average.dtype) for parameter, average in pairs]
+                foreach_lerp_([average for _, average in pairs], weights, 1 - decay)
 
     def _pairs(self) -> list[tuple[torch.nn.Parameter, torch.Tensor]]:
         """Each parameter with its average. One that has just been thawed or resized starts at its present value."""
@@ -79,15 +82,17 @@ class EMA(Callback):
         """Within it the model holds the averaged weights: to evaluate, predict or export, in a callback too."""
         if self._model is None:
             raise TurretError("This EMA belongs to no trainer. Add it to `callbacks`.")
-        pairs = self._pairs() if self._steps else []
-        trained = [(parameter, parameter.detach().clone()) for parameter, _ in pairs]
-        self._swaps += 1
-        try:
-            self._set(pairs)
-            yield
-        finally:
-            self._swaps -= 1
-            self._set(trained)
+        trainer = self._trainer()
+        with trainer.whole_model() if trainer else nullcontext():
+            pairs = self._pairs() if self._steps else []
+            trained = [(parameter, parameter.detach().clone()) for parameter, _ in pairs]
+            self._swaps += 1
+            try:
+                self._set(pairs)
+                yield
+            finally:
+                self._swaps -= 1
+                self._set(trained)
 
     def _set(self, pairs: list[tuple[torch.nn.Parameter, torch.Tensor]]) -> None:
         trainer = self._trainer()

@@ -56,10 +56,11 @@ class Histograms(EventWriter):
         }
         if self.wants_tower_gradients:
             kinds |= {f"tower {tower} gradients": named for tower, named in enumerate(trainer.tower_gradients)}
-        for kind, tensors in kinds.items():
-            for name, tensor in tensors.items():
-                if any(fnmatchcase(plain_name(name), glob) for glob in self._globs):
-                    self._file.histogram(trainer.step, f"{kind}/{plain_name(name)}", _numbers(tensor.detach()))
+        with trainer.whole_model():
+            for kind, tensors in kinds.items():
+                for name, tensor in tensors.items():
+                    if any(fnmatchcase(plain_name(name), glob) for glob in self._globs):
+                        self._file.histogram(trainer.step, f"{kind}/{plain_name(name)}", _numbers(tensor.detach()))
         self._file.flush()
 
 

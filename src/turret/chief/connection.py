@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from turret import seeding
-from turret.chief.preparation import check_combination, check_shipping, prepare
+from turret.chief.preparation import check_combination, check_shipping, prepare, prepare_to_follow
 from turret.cluster import devices as device_choice
 from turret.cluster import settings
 from turret.cluster.group import WorkerGroup
@@ -29,7 +29,9 @@ from turret.state.changes import Changes
 from turret.state.job import Job
 from turret.state.optimizers import export
 from turret.state.places import Assignment, settings_in_code
+from turret.state.placing import withheld
 from turret.state.train_state import TrainState
+from turret.strategies.fully_sharded.released import is_guarded
 from turret.torch_internals import storage_id
 from turret.trees import map_tensors
 from turret.worker import INTERPRETER, PARTING, ROUTINE, USERS_OBJECTS, Worker, serve
@@ -209,7 +211,7 @@ class Connection:
         ]
         handles.look([*data, *self.job.kept_data])
         state, arena = self.state, Arena() if self._processes else None
-        own = [*state.model.parameters(), *state.model.buffers()]
+        own = [*(p for p in state.model.parameters() if not is_guarded(p)), *state.model.buffers()]
         map_tensors(own.append, [export(optimizer) for optimizer in state.optimizers.values()])
         private = {storage_id(t.untyped_storage()) for t in own if torch.is_tensor(t) and t.layout == torch.strided}
         try:
@@ -227,22 +229,28 @@ class Connection:
         if arena and not what:
             arena.move_in()
 
-    def _load(self) -> None:
-        """Give every worker the job and the state as they stand now."""
+    def _load(self, *, trains: bool) -> None:
+        """Give every worker the job and the state as they stand now, but for what the strategy deals out."""
         job, state = self.job, self.state
         self.summon()
-        prepare(job, state, self.devices[0])
+        prepare(job, state, self.devices[0], self.size)
         check_combination(job, state, self.size)  # hooks may have come since the constructor
         plain_attributes.read(state)  # refuses bad settings on one worker, as it would on several
         if self._processes:
-            self._ship("receive_job", job, state, settings.current(), settings_in_code(job, state), what=None)
+            with withheld(job, state):
+                self._ship("receive_job", job, state, settings.current(), settings_in_code(job, state), what=None)
             for at, objective in enumerate(job.objectives):
                 if self._reopens(objective.source):
                     self._call("compare_data", at)
         elif self.group.size > 1:
             self._assign(self.assignments.all())
             shared = {name: value for name, value in settings.current().items() if name != "threads"}
-            self._call("mirror_job", Changes.everything(state), job.towers, job.facts(self.devices[0]), shared)
+            facts, strategy = job.facts(self.devices[0]), job.strategy_in_use
+            with withheld(job, state):
+                everything = Changes.everything(state, weights=not strategy.shards_weights)
+            if strategy.shards_state and not trains:
+                everything.optimizer_states = {}
+            self._call("mirror_job", everything, job.towers, strategy, facts, shared)
 
     def _reopens(self, source: Source) -> bool:
         """Whether the other workers have to open a file or a connection that this data holds open here."""
@@ -284,7 +292,7 @@ class Connection:
     def follow(self) -> Any:
         """On a launched rank other than 0: serve the chief, and return its parting message."""
         try:
-            prepare(self.job, self.state, self.devices[0])
+            prepare_to_follow(self.job, self.state, self.devices[0])
             self._watchdog = Watchdog(self.group, None)
             message = self.worker.serve()
             self._take_leave()

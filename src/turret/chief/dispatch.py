@@ -84,6 +84,7 @@ class Dispatcher:
             run.watch(callback)
             repeats = event in ("step_start", "step_end") and callback.due(event, run.step_in_hand + 1)
             groups = {} if repeats or event in ("train_end", "exception") else slips.scheduled_groups(run.state)
+        run.workers.guard_state()
         try:
             getattr(callback, f"on_{event}")(self._trainer, *arguments)
             if groups:

@@ -62,6 +62,7 @@ def fit(run: Run, trainer: object, steps: int | None, epochs: int | None) -> Non
                 logger.warning(
                     "%s\nGoing on from the last checkpoint; %d more restart(s) allowed.", error, restarts_left - 1
                 )
+        workers.settle()
         stopped = signals.exception_for(workers.group.signal) if workers.group.signal else None
         if stopped:
             _announce(dispatcher, stopped)
@@ -88,7 +89,7 @@ def _resume(run: Run) -> None:
             "The last fit was cut off, perhaps within an update%s. With a `run_dir` it would be redone.", lost
         )
     workers.summon()
-    prepare(run.job, run.state, workers.devices[0])
+    prepare(run.job, run.state, workers.devices[0], workers.size)
 
 
 def _begin(run: Run, dispatcher: Dispatcher, steps: int | None, epochs: int | None) -> None:

@@ -1,5 +1,6 @@
 """The chief's loop in one call of `fit`: what happens in the pauses between the workers' steps."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
@@ -8,9 +9,11 @@ from turret.chief.dispatch import Dispatcher
 from turret.chief.progress import Progress
 from turret.chief.run import Run
 from turret.errors import TowerError, TurretError, listed, logger
+from turret.out_of_memory import is_out_of_memory
 from turret.state.train_state import PRIMARY
 from turret.step.captured import CaptureRequest
-from turret.step.executor import ChiefHooks, DataEndedError
+from turret.step.executor import ChiefHooks
+from turret.step.objective import DataEndedError
 
 _UNREACHED_STEP = 100
 
@@ -60,6 +63,8 @@ class Loop:
                 if run.stopping:
                     break
                 workers.sync()
+                if run.seeks_towers and step == 1 and not state.finished_updates:
+                    self._choose_towers()
                 dispatcher.update_edits()
                 self._request, captured = dispatcher.request(step), None
                 with suppress(_StoppedError):
@@ -72,6 +77,26 @@ class Loop:
                 if state.step == _UNREACHED_STEP:
                     workers.compare()
                 self._end_step()
+
+    def _choose_towers(self) -> None:
+        """Double them until the first step fits in memory."""
+        run, job, workers = self._run, self._job, self._workers
+        while True:
+            try:
+                workers.rehearse()
+                break
+            except TowerError as error:
+                examples = max(feed.examples_held for feed in workers.worker.feeds.values())
+                if not is_out_of_memory(error) or job.towers >= examples:
+                    raise
+            workers.stop()
+            job.towers *= 2
+            workers.start()
+        logger.info("The first step fits in %d tower(s), which this run keeps.", job.towers)
+        if run.show_progress:
+            print(f"towers: {job.towers}", file=sys.stderr, flush=True)
+        if run.storage:
+            run.storage.directory.write_settings(run.describe() | {"steps": self._steps, "epochs": self._epochs})
 
     def _is_behind(self) -> bool:
         """Whether an error has kept some hooks of the latest step or epoch from being called."""
@@ -162,7 +187,10 @@ class Loop:
         if due and not waited_for:
             self._workers.group.catch_up()
             asked = run.stopping, run.saving
-            self._dispatcher.fire_owed()
+            try:
+                self._dispatcher.fire_owed()
+            finally:
+                self._workers.show_own_state()
             if (run.stopping, run.saving) != asked:
                 raise _StoppedError
         if storage:

@@ -39,7 +39,7 @@ class Objective:
     tower_grad_transforms: Sequence[Transform] = ()
 
 
-def check_model(model: object) -> None:
+def check_model(model: object, *, may_be_meta: bool) -> None:
     if not isinstance(model, nn.Module):
         raise TurretError(
             f"`model` must be a torch.nn.Module, not a {type(model).__name__}. Put several in an nn.ModuleDict."
@@ -57,11 +57,12 @@ def check_model(model: object) -> None:
             )
     owners: dict[tuple[torch.device, int], str] = {}
     for name, parameter in model.named_parameters():
-        if nn.parameter.is_lazy(parameter):
+        if nn.parameter.is_lazy(parameter) or (parameter.is_meta and may_be_meta):
             continue
         if parameter.is_meta or parameter.layout != torch.strided:
             raise TurretError(
-                f"The parameter `{name}` is sparse or on the meta device. Turret trains dense parameters."
+                f"The parameter `{name}` is sparse or on the meta device. Turret trains dense parameters, and only a "
+                "launcher's ranks other than 0 may leave out their values."
             )
         twin = owners.setdefault((parameter.device, parameter.data_ptr()), name)
         if twin != name and parameter.numel():

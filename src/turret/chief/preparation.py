@@ -1,5 +1,6 @@
 """Check that a job can run on its workers, and bring its model into the form that they expect."""
 
+from functools import partial
 from itertools import chain
 
 import torch
@@ -9,16 +10,16 @@ from turret import seeding
 from turret.cluster.group import WorkerGroup
 from turret.cluster.transport import shippable
 from turret.data import handles
+from turret.data.per_tower import PerTowerSource
 from turret.data.source import Part
-from turret.errors import TurretError
+from turret.errors import TurretError, warn_once
+from turret.seeding import CPU
 from turret.state.buffers import Buffers
-from turret.state.changes import conform_state
 from turret.state.job import CheckedObjective, Job
+from turret.state.placing import leave_meta, place
 from turret.state.train_state import TrainState
 from turret.step.towers import StepContext, Towers
-from turret.strategies.flat import ALIGNMENT
-from turret.tensors import is_packed
-from turret.torch_internals import forget_jit_optimizations, global_step_hook_count
+from turret.torch_internals import global_step_hook_count
 from turret.tower import modes
 
 
@@ -35,6 +36,14 @@ def check_combination(job: Job, state: TrainState, workers: int) -> None:
             "Register it on the `optimizer` itself, with register_step_pre_hook or register_step_post_hook."
         )
     job.strategy.check(job.plans(state, workers), workers)
+
+
+def check_choice_of_towers(job: Job) -> None:
+    """Refuse towers="auto" where more towers would not make each one smaller, or cannot be tried."""
+    if any(isinstance(objective.source, PerTowerSource) for objective in job.objectives):
+        raise TurretError('With PerTower data, `towers` sets the batch, so it cannot be "auto". Give a number.')
+    if job.strategy.executor:
+        raise TurretError('towers="auto" needs a synchronous strategy. Give a number.')
 
 
 def check_shipping(job: Job, state: TrainState) -> None:
@@ -67,24 +76,27 @@ def first_part(job: Job, objective: CheckedObjective, device: torch.device) -> P
     return parts[0]
 
 
-def prepare(job: Job, state: TrainState, device: torch.device) -> None:
-    """Move the model and the optimizers' state to the chief's device, and initialise lazy layers."""
-    model = state.model
-    model.to(device)
-    if _is_lazy(model):
+def prepare(job: Job, state: TrainState, device: torch.device, workers: int, *, for_loading: bool = False) -> None:
+    """On the chief: initialise lazy layers, and put model and optimizers where the strategy expects them."""
+    if _is_lazy(state.model):
         _initialise(job, state, device)
-    for parameter in model.parameters():
-        if not is_packed(parameter) or (job.exact and parameter.is_cpu and parameter.data_ptr() % ALIGNMENT):
-            parameter.data = parameter.data.clone()
-    for module in model.modules() if job.exact else ():
-        if isinstance(module, torch.jit.ScriptModule):
-            forget_jit_optimizations(module)
-    for optimizer in state.optimizers.values():
-        conform_state(optimizer)
+    warn = partial(warn_once, state.warned, "strategy")
+    job.strategy_in_use = job.strategy.in_use(job.plans(state, workers), workers, warn)
+    # torch loads an optimizer's state to where the weights are, and all of it may not fit on the device.
+    place(job, state, CPU if for_loading and job.strategy_in_use.shards_state else device)
+
+
+def prepare_to_follow(job: Job, state: TrainState, device: torch.device) -> None:
+    """On a launched rank other than 0."""
+    if _is_lazy(state.model):
+        _initialise(job, state, device)
+    leave_meta(state.model)
+    place(job, state, device, on_chief=False)
 
 
 def _initialise(job: Job, state: TrainState, device: torch.device) -> None:
     """Run each tower once, in eval mode, which leaves running statistics alone."""
+    state.model.to(device)
     at = StepContext(1, 1, seeding.base(job.seed, "initialise"))
     for objective in job.objectives:
         towers = Towers(job, state, WorkerGroup(device), objective.binding, Buffers(nn.Module()))

@@ -10,6 +10,7 @@ from turret.chief.workers import Workers
 from turret.cluster.transport import shipping
 from turret.errors import TurretError
 from turret.runs.history import History
+from turret.seeding import CPU
 from turret.state.changes import Changes
 
 
@@ -59,7 +60,10 @@ def follow(workers: Workers) -> Any:
     """On another rank: serve the chief, and end up with its result, and after `fit` with its state."""
     results, failure, trained = workers.follow()
     if trained:
-        trained.everything.apply(workers.state, workers.devices[0])
+        on_host = workers.job.strategy.shards_weights
+        if on_host:
+            workers.state.model.to(CPU)
+        trained.everything.apply(workers.state, CPU if on_host else workers.devices[0])
         workers.job.towers, workers.state.history = trained.towers, trained.history
         for name, owner in _mirrored(workers).items():
             if name in trained.objects:

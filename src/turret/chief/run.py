@@ -1,7 +1,7 @@
 """A run as the calling process holds it: all that a `Trainer` is made of."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,7 +13,8 @@ from turret.chief.storage import Storage
 from turret.chief.workers import Workers
 from turret.cluster.processes import signals
 from turret.data.source import Source
-from turret.errors import TurretError
+from turret.errors import TowerError, TurretError, WorkerError
+from turret.out_of_memory import OutOfMemoryError, is_out_of_memory, let_go
 from turret.state.job import Job
 from turret.state.train_state import TrainState
 
@@ -36,6 +37,7 @@ class Run:
     restarts: int
     show_progress: bool
     towers_given: bool
+    seeks_towers: bool  # whether they are doubled at the first step, until it fits
 
     method: str | None = None  # the public one that is running
     event: str | None = None  # whose callbacks are running
@@ -86,6 +88,19 @@ class Run:
                 "Use a callback that pauses them."
             )
 
+    @contextmanager
+    def _leaving_in_order(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not is_out_of_memory(error) or isinstance(error, TowerError):
+                raise
+            let_go(error)
+            kind = WorkerError if isinstance(error, WorkerError) else OutOfMemoryError
+            raise kind(f"{error}\n{self.job.advice_on_memory(in_tower=False)}") from error
+        finally:
+            self.workers.settle()
+
     def call(self, name: str, action: Callable[[], T], source: Source | None = None) -> T:
         """Carry out a public method: within the one that is running, if a callback called it."""
         if self.method:
@@ -107,7 +122,7 @@ class Run:
                     signals.deferred(lambda number: setattr(workers.group, "signal", number)) if fits else nullcontext()
                 ):
                     if workers.is_chief:
-                        with as_chief(workers, fits) as results:
+                        with as_chief(workers, fits) as results, self._leaving_in_order():
                             results.append(action())
                     else:
                         results = [follow(workers)]

@@ -30,7 +30,7 @@ class Storage:
         if saved and not towers_given:
             workers.job.towers = saved.state["identity"]["towers"]
         workers.summon()
-        prepare(workers.job, self._state, workers.devices[0])
+        prepare(workers.job, self._state, workers.devices[0], workers.size, for_loading=saved is not None)
         self._saver = self._saver or Saver(workers)
         if saved:
             self._restore(self._saver, saved)
@@ -66,7 +66,8 @@ class Storage:
         assert self._saver is not None
         job = self._workers.job
         self.directory.await_save()
-        trees, write = copy_parts(self._saver.capture())
+        with self._workers.all_gathered():
+            trees, write = copy_parts(self._saver.capture())
         self.directory.save(
             self._state.history,
             {"identity": identity(job, self._state), "precision": job.precision} | trees,

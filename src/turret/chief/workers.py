@@ -10,15 +10,22 @@ from turret.chief import slips
 from turret.chief.connection import Connection
 from turret.cluster.launchers import Launch
 from turret.data.source import Part, Source
-from turret.errors import TurretError
+from turret.errors import TurretError, warn_once
 from turret.state import plain_attributes
 from turret.state.changes import Changes, Snapshot
 from turret.state.job import Job
-from turret.state.optimizers import GatheredOnDemand
+from turret.state.optimizers import AllOnDemand, GatheredOnDemand
+from turret.state.placing import buffers_on_host, move_state, settle
 from turret.state.train_state import TrainState
 from turret.step.captured import Captured, CaptureRequest
 from turret.step.executor import ChiefHooks
+from turret.strategies.weights import Weights
 from turret.tensors import Edit, buffers_of, set_tensors
+
+_LOST = (
+    "The weights were sharded among workers that have ended, so the model now holds NaN. With a `run_dir`, fit goes "
+    "on from the last checkpoint; otherwise load weights into the model."
+)
 
 
 class Workers(Connection):
@@ -34,11 +41,37 @@ class Workers(Connection):
         self._while_training = ExitStack()
         self._clock_running: tuple[str | None] | None = None
         self._in_shards = False  # whether other workers hold optimizer state that the chief lacks
+        self._stand_ins: dict[str, GatheredOnDemand] = {}  # for each objective's `optimizer.state`, during callbacks
+        self._replaced: set[str] = set()  # the objectives whose `optimizer.state` a callback has assigned or loaded
+        self._while_whole = ExitStack()
+        self._lost_weights = False
 
     @property
     def _shards_state(self) -> bool:
-        executor = self.worker.executor
-        return bool(executor and any(reducer.shards_state for reducer in executor.reducers.values()))
+        return self.worker.executor is not None and self.job.strategy_in_use.shards_state
+
+    @property
+    def _weights(self) -> Weights:
+        return self.worker.executor.weights if self.worker.executor else Weights(self.group)
+
+    @property
+    def _is_gathered(self) -> bool:
+        return self._weights.sharded and self._weights.is_whole
+
+    def _load(self, *, trains: bool) -> None:
+        if self._are_weights_lost():
+            raise TurretError(f"{_LOST} Then call this again.")
+        super()._load(trains=trains)
+
+    def _are_weights_lost(self) -> bool:
+        self._lost_weights = self._lost_weights and any(p.isnan().any() for p in self.state.model.parameters())
+        return self._lost_weights
+
+    def settle(self) -> None:
+        """Leave model and optimizers where the user expects them."""
+        settle(self.job, self.state)
+        if self._are_weights_lost():
+            warn_once(self.state.warned, f"lost at {self.state.step}", _LOST)
 
     def _broken(self) -> None:
         if self.worker.executor:
@@ -48,7 +81,7 @@ class Workers(Connection):
 
     def start(self) -> None:
         """Get every worker ready to train."""
-        self._load()
+        self._load(trains=True)
         self.assignments.unsent()  # they have gone with the job
         self.assignments.data_changed = False
         self.edits_stale = True
@@ -62,8 +95,6 @@ class Workers(Connection):
             # So that a callback which saves the optimizer saves all of it.
             hook = optimizer.register_state_dict_pre_hook(lambda _: self._gather_on_demand())
             self._while_training.callback(hook.remove)
-            hook = optimizer.register_load_state_dict_post_hook(lambda _: setattr(self, "_in_shards", False))
-            self._while_training.callback(hook.remove)
 
     def stop(self) -> None:
         """Make the chief's `TrainState` whole, and its model and optimizers ordinary."""
@@ -73,6 +104,8 @@ class Workers(Connection):
             self.stop_clock()
             self._gather_optimizer_state()
             self._gather_progress()
+            if not self._weights.is_whole:
+                self._call("gather_weights")
         finally:
             if self.worker.executor:
                 self._call("stop")
@@ -80,61 +113,139 @@ class Workers(Connection):
 
     def _wind_down(self) -> None:
         self._snapshot = self._clock_running = None
-        self._show_own_state()
+        self.show_own_state()
+        self._replaced.clear()
+        self._in_shards = False
+        self._while_whole.close()
         self._while_training.close()
+        weights = self._weights
         self.worker.stop()
+        self._lost_weights |= weights.is_lost
 
-    def _show_own_state(self) -> None:
-        for optimizer in self.state.optimizers.values():
-            if isinstance(optimizer.state, GatheredOnDemand):
-                optimizer.state = optimizer.state.own  # type: ignore[assignment]
+    def guard_state(self) -> None:
+        """Code that may look at `optimizer.state` is about to run."""
+        sharded = self.worker.executor is not None and self.worker.executor.weights.sharded
+        if self._in_shards and not self._stand_ins and (sharded or self._snapshot):
+            kind = AllOnDemand if sharded else GatheredOnDemand
+            for name, optimizer in self.state.optimizers.items():
+                optimizer.state = self._stand_ins[name] = kind(optimizer.state, self._gather_on_demand)  # type: ignore[assignment]
+
+    def show_own_state(self) -> None:
+        """Undo `guard_state`."""
+        while self._stand_ins:
+            name, stand_in = self._stand_ins.popitem()
+            if self.state.optimizers[name].state is stand_in:  # type: ignore[comparison-overlap]
+                self.state.optimizers[name].state = stand_in.own  # type: ignore[assignment]
+            else:
+                self._replaced.add(name)
+
+    def _not_to_gather(self) -> list[str]:
+        """The objectives whose whole state a callback has dropped or replaced."""
+        return [*self._replaced, *(self._snapshot.optimizers_cleared() if self._snapshot else ())]
 
     def _check_whole(self) -> None:
         snapshot = self._snapshot
-        if self._in_shards and snapshot and snapshot.optimizer_states_changed() and not snapshot.optimizers_cleared():
+        if self._in_shards and snapshot and snapshot.optimizer_states_changed() and not self._not_to_gather():
             raise TurretError(
                 "A callback changed `optimizer.state`, of which this process holds only its own part under "
                 "ShardedOptimizer. Call optimizer.state_dict() first, which gathers the rest."
             )
 
     def _gather_on_demand(self) -> None:
+        if self._in_shards and self.group.busy:
+            raise TurretError(
+                "The optimizer's state is sharded, so only a callback that pauses the workers can use it."
+            )
+        self.show_own_state()
         if self._in_shards and self._snapshot:
             self._snapshot.look()
         self._check_whole()
-        self._gather_optimizer_state()
+        self._gather_optimizer_state(to_device=not self._weights.sharded)
 
-    def _gather_optimizer_state(self) -> None:
-        self._show_own_state()
+    def _gather_optimizer_state(self, *, to_device: bool = False) -> None:
+        self.show_own_state()
         if self._in_shards and self._shards_state:
             snapshot = self._snapshot
             unchanged = snapshot and not snapshot.optimizer_states_changed()
-            self._call("gather_optimizer_state", snapshot.optimizers_cleared() if snapshot else [])
+            self._call("gather_optimizer_state", self._not_to_gather())
             self._in_shards = False
+            if to_device:
+                move_state(self.state)
             if snapshot and unchanged:
                 snapshot.note_optimizer_states()
+
+    @contextmanager
+    def all_gathered(self) -> Iterator[None]:
+        """For a save: the chief has all the weights and optimizer state, with what it lacked on the host."""
+        self.sync()
+        executor, lacks_state, lacks_weights = self.worker.executor, self._in_shards, not self._weights.is_whole
+        self._gather_optimizer_state()
+        if lacks_weights:
+            self._call("gather_weights")
+        try:
+            yield
+        finally:
+            if executor and executor is self.worker.executor:
+                for reducer in executor.reducers.values() if lacks_state else ():
+                    reducer.drop_gathered_state()
+                self._in_shards = lacks_state
+                if lacks_weights:
+                    executor.weights.hide()
+
+    @contextmanager
+    def whole_model(self) -> Iterator[None]:
+        """Sharded weights are whole within it, on the host."""
+        if self._weights.is_whole:
+            yield
+            return
+        with self._in_callback():
+            self.sync()
+            self._show_weights()
+        try:
+            yield
+        finally:
+            if self._is_gathered:
+                with self._in_callback():
+                    self._hide_weights()
+
+    def _show_weights(self) -> None:
+        self._call("gather_weights")
+        self._while_whole.enter_context(buffers_on_host(self.state.model))
+
+    def _hide_weights(self, *, for_now: bool = False) -> None:
+        if self._weights.was_written():
+            self.watch()
+        self.sync()
+        self._weights.hide(for_now=for_now)
 
     def watch(self) -> None:
         """Code that may change things is about to run."""
         executor, self.edits_stale = self.worker.executor, True
         if self._snapshot is None and executor:
-            alone, shared = self.group.size == 1, executor.weights_shared
-            self._snapshot = Snapshot(self.state, executor.buffers, alone=alone, weights_shared=shared)
-            for optimizer in self.state.optimizers.values() if self._in_shards else ():
-                optimizer.state = GatheredOnDemand(optimizer.state, self._gather_on_demand)  # type: ignore[assignment]
+            self.show_own_state()
+            self._snapshot = Snapshot(
+                self.state,
+                executor.buffers,
+                alone=self.group.size == 1,
+                weights_shared=executor.weights_shared,
+                weights_gathered=self._is_gathered,
+            )
+            self.guard_state()
 
     def sync(self) -> None:
         """Repeat on every worker what has changed since `watch`."""
         snapshot, model, device = self._snapshot, self.state.model, self.devices[0]
+        self.show_own_state()
+        self._while_whole.close()
         if snapshot is None:
             return
-        self._show_own_state()
         self.assignments.note()
         if strays := {name: b for name, b in buffers_of(model).items() if b is not None and b.device != device}:
             set_tensors(model, dict.fromkeys(strays), device)
             set_tensors(model, dict(strays), device)
         snapshot.look()
         self._check_whole()
-        if snapshot.restructured():
+        if self._replaced or snapshot.restructured():
             clock = self._clock_running
             self.stop()
             self.start()
@@ -145,6 +256,10 @@ class Workers(Connection):
             self._assign(self.assignments.unsent())
             if changes := snapshot.changes():
                 self._call("change", changes)
+            if self._is_gathered:
+                self._call("scatter_weights")
+            elif changes and changes.tensors:
+                self._weights.note_change()
             if self.assignments.data_changed:
                 self.assignments.data_changed = False
                 self._call("reopen_data")
@@ -178,10 +293,16 @@ class Workers(Connection):
     def train(self, step: int, request: CaptureRequest | None, hooks: ChiefHooks) -> Captured | None:
         """Have the workers run from `step` until `hooks` say to pause."""
         assert self.worker.executor is not None
+        if self._is_gathered:  # a callback has left `whole_model` open
+            self._hide_weights()
+        self.show_own_state()
         self._in_shards = self._shards_state
         with self._commanding("train", step, request):
             self.worker.executor.train(step, request, hooks)
         return self._call("gather_captured") if request else None
+
+    def rehearse(self) -> None:
+        self._call("rehearse")
 
     def gather_progress(self) -> None:
         """Bring the chief's `TrainState` up to date, for a checkpoint."""
@@ -200,16 +321,30 @@ class Workers(Connection):
             self._call("compare")
 
     @contextmanager
-    def _up_to_date(self) -> Iterator[None]:
-        """Around towers that a script or a callback asks for."""
+    def _in_callback(self) -> Iterator[None]:
+        """Around Turret's own work for a callback, after which it goes on looking for that callback's changes."""
         watching = self._snapshot is not None
         with self.assignments.paused():
-            self.sync() if self.worker.executor else self._load()
             try:
                 yield
             finally:
                 if watching:
                     self.watch()
+                self.guard_state()
+
+    @contextmanager
+    def _up_to_date(self) -> Iterator[None]:
+        """Around towers that a script or a callback asks for."""
+        with self._in_callback():
+            was_gathered = self._is_gathered
+            if was_gathered:
+                self._hide_weights(for_now=True)
+            self.sync() if self.worker.executor else self._load(trains=False)
+            try:
+                yield
+            finally:
+                if was_gathered and not self._weights.is_whole:
+                    self._show_weights()
 
     def losses(self, parts: dict[str, Part]) -> list[dict[str, float]]:
         with self._up_to_date():

@@ -34,6 +34,11 @@ class Feed:
             self._reader.move(shard, self._unused)
             self._held = []
 
+    @property
+    def examples_held(self) -> int:
+        """The size of the batch that `peek` has given, if it is still held."""
+        return self._held[0].size if self._held else 0
+
     def peek(self) -> Batch | None:
         """The next batch, or None if this pass turns out to be over. Collective."""
         if not self._held:

@@ -42,6 +42,46 @@ class Tree(Generic[T]):
         return value
 
 
+class Partials:
+    """The same tree, for dense gradients that come a few at a time, from towers in any order."""
+
+    def __init__(self) -> None:
+        self._sums: dict[Span, Gradients] = {}
+        self._closed: set[Span] = set()
+
+    def add(self, span: Span, gradients: Gradients) -> None:
+        """Take some of a subtree's gradients, each at most once."""
+        while gradients:
+            sibling, waiting = self._sums.get(_sibling(span), {}), self._sums.setdefault(span, {})
+            theirs = {index: sibling.pop(index) for index in gradients if index in sibling}
+            waiting.update({index: gradient for index, gradient in gradients.items() if index not in theirs})
+            span, gradients = _parent(span), add_gradients(theirs, {index: gradients[index] for index in theirs})
+
+    def close(self, tower: int) -> None:
+        """This tower has no more to give."""
+        span = tower, 1
+        while _sibling(span) in self._closed:
+            self._closed.remove(_sibling(span))
+            unmatched = self._sums.pop(span, {}) | self._sums.pop(_sibling(span), {})
+            self.add(span := _parent(span), unmatched)
+        self._closed.add(span)
+
+    def finish(self, towers: range) -> list[Gradients]:
+        """The sum of each of `subtrees(towers)`."""
+        for tower in towers:
+            if not any(first <= tower < first + leaves for first, leaves in self._closed):
+                self.close(tower)
+        return [self._sums.pop(span, {}) for span in sorted(self._closed)]
+
+
+def _sibling(span: Span) -> Span:
+    return span[0] ^ span[1], span[1]
+
+
+def _parent(span: Span) -> Span:
+    return span[0] & ~span[1], 2 * span[1]
+
+
 def subtrees(leaves: range) -> list[Span]:
     """The fewest whole subtrees that cover consecutive leaves."""
     tree: Tree[None] = Tree(lambda left, right: None)

@@ -9,8 +9,8 @@ from numbers import Real
 import torch
 
 from turret.errors import TurretError, listed
-from turret.gradients.summation import numbers
-from turret.torch_internals import foreach_mul_, foreach_norm
+from turret.gradients.norms import Norm, quick_norm
+from turret.gradients.summation import numbers, scale
 
 Named = dict[str, torch.Tensor]
 Transform = Callable[[Named], Mapping[str, torch.Tensor | None] | None]
@@ -21,6 +21,10 @@ class BuiltIn:
 
     def check(self, names: list[str]) -> None:
         """Refuse a setting that makes no sense for these parameters."""
+
+    def __call__(self, gradients: Named, norm: Norm | None = None) -> None:
+        """`gradients` may be one worker's pieces, if `norm` gives that of all workers' together."""
+        raise NotImplementedError
 
 
 def _stored(gradients: Named) -> list[torch.Tensor]:
@@ -40,7 +44,7 @@ def _limit(limit: float) -> float:
 class _ClipValue(BuiltIn):
     limit: float
 
-    def __call__(self, gradients: Named) -> None:
+    def __call__(self, gradients: Named, norm: Norm | None = None) -> None:
         for values in _stored(gradients):
             values.clamp_(-self.limit, self.limit)
 
@@ -49,21 +53,19 @@ class _ClipValue(BuiltIn):
 class _ClipNorm(BuiltIn):
     limit: float
 
-    def __call__(self, gradients: Named) -> None:
+    def __call__(self, gradients: Named, norm: Norm | None = None) -> None:
         values = _stored(gradients)
-        if values:
-            wide = [value.float() if value.element_size() < 4 else value for value in values]
-            norm = torch.linalg.vector_norm(torch.stack(foreach_norm(wide)))
-            factor = (self.limit / (norm + 1e-6)).clamp(max=1.0)  # as torch.nn.utils.clip_grad_norm_
+        if values or norm:
+            factor = (self.limit / ((norm or quick_norm)(gradients) + 1e-6)).clamp(max=1.0)  # as torch's own clipping
             if not factor.is_cpu or factor != 1:
-                foreach_mul_(values, factor)
+                scale(values, factor)
 
 
 @dataclass(frozen=True)
 class _Scale(BuiltIn):
     factors: dict[str, float]
 
-    def __call__(self, gradients: Named) -> None:
+    def __call__(self, gradients: Named, norm: Norm | None = None) -> None:
         for name, values in zip(gradients, _stored(gradients), strict=True):
             for pattern, factor in self.factors.items():
                 if fnmatchcase(name, pattern):

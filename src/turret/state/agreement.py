@@ -7,6 +7,7 @@ from turret.errors import TurretError, listed
 from turret.reachable import Record, undo
 from turret.state import hyper
 from turret.state.train_state import TrainState
+from turret.strategies.fully_sharded.released import is_guarded
 from turret.tensors import checksums
 
 
@@ -14,7 +15,7 @@ def check(state: TrainState, group: WorkerGroup, buffers: dict[str, object], wei
     """Raise on every worker if they differ. Collective."""
     values = dict(buffers)
     if not weights_shared:  # otherwise there is one copy, and the chief alone may be stepping it
-        values |= state.model.named_parameters()
+        values |= {name: p for name, p in state.model.named_parameters() if not is_guarded(p)}
         for objective, optimizer in state.optimizers.items():
             # With a scheduler, which only the chief has, the others are given its values in each update.
             for at, each in enumerate(() if objective in state.schedulers else optimizer.param_groups):

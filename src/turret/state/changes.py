@@ -12,9 +12,10 @@ from turret.state.buffers import Buffers
 from turret.state.plain_attributes import PlainAttributes
 from turret.state.train_state import PROGRESS, TrainState
 from turret.strategies.flat import laid_out_as
+from turret.strategies.fully_sharded.released import is_guarded
 from turret.strategies.wrappers import within
 from turret.tensors import buffers_of, marks, on_host, same_bits, set_tensors
-from turret.torch_internals import buffer_slots, gradient_hooks, step_hook_count, version
+from turret.torch_internals import as_plain_tensors, buffer_slots, gradient_hooks, step_hook_count, version
 from turret.trees import branches, map_tensors
 
 
@@ -38,9 +39,9 @@ class Changes:
     structure: list[Any] | None = None
 
     @classmethod
-    def everything(cls, state: TrainState) -> "Changes":
+    def everything(cls, state: TrainState, *, weights: bool = True) -> "Changes":
         """All that makes another worker's state equal to this one."""
-        named = dict(state.model.named_parameters())
+        named = dict(state.model.named_parameters()) if weights else {}
         optimizer_states = {objective: optimizers.export(each) for objective, each in state.optimizers.items()}
         tensors = {name: parameter.detach() for name, parameter in named.items()} | buffers_of(state.model)
         progress = {name: getattr(state, name) for name in PROGRESS}
@@ -72,8 +73,10 @@ def conform_state(optimizer: torch.optim.Optimizer) -> None:
 
 def _identities(state: TrainState) -> list[Any]:
     """Whatever a deployed strategy holds on to. If any of it changes, the workers start afresh."""
+    with as_plain_tensors():
+        weights = [(p, p.requires_grad, p.data_ptr(), p.stride(), gradient_hooks(p)) for p in state.model.parameters()]
     return [
-        [(p, p.requires_grad, p.data_ptr(), p.stride(), gradient_hooks(p)) for p in state.model.parameters()],
+        weights,
         [(module, len(buffer_slots(module))) for module in state.model.modules()],
         [(step_hook_count(o), [(g, list(g["params"])) for g in o.param_groups]) for o in state.optimizers.values()],
         [
@@ -117,7 +120,11 @@ def _identical(one: Any, other: Any) -> bool:
 class Snapshot:
     """The chief's state just before code that may change it."""
 
-    def __init__(self, state: TrainState, buffers: Buffers, *, alone: bool, weights_shared: bool) -> None:
+    def __init__(
+        self, state: TrainState, buffers: Buffers, *, alone: bool, weights_shared: bool, weights_gathered: bool = False
+    ) -> None:
+        """Weights that have been gathered from their shards are dealt out again, so they need no comparing."""
+        self._compares_weights = not (weights_shared or weights_gathered)
         self._state = state
         self._buffers = buffers
         self._alone = alone
@@ -128,7 +135,8 @@ class Snapshot:
         self._tensors = {} if alone else buffers.changing() | {name: p.detach().clone() for name, p in self._weights()}
 
     def _weights(self) -> Iterable[tuple[str, torch.Tensor]]:
-        return () if self._weights_shared else self._state.model.named_parameters()
+        named = self._state.model.named_parameters() if self._compares_weights else ()
+        return ((name, parameter) for name, parameter in named if not is_guarded(parameter))
 
     def note_optimizer_states(self) -> None:
         """Take the optimizers' state as it is now for unchanged."""

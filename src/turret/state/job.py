@@ -52,6 +52,9 @@ class Job:
     keeps_checkpoints: bool = False
     kept_data: list[Any] = field(default_factory=list)  # what callbacks will evaluate, sent only once
 
+    def __post_init__(self) -> None:
+        self.strategy_in_use = self.strategy  # what it comes down to, for these optimizers and workers
+
     @property
     def primary(self) -> CheckedObjective:
         return self.objectives[-1]
@@ -61,8 +64,18 @@ class Job:
         """A single tower cannot depend on the devices."""
         return self.self_check and self.towers > 1
 
+    def advice_on_memory(self, *, in_tower: bool) -> str:
+        """What to try when memory has run out."""
+        towers = (
+            'Raise `towers`, or pass towers="auto": each tower then holds fewer examples, and the batch stays the same.'
+        )
+        leaner = self.strategy_in_use.leaner
+        return f"{towers} If that is not enough, the model's own share has to shrink. {leaner}" if in_tower else leaner
+
     def plan(self, state: TrainState, objective: CheckedObjective, workers: int) -> Plan:
-        return Plan.of(state.model, state.optimizers[objective.name], workers, self.towers, self.exact)
+        plan = Plan.of(state.model, state.optimizers[objective.name], workers, self.towers, self.exact)
+        plan.transforms = objective.grad_transforms
+        return plan
 
     def plans(self, state: TrainState, workers: int) -> list[Plan]:
         return [self.plan(state, objective, workers) for objective in self.objectives]

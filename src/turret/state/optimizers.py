@@ -111,3 +111,19 @@ class GatheredOnDemand(MutableMapping[Any, Any]):
 
     def clear(self) -> None:
         self.own.clear()
+
+
+class AllOnDemand(GatheredOnDemand):
+    """Where this worker has only pieces, which are kept elsewhere, any look makes the state whole."""
+
+    def __len__(self) -> int:
+        return len(self._whole())
+
+    def items(self) -> ItemsView[Any, Any]:
+        return self._whole().items()
+
+    def values(self) -> ValuesView[Any]:
+        return self._whole().values()
+
+    def clear(self) -> None:
+        self._whole().clear()

@@ -7,9 +7,9 @@ Each gradient is then moved out of `.grad`, into memory that nothing else can se
 import math
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
-from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +18,7 @@ from torch import nn
 from turret import torch_internals
 from turret.errors import TurretError
 from turret.gradients.finite import SAFE, first_nonfinite, magnitude
-from turret.gradients.summation import Gradients, Number, Tree, add_gradients, scale
+from turret.gradients.summation import Gradients, Number, Partials, add_gradients, add_pieces, scale
 from turret.gradients.transforms import Transform
 from turret.step.captured import Captured, toward_host
 from turret.step.metrics import Row, is_large
@@ -33,18 +33,36 @@ _LARGE = 1 << 18  # bytes. Such a gradient is added as it arrives, so that no se
 class Sums(NamedTuple):
     dense: list[Gradients]  # one for each of this worker's spans of the summation tree
     pieces: list[tuple[int, torch.Tensor]]  # each tower's gradients that are sparse, or may be, by parameter index
+    handed: dict[int, bool]  # those that the strategy has already: whether each was found not to be finite
+
+    def reached(self) -> list[tuple[int, ...]]:
+        found = list(map(tuple, self.dense))
+        return [*found, tuple(self.handed)] if self.handed else found
 
     def nonfinite(self, rows: list[Row]) -> tuple[int, int] | None:
         """The first tower, and the first parameter's index, with a gradient that is not finite. Rows hold floats."""
         if not is_large(rows):
             return None
-        index = first_nonfinite([*(item for each in self.dense for item in each.items()), *self.pieces])
+        here = first_nonfinite([*(item for each in self.dense for item in each.items()), *self.pieces])
+        indices = [index for index, bad in self.handed.items() if bad] + ([] if here is None else [here])
         tower = next((row.tower for row in rows if not math.isfinite(row.magnitude)), rows[-1].tower)
-        return None if index is None else (tower, index)
+        return (tower, min(indices)) if indices else None
+
+
+@dataclass(slots=True)
+class Pass:
+    """One tower's backward pass."""
+
+    tower: int
+    share: Number  # what its gradient is multiplied by
+    whole: bool  # whether its gradient is needed in one piece
+    held: Gradients = field(default_factory=dict)  # out of `.grad`, and not yet added
+    reached: set[int] = field(default_factory=set)
+    size: Number = 0.0  # the `magnitude` of what has been added
 
 
 class Accumulator:
-    """`begin`, then `backward` for each tower in order, then `finish`."""
+    """`begin`, then `backward` for each tower, then `finish`."""
 
     def __init__(
         self,
@@ -62,9 +80,7 @@ class Accumulator:
         self._every = range(len(plan.parameters))
         trained = set(plan.names)
         self._others = [p for name, p in model.named_parameters() if p.requires_grad and name not in trained]
-        self._arriving: Number | None = (
-            None  # during a backward pass whose gradients are added as they arrive: its share
-        )
+        self._arriving: Pass | None = None  # the one in hand, if its gradients are added as they arrive
         for index, parameter in enumerate(plan.parameters):
             if undo and len(towers) > 1 and parameter.nbytes >= _LARGE:
                 undo.callback(parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, index)).remove)
@@ -76,11 +92,10 @@ class Accumulator:
         """
         self._reference, self._loss_scale, self._careful = reference, loss_scale, careful
         self._captured = captured if captured and captured.request.tower_gradients else None
-        self._one_by_one = self._plan.exact or bool(self._transforms or self._captured)
         self._sum: Gradients = {}
-        self._pieces: list[tuple[int, torch.Tensor]] = []
-        if self._plan.exact:
-            self._tree, self._next = Tree(add_gradients), self._towers.start
+        self._partials = Partials() if self._plan.exact else None
+        self._pieces: dict[int, list[tuple[int, torch.Tensor]]] = {}  # by tower
+        self._handed: dict[int, bool] = {}
 
     def backward(
         self,
@@ -89,7 +104,6 @@ class Accumulator:
         overlap: Callable[[Callable[[list[int]], Gradients]], None] | None = None,
     ) -> Row:
         """Add one tower's gradient, and return its numbers. `overlap` is told how to collect the sums as they form."""
-        tower = output.part.tower
         loss, weight, logs = checked(output, read_weight=self._careful)
         value = scalar("The loss", loss)
         if any(parameter.grad is not None for parameter in self._plan.parameters):
@@ -97,35 +111,42 @@ class Accumulator:
                 "It called backward() itself. Return the loss instead; for other gradients, use torch.autograd.grad."
             )
         share = weight / self._reference if self._reference else 1.0
+        own = Pass(output.part.tower, share, whole=bool(self._transforms or self._captured))
         seed: Number = self._loss_scale
         if gatherer:  # its backward pass carries other towers' losses too, so the weight has to go in first
-            seed, share = seed * share, 1.0
-        elif not self._one_by_one:
-            self._arriving = share
-            if overlap:
-                overlap(self._collect)
-        self._reached: set[int] = set()
+            seed, own.share = seed * share, 1.0
+            own.whole |= self._plan.exact and _is_reentrant((loss,))  # a gradient may then come in several parts
+            gatherer.before_meeting = partial(self._drain, own)
+        in_turn = self._begin_pass(own, gatherer is None)
+        if in_turn and overlap:
+            overlap(partial(self._collect, own))
         try:
             counts = loss.requires_grad and (isinstance(weight, torch.Tensor) or weight > 0)
             self._run_backward(loss if counts else None, seed, gatherer)
         finally:
-            self._arriving = None
-        if self._one_by_one:
-            size = self._add_whole(tower, self._take(self._every), share, weight if gatherer else None)
+            self._end_pass(own)
+        if in_turn:  # one look at the sum does for all that has been added
+            self._add(own, self._take(own, self._every))
+            pieces = (piece for each in self._pieces.values() for _, piece in each)
+            own.size += self._magnitude(chain(self._sum.values(), pieces))
         else:
-            self._add(self._take(self._every), share)
-            size = self._magnitude(chain(self._sum.values(), map(itemgetter(1), self._pieces)))
-        return Row(tower, weight, value, size, len(self._reached), logs)
+            self._hold(own, self._take(own, self._every))
+            self._add_held(own, weight if gatherer else None)
+        return Row(own.tower, weight, value, own.size, len(own.reached), logs)
 
     def finish(self) -> Sums:
-        if self._plan.exact:
-            self._file(self._towers.stop)
-            sums = Sums(self._tree.values, self._pieces)
-            del self._tree
-        else:
-            sums = Sums([self._sum], self._pieces)
+        dense = self._partials.finish(self._towers) if self._partials else [self._sum]
+        sums = Sums(dense, [piece for tower in sorted(self._pieces) for piece in self._pieces[tower]], self._handed)
         del self._sum, self._pieces
         return sums
+
+    def _begin_pass(self, own: Pass, alone: bool) -> bool:
+        """Whether its gradients go straight into the sum."""
+        self._arriving = own if alone and not (own.whole or self._plan.exact) else None
+        return self._arriving is own
+
+    def _end_pass(self, own: Pass) -> None:
+        self._arriving = None
 
     def _run_backward(self, loss: torch.Tensor | None, seed: Number, gatherer: Gatherer | None) -> None:
         if type(loss) is torch.Tensor and not self._others and not gatherer:
@@ -150,14 +171,25 @@ class Accumulator:
 
     def _on_gradient(self, index: int, _parameter: torch.Tensor) -> None:
         if self._arriving is not None and index in self._sum:
-            self._add(self._take([index]), self._arriving)
+            self._add(self._arriving, self._take(self._arriving, [index]))
 
-    def _collect(self, indices: list[int]) -> Gradients:
-        assert self._arriving is not None
-        self._add(self._take(indices), self._arriving)
-        return self._sum
+    def _collect(self, own: Pass, indices: list[int]) -> Gradients:
+        self._add(own, self._take(own, indices))
+        gradients = {index: self._sum.pop(index) for index in indices if index in self._sum}
+        own.size += (size := self._magnitude(gradients.values()))
+        self._note_handed(gradients, size)
+        return gradients
 
-    def _take(self, indices: Iterable[int]) -> Gradients:
+    def _note_handed(self, gradients: Gradients, size: Number) -> None:
+        bad = first_nonfinite(gradients.items()) if self._careful and not size < SAFE else None
+        self._handed.update({index: index == bad or self._handed.get(index, False) for index in gradients})
+
+    def _drain(self, own: Pass) -> None:
+        """Other towers are about to run, and each would otherwise keep a whole gradient."""
+        gradients = self._take(own, self._every)
+        self._hold(own, gradients) if own.whole else self._measure_and_add(own, gradients)
+
+    def _take(self, own: Pass, indices: Iterable[int]) -> Gradients:
         """Move gradients out of `.grad`. Autograd may have given the same memory to two parameters, or to the user."""
         gradients, parameters = {}, self._plan.parameters
         for index in indices:
@@ -168,44 +200,54 @@ class Accumulator:
                     gradients[index] = (gradient.coalesce() if gradient.is_cpu else gradient).clone()
                 else:
                     gradients[index] = gradient if torch_internals.owns_its_memory(gradient) else gradient.clone()
-        self._reached.update(gradients)
+        own.reached.update(gradients)
         return gradients
 
-    def _add(self, gradients: Gradients, share: Number) -> None:
-        scale(gradients.values(), share)
-        for index in [
-            index for index, gradient in gradients.items() if gradient.is_sparse or index in self._plan.sparse
-        ]:
-            self._pieces.append((index, gradients.pop(index)))
-        self._sum = add_gradients(self._sum, gradients) if self._sum else gradients
+    def _hold(self, own: Pass, gradients: Gradients) -> None:
+        for index, gradient in gradients.items():
+            earlier = own.held.get(index)
+            own.held[index] = gradient if earlier is None else add_pieces([(0, earlier), (0, gradient)])[0]
 
-    def _add_whole(self, tower: int, gradients: Gradients, share: Number, weighted_by: Number | None) -> Number:
-        """Add a gradient that is first transformed or shown, or that has its own place in the summation tree."""
-        size = self._magnitude(gradients.values())
-        # A transform could hide an overflow, as clipping would. On the device, `size` remembers it.
-        if self._transforms and gradients and not (self._careful and _overflowed(size, gradients)):
-            scale(gradients.values(), 1 / self._loss_scale)
-            gradients = transform(self._plan, self._transforms, copies(gradients, self._transforms))
-            scale(gradients.values(), self._loss_scale)
-            size = size + self._magnitude(gradients.values())
+    def _add_held(self, own: Pass, weighted_by: Number | None) -> None:
+        """Add the rest of a tower's gradient, which may first be transformed or shown."""
+        gradients, own.held = own.held, {}
+        if self._transforms and gradients:
+            # A transform could hide an overflow, as clipping would. On the device, the size remembers it.
+            own.size = own.size + (size := self._magnitude(gradients.values()))
+            if not (self._careful and _overflowed(size, gradients)):
+                scale(gradients.values(), 1 / self._loss_scale)
+                gradients = transform(self._plan, self._transforms, copies(gradients, self._transforms))
+                scale(gradients.values(), self._loss_scale)
         if self._captured:
-            own = {index: g.coalesce().clone() if g.is_sparse else g.clone() for index, g in gradients.items()}
+            shown = {index: g.coalesce().clone() if g.is_sparse else g.clone() for index, g in gradients.items()}
             seed = float(weighted_by) / self._reference if weighted_by is not None and self._reference else 1.0
-            scale(own.values(), 1 / ((seed or 1.0) * self._loss_scale))
-            self._captured.tower_gradients[tower] = by_name(self._plan, {i: toward_host(g) for i, g in own.items()})
-        if self._plan.exact:
-            self._file(tower)
-        self._add(gradients, share)
-        if self._plan.exact:
-            self._file(tower + 1)
-        return size * max(share, 1.0) if not isinstance(share, torch.Tensor) else size * share.clamp(min=1)
+            scale(shown.values(), 1 / ((seed or 1.0) * self._loss_scale))
+            on_host = {index: toward_host(gradient) for index, gradient in shown.items()}
+            self._captured.tower_gradients[own.tower] = by_name(self._plan, on_host)
+        self._add_rest(own, gradients)
+        own.size = own.size * (own.share.clamp(min=1) if isinstance(own.share, torch.Tensor) else max(own.share, 1.0))
 
-    def _file(self, stop: int) -> None:
-        """Put the towers before `stop` into the summation tree. One that had no part is an empty leaf."""
-        for tower in range(self._next, stop):
-            self._tree.push((tower, 1), self._sum)
-            self._sum = {}
-        self._next = stop
+    def _add_rest(self, own: Pass, gradients: Gradients) -> None:
+        self._measure_and_add(own, gradients)
+        if self._partials:
+            self._partials.close(own.tower)
+
+    def _measure_and_add(self, own: Pass, gradients: Gradients) -> None:
+        own.size += self._magnitude(gradients.values())
+        self._add(own, gradients)
+
+    def _add(self, own: Pass, gradients: Gradients) -> None:
+        self._weigh(own, gradients)
+        if self._partials:
+            self._partials.add((own.tower, 1), gradients)
+        else:
+            self._sum = add_gradients(self._sum, gradients) if self._sum else gradients
+
+    def _weigh(self, own: Pass, gradients: Gradients) -> None:
+        """Scale them, and set aside those that are sparse, or may be."""
+        scale(gradients.values(), own.share)
+        for index in [i for i, gradient in gradients.items() if gradient.is_sparse or i in self._plan.sparse]:
+            self._pieces.setdefault(own.tower, []).append((index, gradients.pop(index)))
 
     def _magnitude(self, gradients: Iterable[torch.Tensor]) -> Number:
         size = magnitude(gradients, self._on_gpu)

@@ -19,6 +19,7 @@ from turret.state.job import Job
 from turret.state.train_state import TrainState
 from turret.step.metrics import Row, check_reductions, reduce_rows, take_numbers, with_numbers
 from turret.step.towers import StepContext, Towers
+from turret.strategies.weights import Weights
 from turret.tower import modes
 from turret.tower.capture import Capture, Finished
 from turret.tower.carried import Carried
@@ -43,13 +44,14 @@ class Evaluation:
         step: int,
         epoch: int,
         weights_shared: bool,
+        weights: Weights,
     ) -> None:
         self._spectator = weights_shared and group.index > 0
         self._job = job
         self._model = state.model
         self._group = group
         self._buffers = buffers
-        self._towers = Towers(job, state, group, job.primary.binding, buffers)
+        self._towers = Towers(job, state, group, job.primary.binding, buffers, weights=weights)
         self._at = StepContext(step, epoch, seeding.base(job.seed, "evaluation"), training=False)
         self._examples = 0
         self._carried: Carried = {}
@@ -115,7 +117,8 @@ class Evaluation:
         """Run `body` for each part, and after each batch yield every worker's `content`."""
         job, group, at = self._job, self._group, self._at
         reader = source.open(job.shard(group, "evaluation", training=False), 0, 0, {})
-        with closing(reader), modes.evaluating(self._model, spectator=self._spectator), seeding.preserved(group.device):
+        evaluating = modes.evaluating(self._model, spectator=self._spectator, around=self._towers.weights.writing)
+        with closing(reader), evaluating, seeding.preserved(group.device):
             group.barrier()
             while batch := reader.read():
                 with self._buffers.preserved():

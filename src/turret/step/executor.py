@@ -34,15 +34,12 @@ from turret.step.towers import StepContext
 from turret.step.update import update
 from turret.strategies.base import Reducer
 from turret.strategies.local import LocalReducer
+from turret.strategies.weights import Weights
 from turret.tensors import Edit
 from turret.tower.carried import Carried
 from turret.tower.side_effects import watching_data
 
 _CHECKED_STEP = 2  # the first at which a tower could read what an earlier step has left
-
-
-class DataEndedError(TurretError):
-    """An objective's data has run dry."""
 
 
 class ChiefHooks(NamedTuple):
@@ -66,13 +63,18 @@ class Executor:
         self.state = state
         self.group = group
         self.feeds = feeds
+        self.reducers = self.deploy(undo)
+        self.weights = next((reducer.weights for reducer in self.reducers.values()), Weights(group))
         self.buffers = Buffers(state.model, undo, with_attributes=self.commits_attributes)
-        self.reducers: dict[str, Reducer] = {}
         self.edits: list[Edit] = []
         self.captured: Captured | None = None  # what callbacks have asked to see
         self.fault: Exception | None = None
         if job.checks_towers:
             undo.enter_context(watching_data())
+
+    def deploy(self, undo: ExitStack) -> dict[str, Reducer]:
+        """By objective. Collective."""
+        return {}
 
     @property
     def weights_shared(self) -> bool:
@@ -114,7 +116,8 @@ class Executor:
         def new_values() -> list[tuple[torch.Tensor, torch.Tensor]]:
             seeding.seed_all(seeding.base(self.job.seed, "edit", index) + step, self.group.device)
             try:
-                pairs = list(self.edits[index](step))
+                with self.weights.computing(self):
+                    pairs = [self.weights.own_part(*pair) for pair in self.edits[index](step)]
                 targets = {tensor.untyped_storage().data_ptr() for tensor, _ in pairs}
                 return [
                     (tensor, value.to(tensor, copy=value.untyped_storage().data_ptr() in targets).expand_as(tensor))
@@ -122,8 +125,12 @@ class Executor:
                 ]
             except Exception as error:
                 raise TurretError(f"A callback's `worker_edit` raised at step {step}: {describe(error)}") from error
+            finally:
+                if self.weights.sharded:
+                    self.weights.exchange(None)
 
         self.group.catch_up()
+        self.weights.note_change()
         chief_writes_weights = self.weights_shared and self.group.index > 0
         with torch.no_grad():
             for tensor, value in self.group.agree(new_values):  # so nobody writes before all have read
@@ -157,20 +164,23 @@ class SynchronousExecutor(Executor):
         self, job: Job, state: TrainState, group: WorkerGroup, feeds: dict[str, Feed], undo: ExitStack
     ) -> None:
         super().__init__(job, state, group, feeds, undo)
-        plans = job.plans(state, group.size)
-        alone = group.size == 1
-        reducers = (
-            [LocalReducer(group, p) for p in plans] if alone else job.strategy.deploy(group, state.model, plans, undo)
-        )
-        self._objectives = []
-        for checked, reducer in zip(job.objectives, reducers, strict=True):
-            self.reducers[checked.name], feed = reducer, feeds[checked.name]
-            self._objectives.append(ActiveObjective(job, state, checked, reducer, self.buffers, feed, undo))
+        self.objectives = []
+        for checked in job.objectives:
+            reducer, feed = self.reducers[checked.name], feeds[checked.name]
+            self.objectives.append(ActiveObjective(job, state, checked, reducer, self.buffers, feed, undo))
             feed.attach(job.shard(group, checked.name))
         self._unread: _Queued | None = None  # the update whose verdict only the device knows
         self._in_hand: ActiveObjective | None = None  # whose update has begun and not ended
-        probed = [o for o in self._objectives if o.name in state.unchecked and job.self_check and group.index == 0]
+        probed = [o for o in self.objectives if o.name in state.unchecked and job.self_check and group.index == 0]
         self._probes = {objective.name: Probes(objective) for objective in probed}
+
+    def deploy(self, undo: ExitStack) -> dict[str, Reducer]:
+        job, group, plans = self.job, self.group, self.job.plans(self.state, self.group.size)
+        if group.size == 1:
+            reducers: list[Reducer] = [LocalReducer(group, plan) for plan in plans]
+        else:
+            reducers = job.strategy_in_use.deploy(group, self.state.model, plans, undo)
+        return {checked.name: reducer for checked, reducer in zip(job.objectives, reducers, strict=True)}
 
     def compare(self) -> None:
         if self.job.self_check and self.group.size > 1:
@@ -208,9 +218,9 @@ class SynchronousExecutor(Executor):
 
     def _updates_of(self, step: int) -> list[tuple[ActiveObjective, int]]:
         """Each update of a step, in order: its objective, and which repeat it is."""
-        if len(self._objectives) == 1:
-            return [(self._objectives[0], 0)]
-        due = (objective for objective in self._objectives if step % objective.checked.every == 0)
+        if len(self.objectives) == 1:
+            return [(self.objectives[0], 0)]
+        due = (objective for objective in self.objectives if step % objective.checked.every == 0)
         return [(objective, repeat) for objective in due for repeat in range(objective.checked.repeat)]
 
     def _take(self, turn: _Turn) -> _Turn | None:
@@ -218,7 +228,7 @@ class SynchronousExecutor(Executor):
         job, step = self.job, turn.step
         objective, repeat = self._updates_of(step)[turn.update]
         epoch = job.epoch_of(step, self.feeds[PRIMARY].passes)
-        batch = self._next_batch(objective)
+        batch = objective.next_batch()
         key = seeding.tower_key(job.seed, step, objective.name, repeat, 0, job.towers)
         control = partial(self._control, objective, step, batch)
         checks = step >= _CHECKED_STEP and objective.name in self.state.unchecked and job.checks_towers
@@ -248,6 +258,8 @@ class SynchronousExecutor(Executor):
         self._advance(_Queued(turn, objective, batch.size, stats, loss_scale, carried), ahead)
         if step >= _CHECKED_STEP and stats.ok is not False and objective.name in self.state.unchecked:
             self._finish_checks(objective)
+        if objective.has_step_hooks:
+            self.group.agree(objective.reducer.raise_hook_error)
         if objective.name != PRIMARY:
             return _Turn(step, turn.update + 1)
         return None if stats.control.pause else _Turn(step + 1, 0)
@@ -259,14 +271,6 @@ class SynchronousExecutor(Executor):
             self.group.catch_up()
             probes.run()
         self.compare()
-
-    def _next_batch(self, objective: ActiveObjective) -> Batch:
-        if objective.checked.source.runs_user_code:  # which may read the weights
-            self.group.catch_up()
-        batch = objective.feed.next_batch()
-        if batch is None:
-            raise self.group.together(DataEndedError(f" of `{objective.name}`" if objective.name else ""))
-        return batch
 
     def _control(self, objective: ActiveObjective, step: int, batch: Batch) -> StepControl | None:
         """The towers are queued: read the verdict on the update before. On the chief, say how to go on, if at all."""

@@ -7,6 +7,7 @@ import torch
 from turret.cluster.group import WorkerGroup
 from turret.data.feed import Feed
 from turret.data.source import Batch
+from turret.errors import TurretError
 from turret.reachable import Record
 from turret.state.buffers import Buffers
 from turret.state.job import CheckedObjective, Job
@@ -14,12 +15,17 @@ from turret.state.loss_scale import LossScale
 from turret.state.places import module_roots
 from turret.state.train_state import TrainState
 from turret.step.accumulation import Accumulator
+from turret.step.streaming import Streamer
 from turret.step.towers import Towers
 from turret.step.transforming import are_built_in
 from turret.strategies.base import Reducer
 from turret.strategies.plan import even_share
 from turret.torch_internals import step_hook_count
 from turret.tower.carried import Carried
+
+
+class DataEndedError(TurretError):
+    """An objective's data has run dry."""
 
 
 class ActiveObjective:
@@ -48,11 +54,20 @@ class ActiveObjective:
         # Whether the host has to decide, since it cannot take back a call of the user's code.
         self.always_careful = not self.on_gpu or not are_built_in(checked.tower_grad_transforms)
         self.steps_blindly = bool(reducer.fused) and are_built_in(checked.grad_transforms) and not self.has_fp16_weights
-        self.hooks_on_chief = reducer.shares_weights and step_hook_count(plan.optimizer) > 0
+        self.has_step_hooks = step_hook_count(plan.optimizer) > 0
+        self.hooks_on_chief = reducer.shares_weights and self.has_step_hooks
+        self.transforms_whole = bool(checked.grad_transforms) and not (
+            reducer.applies_built_ins and are_built_in(checked.grad_transforms)
+        )
 
         own_towers = even_share(self.group.index, self.group.size, job.towers)
-        self.sums = Accumulator(state.model, plan, own_towers, checked.tower_grad_transforms, undo)
-        self.towers = Towers(job, state, self.group, checked.binding, buffers, plan.parameters)
+        transforms = checked.tower_grad_transforms
+        self.sums = (
+            Streamer(state.model, reducer, own_towers, transforms, undo)
+            if reducer.batches
+            else Accumulator(state.model, plan, own_towers, transforms, undo)
+        )
+        self.towers = Towers(job, state, self.group, checked.binding, buffers, plan.parameters, reducer.weights)
         self.towers.no_gather = "tower_grad_transforms" if checked.tower_grad_transforms else ""
         self.towers.carried = self.carried = state.carried.setdefault(self.name, {})
         for tower in [tower for tower in self.carried if self.group.index and tower not in own_towers]:
@@ -74,6 +89,15 @@ class ActiveObjective:
         if self.job.towers == 1:
             return None
         return batch.size * self.loss_scale.unit / (1 if self.has_fp16_weights else self.job.towers)
+
+    def next_batch(self) -> Batch:
+        """Collective."""
+        if self.checked.source.runs_user_code:  # which may read the weights
+            self.group.catch_up()
+        batch = self.feed.next_batch()
+        if batch is None:
+            raise self.group.together(DataEndedError(f" of `{self.name}`" if self.name else ""))
+        return batch
 
     def accept_carried(self) -> Carried:
         """Keep what the towers have put into `context().state`, and return what it replaces."""

@@ -95,7 +95,8 @@ class Probes:
 
         def result(scale: float) -> int:
             seeding.seed_all(0, device)
-            gradients = {n: scale * torch.randn_like(p) for n, p in zip(plan.names, plan.parameters, strict=True)}
+            noise = (torch.randn_like(like, device="cpu" if like.is_meta else None) for like in plan.like)
+            gradients = {name: scale * each for name, each in zip(plan.names, noise, strict=True)}
             with torch.no_grad():
                 return checksum(twin(gradients) or gradients)
 

@@ -88,6 +88,7 @@ def exchange_reports(
     group, buffers, strategy = objective.group, objective.buffers, objective.reducer
     group.catch_up()  # a worker without a part has not yet, and others may still be reading what it last offered
     sums = objective.sums.finish()
+    own_reached, nonfinite = sums.reached(), sums.nonfinite(rows) if careful else None
     note = strategy.offer(sums.dense)
     if batch.parts:  # any other worker may first have to take part in the towers' gathering
         strategy.start()
@@ -96,9 +97,9 @@ def exchange_reports(
     tensors = _Tensors(group, numbers, sums.pieces, writes) if numbers or sums.pieces or writes else None
     own = Report(
         plain_rows,
-        list(map(tuple, sums.dense)),
+        own_reached,
         note,
-        sums.nonfinite(rows) if careful else None,
+        nonfinite,
         tensors.labels if tensors else None,
         batch.checksum,
         group.signal,

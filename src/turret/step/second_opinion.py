@@ -75,7 +75,7 @@ class SecondOpinion:
                     f"but {again:.7g} when the chief ran it again, so the result depends on the devices. "
                     + _cause(attributes, variables, earlier, worker),
                 )
-        objective.group.barrier()  # the weights may be shared
+        towers.weights.exchange(None)  # they may be shared, or sharded
 
     def run_tower(self, part: Part) -> None:
         self._again = checked(self._objective.towers.call(part), read_weight=True)[0].item()

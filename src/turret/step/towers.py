@@ -14,19 +14,21 @@ from turret.cluster.transport.parcels import Parcel
 from turret.data.source import Part, describe
 from turret.data.staging import Stager
 from turret.errors import TowerError, TurretError, listed, warn_once
+from turret.out_of_memory import is_out_of_memory, let_go
 from turret.state.buffers import Buffers
 from turret.state.job import Job
 from turret.state.places import Root, module_roots
 from turret.state.train_state import TrainState
 from turret.step.captured import Captured, toward_host
-from turret.torch_internals import is_jit_optimizing, set_jit_optimizing, write_stamp
+from turret.strategies.weights import Weights
+from turret.torch_internals import is_jit_optimizing, set_jit_optimizing
 from turret.tower import attributes, modes
 from turret.tower.binding import Binding
 from turret.tower.capture import Capture
 from turret.tower.carried import Carried, copied
 from turret.tower.compiling import compiled
 from turret.tower.context import Active, Context, active
-from turret.tower.gathering import Contribution, Gatherer
+from turret.tower.gathering import Contribution, Gatherer, Meeting
 from turret.tower.results import Output
 from turret.tower.scheduler import Abandoned, TowerScheduler
 from turret.tower.side_effects import Notice, SideEffects
@@ -37,7 +39,6 @@ _MEETING, _FINISHED, _IDLE = range(3)
 _OUTSIDE = vars(Active())
 
 _HINTS = {
-    "out of memory": "Raise `towers`: each tower then holds fewer examples, and the batch stays the same.",
     "Expected more than 1 value per channel": (
         "Batch norm cannot train on a slice of one example. Lower `towers`, drop the short last batch "
         "(a DataLoader with drop_last=True), or use turret.sync_batch_norm(model)."
@@ -45,6 +46,7 @@ _HINTS = {
     "deterministic implementation": (
         "exact=True needs a deterministic kernel for the operation named here. Replace it, or turn `exact` off."
     ),
+    "support saved tensor hooks": "FullySharded needs such hooks. Use torch.autograd.grad, or another strategy.",
     "leaf Variable that requires grad": "Parameters are read-only in a tower. Change them in a callback.",
 }
 
@@ -72,6 +74,7 @@ class Towers:
         binding: Binding,
         buffers: Buffers,
         trained: Sequence[torch.Tensor] | None = None,
+        weights: Weights | None = None,
     ) -> None:
         """In training, `trained` lists the parameters that get gradients."""
         self.no_gather = ""  # if set, the feature that rules out `turret.gather`
@@ -84,6 +87,7 @@ class Towers:
         self.meetings: list[list[Contribution]] | None = None  # if a list, the next run's are kept there
         self._replay: Iterator[list[Contribution]] | None = None
         self._side_effects: SideEffects | None = None
+        self.weights = weights or Weights(group)
         self._job = job
         self._state = state
         self._group = group
@@ -103,7 +107,9 @@ class Towers:
         """`is_early` in a run, it is worth a look at all the weights."""
         if self._job.checks_towers:
             roots = module_roots(self._state.model) | {Root("", "code", ""): self._binding.function}
-            self._side_effects = SideEffects(self._state.model, roots, compares_weights=is_early)
+            self._side_effects = SideEffects(
+                self._state.model, roots, compares_weights=is_early and not self.weights.sharded
+            )
 
     def run(self, parts: list[Part], at: StepContext, body: Callable[[Part], None]) -> None:
         """Call `body` for each part, each time with the saved buffers. The first error is kept as `failure`."""
@@ -113,20 +119,21 @@ class Towers:
             self._group.catch_up()
             effects.begin()
         self._scheduler = TowerScheduler([partial(self._attend, body, part) for part in parts], self, self._convene)
-        stamps = list(map(write_stamp, self._read_only.values()))
-        try:
-            for task in self._scheduler.own_tasks():
-                task()
-        except Abandoned:
-            self._abandoned = True
-        finally:
-            self._scheduler.close()
-            vars(active).update(_OUTSIDE)
+        stamps = self.weights.stamps(self._read_only.values())
+        with self.weights.computing(self):
+            try:
+                for task in self._scheduler.own_tasks():
+                    task()
+            except Abandoned:
+                self._abandoned = True
+            finally:
+                self._scheduler.close()
+                vars(active).update(_OUTSIDE)
         for parameter in self._trained if self._abandoned else ():
             parameter.grad = None
         notices = effects.found() if effects else ()
-        if parts and stamps != list(map(write_stamp, self._read_only.values())):
-            self._blame_write(stamps)
+        if parts and stamps != (now := self.weights.stamps(self._read_only.values())):
+            self._blame_write([name for name, a, b in zip(self._read_only, stamps, now, strict=True) if a != b])
         else:
             self.notices += notices
 
@@ -154,9 +161,13 @@ class Towers:
             self._buffers.reset()
         threads = torch.autograd.is_multithreading_enabled()
         try:
-            body(part)
+            with self.weights.in_tower():
+                body(part)
         except Exception as error:
             hints = "".join(f"{hint}\n" for clue, hint in _HINTS.items() if clue in str(error))
+            if is_out_of_memory(error):
+                hints += f"{self._job.advice_on_memory(in_tower=True)}\n"
+                let_go(error)
             self.fail(part.tower, hints + describe(error), error)
             raise Abandoned from None
         finally:
@@ -183,6 +194,7 @@ class Towers:
         active.logs, active.capture, active.gather = logs, capture, self._gather
         self._group.clock.mark("data")
         self._group.catch_up()
+        self.weights.begin_forward()
         try:
             with modes.autocast(job.precision, device, cache=not job.exact):
                 result = self._function(state.model, *args, **kwargs)
@@ -214,9 +226,7 @@ class Towers:
         error.__cause__ = None if isinstance(cause, TurretError) else cause
         self.failure = self.failure or error
 
-    def _blame_write(self, stamps: list[int]) -> None:
-        pairs = zip(self._read_only.items(), stamps, strict=True)
-        written = [name for (name, parameter), stamp in pairs if write_stamp(parameter) != stamp]
+    def _blame_write(self, written: list[str]) -> None:
         self.failure = None  # an error from autograd about this write would be less clear
         self.fail(
             self._parts[0].tower,
@@ -234,17 +244,17 @@ class Towers:
             torch.autograd.set_multithreading_enabled(False)  # backward passes meet too, each on its own thread
         return self.gatherers[tower](tensor)
 
-    def _replayed(self, own: Contribution) -> list[Contribution]:
+    def _replayed(self, own: Contribution) -> Meeting:
         assert self._replay is not None
-        return [own if each.tower == own.tower else each for each in next(self._replay)]
+        return Meeting([own if each.tower == own.tower else each for each in next(self._replay)])
 
-    def _convene(self, own: list[Contribution]) -> list[Contribution]:
+    def _convene(self, own: list[Contribution]) -> Meeting:
         parcel = Parcel.of([each.tensor for each in own], self._group)
         heads = [(each.tower, each.label, each.differentiable) for each in own]
-        met = self._meeting(self._group.exchange((_MEETING, (heads, parcel.label))), parcel)
+        met = self._meeting(self.weights.exchange((_MEETING, (heads, parcel.label))), parcel)
         if met is None:
             raise Abandoned
-        return met
+        return Meeting(met)
 
     def _meeting(self, told: list[tuple[int, Any]], parcel: Parcel) -> list[Contribution] | None:
         """Every tower's contribution, or None if the towers are not all at the same call. Collective."""
@@ -265,10 +275,10 @@ class Towers:
         trouble = (failure, self.notices, self._abandoned)
         message = (_FINISHED if self._parts else _IDLE, (trouble if any(trouble) else None, content))
         self.notices = []
-        told = self._group.exchange(message)
+        told = self.weights.exchange(message)
         while any(kind == _MEETING for kind, _ in told):
             self._meeting(told, Parcel.of([], self._group))  # a worker without towers still has to take part
-            told = self._group.exchange(message)
+            told = self.weights.exchange(message)
         troubles = {worker: trouble for worker, (_, (trouble, _)) in enumerate(told) if trouble}
         for _, notices, _ in troubles.values() if self._group.index == 0 else ():
             for notice in notices:

@@ -7,6 +7,7 @@ import torch
 from turret.data.source import describe
 from turret.errors import TurretError
 from turret.gradients.finite import SAFE, first_nonfinite, magnitude
+from turret.gradients.norms import exact_norm
 from turret.gradients.summation import Gradients
 from turret.gradients.transforms import BuiltIn, Named, Transform
 from turret.state.job import CheckedObjective
@@ -38,7 +39,7 @@ def transform_average(
     if objective.grad_transforms:
         gradients = transform(plan, objective.grad_transforms, gradients)
     if large or not are_built_in(objective.grad_transforms):
-        on_gpu = any(parameter.is_cuda for parameter in plan.parameters)
+        on_gpu = any(gradient.is_cuda for gradient in gradients.values())
         index = None if magnitude(gradients.values(), on_gpu) < SAFE else first_nonfinite(gradients.items())
         if index is not None:
             problem = f"After averaging and transforms, the gradient of `{plan.names[index]}` is not finite"
@@ -55,7 +56,8 @@ def transform(plan: Plan, transforms: Sequence[Transform], gradients: Gradients)
         given = {name: gradient for name, gradient in named.items() if gradient is not None}
         try:
             with torch.no_grad():
-                result = function(given)
+                is_exact = isinstance(function, BuiltIn) and plan.exact and given
+                result = function(given, exact_norm) if is_exact else function(given)  # type: ignore[call-arg]
         except Exception as error:
             raise TurretError(f"The gradient transform `{label}` raised {describe(error)}") from error
         named = given if result is None else result
@@ -65,7 +67,7 @@ def transform(plan: Plan, transforms: Sequence[Transform], gradients: Gradients)
     result_by_index = {}
     for name, gradient in named.items():
         if gradient is not None:
-            parameter, gradient = (plan.parameters[indices[name]], gradient if trusted else gradient.detach().clone())
+            parameter, gradient = (plan.like[indices[name]], gradient if trusted else gradient.detach().clone())
             result_by_index[indices[name]] = (
                 gradient.coalesce() if gradient.is_sparse else laid_out_as(parameter, gradient)
             )

@@ -79,7 +79,7 @@ def _may_overflow(objective: ActiveObjective, stats: Stats) -> bool:
 
 def _needs_whole_gradient(objective: ActiveObjective, at: StepContext, stats: Stats) -> bool:
     shown = at.captured and at.captured.request.gradients
-    return bool(objective.checked.grad_transforms or shown or _may_overflow(objective, stats))
+    return bool(objective.transforms_whole or shown or _may_overflow(objective, stats))
 
 
 def _can_be_taken_back(objective: ActiveObjective, at: StepContext, stats: Stats) -> bool:

@@ -19,6 +19,8 @@ from turret.gradients.summation import Gradients, Number
 from turret.strategies.fused import Fused
 from turret.strategies.placement import Placement
 from turret.strategies.plan import Plan
+from turret.strategies.weights import Weights
+from turret.torch_internals import noticing_step
 
 
 class Reduced(NamedTuple):
@@ -33,21 +35,35 @@ class Reduced(NamedTuple):
         return sorted(set().union(*self.reached))
 
 
+class GradientBatch(NamedTuple):
+    """Parameters whose gradients travel together."""
+
+    indices: list[int]
+    late: bool  # whether they wait for the end of the backward pass
+
+
 class Reducer(ABC):
     """One worker's part in one objective's updates. It owns that objective's weights and optimizer state."""
 
     shares_weights = False  # whether all workers see the chief's writes to parameters
-    shards_state = False  # whether the chief holds only a part of the optimizer's state
+    batches: Sequence[GradientBatch] = ()  # if any: gradients are not summed on the worker, but given to `take`
+    applies_built_ins = False  # whether `step` applies `plan.transforms` itself, if all are built in
 
     def __init__(self, group: WorkerGroup, plan: Plan, fused: Fused | None) -> None:
         self.group = group
         self.plan = plan
         self.fused = fused
+        self.weights = Weights(group)
+        self.hook_error: TurretError | None = None  # from after a step, which therefore counts
         self.offered: list[Gradients] = []
         self.divisor: torch.Tensor | None = None  # what the fused kernels have yet to divide by
 
     def before_last_backward(self, collect: Callable[[list[int]], Gradients]) -> None:  # noqa: B027
-        """During the coming backward pass, `collect` gives this worker's sums so far, of the parameters named."""
+        """During the coming backward pass, `collect` hands over this worker's sums so far, of those named."""
+
+    def take(self, tower: int, gradients: Gradients, last: bool) -> None:
+        """During a backward pass: a tower's weighted gradients of one of `batches`; after its `last`, none."""
+        raise NotImplementedError
 
     def offer(self, sums: list[Gradients]) -> Any:
         """Take this worker's dense sums, one per span, and return a note for the other workers."""
@@ -90,25 +106,57 @@ class Reducer(ABC):
         if seed is not None:
             seeding.seed_all(seed, self.group.device)
         try:
-            optimizer.step()
+            with noticing_step(optimizer) as stepped:
+                optimizer.step()
         except Exception as error:
-            raise TurretError(f"{type(optimizer).__name__}.step() raised {type(error).__name__}: {error}") from error
+            if not stepped:
+                name = type(optimizer).__name__
+                raise TurretError(f"{name}.step() raised {type(error).__name__}: {error}") from error
+            self.note_hook_error(error)
         finally:
             for index in gradients:
                 parameters[index].grad = None
 
+    def note_hook_error(self, cause: Exception) -> None:
+        self.hook_error = TurretError(
+            f"A hook after the optimizer's step raised {type(cause).__name__}: {cause}. That update has been made."
+        )
+        self.hook_error.__cause__ = cause
+
+    def raise_hook_error(self) -> None:
+        error, self.hook_error = self.hook_error, None
+        if error:
+            raise error
+
     def gather_state(self) -> None:  # noqa: B027
-        """Make the chief's optimizer whole. What it has already stays. Collective."""
+        """Make the chief's optimizer whole, with what it gets on the host. What it has already stays. Collective."""
+
+    def drop_gathered_state(self) -> None:  # noqa: B027
+        """Undo `gather_state`."""
 
 
 class Strategy:
     """How workers share an update."""
 
     executor: ClassVar[Any] = None  # a loop of its own, in place of the synchronous one
-    shards_state: ClassVar[bool] = False  # whether a worker's death takes optimizer state with it
+    # What the chief holds only a part of. It is not shipped with the job: `deploy` deals it out.
+    shards_state: ClassVar[bool] = False
+    shards_weights: ClassVar[bool] = False
+    # What to try next when memory runs out.
+    leaner: ClassVar[str] = (
+        "On several devices, strategy=turret.ShardedOptimizer() divides the optimizer's state among them, and "
+        "strategy=turret.FullySharded() the weights and gradients too."
+    )
 
     def check(self, plans: list[Plan], workers: int) -> None:
         """Refuse objectives or options that this strategy cannot train."""
+
+    def check_model(self, model: nn.Module) -> None:
+        """Refuse a setting that does not fit the model."""
+
+    def in_use(self, plans: list[Plan], workers: int, warn: Callable[[str], None]) -> "Strategy":
+        """This strategy, or the one that it comes down to for these objectives."""
+        return self
 
     def place(self, plans: list[Plan], workers: int) -> Placement | None:
         """Which worker holds each parameter's optimizer state, if only one does."""
@@ -117,3 +165,7 @@ class Strategy:
     def deploy(self, group: WorkerGroup, model: nn.Module, plans: list[Plan], undo: ExitStack) -> list[Reducer]:
         """A reducer for each plan, on several workers. Collective. `undo` makes model and optimizers ordinary again."""
         raise NotImplementedError
+
+    def deploy_weights(self, group: WorkerGroup, model: nn.Module, undo: ExitStack) -> Weights:
+        """For towers that do not train. Collective."""
+        return Weights(group)

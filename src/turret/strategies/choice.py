@@ -9,6 +9,7 @@ from turret.errors import TurretError, logger
 from turret.strategies import shared
 from turret.strategies.asynchronous.strategy import Async
 from turret.strategies.base import Reducer, Strategy
+from turret.strategies.fully_sharded.strategy import FullySharded
 from turret.strategies.plan import Plan
 from turret.strategies.replicated import Replicated
 from turret.strategies.sharded import ShardedOptimizer
@@ -39,7 +40,13 @@ class Auto(Strategy):
 
 def resolve(strategy: object) -> Strategy:
     """The strategy that the argument names."""
-    named = {"auto": Auto, "replicated": Replicated, "sharded_optimizer": ShardedOptimizer, "async": Async}
+    named = {
+        "auto": Auto,
+        "replicated": Replicated,
+        "sharded_optimizer": ShardedOptimizer,
+        "fully_sharded": FullySharded,
+        "async": Async,
+    }
     if isinstance(strategy, str) and strategy in named:
         return named[strategy]()
     if isinstance(strategy, Strategy):

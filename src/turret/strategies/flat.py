@@ -1,15 +1,27 @@
 """Flat storage: tensors shaped like parameters, laid end to end."""
 
 import mmap
-from collections.abc import Iterable, Sequence
-from itertools import accumulate
+from collections.abc import Iterable, Mapping, Sequence
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
 
 import torch
 
+from turret.cluster.transport.collectives import Collectives
+from turret.gradients.norms import BLOCK
 from turret.gradients.summation import Gradients, numbers
 from turret.torch_internals import foreach_copy_
 
 ALIGNMENT = 64  # bytes. Vector kernels round differently at other addresses.
+CUT = BLOCK  # elements. A kernel gives a piece the bits of the whole only if it starts at a multiple.
+
+
+class Place(NamedTuple):
+    """A parameter's place in a flat tensor, as `as_strided` takes it."""
+
+    shape: torch.Size
+    stride: tuple[int, ...]
+    start: int
 
 
 def padded_bytes(tensor: torch.Tensor) -> int:
@@ -32,36 +44,90 @@ def views_in(memory: mmap.mmap, start: int, like: Sequence[torch.Tensor]) -> lis
 
 
 def laid_out_as(parameter: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-    """`tensor` in the parameter's dtype and memory order, which the fused kernels take for granted."""
+    """`tensor` in the parameter's dtype and memory order, which the fused kernels take for granted.
+
+    It is on the parameter's device too, unless that is `meta`.
+    """
+    device = tensor.device if parameter.is_meta else parameter.device
     if tensor.is_sparse:
-        return torch.zeros_like(parameter).add_(tensor)
-    if (tensor.stride(), tensor.dtype, tensor.device) == (parameter.stride(), parameter.dtype, parameter.device):
+        return torch.zeros_like(parameter, device=device).add_(tensor.to(device))
+    if (tensor.stride(), tensor.dtype, tensor.device) == (parameter.stride(), parameter.dtype, device):
         return tensor
-    return torch.empty_like(parameter).copy_(tensor)
+    return torch.empty_like(parameter, device=device).copy_(tensor)
 
 
-class Flat:
-    """Room for some of a plan's parameters, all of one dtype, that a collective can move at once."""
+def in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
+    """A flat view of a tensor that fills one stretch of memory."""
+    return tensor.as_strided((tensor.numel(),), (1,))
 
-    def __init__(self, parameters: Sequence[torch.Tensor], indices: list[int]) -> None:
-        like = [parameters[index] for index in indices]
-        memory = torch.zeros(total_bytes(like) // like[0].element_size(), dtype=like[0].dtype, device=like[0].device)
-        starts = accumulate((padded_bytes(t) // t.element_size() for t in like), initial=0)
-        self.numbers = numbers(memory).view(-1)
-        self.views = {
-            index: memory.as_strided(t.shape, t.stride(), start)
-            for index, t, start in zip(indices, like, starts, strict=False)
+
+class Layout:
+    """Where some parameters of one dtype lie in a flat tensor, and which stretch of it belongs to each worker."""
+
+    def __init__(
+        self, like: Gradients, device: torch.device, workers: int, owners: Mapping[int, int] | None = None
+    ) -> None:
+        """With `owners`, no parameter is split. Otherwise the stretches are about equal."""
+        indices = sorted(like, key=owners.__getitem__) if owners else list(like)
+        self.dtype, self.device = like[indices[0]].dtype, device
+        *starts, self.length = accumulate((padded_bytes(like[i]) // self.dtype.itemsize for i in indices), initial=0)
+        self.nbytes = self.length * self.dtype.itemsize
+        self.places = {
+            index: Place(like[index].shape, like[index].stride(), start)
+            for index, start in zip(indices, starts, strict=True)
         }
+        if len(indices) == 1:  # so that the tensor itself will do as the flat one
+            self.length = like[indices[0]].numel()
+        if owners:
+            firsts = ([p.start for i, p in self.places.items() if owners[i] >= worker] for worker in range(workers))
+            self.edges = [min(found, default=self.length) for found in firsts] + [self.length]
+        else:
+            self.edges = [self._cut_near(self.length * worker // workers) for worker in range(workers)] + [self.length]
+        self.sizes = [stop - start for start, stop in pairwise(self.edges)]
 
-    def fill(self, tensors: Gradients) -> None:
-        """Copy in what there is. The rest becomes -0.0, which leaves any sum's bits alone."""
-        present = [index for index in self.views if index in tensors]
+    def _cut_near(self, position: int) -> int:
+        starts = [place.start for place in self.places.values()]
+        start = max(each for each in starts if each <= position)
+        end = min((each for each in starts if each > position), default=self.length)
+        below = start + (position - start) // CUT * CUT
+        return min(below, min(below + CUT, end), key=lambda cut: abs(cut - position))
+
+    def empty(self, length: int | None = None) -> torch.Tensor:
+        return torch.empty(self.length if length is None else length, dtype=self.dtype, device=self.device)
+
+    def views(self, flat: torch.Tensor) -> Gradients:
+        return {index: flat.as_strided(*place) for index, place in self.places.items()}
+
+    def stretch(self, flat: torch.Tensor, worker: int) -> torch.Tensor:
+        return flat[self.edges[worker] : self.edges[worker + 1]]
+
+    def pieces(self, worker: int) -> dict[int, tuple[int, int]]:
+        """The elements, in memory order, that a worker has of each parameter. An empty one is the first worker's."""
+        found = {}
+        for index, (shape, _, start) in self.places.items():
+            first, last = (min(max(edge - start, 0), shape.numel()) for edge in self.edges[worker : worker + 2])
+            if first < last or not (worker or shape.numel()):
+                found[index] = first, last
+        return found
+
+    def pack(self, tensors: Gradients) -> torch.Tensor:
+        """Move what there is out of `tensors`. The rest becomes -0.0, which leaves any sum's bits alone."""
+        present = [index for index in self.places if index in tensors]
+        if len(self.places) == 1 and present:
+            place, tensor = self.places[present[0]], tensors[present[0]]
+            if (tensor.stride(), tensor.device, tensor.storage_offset()) == (place.stride, self.device, 0):
+                return in_memory_order(tensors.pop(present[0]))
+        flat = self.empty()
+        if len(present) < len(self.places):
+            numbers(flat).fill_(-0.0)
         if present:
-            foreach_copy_([self.views[i] for i in present], [tensors[i].detach() for i in present])
-        if len(present) < len(self.views):
-            for index, view in self.views.items():
-                if index not in tensors:
-                    numbers(view).fill_(-0.0)
+            views = [flat.as_strided(*self.places[index]) for index in present]
+            foreach_copy_(views, [tensors.pop(index).to(self.device) for index in present])
+        return flat
+
+    def start_sharing(self, collectives: Collectives, flat: torch.Tensor) -> list[Any]:
+        """Begin to give every worker each worker's own stretch. Collective."""
+        return [collectives.start_broadcast(self.stretch(flat, at), at) for at, size in enumerate(self.sizes) if size]
 
 
 def by_dtype(parameters: Sequence[torch.Tensor], indices: Iterable[int]) -> list[list[int]]:

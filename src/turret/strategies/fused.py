@@ -24,7 +24,6 @@ from turret.torch_internals import (
     step_hook_count,
 )
 
-CUT = 4096  # elements. A kernel gives a piece the bits of the whole only if it starts at a multiple.
 MOMENTS = 3  # the most state tensors that a parameter has
 
 Allocate = Callable[[int, int, torch.Tensor | None], torch.Tensor]
@@ -45,8 +44,15 @@ class Piece(NamedTuple):
         return tensor.as_strided((self.stop - self.start,), (1,), tensor.storage_offset() + self.start)
 
 
-def can_fuse(plan: Plan) -> bool:
-    """Whether the kernels do just what `optimizer.step()` would."""
+class Sharded(NamedTuple):
+    """What is stepped in place of a plan's parameters, and its state in place of the optimizer's."""
+
+    pieces: Sequence[torch.Tensor]
+    state: dict[torch.Tensor, Any]
+
+
+def can_fuse(plan: Plan, device: torch.device | None = None) -> bool:
+    """Whether the kernels do just what `optimizer.step()` would, on `device` or else where the parameters are."""
     optimizer = plan.optimizer
     if (
         type(optimizer) not in (Adam, AdamW, SGD)
@@ -61,7 +67,9 @@ def can_fuse(plan: Plan) -> bool:
         if any(isinstance(value, torch.Tensor) for value in (group["lr"], *group.get("betas", ()))):
             return False
     wide = (torch.float32, torch.float64)
-    return all(p.dtype in wide or (p.is_cuda and p.is_floating_point()) for p in plan.parameters)
+    return all(
+        p.dtype in wide or ((device or p.device).type == "cuda" and p.is_floating_point()) for p in plan.parameters
+    )
 
 
 def release_counts(optimizer: torch.optim.Optimizer) -> None:
@@ -78,13 +86,25 @@ def _moments(group: dict[str, Any]) -> tuple[str, ...]:
     return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq") if group["amsgrad"] else ("exp_avg", "exp_avg_sq")
 
 
+def state_to_come(plan: Plan) -> int:
+    """The bytes of state that the optimizer has yet to make. An unknown kind is taken to need as much as Adam."""
+    optimizer, trained = plan.optimizer, set(map(id, plan.parameters))
+    return sum(
+        parameter.nbytes * (len(_moments(group)) if type(optimizer) in (Adam, AdamW, SGD) else 2)
+        for group in optimizer.param_groups
+        for parameter in group["params"]
+        if id(parameter) in trained and not optimizer.state.get(parameter)
+    )
+
+
 class Fused:
     """An update is one `count`, then a call of a `kernel` for each piece that this worker steps."""
 
-    def __init__(self, plan: Plan, allocate: Allocate | None = None) -> None:
+    def __init__(self, plan: Plan, allocate: Allocate | None = None, shards: Sharded | None = None) -> None:
         """`allocate(parameter, moment, old)` gives the memory for a moment, holding `old` or zeros."""
         self._optimizer = plan.optimizer
-        self._parameters = plan.parameters
+        self._holder = shards or plan.optimizer
+        self._parameters: Sequence[torch.Tensor] = shards.pieces if shards else plan.parameters
         self._allocate = allocate or self._own_memory
         groups = {id(p): group for group in plan.optimizer.param_groups for p in group["params"]}
         self._groups = [groups[id(parameter)] for parameter in plan.parameters]
@@ -93,7 +113,7 @@ class Fused:
         self.divisor = lru_cache(16)(self._find_divisor)
         self._one = torch.ones((), device="cpu")
         for index, parameter in enumerate(self._parameters):
-            state = self._optimizer.state.get(parameter, {})
+            state = self._holder.state.get(parameter, {})
             for moment, name in enumerate(_moments({**self._groups[index], "momentum": 1, "amsgrad": True})):
                 if state.get(name) is not None:
                     state[name] = self._allocate(index, moment, state[name])
@@ -102,9 +122,13 @@ class Fused:
         parameter = self._parameters[index]
         return torch.zeros_like(parameter) if old is None else laid_out_as(parameter, old)
 
+    def make_state(self, reached: tuple[int, ...]) -> list[torch.Tensor]:
+        """Make any that these parameters lack, and return their step counts."""
+        return self._counters(reached, tuple(map(_moments, self._optimizer.param_groups)))
+
     def count(self, reached: tuple[int, ...], only_if: torch.Tensor | None = None) -> None:
         """Begin an update of these parameters: make any missing state, and advance their step counts."""
-        counters = self._counters(reached, tuple(map(_moments, self._optimizer.param_groups)))
+        counters = self.make_state(reached)
         if counters and only_if is not None:
             foreach_add_(counters, [only_if.float()] * len(counters))
         elif counters and counters[0].is_cpu:
@@ -113,16 +137,21 @@ class Fused:
             foreach_add_(counters, 1)
 
     def _find_counters(self, reached: tuple[int, ...], _kinds: object) -> list[torch.Tensor]:
-        counters = []
+        counters, state = [], self._holder.state
+        missing = {  # all at once, so that running out of memory leaves no state half made
+            (index, name): self._allocate(index, moment, None)
+            for index in reached
+            for moment, name in enumerate(_moments(self._groups[index]))
+            if state.get(self._parameters[index], {}).get(name) is None
+        }
         for index in reached:
             parameter, group = self._parameters[index], self._groups[index]
             if "betas" in group:
-                state = self._optimizer.state[parameter]
-                state["step"] = torch.as_tensor(state.get("step", 0), dtype=torch.float32, device=parameter.device)
-                counters.append(state["step"])
-            for moment, name in enumerate(_moments(group)):
-                if self._optimizer.state[parameter].get(name) is None:
-                    self._optimizer.state[parameter][name] = self._allocate(index, moment, None)
+                own = state[parameter]
+                own["step"] = torch.as_tensor(own.get("step", 0), dtype=torch.float32, device=parameter.device)
+                counters.append(own["step"])
+        for (index, name), moment in missing.items():
+            state[self._parameters[index]][name] = moment
         return counters
 
     def kernel(self, pieces: Sequence[Piece]) -> Kernel:
@@ -142,7 +171,7 @@ class Fused:
         return step
 
     def _call(self, pieces: list[Piece]) -> Kernel:
-        group, state = self._groups[pieces[0].parameter], self._optimizer.state
+        group, state = self._groups[pieces[0].parameter], self._holder.state
         owners = [self._parameters[piece.parameter] for piece in pieces]
         weights = [piece.of(owner.detach()) for piece, owner in zip(pieces, owners, strict=True)]
 

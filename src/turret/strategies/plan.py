@@ -1,5 +1,6 @@
 """What one objective trains, and which sums of gradients each worker holds."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -7,6 +8,7 @@ from torch import nn
 
 from turret.errors import TurretError
 from turret.gradients.summation import Span, subtrees
+from turret.gradients.transforms import Transform
 
 
 def even_share(index: int, shares: int, count: int) -> range:
@@ -39,6 +41,10 @@ class Plan:
     sparse: frozenset[int]  # sparse embeddings, which get no room in flat storage
     spans: list[list[Span]]  # by worker: the place in the summation tree of each sum that it offers
     exact: bool
+    transforms: Sequence[Transform] = ()  # of the averaged gradient
+
+    def __post_init__(self) -> None:
+        self.like: Sequence[torch.Tensor] = self.parameters  # what gradients are laid out as; on `meta` if sharded
 
     @classmethod
     def of(cls, model: nn.Module, optimizer: torch.optim.Optimizer, workers: int, towers: int, exact: bool) -> "Plan":

@@ -1,6 +1,5 @@
 """Each parameter has an owner, which alone holds its optimizer state."""
 
-import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -13,18 +12,16 @@ from torch import nn
 from turret import seeding
 from turret.cluster.group import WorkerGroup
 from turret.cluster.transport.collectives import wait
-from turret.errors import TurretError, logger
-from turret.gradients.summation import Gradients, merge, numbers
+from turret.errors import TurretError
+from turret.gradients.summation import Gradients
 from turret.strategies.base import Reduced, Reducer, Strategy
-from turret.strategies.fused import Fused, can_fuse
-from turret.strategies.owners import Owners
+from turret.strategies.buckets import BucketReducer
+from turret.strategies.moving import beside, groups_by_parameter, to_host
 from turret.strategies.placement import Placement, Rule, place
 from turret.strategies.plan import Plan
 from turret.strategies.replicated import Replicated
 from turret.strategies.wrappers import why_not_separable
 from turret.torch_internals import foreach_copy_, step_hook_count, step_hooks_taken_off
-
-_warned: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
 
 
 @dataclass(frozen=True)
@@ -36,6 +33,7 @@ class ShardedOptimizer(Strategy):
 
     placement: Rule = "greedy"
     shards_state = True
+    leaner = "On several devices, strategy=turret.FullySharded() divides the weights and gradients among them too."
 
     def __post_init__(self) -> None:
         if self.placement not in ("greedy", "round_robin") and not callable(self.placement):
@@ -59,60 +57,61 @@ class ShardedOptimizer(Strategy):
             sizes |= placed.bytes
         return Placement(owners, sizes, workers)
 
+    def in_use(self, plans: list[Plan], workers: int, warn: Callable[[str], None]) -> Strategy:
+        for plan in plans if workers > 1 else ():
+            if reason := why_not_separable(plan.optimizer):
+                warn(
+                    f"{type(plan.optimizer).__name__} {reason}, so sharding it would change the result. Every worker "
+                    "keeps all optimizer state instead, as under Replicated. To save that memory, use an optimizer "
+                    "that steps each parameter by itself, and do the rest in `grad_transforms`."
+                )
+                return Replicated()
+        return self if workers > 1 else Replicated()
+
     def deploy(self, group: WorkerGroup, model: nn.Module, plans: list[Plan], undo: ExitStack) -> list[Reducer]:
-        for plan in plans:
-            if reason := group.exchange(None if group.index else why_not_separable(plan.optimizer))[0]:
-                if group.index == 0 and plan.optimizer not in _warned:
-                    _warned.add(plan.optimizer)
-                    logger.warning(
-                        "%s %s, so sharding it would change the result. Every worker keeps all optimizer state "
-                        "instead, as under Replicated. To save that memory, use an optimizer that steps each parameter "
-                        "by itself, and do the rest in `grad_transforms`.",
-                        *(type(plan.optimizer).__name__, reason),
-                    )
-                return Replicated().deploy(group, model, plans, undo)
         owners = group.exchange(None if group.index else self.place(plans, group.size).owners)[0]
         assert owners is not None
-        return [ShardedReducer(group, plan, [owners[name] for name in plan.names]) for plan in plans]
+        return [ShardedReducer(group, plan, [owners[name] for name in plan.names], undo) for plan in plans]
 
 
-class ShardedReducer(Reducer):
-    shards_state = True
-
-    def __init__(self, group: WorkerGroup, plan: Plan, owners: list[int]) -> None:
+class ShardedReducer(BucketReducer):
+    def __init__(self, group: WorkerGroup, plan: Plan, owners: list[int], undo: ExitStack) -> None:
         self._owner = owners
         self._hooked = step_hook_count(plan.optimizer) > 0
         self._foreign = [p for p, owner in zip(plan.parameters, owners, strict=True) if owner != group.index]
-        self.plan = plan
-        self._drop_foreign_state()
-        super().__init__(group, plan, Fused(plan) if can_fuse(plan) else None)
-        self._owners = Owners(group, plan, owners)
+        self.group, self.plan = group, plan
+        self._deal_state()
+        super().__init__(group, plan, undo, dict(enumerate(owners)))
 
-    def _drop_foreign_state(self) -> None:
+    def _deal_state(self) -> None:
+        group, state, groups = self.group, self.plan.optimizer.state, groups_by_parameter(self.plan.optimizer)
+        for parameter, owner in zip(self.plan.parameters, self._owner, strict=True):
+            if owner and group.index == 0:
+                group.send(owner, to_host(state.get(parameter)))
+            elif owner == group.index and (own := group.receive(0) if owner else state.get(parameter)):
+                state[parameter] = beside(parameter, own, groups[id(parameter)])
+        self.drop_gathered_state()
+
+    def drop_gathered_state(self) -> None:
         for parameter in self._foreign:
             self.plan.optimizer.state.pop(parameter, None)
 
     def gather_state(self) -> None:
-        state = self.plan.optimizer.state
-        members = {parameter for group in self.plan.optimizer.param_groups for parameter in group["params"]}
+        state, members = self.plan.optimizer.state, groups_by_parameter(self.plan.optimizer)
         for parameter, owner in zip(self.plan.parameters, self._owner, strict=True):
             if owner and self.group.index == owner:
-                self.group.send(0, state.get(parameter))
+                self.group.send(0, to_host(state.get(parameter)))
             elif owner and self.group.index == 0:
                 theirs = self.group.receive(owner)
-                if theirs and parameter in members and not state.get(parameter):
+                if theirs and id(parameter) in members and not state.get(parameter):
                     state[parameter] = theirs
 
     def average(self, reduced: Reduced, whole: bool) -> Gradients:
-        self._owners.average(self.offered, self.factor_now(reduced, whole))
-        if whole or self._hooked:
-            self._owners.share()
-        self.group.clock.mark("exchange")
-        return merge({index: self._owners.views[index] for index in reduced.union()}, reduced.sparse)
+        return super().average(reduced, whole or self._hooked)
 
     def step(self, gradients: Gradients | None, seed: int | None, only_if: torch.Tensor | None = None) -> None:
         assert gradients is not None
-        self._drop_foreign_state()  # a checkpoint may have gathered it on the chief
+        self.drop_gathered_state()
         if not self._hooked:
             self._step_own(gradients, seed, only_if)
             return
@@ -123,8 +122,11 @@ class ShardedReducer(Reducer):
             gradients = self.group.agree(
                 partial(self._call_hooks, before, {i: g.clone() for i, g in gradients.items()})
             )
-            self._step_own(gradients, None, None)
-            self.group.agree(partial(self._call_hooks, after, gradients))
+            self._step_own(dict(gradients), None, None)
+            try:
+                self._call_hooks(after, gradients)
+            except TurretError as error:
+                self.note_hook_error(error.__cause__)  # type: ignore[arg-type]
 
     def _call_hooks(self, hooks: list[Callable[..., Any]], gradients: Gradients) -> Gradients:
         optimizer, parameters = self.plan.optimizer, self.plan.parameters
@@ -142,18 +144,22 @@ class ShardedReducer(Reducer):
 
     def _step_own(self, gradients: Gradients, seed: int | None, only_if: torch.Tensor | None) -> None:
         """Step this worker's parameters, and trade the new weights."""
-        me, views, parameters = self.group.index, self._owners.views, self.plan.parameters
+        me, weights = self.group.index, [parameter.detach() for parameter in self.plan.parameters]
         super().step({index: g for index, g in gradients.items() if self._owner[index] == me}, seed, only_if)
-        for index, view in views.items():
-            if self._owner[index] == me:
-                view.copy_(parameters[index].detach())
-        self._owners.share()
-        theirs = [index for index in views if self._owner[index] != me]
-        if theirs:
-            foreach_copy_([parameters[index].detach() for index in theirs], [views[index] for index in theirs])
+        gradients.clear()  # the weights' buckets take their place
+        collectives, started = self.group.collectives(), []
+        for bucket in self.buckets:
+            own = {i: weights[i] for i in bucket.places if self._owner[i] == me or len(bucket.places) == 1}
+            flat = bucket.pack(own)
+            started.append((bucket, flat, bucket.start_sharing(collectives, flat)))
+        for bucket, flat, works in started:
+            for work in works:
+                wait(work)
+            views = {i: view for i, view in bucket.views(flat).items() if self._owner[i] != me}
+            if theirs := [index for index, view in views.items() if view.data_ptr() != weights[index].data_ptr()]:
+                foreach_copy_([weights[index] for index in theirs], [views[index] for index in theirs])
         for index in sorted(self.plan.sparse):
-            weights = parameters[index].detach()
-            table = weights.contiguous()
-            wait(self.group.collectives().start_broadcast(numbers(table), self._owner[index]))
-            weights.copy_(table)
+            table = weights[index].contiguous()
+            wait(collectives.start_broadcast(table, self._owner[index]))
+            weights[index].copy_(table)
         self.group.clock.mark("exchange")

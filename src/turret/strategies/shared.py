@@ -12,8 +12,8 @@ from torch import nn
 from turret.cluster.group import WorkerGroup
 from turret.gradients.summation import Gradients, Number, merge, scale, tree_sum
 from turret.strategies.base import Reduced, Reducer
-from turret.strategies.flat import laid_out_as, total_bytes, views_in
-from turret.strategies.fused import CUT, MOMENTS, Fused, Kernel, Piece, can_fuse
+from turret.strategies.flat import CUT, laid_out_as, total_bytes, views_in
+from turret.strategies.fused import MOMENTS, Fused, Kernel, Piece, can_fuse
 from turret.strategies.plan import Plan
 from turret.torch_internals import foreach_copy_
 

@@ -1,6 +1,8 @@
 """The differentiable concatenation behind `turret.gather`."""
 
 from collections.abc import Callable
+from functools import cached_property
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +20,40 @@ class Contribution(NamedTuple):
     tensor: torch.Tensor
 
 
-Meet = Callable[[Contribution], list[Contribution]]
+class Meeting:
+    """Every tower's contribution, in order. What is made of them is made once, for all of a worker's towers."""
+
+    def __init__(self, contributions: list[Contribution]) -> None:
+        self.contributions = contributions
+        self.differentiable = any(each.differentiable for each in contributions)
+
+    @cached_property
+    def joined(self) -> tuple[torch.Tensor, dict[int, slice]]:
+        """The concatenation, and each tower's rows in it."""
+        pieces = [each.tensor for each in self.contributions]
+        if len({(piece.dtype, piece.shape[1:]) for piece in pieces}) > 1:
+            raise TurretError(
+                "turret.gather needs tensors that differ only in their first dimension, but the towers gave "
+                f"{', '.join(map(sketch, pieces))}. Pad them to one shape."
+            )
+        edges = pairwise(accumulate(map(len, pieces), initial=0))
+        return torch.cat(pieces), {
+            each.tower: slice(*edge) for each, edge in zip(self.contributions, edges, strict=True)
+        }
+
+    @cached_property
+    def total(self) -> torch.Tensor | None:
+        """The sum of the tensors, each of which has one row or none."""
+        rows = [each.tensor[0] for each in self.contributions if len(each.tensor)]
+        if not rows:
+            return None
+        total = rows[0].to(torch.promote_types(rows[0].dtype, torch.float32), copy=True)
+        for row in rows[1:]:
+            total += row
+        return total.to(rows[0].dtype)
+
+
+Meet = Callable[[Contribution], Meeting]
 
 
 class Gatherer:
@@ -35,33 +70,44 @@ class Gatherer:
         self.first_token = torch.empty(0, requires_grad=True)
         self.last_token: torch.Tensor | None = None
         self.chaining = True  # off during backward, where checkpointed code may gather again
+        self.before_meeting: Callable[[], None] | None = None
 
     def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
         if not isinstance(tensor, torch.Tensor) or tensor.dim() == 0 or tensor.is_sparse:
             raise TurretError(f"turret.gather needs a dense tensor with a first dimension, not {sketch(tensor)}.")
         self._calls += 1
-        return self.concatenate(f"gather {self._calls}", tensor, self.chaining)[0]
+        label = f"gather {self._calls}"
+        meeting = self._attend(label, tensor)
+        whole, rows = meeting.joined
+        return self._linked(label, meeting, tensor, whole.clone(), rows[self._tower])
 
-    def concatenate(self, label: str, tensor: torch.Tensor, chain: bool) -> tuple[torch.Tensor, slice]:
-        """All towers' rows, and which of them are this tower's."""
+    def sum(self, label: str, row: torch.Tensor) -> torch.Tensor | None:
+        """The sum of the towers' rows, if any has one. Each gives a tensor of one row or of none."""
+        meeting = self._attend(label, row)
+        if meeting.total is None:
+            return None
+        if not meeting.differentiable:
+            return meeting.total
+        return self._linked(label, meeting, row, meeting.total[None].clone(), slice(len(row)))[0]
+
+    def _attend(self, label: str, tensor: torch.Tensor) -> Meeting:
+        if self.before_meeting:
+            self.before_meeting()
         differentiable = tensor.requires_grad and torch.is_grad_enabled()
         # A copy, since this tower may go on to change the tensor before the next has read it.
-        told = self._meet(Contribution(self._tower, label, differentiable, tensor.detach().clone()))
-        pieces = {each.tower: each.tensor for each in told}
-        if len({(piece.dtype, piece.shape[1:]) for piece in pieces.values()}) > 1:
-            raise TurretError(
-                "turret.gather needs tensors that differ only in their first dimension, but the towers gave "
-                f"{', '.join(map(sketch, pieces.values()))}. Pad them to one shape."
-            )
-        start = sum(len(piece) for tower, piece in pieces.items() if tower < self._tower)
-        whole, own = torch.cat(list(pieces.values())), slice(start, start + len(tensor))
-        if not any(each.differentiable for each in told):
-            return whole, own
-        token = self.last_token if chain and self.last_token is not None else self.first_token
-        whole, token = _Joined.apply(tensor, token, [whole], own, self, label)
-        if chain:
+        return self._meet(Contribution(self._tower, label, differentiable, tensor.detach().clone()))
+
+    def _linked(
+        self, label: str, meeting: Meeting, tensor: torch.Tensor, result: torch.Tensor, own: slice
+    ) -> torch.Tensor:
+        """`result`, such that `tensor` gets the rows `own` of the sum of all towers' gradients for it."""
+        if not meeting.differentiable:
+            return result
+        token = self.last_token if self.chaining and self.last_token is not None else self.first_token
+        result, token = _Joined.apply(tensor, token, [result], own, self, label)
+        if self.chaining:
             self.last_token = token
-        return whole, own
+        return result
 
 
 class _Joined(torch.autograd.Function):
@@ -81,9 +127,8 @@ class _Joined(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor | None, _token: torch.Tensor | None) -> tuple[Any, ...]:
-        # Through `concatenate` again, so that a gradient penalty can differentiate this too.
+        # Through a meeting again, so that a gradient penalty can differentiate this too.
         gatherer = ctx.gatherer
-        rows = ctx.none if gradient is None else gradient.unsqueeze(0)
-        everyone, _ = gatherer.concatenate(f"the gradient of {ctx.label}", rows, gatherer.chaining)
-        total = everyone[:, ctx.own].sum(0) if len(everyone) and ctx.needs_input_grad[0] else None
-        return total, torch.empty_like(gatherer.first_token), None, None, None, None
+        total = gatherer.sum(f"the gradient of {ctx.label}", ctx.none if gradient is None else gradient.unsqueeze(0))
+        own = total[ctx.own].clone() if total is not None and ctx.needs_input_grad[0] else None
+        return own, torch.empty_like(gatherer.first_token), None, None, None, None

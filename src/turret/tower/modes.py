@@ -1,10 +1,12 @@
 """Set the modes that a tower runs in, for a while."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import nn
+
+from turret.strategies.fully_sharded.released import is_guarded
 
 PRECISIONS = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _UNCHANGED = nullcontext()
@@ -21,22 +23,24 @@ def flags(model: nn.Module) -> list[tuple[nn.Module, bool]]:
 
 
 @contextmanager
-def evaluating(model: nn.Module, *, spectator: bool = False) -> Iterator[None]:
+def evaluating(
+    model: nn.Module, *, spectator: bool = False, around: Callable[[], AbstractContextManager[object]] = nullcontext
+) -> Iterator[None]:
     """Put the model in eval mode, and then each module back in its own.
 
     A module's own `train` may write weights, as LoRA's merges them. A `spectator` shares its weights with
-    another worker, which makes that write for both.
+    another worker, which makes that write for both. Each switch is made within `around()`.
     """
     before, was_training = flags(model), model.training
     custom = [module for module, _ in before if type(module).train is not nn.Module.train]
-    parameters = {parameter for module in custom for parameter in module.parameters()}
-    with _in_place(parameters, spectator):
+    parameters = {parameter for module in custom for parameter in module.parameters() if not is_guarded(parameter)}
+    with around(), _in_place(parameters, spectator):
         model.eval()
     try:
         yield
     finally:
         if was_training:
-            with _in_place(parameters, spectator):
+            with around(), _in_place(parameters, spectator):
                 model.train()
         for module, training in before:
             module.training = training

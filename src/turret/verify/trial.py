@@ -21,6 +21,7 @@ from turret.state.train_state import TrainState
 from turret.step.accumulation import Accumulator
 from turret.step.captured import Captured, CaptureRequest
 from turret.step.towers import StepContext, Towers
+from turret.strategies.weights import Weights
 from turret.tensors import buffers_of, same_bits, set_tensors
 from turret.tower.results import checked
 from turret.verify.fixed_noise import FixedNoise
@@ -114,13 +115,15 @@ def trial(
     return Trial(average, list(own.values()), kept, written + counters, attributes, towers.failure)
 
 
-def losses_alone(job: Job, state: TrainState, parts: dict[str, Part], device: torch.device) -> dict[str, float]:
+def losses_alone(
+    job: Job, state: TrainState, parts: dict[str, Part], device: torch.device, weights: Weights
+) -> dict[str, float]:
     """Each objective's loss on a part, as the only tower. One that fails is left out."""
     found: dict[str, float] = {}
     job, at = replace(job, towers=1), StepContext(1, 1, seeding.base(job.seed, "verify"))
     for objective in job.objectives:
         buffers = Buffers(state.model)
-        towers = Towers(job, state, WorkerGroup(device), objective.binding, buffers)
+        towers = Towers(job, state, WorkerGroup(device), objective.binding, buffers, weights=weights)
 
         def measure(part: Part, towers: Towers = towers, name: str = objective.name) -> None:
             found[name] = checked(towers.call(part), read_weight=True)[0].item()

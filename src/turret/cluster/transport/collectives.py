@@ -48,35 +48,47 @@ def wait(work: Any, *timeout: timedelta) -> None:
         raise PeerLostError(f"Lost the connection to another worker, which has died: {error}") from error
 
 
+def _real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
 class Collectives:
-    """The operations that carry gradients and weights. Tensors are flat and real."""
+    """The operations that carry gradients and weights. A `start_` one returns the work to `wait` for."""
 
     def __init__(self, group: Any, *, on_gloo: bool) -> None:
         self._group = group
-        self._on_gloo = on_gloo
+        self.on_gloo = on_gloo
 
-    def start_sum(self, tensor: torch.Tensor) -> Any:
-        """Begin an all-reduce in place, and return the work to `wait` for."""
-        return self._group.allreduce([tensor])
+    def start_sum(self, tensor: torch.Tensor, owner: int | None = None) -> Any:
+        """In place: on every worker, or only on its `owner`."""
+        if owner is None:
+            return self._group.allreduce([_real(tensor)])
+        options = dist.ReduceOptions()
+        options.rootRank = owner
+        return self._group.reduce([_real(tensor)], options)
 
     def start_broadcast(self, tensor: torch.Tensor, source: int) -> Any:
-        """Begin a broadcast in place, and return the work to `wait` for."""
+        """In place."""
         options = dist.BroadcastOptions()
         options.rootRank = source
-        return self._group.broadcast([tensor], options)
+        return self._group.broadcast([_real(tensor)], options)
 
     def all_gather(self, rows: torch.Tensor, own: torch.Tensor) -> None:
         """Fill each of `rows` with that worker's `own`."""
         wait(self._group.allgather([list(rows)], [own]))
 
-    def all_to_all(self, sent: torch.Tensor, sent_sizes: list[int], sizes: list[int]) -> list[torch.Tensor]:
-        """Deal consecutive stretches of `sent` to the workers, and return the stretch from each."""
-        staged = sent.cpu() if self._on_gloo else sent
-        received = staged.new_empty(sum(sizes))
-        wait(self._group.alltoall_base(received, staged, sizes, sent_sizes))
-        return list(received.to(sent.device).split(sizes))
+    def start_all_to_all(
+        self, sent: torch.Tensor, sent_sizes: list[int], received: torch.Tensor, sizes: list[int]
+    ) -> Any:
+        """Deal consecutive stretches of `sent` to the workers, and receive a stretch from each."""
+        if sent.is_cpu or not self.on_gloo:
+            return self._group.alltoall_base(_real(received), _real(sent), sizes, sent_sizes)
+        staged = torch.empty_like(received, device="cpu")
+        wait(work := self.start_all_to_all(sent.cpu(), sent_sizes, staged, sizes))
+        received.copy_(staged)
+        return work
 
     def abort(self) -> None:
         """Release a GPU that waits for a dead peer. Gloo notices by itself, when the socket closes."""
-        if not self._on_gloo:
+        if not self.on_gloo:
             self._group.abort()

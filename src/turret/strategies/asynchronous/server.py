@@ -20,8 +20,9 @@ from turret.state import hyper
 from turret.state.loss_scale import LossScale
 from turret.state.train_state import PRIMARY
 from turret.step.captured import Captured, CaptureRequest
-from turret.step.executor import ChiefHooks, DataEndedError, Executor
+from turret.step.executor import ChiefHooks, Executor
 from turret.step.metrics import Row, check_reductions, reduce_rows
+from turret.step.objective import DataEndedError
 from turret.step.schedulers import Schedulers
 from turret.step.stats import first_nonfinite_loss, nonfinite_error
 from turret.step.transforming import by_name, copies, transform_average

@@ -1,0 +1,46 @@
+"""Run the first step's towers without an update, to see whether they fit in memory."""
+
+from contextlib import suppress
+
+import torch
+
+from turret import reachable, seeding
+from turret.errors import TowerError
+from turret.out_of_memory import as_turret_error
+from turret.state.places import module_roots
+from turret.step.objective import ActiveObjective
+from turret.step.reports import CalledOffError
+from turret.step.towers import StepContext
+from turret.step.update import update
+from turret.strategies.fused import state_to_come
+from turret.trees import map_tensors
+
+
+def rehearse(objectives: list[ActiveObjective]) -> None:
+    """Raise what the towers raise. Room is kept for the optimizers' state, which later steps have. Collective."""
+    job, group, model = objectives[0].job, objectives[0].group, objectives[0].state.model
+
+    def reserve() -> torch.Tensor:
+        size = sum(state_to_come(each.plan) for each in objectives)
+        with as_turret_error(f"Worker {group.index}"):
+            share = size // group.size if job.strategy_in_use.shards_state else size
+            return torch.empty(share, dtype=torch.uint8, device=group.device)
+
+    for parameter in model.parameters():
+        parameter.grad = None
+    reserved, before = [group.agree(reserve)], reachable.Record(module_roots(model), code=False)
+    try:
+        for objective in objectives:
+            batch = objective.next_batch()
+            copies = [part._replace(data=map_tensors(torch.clone, part.data)) for part in batch.parts]
+            at = StepContext(1, 1, seeding.tower_key(job.seed, 1, objective.name, 0, 0, job.towers))
+            try:
+                with suppress(CalledOffError), torch.enable_grad():
+                    update(objective, batch._replace(parts=copies), at, lambda: None, objective.always_careful, None)
+            except TowerError:
+                reserved.clear()
+                objective.roll_back()
+                raise
+            objective.roll_back()
+    finally:
+        reachable.undo(before.differences())

@@ -1,0 +1,128 @@
+"""A model whose weights are dealt out among the workers, and can be made whole again on the chief's host."""
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+
+import torch
+from torch import nn
+
+from turret.cluster.group import WorkerGroup
+from turret.cluster.transport.collectives import wait
+from turret.out_of_memory import as_turret_error
+from turret.strategies.flat import Layout
+from turret.strategies.fully_sharded.released import placeholder, point
+from turret.strategies.fully_sharded.residence import Residence
+from turret.strategies.fully_sharded.shards import Block
+from turret.strategies.fully_sharded.units import Division, divide
+from turret.strategies.fused import can_fuse
+from turret.strategies.placement import place
+from turret.strategies.plan import Plan
+from turret.torch_internals import version
+
+HOST = torch.device("cpu")
+
+
+class ShardedModel(Residence):
+    """Until the first update, each worker also keeps the weights that it came with, so a failure loses nothing."""
+
+    def __init__(
+        self, group: WorkerGroup, model: nn.Module, classes: Sequence[type] | None, plans: list[Plan], undo: ExitStack
+    ) -> None:
+        """The chief's model is whole, on the host. Collective."""
+        own = None if group.index else (tuple(divide(model, classes)), [p.stride() for p in model.parameters()])
+        told, strides = group.exchange(own)[0]  # type: ignore[misc]
+        division = Division._make(told)
+        self.blocks = group.agree(partial(_blocks, group, model, division, strides, plans))
+        super().__init__(group, self.blocks, exact=any(plan.exact for plan in plans))
+        self._model = model
+        self.shards = sorted((shard for block in self.blocks for shard in block.shards), key=lambda s: s.index)
+        self.is_whole = False  # on the chief
+        self._spare: list[torch.Tensor] | None = [shard.parameter.data for shard in self.shards]  # whole, on the host
+        self._has_changed = False
+        self._deal(self._spare)
+        undo.callback(self._close)
+        for shard in self.shards:
+            point(shard.parameter, shard.placeholder)
+        model.to(group.device)
+        self.hide()
+        self.attach(dict(enumerate(model.modules())), division.modules, undo)
+
+    def _deal(self, wholes: list[torch.Tensor]) -> None:
+        for shard, whole in zip(self.shards, wholes, strict=True):
+            if own := shard.deal({"weights": whole}):
+                shard.own.copy_(own["weights"])
+        self.share(self.blocks)
+
+    def share(self, blocks: Sequence[Block]) -> None:
+        """Bring those that are never released up to date on every worker. Collective."""
+        for block in blocks:
+            if block.lasting is not None:
+                for work in block.layout.start_sharing(self.group.collectives(), block.lasting):
+                    wait(work)
+
+    def note_change(self) -> None:
+        self._spare, self._has_changed = None, True
+
+    def gather(self) -> None:
+        if self.group.exchange(self._spare is None)[0]:
+            collected = [shard.collect({"weights": shard.own}) for shard in self.shards]
+            self._spare = [each["weights"] for each in collected if each] or None
+        if self.group.index == 0:
+            self._show(self._spare or [])
+
+    def _show(self, wholes: list[torch.Tensor]) -> None:
+        for shard, whole in zip(self.shards, wholes, strict=True):
+            point(shard.parameter, whole)
+        self.is_whole, self._versions = True, [version(shard.parameter) for shard in self.shards]
+
+    def was_written(self) -> bool:
+        return self._versions != [version(shard.parameter) for shard in self.shards]
+
+    def scatter(self) -> None:
+        self._deal([shard.like if self.group.index else shard.parameter.detach() for shard in self.shards])
+        self._versions = self.stamps(shard.parameter for shard in self.shards)
+
+    def hide(self, *, for_now: bool = False) -> None:
+        self.is_whole = False
+        if self._has_changed and not for_now:
+            self._spare = None
+        for block in self.blocks:
+            block.hide()
+
+    def _close(self) -> None:
+        """A worker that does not have the weights is left with NaN, which on the chief can be overwritten."""
+        if not self.is_whole:
+            lost = (placeholder(shard.like, HOST) for shard in self.shards)
+            self._show(self._spare or [each if self.group.index else each.clone() for each in lost])
+            self.is_lost = self._spare is None
+        self._model.to(HOST)
+        self._spare = None
+        vars(self.traffic).clear()
+        for block in self.blocks:  # they are in cycles with their shards, and would wait for the collector
+            for shard in block.shards:
+                vars(shard).clear()
+            vars(block).clear()
+
+
+def _blocks(
+    group: WorkerGroup, model: nn.Module, division: Division, strides: list[tuple[int, ...]], plans: list[Plan]
+) -> list[Block]:
+    """Only Turret's own kernels can step a piece, so a parameter of any other optimizer gets one owner."""
+    named, trained = list(model.named_parameters()), [set(plan.names) for plan in plans]
+    whole = {name for plan in plans if not can_fuse(plan, group.device) for name in plan.names}
+    owners = place({name: p for name, p in named if name in whole}, group.size, "greedy").owners
+    kinds: dict[tuple[int | None, torch.dtype, tuple[bool, ...]], dict[int, tuple[str, nn.Parameter]]] = {}
+    for index, (name, parameter) in enumerate(named):
+        kind = division.parameters[index], parameter.dtype, tuple(name in names for names in trained)
+        kinds.setdefault(kind, {})[index] = name, parameter
+    blocks: list[Block] = []
+    with as_turret_error(f"Worker {group.index}"):
+        for (unit, dtype, _), members in kinds.items():
+            like = {
+                i: torch.empty_strided(p.shape, strides[i], dtype=dtype, device="meta") for i, (_, p) in members.items()
+            }
+            own = {index: owners[name] for index, (name, _) in members.items() if name in owners}
+            layout = Layout(like, group.device, group.size, own)
+            blocks.append(Block(len(blocks), unit, members, layout, not own, group))
+    return blocks

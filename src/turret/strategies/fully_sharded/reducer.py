@@ -1,0 +1,207 @@
+"""One objective's updates on shards."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+
+from turret.cluster.transport.collectives import wait
+from turret.gradients.norms import BLOCK, block_squares, count_blocks, quick_norm
+from turret.gradients.summation import Gradients, numbers, scale
+from turret.gradients.transforms import BuiltIn, Named
+from turret.out_of_memory import as_turret_error
+from turret.strategies.base import GradientBatch, Reduced, Reducer
+from turret.strategies.flat import laid_out_as
+from turret.strategies.fully_sharded.model import HOST, ShardedModel
+from turret.strategies.fully_sharded.released import point
+from turret.strategies.fully_sharded.units import ROOT
+from turret.strategies.fused import Fused, Sharded, can_fuse
+from turret.strategies.moving import beside, groups_by_parameter
+from turret.strategies.plan import Plan
+
+
+class ShardReducer(Reducer):
+    """The state of this worker's pieces is kept here. The optimizer's own is empty, but for `gather_state`."""
+
+    applies_built_ins = True
+
+    def __init__(self, model: ShardedModel, plan: Plan, undo: ExitStack) -> None:
+        super().__init__(model.group, plan, None)
+        self.weights = self._model = model
+        by_name = {shard.name: shard for shard in model.shards}
+        self._shards = [by_name[name] for name in plan.names]
+        self._indices = {
+            shard.index: index for index, shard in enumerate(self._shards)
+        }  # from the model's to the plan's
+        self._blocks = list({shard.block.number: shard.block for shard in self._shards}.values())
+        self.batches = [
+            GradientBatch([self._indices[shard.index] for shard in block.shards], block.unit in (None, ROOT))
+            for block in self._blocks
+        ]
+        plan.like = [shard.like for shard in self._shards]
+        self._fuses = can_fuse(plan, self.group.device)
+        self._keys: list[Any] = [shard.own if self._fuses else shard.parameter for shard in self._shards]
+        self._state: dict[Any, Any] = defaultdict(dict)
+        self._deal_state()
+        self.fused = Fused(plan, shards=Sharded(self._keys, self._state)) if self._fuses else None
+        self._stateless = set(range(len(self._shards)))  # as far as all workers know
+        self._pieces: Gradients = {}  # of the average. A sparse one is whole, on every worker.
+        self._reached: list[int] = []
+        undo.callback(vars(self).clear)
+
+    def _deal_state(self) -> None:
+        optimizer, groups = self.plan.optimizer, groups_by_parameter(self.plan.optimizer)
+        dealt = [shard.deal(optimizer.state.get(shard.parameter)) for shard in self._shards]
+
+        def move() -> None:
+            with as_turret_error(f"Worker {self.group.index}"):
+                for shard, key, own in zip(self._shards, self._keys, dealt, strict=True):
+                    if own:  # a copy, as the chief's may be a view of the whole
+                        copy = {name: value.clone() if torch.is_tensor(value) else value for name, value in own.items()}
+                        own.clear() if self.group.index else None
+                        self._state[key] = beside(shard.own, copy, groups[id(shard.parameter)])
+
+        self.group.agree(move)
+
+    def gather_state(self) -> None:
+        state, members = self.plan.optimizer.state, groups_by_parameter(self.plan.optimizer)
+        for shard, key in zip(self._shards, self._keys, strict=True):
+            whole = shard.collect(self._state.get(key))
+            if whole and id(shard.parameter) in members and not state.get(shard.parameter):
+                state[shard.parameter] = whole
+
+    def drop_gathered_state(self) -> None:
+        if state := self.plan.optimizer.state:
+            for parameter in self.plan.parameters:
+                state.pop(parameter, None)
+
+    def take(self, tower: int, gradients: Gradients, last: bool) -> None:
+        traffic = self._model.traffic
+        if gradients:
+            block = self._shards[next(iter(gradients))].block
+            traffic.queue(block, tower, {self._shards[i].index: gradients.pop(i) for i in list(gradients)})
+        if traffic.queued_bytes > (0 if last else self._model.largest_unit):  # otherwise it goes with the next fetch
+            traffic.request()
+
+    def discard(self) -> None:
+        self._model.traffic.discard()
+        self._pieces = {}
+
+    def average(self, reduced: Reduced, whole: bool) -> Gradients | None:
+        dense, me = set(reduced.union()), self.group.index
+        sums = self._model.traffic.sums(sum(leaves for _, leaves in self.plan.all_spans))
+        pieces = {self._indices[at]: piece for at, piece in sums.items() if self._indices[at] in dense}
+        scale(pieces.values(), self.factor_now(reduced, whole or bool(self.plan.transforms)))
+        for index, gradient in reduced.sparse.items():
+            shard = self._shards[index]
+            if index not in dense and gradient.is_sparse:
+                pieces[index] = gradient
+            elif shard.is_held:
+                piece = shard.piece_of(laid_out_as(shard.like, gradient), me)
+                pieces[index] = pieces[index].add_(piece) if index in dense else piece
+        self._pieces, self._reached = dict(sorted(pieces.items())), sorted(dense | reduced.sparse.keys())
+        self.group.clock.mark("exchange")
+        return self._collect_gradients() if whole else None
+
+    def _is_sparse(self, index: int) -> bool:
+        return index in self._pieces and self._pieces[index].is_sparse
+
+    def _collect_gradients(self) -> Gradients | None:
+        """On the chief's host; but under `exact`, a user's transform runs where it would on one device."""
+        home = self.group.device if self.plan.exact and not self._all_built_in else HOST
+        wholes = {}
+        for index in self._reached:
+            own = {"gradient": self._pieces[index]} if index in self._pieces else None
+            if whole := own if self._is_sparse(index) else self._shards[index].collect(own):
+                wholes[index] = whole["gradient"].to(home, copy=self._is_sparse(index))
+        return None if self.group.index else wholes
+
+    def _deal_gradients(self, wholes: Gradients) -> None:
+        self._reached, self._pieces = self.group.exchange(list(wholes))[0], {}
+        for index in self._reached:
+            shard = self._shards[index]
+            if own := shard.deal(None if self.group.index else {"gradient": wholes.pop(index)}):
+                self._pieces[index] = own["gradient"].to(self.group.device)
+
+    @property
+    def _all_built_in(self) -> bool:
+        return all(isinstance(transform, BuiltIn) for transform in self.plan.transforms)
+
+    def _norm(self, gradients: Named) -> torch.Tensor:
+        """Of all workers' pieces. Each is added to zeros, which is exact. Collective."""
+        own = {name: g for name, g in gradients.items() if not (g.is_sparse and self.group.index)}
+        zeros = torch.zeros((), dtype=torch.float64, device=self.group.device)
+        if not self.plan.exact:
+            squares = (quick_norm(own).double().square() if own else zeros)[None]
+        else:
+            blocks, parts, at = block_squares(own.values()) if own else zeros, [], 0
+            for shard in (self._shards[index] for index in self._reached):
+                piece = gradients.get(shard.name)
+                size = piece if piece is not None and piece.is_sparse else shard.like
+                total, before = count_blocks(numbers(size).numel()), 0
+                count = count_blocks(numbers(own[shard.name]).numel()) if shard.name in own else 0
+                if count and size is shard.like:
+                    before = shard.holders[self.group.index][0] // BLOCK
+                middle = [blocks[at : at + count]] if count else []
+                parts += [zeros.expand(before), *middle, zeros.expand(total - before - count)]
+                at += count
+            squares = torch.cat(parts)
+        if len(squares):
+            wait(self.group.collectives().start_sum(squares))
+        return squares.sum().sqrt()
+
+    def step(self, gradients: Gradients | None, seed: int | None, only_if: torch.Tensor | None = None) -> None:
+        if not self._all_built_in:
+            self._deal_gradients(gradients or {})
+        elif self.plan.transforms and self._reached:
+            named = {self.plan.names[index]: piece for index, piece in self._pieces.items()}
+            for transform in self.plan.transforms:
+                transform(named, self._norm)  # type: ignore[call-arg]
+            self._pieces = dict(zip(self._pieces, named.values(), strict=True))
+        pieces = {index: piece for index, piece in self._pieces.items() if self._shards[index].is_held}
+        self._pieces = {}
+        if self.fused and not self._stateless.isdisjoint(self._reached):
+            self.group.agree(lambda: self._make_state(tuple(pieces)))
+            self._stateless -= set(self._reached)
+        self._model.note_change()
+        self.drop_gathered_state()
+        if self.fused:
+            for index in [index for index, piece in pieces.items() if piece.is_sparse]:
+                shard = self._shards[index]
+                pieces[index] = shard.piece_of(laid_out_as(shard.like, pieces[index]), self.group.index)
+        super().step(pieces, seed, only_if)
+        self._model.share(self._blocks)
+
+    def _make_state(self, indices: tuple[int, ...]) -> None:
+        assert self.fused is not None
+        with as_turret_error(f"Worker {self.group.index}"):
+            self.fused.make_state(indices)
+
+    def step_optimizer(self, gradients: Gradients, seed: int | None) -> None:
+        with self._only_own():
+            super().step_optimizer(gradients, seed)
+
+    @contextmanager
+    def _only_own(self) -> Iterator[None]:
+        """For a while the optimizer has just this worker's parameters, each whole, and their state."""
+        optimizer, held = self.plan.optimizer, [shard for shard in self._shards if shard.is_held]
+        members, state = [group["params"] for group in optimizer.param_groups], optimizer.state
+        own = {id(shard.parameter) for shard in held}
+        for shard in held:
+            point(shard.parameter, shard.own)
+        for group in optimizer.param_groups:
+            group["params"] = [parameter for parameter in group["params"] if id(parameter) in own]
+        optimizer.state = self._state  # type: ignore[assignment]
+        try:
+            yield
+        finally:
+            optimizer.state = state
+            for group, parameters in zip(optimizer.param_groups, members, strict=True):
+                group["params"] = parameters
+            for shard in held:
+                if shard.parameter.data_ptr() != shard.own.data_ptr():  # `p.data = ...`
+                    shard.own.copy_(shard.parameter.detach())
+            for block in self._blocks:
+                block.hide()

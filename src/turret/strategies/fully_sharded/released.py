@@ -1,0 +1,80 @@
+"""A parameter whose values are elsewhere. It keeps its identity, shape, dtype and hooks."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+
+from turret import torch_internals
+from turret.errors import TurretError
+from turret.trees import map_tensors
+
+_ATTRIBUTES = "shape ndim dtype device layout itemsize nbytes requires_grad grad grad_fn is_leaf names output_nr"
+_FLAGS = "cpu cuda meta sparse sparse_csr quantized nested mkldnn mps xpu xla"
+_METHODS = (
+    "size dim ndimension numel nelement element_size get_device is_floating_point is_complex is_inference __len__ "
+    "requires_grad_ register_hook register_post_accumulate_grad_hook __hash__ __dir__"
+)
+_NAMES = (*_ATTRIBUTES.split(), *(f"is_{flag}" for flag in _FLAGS.split()), *torch_internals.PRIVATE_METADATA)
+_METADATA = {
+    *(
+        getattr(getattr(torch.Tensor, n), way)
+        for n in _NAMES
+        if hasattr(torch.Tensor, n)
+        for way in ("__get__", "__set__")
+    ),
+    *(getattr(torch.Tensor, name) for name in _METHODS.split()),
+    *(torch.numel, torch.is_floating_point, torch.is_complex),
+}
+
+
+class Keeper(Protocol):
+    def call_with(self, weights: list[torch.Tensor], function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Make a call among whose arguments are these guarded weights, or raise."""
+
+
+keepers: dict[int, Keeper] = {}  # by the `id` of a guarded parameter
+
+
+class Guarded(nn.Parameter):
+    """A parameter's class for as long as any use of its values has to go by way of its keeper."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _use(function, args, kwargs or {})
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Parameter of shape {tuple(self.shape)}, sharded among the workers"
+
+
+@torch_internals.disable_compiler
+def _use(function: Any, args: Any, kwargs: Any) -> Any:
+    if function in _METADATA:
+        with torch_internals.as_plain_tensors():
+            return function(*args, **kwargs)
+    weights: list[torch.Tensor] = []
+    map_tensors(lambda tensor: type(tensor) is Guarded and weights.append(tensor), (args, kwargs))  # type: ignore[func-returns-value]
+    if not weights or id(weights[0]) not in keepers:
+        raise TurretError(f"{function} was given a sharded weight in a way that Turret cannot follow.")
+    return keepers[id(weights[0])].call_with(weights, function, args, kwargs)
+
+
+def is_guarded(tensor: torch.Tensor) -> bool:
+    return type(tensor) is Guarded
+
+
+def placeholder(like: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Of the same shape, in the memory of one element. Code that reads it unnoticed gets NaN."""
+    value = math.nan if like.is_floating_point() or like.is_complex() else 0
+    return torch.full((), value, dtype=like.dtype, device=device).expand(like.shape)
+
+
+def point(parameter: nn.Parameter, values: torch.Tensor, *, guarded: bool = False) -> None:
+    """Give a parameter other memory."""
+    if type(parameter) is Guarded:
+        parameter.__class__ = nn.Parameter  # type: ignore[assignment]
+    torch_internals.set_data(parameter, values)
+    if guarded:
+        parameter.__class__ = Guarded

@@ -1,0 +1,225 @@
+"""Make a unit's weights whole while they are in use, and fetch the next ones meanwhile.
+
+Nothing here frees memory by force. A view of a weight that outlives its unit's turn stays valid, and only costs room.
+"""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from turret import torch_internals
+from turret.cluster.group import WorkerGroup
+from turret.errors import TurretError
+from turret.strategies.fully_sharded import saved
+from turret.strategies.fully_sharded.released import is_guarded, keepers
+from turret.strategies.fully_sharded.shards import Block, Shard
+from turret.strategies.fully_sharded.traffic import Fetch, Traffic
+from turret.strategies.fully_sharded.units import ROOT
+from turret.strategies.weights import Weights
+from turret.tensors import same_bits
+from turret.torch_internals import as_plain_tensors
+
+_COMPARED_RUNS = 2  # at first, on a CPU, weights are compared, since NumPy writes to them unnoticed
+
+
+class _Forecast:
+    """The order in which units will be needed, going by the last time."""
+
+    def __init__(self, expected: list[int]) -> None:
+        self.seen: list[int] = []
+        self._expected, self._at = expected, 0
+
+    def after(self, unit: int) -> Iterator[int]:
+        """Note that this one is needed now, and give those that should follow."""
+        self.seen.append(unit)
+        with suppress(ValueError):
+            self._at = self._expected.index(unit, self._at) + 1
+        return (self._expected[at] for at in range(self._at, len(self._expected)))
+
+
+class Residence(Weights):
+    sharded = True
+
+    def __init__(self, group: WorkerGroup, blocks: list[Block], exact: bool) -> None:
+        super().__init__(group)
+        self.traffic = Traffic(group, blocks, exact)
+        self._exact = exact
+        self._units: dict[int, list[Block]] = {}
+        for block in blocks:
+            if block.unit is not None:
+                self._units.setdefault(block.unit, []).append(block)
+        self._shards = {id(s.parameter): s for block in blocks if block.unit is not None for s in block.shards}
+        self._bytes = {unit: sum(block.layout.nbytes for block in own) for unit, own in self._units.items()}
+        self.largest_unit = max(self._bytes.values(), default=0)
+        self._saved = saved.SavedWeights(self._shards, self._flat)
+        self._here: dict[int, dict[int, Fetch]] = {}  # by unit and block, whole or on its way
+        self._shown: set[int] = set()  # the units whose parameters point at what is here
+        self._open = Counter[int]()  # how many calls are using each unit
+        self._orders: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()  # by user
+        self._forecast: _Forecast | None = None  # while computing
+        self._keeps_writes = False
+        self._runs = 0
+
+    def attach(self, modules: dict[int, nn.Module], units: dict[int, int], undo: ExitStack) -> None:
+        """Learn of each call of these modules, and of any other use of a weight. Both go by a module's position."""
+        for at, unit in units.items():
+            undo.callback(torch_internals.wrap_call(modules[at], partial(self._wrapped, unit)))
+        for key in self._shards:
+            keepers[key] = self
+            undo.callback(keepers.pop, key)
+
+    def _wrapped(self, unit: int, call: Callable[..., Any]) -> Callable[..., Any]:
+        enter, leave = (torch_internals.disable_compiler(partial(each, unit)) for each in (self._enter, self._leave))
+
+        def wrapped(*args: Any, **kwargs: Any) -> Any:
+            if self._forecast is None:
+                return call(*args, **kwargs)
+            enter()
+            try:
+                return call(*args, **kwargs)
+            finally:
+                leave()
+
+        return wrapped
+
+    def call_with(self, weights: list[torch.Tensor], function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        shards = [self._shards[id(weight)] for weight in weights]
+        if self._forecast is None:
+            raise TurretError(
+                f"`{shards[0].name}` is sharded among the workers, so its values are not here. In a callback, use it "
+                "inside `with trainer.whole_model():`."
+            )
+        with ExitStack() as stack:
+            for unit in dict.fromkeys(shard.block.unit for shard in shards):
+                assert unit is not None
+                self._enter(unit)
+                stack.callback(self._leave, unit)
+            if any(map(is_guarded, weights)):  # they are frozen, under autocast
+                args, kwargs = self._saved.cast_frozen(function, (args, kwargs))
+                stack.enter_context(as_plain_tensors())
+            return function(*args, **kwargs)
+
+    @contextmanager
+    def computing(self, user: object) -> Iterator[None]:
+        units = sorted(self._units.keys() - {ROOT})
+        self._forecast = _Forecast(self._orders.get(user, units + units[-2::-1]))
+        try:
+            yield
+        finally:
+            self._orders[user] = self._forecast.seen or self._orders.get(user, [])
+            self._forecast, self._open = None, Counter()
+            self._release(list(self._here))
+            self._runs += 1
+
+    @contextmanager
+    def in_tower(self) -> Iterator[None]:
+        with torch.autograd.graph.saved_tensors_hooks(self._saved.pack, self._saved.unpack):
+            yield
+
+    def begin_forward(self) -> None:
+        if ROOT in self._units:
+            self._enter(ROOT)
+
+    def exchange(self, message: Any) -> list[Any]:
+        return self.traffic.exchange(message)
+
+    @contextmanager
+    def writing(self) -> Iterator[None]:
+        self._keeps_writes = True
+        try:
+            with self.computing(Residence):
+                yield
+        finally:
+            self._keeps_writes = False
+        self.exchange(None)
+
+    def own_part(self, tensor: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        shard = self._shards.get(id(tensor))
+        if shard is None and (block := saved.block_under(tensor)):
+            place = tensor.shape, tensor.stride(), tensor.storage_offset()
+            shard = next((each for each in block.shards if each.place == place), None)
+            if shard is None:
+                raise TurretError("under FullySharded, it must give whole parameters, not parts of them")
+        if shard is None:
+            return tensor, value.detach()
+        whole = value.detach().to(shard.own).expand(shard.place.shape)
+        return shard.own, shard.piece_of(whole, self.group.index).clone() if shard.is_held else shard.own
+
+    def stamps(self, parameters: Iterable[torch.Tensor]) -> list[int]:
+        with as_plain_tensors():
+            return list(map(torch_internals.version, parameters))
+
+    def _enter(self, unit: int) -> None:
+        self._need(unit)
+        self._open[unit] += 1
+        if unit not in self._shown:
+            self._shown.add(unit)
+            casts = torch.is_autocast_enabled(self.group.device.type) and torch.is_grad_enabled() and unit != ROOT
+            for block in self._units[unit]:
+                block.show(self._here[unit][block.number].result(), guarding_frozen=casts)
+
+    def _leave(self, unit: int) -> None:
+        self._open[unit] -= 1
+
+    def _flat(self, block: Block) -> torch.Tensor:
+        if self._forecast is None:
+            raise TurretError("Under FullySharded, a backward pass through a tower's result has to run in that tower.")
+        assert block.unit is not None
+        self._need(block.unit)
+        return self._here[block.unit][block.number].result()
+
+    def _need(self, unit: int) -> None:
+        """Have this unit and the next on their way. More come along, up to twice the size of the largest unit."""
+        forecast = self._forecast
+        assert forecast is not None
+        if unit in self._here and (unit == ROOT or forecast.seen[-1:] == [unit]):
+            return
+        coming = forecast.after(unit)
+        wanted = dict.fromkeys((unit, next(coming, unit)))
+        if wanted.keys() <= self._here.keys():
+            return
+        wanted |= dict.fromkeys(each for each in self._here if self._open[each] or each == ROOT)
+        room = 2 * self.largest_unit - sum(self._bytes[each] for each in wanted)
+        for each in coming:
+            if (room := room - self._bytes[each] * (each not in wanted)) < 0:
+                break
+            wanted[each] = None
+        self._release([each for each in self._here if each not in wanted])
+        blocks = [block for each in wanted if each not in self._here for block in self._units[each]]
+        for block, fetch in zip(blocks, self.traffic.request(blocks), strict=True):
+            assert block.unit is not None
+            saved.mark(fetch.flat, block)
+            self._here.setdefault(block.unit, {})[block.number] = fetch
+
+    def _release(self, units: list[int]) -> None:
+        for unit in units:
+            fetches, was_shown = self._here.pop(unit), unit in self._shown
+            self._shown.discard(unit)
+            for block in self._units[unit]:
+                flat = fetches[block.number].result()
+                if was_shown:
+                    with as_plain_tensors():
+                        for shard in block.shards:
+                            self._look_for_write(shard, flat)
+                    block.hide()
+        if units and not self._exact:  # it would hold a copy of every weight. Under `exact`, Turret's keeps none.
+            torch.clear_autocast_cache()
+
+    def _look_for_write(self, shard: Shard, flat: torch.Tensor) -> None:
+        """Keep what was written, or else have `stamps` tell of it."""
+        parameter, me = shard.parameter, self.group.index
+        if self._keeps_writes:
+            if shard.is_held:
+                shard.own.copy_(shard.piece_of(parameter.detach(), me))
+            return
+        written = parameter.numel() and parameter.data_ptr() != flat.data_ptr() + shard.place.start * flat.itemsize
+        if not written and self._runs < _COMPARED_RUNS and flat.is_cpu and shard.is_held:
+            written = not same_bits(shard.own, shard.piece_of(parameter.detach(), me))
+        if written:
+            torch.autograd.graph.increment_version(parameter)

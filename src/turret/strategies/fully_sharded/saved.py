@@ -1,0 +1,97 @@
+"""Keep weights out of what autograd saves for the backward pass, which fetches them again instead."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from turret import torch_internals
+from turret.strategies.fully_sharded.released import is_guarded
+from turret.strategies.fully_sharded.shards import Block, Shard
+from turret.trees import map_tensors
+
+# Autocast casts every argument of these.
+_CASTING = {
+    *(F.linear, F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
+    *(torch.addmm, torch.mm, torch.bmm, torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__),
+}
+
+
+class _Origin(NamedTuple):
+    """What a storage holds: a whole block, or a copy of one of its parameters in `dtype`."""
+
+    block: Block
+    shard: Shard | None = None
+    dtype: torch.dtype | None = None
+
+
+class _Recipe(NamedTuple):
+    origin: _Origin
+    view: tuple[Any, ...]  # for `as_strided`
+
+
+def mark(flat: torch.Tensor, block: Block) -> None:
+    vars(flat.untyped_storage())["origin"] = _Origin(block)
+
+
+def block_under(tensor: torch.Tensor) -> Block | None:
+    """The fetched block of which this is a view, if any."""
+    origin = _origin(tensor)
+    return origin.block if origin and not origin.shard else None
+
+
+def _origin(tensor: torch.Tensor) -> _Origin | None:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
+        return None
+    return vars(tensor.untyped_storage()).get("origin")
+
+
+class SavedWeights:
+    """`pack` and `unpack` are hooks for saved tensors."""
+
+    def __init__(self, shards: dict[int, Shard], fetch: Callable[[Block], torch.Tensor]) -> None:
+        """`shards` go by their parameter's `id`."""
+        self._shards, self._fetch = shards, fetch
+
+    def pack(self, tensor: torch.Tensor) -> Any:
+        if is_guarded(tensor):
+            shard = self._shards[id(tensor)]
+            return _Recipe(_Origin(shard.block), shard.place)
+        origin = _origin(tensor)
+        if origin is None and tensor.element_size() == 2 and type(tensor) is torch.Tensor and not tensor.is_sparse:
+            cast = self._shards.get(id(torch_internals.cast_leaf(tensor)))
+            origin = _Origin(cast.block, cast, tensor.dtype) if cast and cast.like.is_contiguous() else None
+        if origin and tensor.dtype == (origin.dtype or origin.block.layout.dtype) and not tensor.is_conj():
+            return _Recipe(origin, (tensor.shape, tensor.stride(), tensor.storage_offset()))
+        return tensor.detach(), torch_internals.version(tensor)
+
+    def unpack(self, packed: Any) -> torch.Tensor:
+        if type(packed) is _Recipe:
+            block, shard, dtype = packed.origin
+            flat = self._fetch(block)
+            return (flat.as_strided(*shard.place).to(dtype) if shard else flat).as_strided(*packed.view)
+        tensor, version = packed
+        if torch_internals.version(tensor) != version:  # torch does not look, once there are hooks
+            raise RuntimeError(
+                "one of the variables needed for gradient computation has been modified by an inplace operation: "
+                f"a tensor of shape {tuple(tensor.shape)}. Use the operation that returns a new tensor."
+            )
+        return tensor
+
+    def cast_frozen(self, function: Callable[..., Any], arguments: Any) -> Any:
+        """Make the casts that autocast is about to make. No graph would tell `pack` where those come from."""
+
+        def cast(tensor: torch.Tensor) -> torch.Tensor:
+            if not is_guarded(tensor) or tensor.dtype != torch.float32:
+                return tensor
+            shard, dtype = self._shards[id(tensor)], torch.get_autocast_dtype(tensor.device.type)
+            if not torch.is_autocast_enabled(tensor.device.type):
+                return tensor
+            with torch_internals.as_plain_tensors():
+                copy = tensor.to(dtype)
+            if dtype != torch.float32:
+                vars(copy.untyped_storage())["origin"] = _Origin(shard.block, shard, dtype)
+            return copy
+
+        return map_tensors(cast, arguments) if function in _CASTING else arguments

@@ -1,0 +1,115 @@
+"""Which worker holds which piece of each parameter, and the way of such pieces to and from the chief's host."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from turret.cluster.group import WorkerGroup
+from turret.strategies.flat import Layout, in_memory_order, laid_out_as
+from turret.strategies.fully_sharded.released import placeholder, point
+from turret.strategies.moving import to_host
+
+Values = dict[str, Any]  # what belongs to one parameter, such as its optimizer state
+
+
+class Shard:
+    """This worker's view of one parameter."""
+
+    def __init__(self, name: str, parameter: nn.Parameter, block: "Block", index: int, group: WorkerGroup) -> None:
+        self.name, self.parameter, self.block, self.index, self._group = name, parameter, block, index, group
+        self.place = block.layout.places[index]
+        self.like = torch.empty_strided(self.place.shape, self.place.stride, dtype=parameter.dtype, device="meta")
+        self.holders = {worker: pieces[index] for worker, pieces in enumerate(block.pieces) if index in pieces}
+        self.is_held = group.index in self.holders
+        self.placeholder = placeholder(parameter, group.device)
+        self.own = self.piece_in(block.own)
+
+    def piece_in(self, stretch: torch.Tensor) -> torch.Tensor:
+        """This worker's piece, within its stretch of the block: flat, unless the parameter has one owner."""
+        if not self.is_held:
+            return stretch[:0]
+        first, last = self.holders[self._group.index]
+        start = stretch.storage_offset() + self.place.start + first - self.block.layout.edges[self._group.index]
+        if self.block.is_split:
+            return stretch.as_strided((last - first,), (1,), start if first < last else 0)
+        return stretch.as_strided(self.place.shape, self.place.stride, start if first < last else 0)
+
+    def piece_of(self, whole: torch.Tensor, worker: int) -> torch.Tensor:
+        if not self.block.is_split:
+            return whole
+        return in_memory_order(laid_out_as(self.like, whole))[slice(*self.holders.get(worker, (0, 0)))]
+
+    def deal(self, whole: Values | None) -> Values | None:
+        """Each holder gets its piece of what the chief gives, on the host. Collective."""
+        group, own = self._group, None
+        if group.index:
+            return group.receive(0) if self.is_held else None
+        for worker in self.holders:
+            piece = whole and {
+                name: self.piece_of(value, worker) if _has_shape(name, value, self.like.shape) else value
+                for name, value in whole.items()
+            }
+            if worker:
+                group.send(worker, to_host(piece))
+            else:
+                own = piece
+        return own
+
+    def collect(self, own: Values | None) -> Values | None:
+        """The inverse of `deal`: on the chief, the whole, in memory of its own on the host. Collective."""
+        group, whole = self._group, {}
+        if group.index:
+            if self.is_held:
+                group.send(0, to_host(own))
+            return None
+        for worker, (first, last) in self.holders.items():
+            for name, value in ((group.receive(worker) if worker else own) or {}).items():
+                if not _has_shape(name, value, (last - first,) if self.block.is_split else self.like.shape):
+                    whole[name] = value.to("cpu", copy=True) if torch.is_tensor(value) else to_host(value)
+                    continue
+                if name not in whole:
+                    whole[name] = torch.empty_like(self.like, dtype=value.dtype, device="cpu")
+                (in_memory_order(whole[name])[first:last] if self.block.is_split else whole[name]).copy_(value)
+        return whole or None
+
+
+def _has_shape(name: str, value: Any, shape: Sequence[int]) -> bool:
+    return name != "step" and torch.is_tensor(value) and not value.is_sparse and value.shape == tuple(shape)
+
+
+class Block:
+    """The parameters of one unit that have the same dtype and the same optimizers. They travel as one flat tensor."""
+
+    def __init__(
+        self,
+        number: int,
+        unit: int | None,
+        members: dict[int, tuple[str, nn.Parameter]],
+        layout: Layout,
+        is_split: bool,
+        group: WorkerGroup,
+    ) -> None:
+        """A block with no `unit` is whole on every worker, which still steps only its own stretch."""
+        self.number, self.unit, self.layout, self.is_split = number, unit, layout, is_split
+        self.pieces = [layout.pieces(worker) for worker in range(group.size)]
+        self.lasting = layout.empty() if unit is None else None
+        self.own = (
+            layout.empty(layout.sizes[group.index])
+            if self.lasting is None
+            else layout.stretch(self.lasting, group.index)
+        )
+        self.shards = [Shard(name, parameter, self, index, group) for index, (name, parameter) in members.items()]
+
+    def show(self, flat: torch.Tensor, *, guarding_frozen: bool = False) -> None:
+        for shard in self.shards:
+            parameter = shard.parameter
+            point(parameter, flat.as_strided(*shard.place), guarded=guarding_frozen and not parameter.requires_grad)
+
+    def hide(self) -> None:
+        if self.lasting is not None:
+            self.show(self.lasting)
+            return
+        for shard in self.shards:
+            point(shard.parameter, shard.placeholder, guarded=True)

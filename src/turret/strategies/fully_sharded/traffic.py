@@ -1,0 +1,174 @@
+"""The rounds in which workers fetch weights and deliver gradients, in whatever order their towers need them.
+
+In each round, a worker says what it needs or has to deliver, or that it has finished. All then serve all requests.
+Memory is found before any collective starts, so a worker that runs out of it leaves nobody waiting.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from turret.cluster.group import WorkerGroup
+from turret.cluster.transport.collectives import wait
+from turret.errors import TurretError
+from turret.gradients.summation import Gradients, Partials, add_gradients, numbers, subtrees, tree_sum
+from turret.out_of_memory import as_turret_error
+from turret.strategies.fully_sharded.shards import Block
+from turret.torch_internals import is_in_backward
+
+
+class Request(NamedTuple):
+    """It travels as a plain tuple."""
+
+    fetches: list[int]  # blocks
+    deliveries: list[tuple[int, int, list[int]]]  # a block, a tower, and the parameters that have a gradient
+
+
+class Fetch(NamedTuple):
+    flat: torch.Tensor
+    works: list[Any]
+
+    def result(self) -> torch.Tensor:
+        while self.works:
+            wait(self.works.pop(0))
+        return self.flat
+
+
+class _Senders(NamedTuple):
+    """Those who deliver one block in one collective, each with its tower and its parameters."""
+
+    block: Block
+    by_worker: dict[int, tuple[int, list[int]]]
+    own: torch.Tensor | None  # what this worker delivers
+
+
+class Traffic:
+    def __init__(self, group: WorkerGroup, blocks: list[Block], exact: bool) -> None:
+        self._group, self._blocks, self._exact = group, blocks, exact
+        self._collectives = group.collectives()
+        self._queue: list[tuple[tuple[int, int, list[int]], torch.Tensor]] = []  # gradients for the next round
+        self._under_way: list[Callable[[], object]] = []  # each completes a collective, and needs no new memory
+        self._sums: dict[int, torch.Tensor] = {}  # by block: this worker's stretch
+        self._partials = Partials()  # under `exact` instead, by parameter
+
+    @property
+    def queued_bytes(self) -> int:
+        return sum(flat.nbytes for _, flat in self._queue)
+
+    def queue(self, block: Block, tower: int, gradients: Gradients) -> None:
+        """Move a tower's gradients of one block into the next round."""
+        self.settle()
+        self._queue.append(((block.number, tower, list(gradients)), block.layout.pack(gradients)))
+
+    def request(self, blocks: Sequence[Block] = ()) -> list[Fetch]:
+        """From a tower: begin to fetch these blocks, and to deliver what is queued."""
+        self._group.clock.mark("backward" if is_in_backward() else "forward")
+        own = Request([block.number for block in blocks], [head for head, _ in self._queue])
+        fetches = self._serve([request for request, _ in self._group.exchange((tuple(own), None))])
+        self._group.clock.mark("exchange")
+        return [fetches[block.number] for block in blocks]
+
+    def exchange(self, message: Any) -> list[Any]:
+        """Serve the others until each has a message too, and return those. Collective."""
+        while True:
+            requests, messages = zip(*self._group.exchange((None, message)), strict=True)
+            if not any(requests):
+                return list(messages)
+            try:
+                self._serve(requests)
+            except TurretError as error:
+                if error is not self._group.shared_error:  # otherwise a tower that asked has got it too, and reports it
+                    raise
+
+    def settle(self) -> None:
+        """Complete the collectives of earlier rounds, but for this worker's own fetches."""
+        while self._under_way:
+            self._under_way.pop(0)()
+
+    def sums(self, towers: int) -> Gradients:
+        """This worker's pieces of the sums of all that has been delivered, by parameter. Then it starts afresh."""
+        self.settle()
+        sums, partials = self._sums, self._partials
+        self.discard()
+        if self._exact:
+            return tree_sum(subtrees(range(towers)), partials.finish(range(towers)), add_gradients)
+        return {s.index: s.piece_in(own) for at, own in sums.items() for s in self._blocks[at].shards if s.is_held}
+
+    def discard(self) -> None:
+        self.settle()
+        self._queue, self._sums, self._partials = [], {}, Partials()
+
+    def _serve(self, told: Sequence[Any]) -> dict[int, Fetch]:
+        self.settle()
+        requests = {worker: Request._make(each) for worker, each in enumerate(told) if each}
+        own = requests.get(self._group.index)
+        fetched = list(dict.fromkeys(number for request in requests.values() for number in request.fetches))
+        senders = self._senders(requests)
+        flats, starts = self._group.agree(partial(self._allocate, fetched, senders))
+        fetches = {}
+        for number, flat in zip(fetched, flats, strict=True):
+            layout = self._blocks[number].layout
+            layout.stretch(flat, self._group.index).copy_(self._blocks[number].own)
+            fetches[number] = Fetch(flat, layout.start_sharing(self._collectives, flat))
+            if not (own and number in own.fetches):
+                self._under_way.append(fetches[number].result)
+        self._under_way += [start() for start in starts]
+        return fetches
+
+    def _senders(self, requests: dict[int, Request]) -> list[_Senders]:
+        found: dict[tuple[int, int], _Senders] = {}
+        for worker, request in requests.items():
+            seen, is_own = Counter[int](), worker == self._group.index
+            for at, (number, tower, indices) in enumerate(request.deliveries):
+                seen[number] += 1
+                senders = found.setdefault((number, seen[number]), _Senders(self._blocks[number], {}, None))
+                senders.by_worker[worker] = tower, indices
+                if is_own:
+                    found[number, seen[number]] = senders._replace(own=self._queue[at][1])
+            if is_own:
+                self._queue = []
+        return list(found.values())
+
+    def _allocate(
+        self, fetched: list[int], senders: list[_Senders]
+    ) -> tuple[list[torch.Tensor], list[Callable[[], Callable[[], None]]]]:
+        with as_turret_error(f"Worker {self._group.index}"):
+            return [self._blocks[number].layout.empty() for number in fetched], list(map(self._prepare, senders))
+
+    def _prepare(self, senders: _Senders) -> Callable[[], Callable[[], None]]:
+        """Find the memory for a delivery. Returns what starts it, which returns what completes it."""
+        block, me, collectives = senders.block, self._group.index, self._collectives
+        layout, size = block.layout, block.layout.sizes[me]
+        if not self._exact and block.number not in self._sums:
+            self._sums[block.number] = layout.empty(size)
+            numbers(self._sums[block.number]).fill_(-0.0)
+        if self._exact or collectives.on_gloo:  # on Gloo, this moves half the bytes of a reduction
+            sent = layout.empty(0) if senders.own is None else senders.own
+            sizes = [size * (worker in senders.by_worker) for worker in range(self._group.size)]
+            received = layout.empty(sum(sizes))
+            terms = [received.split(sizes)[worker] for worker in senders.by_worker]
+            sent_sizes = [0] * len(sizes) if senders.own is None else layout.sizes
+            calls = [partial(collectives.start_all_to_all, sent, sent_sizes, received, sizes)]
+        else:
+            flat = layout.pack({}) if senders.own is None else senders.own
+            terms = [layout.stretch(flat, me)]
+            owners = (worker for worker, size in enumerate(layout.sizes) if size)
+            calls = [partial(collectives.start_sum, layout.stretch(flat, worker), worker) for worker in owners]
+        copies = [layout.empty(size) for _ in terms] if self._exact else []  # a view would keep all that was received
+
+        def complete(works: list[Any], _calls: object) -> None:
+            for work in works:
+                wait(work)
+            if not self._exact:
+                for term in terms:
+                    self._sums[block.number] += term
+                return
+            for (tower, indices), term, copy in zip(senders.by_worker.values(), terms, copies, strict=True):
+                copy.copy_(term)
+                held = (shard for shard in block.shards if shard.is_held and shard.index in indices)
+                self._partials.add((tower, 1), {shard.index: shard.piece_in(copy) for shard in held})
+
+        return lambda: partial(complete, [call() for call in calls], calls)  # the calls keep their tensors alive

@@ -1,0 +1,48 @@
+"""Divide a model into units, whose weights are fetched together."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+ROOT = 0  # the unit of all that is in no other. It is whole for as long as a worker's towers run.
+
+
+class Division(NamedTuple):
+    """Modules and parameters go by their position in the model. It travels as a plain tuple."""
+
+    modules: dict[int, int]  # the unit that each of these needs when it is called
+    parameters: list[int | None]  # each one's unit; None for one that is never released
+
+
+def divide(model: nn.Module, classes: Sequence[type] | None) -> Division:
+    """With no `classes`, the units are the children of each ModuleList and Sequential."""
+    numbers: dict[int, int] = {}  # by a module's id
+    homes: dict[int, set[int | None]] = {}  # by a parameter's id
+    visited = set()
+
+    def visit(module: nn.Module, unit: int) -> None:
+        if (id(module), unit) in visited:
+            return
+        visited.add((id(module), unit))
+        # TorchScript reads weights unnoticed, a subclass has ways of its own, and few rows of a sparse table are used.
+        stays = isinstance(module, torch.jit.ScriptModule) or getattr(module, "sparse", None) is True
+        for parameter in module.parameters(recurse=False):
+            is_plain = type(parameter) is nn.Parameter and (parameter.is_floating_point() or parameter.is_complex())
+            homes.setdefault(id(parameter), set()).add(unit if is_plain and not stays else None)
+        for child in module.children():
+            is_unit = (
+                isinstance(child, tuple(classes)) if classes else isinstance(module, nn.ModuleList | nn.Sequential)
+            )
+            visit(child, numbers.setdefault(id(child), len(numbers) + 1) if is_unit else unit)
+
+    visit(model, ROOT)
+    found = [homes[id(parameter)] for parameter in model.parameters()]
+    parameters = [None if None in units else ROOT if len(units) > 1 else units.pop() for units in found]
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoder) and id(module.layers[0]) in numbers:
+            numbers[id(module)] = numbers[id(module.layers[0])]  # it looks at that layer's weights to choose its path
+    used = set(parameters)
+    modules = {at: numbers[id(each)] for at, each in enumerate(model.modules()) if numbers.get(id(each), -1) in used}
+    return Division(modules, parameters)

@@ -1,0 +1,35 @@
+"""Move a parameter's optimizer state between a device and the host."""
+
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from turret.strategies.flat import laid_out_as
+from turret.trees import map_tensors
+
+
+def to_host(value: Any) -> Any:
+    """With no tensor that is a view, which would travel with all its storage."""
+    return map_tensors(
+        lambda t: t.detach().to("cpu", copy=t.is_sparse or t.untyped_storage().nbytes() > t.nbytes), value
+    )
+
+
+def groups_by_parameter(optimizer: Optimizer) -> dict[int, dict[str, Any]]:
+    """By a parameter's `id`."""
+    return {id(parameter): group for group in optimizer.param_groups for parameter in group["params"]}
+
+
+def beside(weights: torch.Tensor, state: dict[str, Any], group: dict[str, Any]) -> dict[str, Any]:
+    """The state on the device of `weights`, and in their memory order. A step count is where torch would keep it."""
+
+    def moved(tensor: torch.Tensor) -> torch.Tensor:
+        alike = not tensor.is_sparse and (tensor.shape, tensor.dtype) == (weights.shape, weights.dtype)
+        return laid_out_as(weights.detach(), tensor) if alike else tensor.to(weights.device)
+
+    counts_on = weights.device if group.get("fused") or group.get("capturable") else torch.device("cpu")
+    return {
+        name: value.to(counts_on) if name == "step" and torch.is_tensor(value) else map_tensors(moved, value)
+        for name, value in state.items()
+    }

@@ -1,0 +1,66 @@
+"""Where a worker's towers find the weights."""
+
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+
+from turret.cluster.group import WorkerGroup
+from turret.torch_internals import write_stamp
+
+_NOTHING = nullcontext()
+
+
+class Weights:
+    """Here every worker has them all. `FullySharded` overrides each method."""
+
+    sharded = False
+    is_whole = True  # whether this worker's model holds them, outside its towers
+    is_lost = False  # whether training has ended without them on this worker
+
+    def __init__(self, group: WorkerGroup) -> None:
+        self.group = group
+
+    def computing(self, user: object) -> AbstractContextManager[object]:
+        """Around all of a worker's towers on one batch. An `exchange` has to follow. Each `user` has its habits."""
+        return _NOTHING
+
+    def in_tower(self) -> AbstractContextManager[object]:
+        """Around one tower's forward and backward pass, on its thread."""
+        return _NOTHING
+
+    def begin_forward(self) -> None:
+        """Just before the tower function."""
+
+    def exchange(self, message: Any) -> list[Any]:
+        """The group's `exchange`, for a worker whose peers may still be computing. Collective."""
+        return self.group.exchange(message)
+
+    def writing(self) -> AbstractContextManager[object]:
+        """Around code that all workers run alike, and that may write to the weights. Collective."""
+        return _NOTHING
+
+    def own_part(self, tensor: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """What this worker has to copy, and where to, so that one of the model's tensors takes on `value`."""
+        return tensor, value
+
+    def stamps(self, parameters: Iterable[torch.Tensor]) -> list[int]:
+        """Numbers that change when a tower writes to a parameter."""
+        return list(map(write_stamp, parameters))
+
+    def note_change(self) -> None:
+        """The weights are about to be changed."""
+
+    def gather(self) -> None:
+        """Make them whole on the chief. Collective."""
+
+    def was_written(self) -> bool:
+        """On the chief, since `gather`, as far as torch has counted."""
+        return False
+
+    def scatter(self) -> None:
+        """Give the others what the chief has made of them since `gather`. Collective."""
+
+    def hide(self, *, for_now: bool = False) -> None:
+        """On the chief, undo `gather`. If only `for_now`, the next one gives the same memory."""
