@@ -1,4 +1,4 @@
-"""Turret beside a plain loop, DDP, Lightning and Accelerate: speed, memory and time to the first step.
+"""Turret beside a plain loop, DDP, ZeRO, FSDP2, Lightning and Accelerate: speed, memory and time to the first step.
 
 Contenders take turns, each doing the same steps on the same batches. The exit status is 1 if one of them did
 other work; a missed goal is only reported.

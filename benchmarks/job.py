@@ -1,8 +1,10 @@
 """The work that every contender is given: which batches, on which device, and where to pause."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import count, islice
+from typing import Protocol
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +14,12 @@ from benchmarks.workloads import SEED, Workload, cross_entropy
 LEARNING_RATE = 1e-3
 CORES = 2
 
-Pause = Callable[[nn.Module], None]
+Whole = Callable[[], AbstractContextManager[object]]
+
+
+class Pause(Protocol):
+    def __call__(self, model: nn.Module, whole: Whole = nullcontext) -> None:
+        """Called at each stop. The weights may be read only inside `with whole():`, which can be slow."""
 
 
 def any_order(seed: int, epoch: int, length: int) -> Tensor:

@@ -9,14 +9,14 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
 from torch import nn
 
 from benchmarks.contenders import CONTENDERS
-from benchmarks.job import Job
+from benchmarks.job import Job, Whole
 from benchmarks.workloads import WORKLOADS
 
 FIRST_STEP = "first step done"
@@ -88,7 +88,7 @@ def main(name: str, workload: str, device_type: str, steps: str) -> None:
     contender, worker = CONTENDERS[name], int(os.environ.get("LOCAL_RANK", 0))
     job = Job(WORKLOADS[workload], device_type, sorted({1, int(steps)}), worker=worker, workers=contender.workers)
 
-    def pause(model: nn.Module) -> None:
+    def pause(model: nn.Module, whole: Whole = nullcontext) -> None:
         job.wait_for_device()
         print(FIRST_STEP, flush=True)
 

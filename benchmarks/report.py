@@ -30,8 +30,7 @@ class Launch(NamedTuple):
 
 
 def _title(result: Result) -> str:
-    bucket = result.options.get("ddp", {}).get("bucket_cap_mb")
-    return CONTENDERS[result.name].title + (f" ({bucket} MB buckets)" if bucket else "")
+    return CONTENDERS[result.name].describe(result.options)
 
 
 def show_race(race: Race) -> None:

@@ -41,7 +41,10 @@ class Finding:
 
 
 def weights_of(model: nn.Module) -> np.ndarray:
-    return parameters_to_vector(model.parameters()).detach().cpu().numpy()
+    """All weights in one vector. Under FSDP2 they are gathered, so every process must call this."""
+    with torch.no_grad():
+        weights = [p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters()]
+        return parameters_to_vector(weights).cpu().numpy()
 
 
 class Reference:

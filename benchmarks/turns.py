@@ -4,7 +4,7 @@ import os
 import statistics
 import tempfile
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from multiprocessing.connection import Connection
@@ -15,7 +15,7 @@ import psutil
 from torch import nn
 
 from benchmarks.contenders import CONTENDERS, Contender
-from benchmarks.job import Job, latest
+from benchmarks.job import Job, Whole, latest
 from benchmarks.processes import Child, family
 from benchmarks.same_work import Evidence, weights_of
 
@@ -50,13 +50,16 @@ def _play(pipe: Connection, contender: Contender, options: dict[str, Any], job: 
         )
     started = time.perf_counter()
 
-    def pause(model: nn.Module) -> None:
+    def pause(model: nn.Module, whole: Whole = nullcontext) -> None:
         nonlocal started
         job.wait_for_device()
         seconds = time.perf_counter() - started
         pipe.send((seconds, latest["labels"].cpu().numpy()))
         while pipe.recv() == "weights":
-            pipe.send(weights_of(model))
+            with whole():
+                weights = weights_of(model)
+            pipe.send(weights if job.worker == 0 else None)
+            del weights
         started = time.perf_counter()
 
     contender.train(job, pause, options, f"file://{store}")
@@ -85,8 +88,11 @@ class Player:
         return max(seconds)
 
     def weights(self) -> np.ndarray:
-        self.children[0].pipe.send("weights")
-        return self.children[0].receive()
+        """The first process's weights. All are asked, since each may hold only a shard."""
+        for child in self.children:
+            child.pipe.send("weights")
+        weights, *_ = [child.receive() for child in self.children]
+        return weights
 
     def cpu_seconds(self) -> float:
         return sum(sum(p.cpu_times()[:2]) for child in self.children for p in family(child.handle))

@@ -26,6 +26,14 @@ class Contender:
         """How many the benchmark starts. Turret starts its other workers itself."""
         return 1 if self.module == "turret" else self.workers
 
+    def describe(self, options: dict[str, Any]) -> str:
+        """The title, with what sets this variant apart from the others."""
+        varied = {key: value for key, value in options.items() if any(v[key] != value for v in self.variants)}
+        labels = {"prefetch": "prefetch", "malloc": "Turret's allocator"}
+        details = [f"{varied['ddp']['bucket_cap_mb']} MB buckets"] if "ddp" in varied else []
+        details += [label for key, label in labels.items() if varied.get(key)]
+        return self.title + (f" ({', '.join(details)})" if details else "")
+
     def train(self, job: Job, pause: Pause, options: dict[str, Any], rendezvous: str = "env://") -> None:
         os.environ.update(self.environment)
         module = importlib.import_module(f"{__name__}.{self.module}")
@@ -63,4 +71,13 @@ CONTENDERS = {
     "turret-exact": Contender("Turret, `exact=True`", "turret", variants=({"exact": True},)),
     "turret-replicated": Contender("Turret, replicated", "turret", variants=({"strategy": "replicated"},)),
     "turret-sharded": Contender("Turret, sharded optimizer", "turret", variants=({"strategy": "sharded_optimizer"},)),
+    "zero": Contender("ZeRO", "zero", variants=(*tuned_ddp(malloc=False), *tuned_ddp(malloc=True))),
+    "turret-fully-sharded": Contender("Turret, fully sharded", "turret", variants=({"strategy": "fully_sharded"},)),
+    "fsdp2": Contender(
+        "FSDP2",
+        "fsdp2",
+        variants=tuple(
+            {"prefetch": prefetch, "malloc": malloc} for malloc in (False, True) for prefetch in (False, True)
+        ),
+    ),
 }

@@ -5,6 +5,7 @@ import platform
 from typing import Any
 
 import torch
+from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.job import LEARNING_RATE, Job, Pause, tower
@@ -20,6 +21,12 @@ def keep_freed_memory() -> None:
         libc.mallopt(M_TRIM_THRESHOLD, 1 << 30)
 
 
+def release_freed_memory() -> None:
+    """Hands back the pages of the weights that sharding has replaced, so that they do not count as memory in use."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def train(
     job: Job,
     pause: Pause,
@@ -31,10 +38,13 @@ def train(
         keep_freed_memory()
     model = job.workload.model().to(job.device)
     forward = model if ddp is None else DistributedDataParallel(model, **ddp)
+    loop(job, pause, model, forward, torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=fused))
+
+
+def loop(job: Job, pause: Pause, model: nn.Module, forward: nn.Module, optimizer: torch.optim.Optimizer) -> None:
     loss_of = torch.compile(tower) if job.workload.compiled else tower
     if job.workload.bf16:
         loss_of = torch.autocast(job.device_type, torch.bfloat16)(loss_of)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE, fused=fused)
     stops = set(job.stops)
     for step, batch in enumerate(job.batches(), 1):
         optimizer.zero_grad()

@@ -20,7 +20,7 @@ def train(job: Job, pause: Pause, **options: Any) -> None:
         devices=[f"cuda:{i}" if job.device_type == "cuda" else "cpu" for i in range(job.workers)],
         precision="bf16" if job.workload.bf16 else None,
         compile=job.workload.compiled,
-        callbacks=[turret.at(job.stops, lambda trainer: pause(trainer.model), readonly=True)],
+        callbacks=[turret.at(job.stops, lambda trainer: pause(trainer.model, trainer.whole_model), readonly=True)],
         seed=SEED,
         progress=False,
         **options,
