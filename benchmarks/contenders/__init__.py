@@ -28,8 +28,8 @@ class Contender:
 
     def describe(self, options: dict[str, Any]) -> str:
         """The title, with what sets this variant apart from the others."""
-        varied = {key: value for key, value in options.items() if any(v[key] != value for v in self.variants)}
-        labels = {"prefetch": "prefetch", "malloc": "Turret's allocator"}
+        varied = {key: value for key, value in options.items() if any(v.get(key) != value for v in self.variants)}
+        labels = {"prefetch": "prefetch", "malloc": "Turret's allocator", "mmap": "mmap from 1 MB"}
         details = [f"{varied['ddp']['bucket_cap_mb']} MB buckets"] if "ddp" in varied else []
         details += [label for key, label in labels.items() if varied.get(key)]
         return self.title + (f" ({', '.join(details)})" if details else "")
@@ -71,13 +71,14 @@ CONTENDERS = {
     "turret-exact": Contender("Turret, `exact=True`", "turret", variants=({"exact": True},)),
     "turret-replicated": Contender("Turret, replicated", "turret", variants=({"strategy": "replicated"},)),
     "turret-sharded": Contender("Turret, sharded optimizer", "turret", variants=({"strategy": "sharded_optimizer"},)),
-    "zero": Contender("ZeRO", "zero", variants=(*tuned_ddp(malloc=False), *tuned_ddp(malloc=True))),
+    "zero": Contender("ZeRO", "zero", variants=(*tuned_ddp(), *tuned_ddp(malloc=True), tuned_ddp(mmap=True)[0])),
     "turret-fully-sharded": Contender("Turret, fully sharded", "turret", variants=({"strategy": "fully_sharded"},)),
     "fsdp2": Contender(
         "FSDP2",
         "fsdp2",
-        variants=tuple(
-            {"prefetch": prefetch, "malloc": malloc} for malloc in (False, True) for prefetch in (False, True)
+        variants=(
+            *({"prefetch": prefetch, "malloc": malloc} for malloc in (False, True) for prefetch in (False, True)),
+            {"prefetch": False, "mmap": True},
         ),
     ),
 }

@@ -8,7 +8,7 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from benchmarks.contenders.pytorch import keep_freed_memory, loop, release_freed_memory
+from benchmarks.contenders.pytorch import keep_freed_memory, loop, map_large_blocks, release_freed_memory
 from benchmarks.job import LEARNING_RATE, Job, Pause
 
 SMALLEST_UNIT = 1 << 20  # bytes; a smaller layer is not worth three collectives a step, and stays with the root
@@ -23,9 +23,11 @@ def blocks(module: nn.Module) -> Iterator[nn.Module]:
             yield child
 
 
-def train(job: Job, pause: Pause, prefetch: bool, malloc: bool) -> None:
+def train(job: Job, pause: Pause, prefetch: bool, malloc: bool = False, mmap: bool = False) -> None:
     if malloc:
         keep_freed_memory()
+    if mmap:
+        map_large_blocks()
     model = job.workload.model()
     mesh = init_device_mesh(job.device_type, (job.workers,))
     units = list(blocks(model))

@@ -21,6 +21,12 @@ def keep_freed_memory() -> None:
         libc.mallopt(M_TRIM_THRESHOLD, 1 << 30)
 
 
+def map_large_blocks() -> None:
+    """The setting that takes least memory: a freed tensor leaves no hole in the heap, but a new one is slow."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 1 << 20)
+
+
 def release_freed_memory() -> None:
     """Hands back the pages of the weights that sharding has replaced, so that they do not count as memory in use."""
     if platform.libc_ver()[0] == "glibc":
