@@ -2,6 +2,10 @@
 
 Contenders take turns, each doing the same steps on the same batches. The exit status is 1 if one of them did
 other work; a missed goal is only reported.
+
+For the speed and peak memory of sharding:
+
+    python -m benchmarks.compare --contenders turret-sharded zero turret-fully-sharded fsdp2 --memory wide deep
 """
 
 import argparse
@@ -17,7 +21,7 @@ from benchmarks.contenders import CONTENDERS
 from benchmarks.job import CORES, Job
 from benchmarks.tables import progress, show_machine
 from benchmarks.turns import take_turns
-from benchmarks.workloads import CPU_WORKLOADS, WORKLOADS
+from benchmarks.workloads import CPU_WORKLOADS, GPU_WORKLOADS, WORKLOADS
 from turret.data.order import permutation
 
 LAUNCHED = ["plain", "tuned-ddp", "lightning", "accelerate", "turret"]  # unless contenders are named
@@ -39,6 +43,14 @@ def parse_arguments() -> argparse.Namespace:
         type=int,
         help="fresh launches to time; one more measures memory (1; 0 if workloads or contenders are named)",
     )
+    parser.add_argument(
+        "--memory",
+        nargs="+",
+        choices=WORKLOADS,
+        default=[],
+        metavar="WORKLOAD",
+        help="measure the host's peak memory on these, in a fresh launch of each variant of each contender",
+    )
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     args = parser.parse_args()
 
@@ -50,7 +62,7 @@ def parse_arguments() -> argparse.Namespace:
     possible = [name for name, contender in CONTENDERS.items() if contender.workers <= devices]
     if impossible := [name for name in args.contenders or ["plain"] if name not in possible]:
         parser.error(f"found {devices} GPUs, too few for {', '.join(impossible)}")
-    args.workloads = args.workloads or list(WORKLOADS if args.device == "cuda" else CPU_WORKLOADS)
+    args.workloads = args.workloads or list(GPU_WORKLOADS if args.device == "cuda" else CPU_WORKLOADS)
     launched = args.contenders or (LAUNCHED if devices > 1 else possible)
     args.launched = [name for name in possible if name in launched]
     args.contenders = [name for name in possible if name in (args.contenders or possible)]
@@ -87,6 +99,12 @@ def measure_launches(name: str, args: argparse.Namespace) -> report.Launch:
     )
 
 
+def measure_memory(name: str, workload: str, args: argparse.Namespace) -> list[launch.TrainingMemory]:
+    progress(f"{name}: memory on {workload}")
+    variants = range(len(CONTENDERS[name].variants))
+    return [launch.training_memory(name, workload, args.device, variant) for variant in variants]
+
+
 def main() -> int:
     args = parse_arguments()
     if args.device == "cpu" and hasattr(os, "sched_setaffinity"):
@@ -94,6 +112,8 @@ def main() -> int:
     show_machine(args.device)
     # Launches come first, while no fork server exists to take a share of their pages.
     launches = {name: measure_launches(name, args) for name in args.launched if args.launches}
+    for workload in args.memory:
+        report.show_memory(workload, {name: measure_memory(name, workload, args) for name in args.contenders})
     races = []
     for workload in args.workloads if args.rounds else []:
         races.append(measure_speed(workload, args))

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from benchmarks.contenders import CONTENDERS
 from benchmarks.goals import Goal, goals_for
-from benchmarks.launch import Memory
+from benchmarks.launch import MEMORY_STEPS, Memory, TrainingMemory
 from benchmarks.same_work import Finding
 from benchmarks.tables import megabytes, show, verdict
 from benchmarks.turns import Result
@@ -70,6 +70,21 @@ def _ratio(goal: Goal, race: Race) -> str:
 def show_ratios(races: list[Race], device_type: str) -> None:
     rows = [[goal.title, *(_ratio(goal, race) for race in races)] for goal in goals_for(device_type)]
     show("Goals", ["Ratio", *(f"`{race.workload}`" for race in races)], [row for row in rows if any(row[1:])])
+
+
+def show_memory(workload: str, memories: dict[str, list[TrainingMemory]]) -> None:
+    """`memories` has an entry for each variant of each contender."""
+    rows = [
+        [CONTENDERS[name].describe(options), *map(megabytes, memory)]
+        for name, variants in memories.items()
+        for options, memory in zip(CONTENDERS[name].variants, variants, strict=True)
+    ]
+    show(
+        f"Peak PSS, `{workload}`",
+        ["Contender", "Training, all workers", "Training, largest worker", "Launch to exit, all workers"],
+        rows,
+        f"Training is steps 2 to {MEMORY_STEPS} of a fresh launch. Python and torch count; torchrun does not.",
+    )
 
 
 def show_launches(launches: dict[str, Launch]) -> None:

@@ -121,4 +121,7 @@ GPT2 = Workload(
     batch_size=8,
     bf16=True,
 )
-WORKLOADS = {**CPU_WORKLOADS, "gpt2": GPT2, "gpt2-compiled": replace(GPT2, compiled=True)}
+GPU_WORKLOADS = {**CPU_WORKLOADS, "gpt2": GPT2, "gpt2-compiled": replace(GPT2, compiled=True)}
+# For memory: 200 MB of weights in 24 equal blocks, beside which the data and the activations are small.
+DEEP = Workload(partial(Residual, 64, 1440, 24), partial(images, 64, examples=2048), 16)
+WORKLOADS = {**GPU_WORKLOADS, "deep": DEEP}
