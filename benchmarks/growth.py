@@ -2,10 +2,15 @@
 
 A plain PyTorch loop does the same work beside Turret. Its own growth, which can exceed tenfold when a model
 outgrows the caches, is the measure of the work.
+
+The cases `gather` and `sync_batch_norm` put ten times the towers on one worker. Such towers wait for each other,
+so the work requires the activations of all of them at once, as in a plain loop that takes the batch in one piece.
 """
 
 import argparse
+import resource
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -14,15 +19,17 @@ from multiprocessing.connection import Connection
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 import turret
-from benchmarks.processes import Child, family, pss, sampling
+from benchmarks.processes import Child, call, family, pss, sampling
 from benchmarks.tables import megabytes, progress, show, show_machine, verdict
 from benchmarks.workloads import Residual, cross_entropy
 
 FEATURES, TOWER_SIZE, WARM_UP, LAPS = 256, 32, 3, 7
 NOISE = 1.15  # a factor this much above its limit is not yet a miss
+TOWER_MEMORY = 1.5  # a further tower that waits for the others may take this many times the plain loop's memory
 
 
 @dataclass(frozen=True)
@@ -117,20 +124,98 @@ def measure(loop: Loop, size: Size, lap_steps: int) -> Cost:
     return Cost(warm_up, step, memory, parameters)
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
-    parser.add_argument("--steps", type=int, default=30, help="in a timed lap of the base (30)")
-    args = parser.parse_args()
-    show_machine()
+def contrastive(model: nn.Module, inputs: Tensor, others: Tensor) -> Tensor:
+    """Each input must pick its partner among the `others` of the whole batch."""
+    queries, keys = model(inputs), model(others)
+    return ((queries @ turret.gather(keys).T).logsumexp(1) - (queries * keys).sum(1)).mean()
 
-    cases = {"empty": Case(EMPTY, 1), "base": Case(BASE, 1), **{name: CASES[name] for name in args.cases}}
+
+def regression(model: nn.Module, inputs: Tensor, others: Tensor) -> Tensor:
+    outputs = model(inputs)
+    return F.mse_loss(outputs, others[:, : outputs.shape[1]])
+
+
+COUPLED = {"gather": contrastive, "sync_batch_norm": regression}  # cases in which towers wait for each other
+
+
+class CoupledCost(NamedTuple):
+    step: float  # seconds
+    memory: int  # peak bytes
+    loss: float  # after training
+
+
+def train_coupled(case: str, towers: int, lap_steps: int, plain: bool) -> CoupledCost:
+    """Trains on one worker. The peak is that of the process, so call this in a new one."""
+    torch.set_num_threads(2)
+    torch.manual_seed(0)
+    model, tower = Residual(FEATURES, BASE.width, BASE.layers), COUPLED[case]
+    if case == "sync_batch_norm":
+        model.layers = nn.ModuleList(nn.Sequential(layer, nn.BatchNorm1d(BASE.width)) for layer in model.layers)
+    batch = tuple(torch.randn(2, towers * TOWER_SIZE, FEATURES))
+    stops, times = [WARM_UP + lap * lap_steps for lap in range(LAPS + 1)], []
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=plain or None)
+    if plain:
+        for step in range(1, stops[-1] + 1):
+            optimizer.zero_grad()
+            tower(model, *batch).backward()
+            optimizer.step()
+            if step in stops:
+                times.append(time.perf_counter())
+    else:
+        with turret.Trainer(
+            turret.sync_batch_norm(model) if case == "sync_batch_norm" else model,
+            tower,
+            optimizer,
+            batch,
+            batch_size=towers * TOWER_SIZE,
+            devices=["cpu"],
+            towers=towers,
+            callbacks=[turret.at(stops, lambda _: times.append(time.perf_counter()), readonly=True)],
+            progress=False,
+        ) as trainer:
+            trainer.fit(steps=stops[-1])
+    memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    seconds = statistics.median(b - a for a, b in pairwise(times)) / lap_steps
+    return CoupledCost(seconds, memory, tower(model.train(), *batch).item())
+
+
+def show_coupled(cases: list[str], towers: int, steps: int) -> None:
+    times, memories = [], []
+    for case in cases:
+        progress(case)
+        ours, plain = (
+            [call(train_coupled, case, work * towers, max(1, steps // work), plain) for work in (1, 10)]
+            for plain in (False, True)
+        )
+        time_row, memory_row, factors, added = [f"`{case}`"], [f"`{case}`"], [], []
+        for few, many in (ours, plain):
+            factors.append(many.step / few.step)
+            added.append((many.memory - few.memory) / (9 * towers))
+            time_row.append(f"{1e3 * few.step:.1f} to {1e3 * many.step:.1f} ms ({factors[-1]:.1f}x)")
+            memory_row.append(f"{megabytes(few.memory)} to {megabytes(many.memory)} ({added[-1] / 1e6:.2f} MB a tower)")
+        times.append([*time_row, verdict(factors[0] <= NOISE * max(10, factors[1]))])
+        memories.append([*memory_row, verdict(added[0] <= TOWER_MEMORY * added[1])])
+    header = ["Case", "Turret, one worker", "Plain loop, the batch in one piece", "Grows as the work"]
+    show(
+        f"Time a step, from {towers} to {10 * towers} towers",
+        header,
+        times,
+        f"The limit is 10x or the plain loop's factor, plus {NOISE - 1:.0%} for noise.",
+    )
+    show(
+        f"Peak RSS, from {towers} to {10 * towers} towers",
+        header,
+        memories,
+        f"A further tower may take {TOWER_MEMORY} times what its examples take in the plain loop.",
+    )
+
+
+def show_sizes(names: list[str], steps: int) -> None:
+    cases = {"empty": Case(EMPTY, 1), "base": Case(BASE, 1), **{name: CASES[name] for name in names}}
     ours, plain = {}, {}
     for name, (size, work) in cases.items():
         progress(name)
-        ours[name], plain[name] = (
-            measure(loop, size, max(1, args.steps // work)) for loop in (turret_loop, plain_loop)
-        )
+        ours[name], plain[name] = (measure(loop, size, max(1, steps // work)) for loop in (turret_loop, plain_loop))
 
     sizes, times, memories = [], [], []
     for name, (size, work) in list(cases.items())[1:]:
@@ -175,6 +260,21 @@ def main() -> None:
         ["Case", "Turret, two workers", "Plain loop", "At most 10x"],
         memories,
     )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--cases", nargs="+", choices=[*CASES, *COUPLED], default=[*CASES, *COUPLED])
+    parser.add_argument("--steps", type=int, default=30, help="in a timed lap of the base (30)")
+    parser.add_argument("--towers", type=int, default=4, help="in the base of gather and sync_batch_norm (4)")
+    args = parser.parse_args()
+    if args.towers < 2:
+        parser.error("--towers must be at least 2, since a single tower waits for no other")
+    show_machine()
+
+    if names := [name for name in args.cases if name in CASES]:
+        show_sizes(names, args.steps)
+    show_coupled([name for name in args.cases if name in COUPLED], args.towers, args.steps)
 
 
 if __name__ == "__main__":
