@@ -8,16 +8,16 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import same_work
-from benchmarks.contenders import CONTENDERS, pytorch
+from benchmarks import growth, same_work
+from benchmarks.contenders import CONTENDERS, fsdp2, pytorch
 from benchmarks.job import Job, any_order, latest
 from benchmarks.workloads import WORKLOADS
 
 JOB = Job(WORKLOADS["tiny"], "cpu", stops=[8, 16, 100])
 
 
-def test_compare_finds_that_turret_and_its_peers_do_the_same_work():
-    options = "--workloads tiny --contenders plain tuned-ddp turret --rounds 2 --seconds 0.01"
+def compare(options):
+    """The rows of the tables that `benchmarks.compare` prints."""
     done = subprocess.run(
         [sys.executable, "-m", "benchmarks.compare", *options.split()],
         cwd=Path(__file__).parents[1],
@@ -26,13 +26,58 @@ def test_compare_finds_that_turret_and_its_peers_do_the_same_work():
     )
 
     assert done.returncode == 0, done.stdout + done.stderr
-    rows = [[cell.strip() for cell in line.strip("|").split("|")] for line in done.stdout.splitlines()]
+    return [[cell.strip() for cell in line.strip("|").split("|")] for line in done.stdout.splitlines()]
+
+
+def test_compare_finds_that_turret_and_its_peers_do_the_same_work():
+    rows = compare("--workloads tiny --contenders plain tuned-ddp turret --rounds 2 --seconds 0.01")
+
     assert [row[0].split(" (")[0] for row in rows if row[-1] == "yes"] == [
         "Plain loop",
         "Tuned DDP",
         "Turret",
     ]
     assert any(row[0] == "Two workers against tuned DDP" and "goal" in row[1] for row in rows)
+
+
+@pytest.mark.parametrize(
+    ("contenders", "ratio"),
+    [
+        ("turret-sharded zero", "`ShardedOptimizer` against ZeRO"),
+        ("turret-fully-sharded fsdp2", "`FullySharded` against FSDP2"),
+    ],
+    ids=["zero", "fsdp2"],
+)
+def test_compare_finds_that_sharding_and_its_peer_do_the_same_work(contenders, ratio):
+    rows = compare(f"--workloads tiny --contenders {contenders} --rounds 1 --seconds 0.001")
+
+    assert sum(row[-1] == "yes" for row in rows) == 2
+    assert any(row[0] == ratio and "goal" in row[1] for row in rows)
+
+
+@pytest.mark.parametrize(("workload", "units"), [("tiny", 0), ("wide", 3), ("cnn", 1), ("gpt", 4), ("deep", 24)])
+def test_fsdp2_gets_a_unit_for_each_large_block(workload, units):
+    with torch.device("meta"):
+        model = WORKLOADS[workload].architecture()
+    assert len(list(fsdp2.blocks(model))) == units
+
+
+def test_compare_reports_peak_memory():
+    rows = compare("--contenders plain --rounds 0 --memory tiny")
+
+    (row,) = (row for row in rows if row[0] == "Plain loop")
+    total, largest, whole_run = (int(cell.removesuffix(" MB").replace(",", "")) for cell in row[1:])
+    assert min(total, largest) > 0
+    assert total <= whole_run
+
+
+@pytest.mark.parametrize("case", growth.COUPLED)
+def test_towers_that_wait_for_each_other_do_the_work_of_the_plain_loop(case, monkeypatch):
+    monkeypatch.setattr(growth, "LAPS", 1)
+    monkeypatch.setattr(torch, "set_num_threads", lambda threads: None)
+    with torch.random.fork_rng():
+        ours, plain = (growth.train_coupled(case, towers=2, lap_steps=1, plain=plain) for plain in (False, True))
+    assert ours.loss == pytest.approx(plain.loss, rel=1e-3)
 
 
 def plain_run(job):
