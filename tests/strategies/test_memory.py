@@ -1,0 +1,173 @@
+"""Peak memory on the chief's stand-in GPU, in sizes of the weights, and what happens when there is too little."""
+
+import gc
+import json
+from contextlib import contextmanager
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import turret
+from tests.helpers import adamw, assert_identical, classify, counters, examples, trainer
+from turret.callbacks import Checkpoint, Evaluate
+
+pytestmark = [pytest.mark.cuda, pytest.mark.standin, pytest.mark.timeout(300)]
+WIDTH = 256
+WEIGHTS = 24 * (WIDTH + 1) * WIDTH * 4  # bytes
+
+
+@pytest.fixture
+def four_gpus(monkeypatch):
+    monkeypatch.setattr("tests.standin.cuda.GPUS", 4)
+    monkeypatch.setenv("STANDIN_GPUS", "4")
+
+
+def blocks():
+    torch.manual_seed(0)
+    return nn.Sequential(*(nn.Linear(WIDTH, WIDTH) for _ in range(24)))
+
+
+def regress(model, x):
+    return model(x).square().mean()
+
+
+def peak_of(action):
+    gc.collect()
+    torch.cuda.reset_peak_memory_stats()
+    before = counters().used
+    action()
+    return (counters().peak - before) / WEIGHTS
+
+
+def fit(model, tower=regress, steps=(3,), examples=4, **options):
+    data = torch.randn(8 * examples, WIDTH)
+    with trainer(model, tower, adamw(model), data, batch_size=examples, **options) as run:
+        for count in steps:
+            run.fit(steps=count)
+
+
+GOALS = {
+    "one GPU": (4.0, {"devices": 1}),
+    "Replicated": (4.3, {"devices": 4}),
+    "Replicated, exact": (5.0, {"devices": 4, "exact": True}),
+    "ShardedOptimizer": (3.0, {"devices": 4, "strategy": "sharded_optimizer"}),
+    "FullySharded": (1 + 4 / 24, {"devices": 4, "strategy": "fully_sharded"}),
+    "FullySharded, exact": (1.4, {"devices": 4, "strategy": "fully_sharded", "exact": True}),
+}
+
+
+@pytest.mark.usefixtures("four_gpus")
+@pytest.mark.parametrize("layout", GOALS)
+def test_the_goal_holds_through_a_save_a_second_fit_and_a_resume(layout, tmp_path):
+    goal, options = GOALS[layout]
+    options = options | {"run_dir": tmp_path, "grad_transforms": [turret.clip_norm(1.0)]}
+
+    def peak(*steps):
+        return peak_of(lambda: fit(blocks(), steps=steps, callbacks=[Checkpoint(2)], **options))
+
+    peaks = peak(3, 5), peak(8)
+    print(layout, peaks)
+    assert goal * 0.7 < max(peaks) < goal + 0.02  # which is for the activations
+
+
+@pytest.mark.usefixtures("four_gpus")
+@pytest.mark.parametrize("case", ["bf16", "frozen", "frozen in bf16", "towers", "evaluation", "a user's transform"])
+def test_sharded_weights_do_not_pile_up(case):
+    model, options = blocks(), {"devices": 4, "strategy": "fully_sharded"}
+    if "frozen" in case:
+        model[1:].requires_grad_(False)
+    options |= {
+        "towers": 12 if case == "towers" else 4,
+        "precision": "bf16" if "bf16" in case else None,
+        "callbacks": [Evaluate(torch.randn(8, WIDTH), 1)] * (case == "evaluation"),
+        "grad_transforms": [lambda gradients: gradients] * (case == "a user's transform"),
+    }
+    assert peak_of(lambda: fit(model, examples=12, **options)) < (0.5 if "frozen" in case else 1.3)
+
+
+@pytest.mark.parametrize("exact", [False, True])
+def test_towers_that_gather_do_not_each_keep_a_gradient(exact):
+    def tower(model, x):
+        return turret.gather(model[12:](turret.gather(model[:12](x))[: len(x)])).square().mean()
+
+    few, many = (peak_of(lambda t=t: fit(blocks(), tower, examples=20, towers=t, exact=exact)) for t in (2, 20))
+    assert many < few + (4 if exact else 0.5)  # the tree of sums holds one for each level
+
+
+@contextmanager
+def capped(weights):
+    """The chief's GPU has room for so many times the weights."""
+    gc.collect()
+    torch.ops.standin.set_capacity(counters().used + int(weights * WEIGHTS))
+    try:
+        yield
+    finally:
+        torch.ops.standin.set_capacity(1 << 62)
+
+
+@pytest.mark.parametrize(
+    ("room", "options", "advice"),
+    [
+        (0.5, {"devices": 1}, r"ShardedOptimizer.*FullySharded"),
+        (1.5, {"devices": 1}, r"Raise `towers`.*ShardedOptimizer.*FullySharded"),
+        (3.5, {"devices": 1}, r"ShardedOptimizer.*FullySharded"),
+        (1.5, {"devices": 2, "strategy": "sharded_optimizer"}, r"FullySharded"),
+        (0.3, {"devices": 2, "strategy": "fully_sharded"}, r"more devices.*`units`"),
+        (0.55, {"devices": 2, "strategy": "fully_sharded"}, r"Raise `towers`.*more devices"),
+        (0.9, {"devices": 2, "strategy": "fully_sharded"}, r"Raise `towers`.*more devices"),
+        (1.6, {"devices": 2, "strategy": "fully_sharded"}, r"more devices.*`units`"),
+    ],
+)
+def test_running_out_of_memory_names_what_to_try_and_keeps_the_weights(room, options, advice):
+    model = blocks()
+    with capped(room), pytest.raises(turret.TurretError, match=f"(?s){advice}") as raised:
+        fit(model, **options)
+    assert "out of memory" in str(raised.value)
+    assert_identical(model, blocks())
+
+
+def test_state_that_does_not_fit_after_fit_stays_on_the_host_and_training_goes_on(tmp_path, four_gpus, warned):
+    def run(devices, *steps, **options):
+        torch.manual_seed(1)
+        fit(model := blocks(), steps=steps, devices=devices, towers=4, **options)
+        return model
+
+    with capped(2.85):
+        run(4, 2, 3, strategy="sharded_optimizer", run_dir=tmp_path, exact=True)
+        resumed = run(4, 5, strategy="sharded_optimizer", run_dir=tmp_path, exact=True).cpu()
+    assert ["stays on the host" in text for text in warned()] == [True, True]
+    assert_identical(resumed, run(1, 5, exact=True))
+
+
+@pytest.mark.parametrize(("devices", "strategy"), [(1, "auto"), (2, "replicated"), (2, "fully_sharded")])
+@pytest.mark.parametrize("streams", [False, True], ids=["tensors", "stream"])
+def test_auto_doubles_the_towers_until_later_steps_fit_too_and_then_keeps_them(devices, strategy, streams, tmp_path):
+    def tower(model, x, y):
+        return classify(model, F.pad(x, (0, WIDTH - 6)).mul_(2), y)
+
+    def run(towers, steps, **options):
+        model, data = blocks(), examples(3072)
+        data = list(zip(*(field.split(1024) for field in data), strict=True)) if streams else data
+        options |= {"devices": devices, "strategy": strategy, "exact": True, "batch_size": None if streams else 1024}
+        with trainer(model, tower, adamw(model), data, towers=towers, **options) as run:
+            run.fit(steps=steps)
+        model.cpu()
+        return run
+
+    # The whole batch's activations are four times the weights.
+    with capped({"auto": 7.6, "replicated": 6.4, "fully_sharded": 2.9}[strategy] - 1.2):
+        towers = run("auto", 3, run_dir=tmp_path).towers
+    assert devices < towers <= 16
+    assert json.loads((tmp_path / "run.json").read_text())["towers"] == towers
+    resumed = run("auto", 5, run_dir=tmp_path)
+    assert resumed.towers == towers
+    assert_identical(resumed.model, run(towers, 5).model)
+
+
+def test_auto_keeps_one_tower_a_device_where_that_fits_and_gives_up_at_one_example():
+    with trainer(devices=2, towers="auto") as run:
+        assert run.fit(steps=2).last_step == 2 and run.towers == 2
+    with capped(3.5), pytest.raises(turret.TowerError, match="FullySharded"):
+        fit(blocks(), towers="auto")
