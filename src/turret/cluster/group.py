@@ -1,5 +1,6 @@
 """One worker's handle on all the workers. Every worker calls a collective method, in the same order."""
 
+import io
 import marshal
 import mmap
 import os
@@ -15,16 +16,23 @@ import torch
 from turret.clock import Clock
 from turret.cluster import devices
 from turret.cluster.processes.liveness import Liveness
-from turret.cluster.transport import collectives, memory, serialization, shipping
-from turret.cluster.transport.arena import bytes_at
+from turret.cluster.transport import collectives, memory, shipping
 from turret.cluster.transport.collectives import Collectives, PeerLostError
 from turret.cluster.transport.mailbox import Mailbox, find_fence
 from turret.cluster.transport.messages import Transport
 from turret.cluster.transport.shipping import Shipment
 from turret.errors import TurretError
+from turret.seeding import CPU
 
 T = TypeVar("T")
 E = TypeVar("E", bound=BaseException)
+
+_PIECE = 16 << 20  # bytes of a tensor that pass along a link at once
+
+
+def _manifest(shipment: Shipment) -> bytes:
+    """The size and the place of each storage, and then the pickle."""
+    return marshal.dumps([(len(storage), storage.is_cuda) for storage in shipment.storages]) + shipment.message
 
 
 class WorkerGroup:
@@ -102,13 +110,22 @@ class WorkerGroup:
         self._transport = self._mailbox = self._liveness = None
 
     def send(self, worker: int, value: Any) -> None:
-        """Send any picklable value along one link."""
-        self.transport.send(worker, shipping.dumps(value))
+        """Send any picklable value along one link. Large tensors follow the pickle, with no copy made."""
+        shipment = shipping.pack(value, CPU)
+        self.transport.send(worker, _manifest(shipment) if shipment.storages else shipment.message)
+        for storage in shipment.storages:
+            self._give(storage, partial(self.transport.send_memory, worker))
 
     def receive(self, worker: int) -> Any:
+        """What `send` has sent, or a bare pickle from the transport."""
         message = self.transport.receive(worker)
         self.beats += 1
-        return pickle.loads(message)
+        if message.startswith(pickle.PROTO):
+            return pickle.loads(message)
+        shipment = self._room_for(message)
+        for storage in shipment.storages:
+            self._take(storage, partial(self.transport.receive_memory, worker))
+        return shipping.unpack(shipment)
 
     def gather(self, value: T) -> list[T]:
         """Every worker's picklable value on the chief, and an empty list on the others. Collective."""
@@ -119,23 +136,36 @@ class WorkerGroup:
 
     def broadcast(self, shipment: Shipment | None = None) -> Shipment:
         """The chief's shipment, on every worker. From GPU to GPU it does not pass through the host. Collective."""
-        own = shipment or Shipment(b"")
-        head = marshal.dumps(([len(storage) for storage in own.storages], own.message))
-        sizes, message = marshal.loads(self.transport.broadcast(head))
+        manifest = self.transport.broadcast(_manifest(shipment) if shipment else b"")
         self.beats += 1
-        storages = []
-        for at, size in enumerate(sizes):
-            if self.device.type == "cuda":
-                storage = own.storages[at] if shipment else torch.empty(size, dtype=torch.uint8, device=self.device)
+        shipment = shipment or self._room_for(manifest)
+        for storage in shipment.storages:
+            if storage.is_cuda and self.device.type == "cuda":
                 collectives.wait(self.collectives().start_broadcast(storage.to(self.device), 0))
+                self.beats += 1
             else:
-                raw = self.transport.broadcast(
-                    bytes_at(own.storages[at].data_ptr(), size).tobytes() if shipment else b""
-                )
-                storage = own.storages[at] if shipment else serialization.unpack(("uint8", (size,), raw))
-            storages.append(storage)
+                (self._take if self.index else self._give)(storage, self.transport.broadcast_memory)
+        return shipment
+
+    def _room_for(self, manifest: bytes) -> Shipment:
+        """A shipment whose storages have yet to be filled."""
+        file, gpu = io.BytesIO(manifest), self.device if self.device.type == "cuda" else "cuda"
+        sizes = marshal.load(file)
+        storages = [torch.empty(size, dtype=torch.uint8, device=gpu if on_gpu else CPU) for size, on_gpu in sizes]
+        return Shipment(file.read(), storages)
+
+    def _give(self, storage: torch.Tensor, send: Callable[[torch.Tensor], None]) -> None:
+        for piece in storage.split(_PIECE):
+            send(piece.cpu())
             self.beats += 1
-        return Shipment(message, storages)
+
+    def _take(self, storage: torch.Tensor, fill: Callable[[torch.Tensor], None]) -> None:
+        for piece in storage.split(_PIECE):
+            on_host = piece if piece.is_cpu else torch.empty_like(piece, device=CPU)
+            fill(on_host)
+            if on_host is not piece:
+                piece.copy_(on_host)
+            self.beats += 1
 
     def exchange(self, value: T) -> list[T]:
         """Every worker's value, on every worker. Values are of built-in types only. Collective."""

@@ -1,9 +1,10 @@
 """The connections between the chief and each other worker: sockets, or Gloo under a launcher."""
 
 import marshal
+import os
 import shutil
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from typing import Any, Protocol
@@ -12,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from turret.cluster.transport import collectives, serialization
+from turret.cluster.transport.arena import bytes_at
 from turret.cluster.transport.collectives import FOREVER, PeerLostError
 from turret.seeding import CPU
 
@@ -30,6 +32,15 @@ class Transport(Protocol):
 
     def exchange(self, message: bytes) -> list[bytes]:
         """Every worker's message, on every worker."""
+
+    def send_memory(self, worker: int, memory: torch.Tensor) -> None:
+        """Send a flat tensor of bytes on the host, from where it is."""
+
+    def receive_memory(self, worker: int, memory: torch.Tensor) -> None:
+        """Fill a tensor of the size that was sent."""
+
+    def broadcast_memory(self, memory: torch.Tensor) -> None:
+        """Fill every other worker's tensor with the chief's."""
 
     def meeting_point(self, lasting: bool) -> Any:
         """A context in which every worker holds the same fresh `torch.distributed` store, `lasting` until `close`."""
@@ -71,6 +82,26 @@ class SocketTransport:
             message = marshal.dumps([message, *(self.receive(worker) for worker in self._connections)])
         return marshal.loads(self.broadcast(message))
 
+    def send_memory(self, worker: int, memory: torch.Tensor) -> None:
+        self._stream(os.writev, worker, memory)
+
+    def receive_memory(self, worker: int, memory: torch.Tensor) -> None:
+        self._stream(os.readv, worker, memory)
+
+    def _stream(self, move: Callable[[int, list[memoryview]], int], worker: int, memory: torch.Tensor) -> None:
+        rest = bytes_at(memory.data_ptr(), len(memory)).data
+        try:
+            while rest and (moved := move(self._connections[worker].fileno(), [rest])):
+                rest = rest[moved:]
+        except OSError as error:
+            raise PeerLostError from error
+        if rest:
+            raise PeerLostError
+
+    def broadcast_memory(self, memory: torch.Tensor) -> None:
+        for worker in self._connections:
+            (self.receive_memory if self._index else self.send_memory)(worker, memory)
+
     @contextmanager
     def meeting_point(self, lasting: bool) -> Iterator[dist.Store]:
         # A file, because TCPStore listens on every interface.
@@ -111,6 +142,15 @@ class GlooTransport:
         body = torch.empty(int(length) + 1, dtype=torch.uint8, device=CPU)
         self._transfer(self._group.recv, body, worker)
         return body[:-1].numpy().tobytes()
+
+    def send_memory(self, worker: int, memory: torch.Tensor) -> None:
+        self._transfer(self._group.send, memory, worker)
+
+    def receive_memory(self, worker: int, memory: torch.Tensor) -> None:
+        self._transfer(self._group.recv, memory, worker)
+
+    def broadcast_memory(self, memory: torch.Tensor) -> None:
+        collectives.wait(self._group.broadcast([memory]))
 
     @staticmethod
     def _transfer(operation: Any, tensor: torch.Tensor, worker: int) -> None:

@@ -24,6 +24,8 @@ from turret.cluster.transport.arena import LARGE, Arena, bytes_at
 from turret.errors import TurretError
 from turret.torch_internals import gradient_hooks, is_compiled_in_place, operator_path, storage_id
 
+_APART = 1 << 16  # bytes from which a tensor travels apart from the pickle
+
 # By an object's id: the attributes that it had before it opened a handle. One that it lacked has an empty tuple.
 _unopened: dict[int, dict[str, tuple[Any, ...]]] = {}
 
@@ -48,7 +50,10 @@ class _Storage:
 
 
 class Shipment(NamedTuple):
-    """A pickle, and the memory of its large tensors and of those on a GPU, which travels apart, one by one."""
+    """A pickle, and the memory of its large tensors and of those on a GPU, which travels apart, one by one.
+
+    The `storages` are the tensors' own memory, not copies. Each arrives on the kind of device that it left.
+    """
 
     message: bytes
     storages: Sequence[torch.Tensor] = ()
@@ -118,7 +123,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             place = self._place(storage.data_ptr(), size, storage)
             if place:
                 return _map_storage, (*place, size)
-        if self._device and self._device.type == storage.device.type and size >= (1 if on_gpu else LARGE):
+        if self._device and size >= (1 if on_gpu and self._device.type == "cuda" else _APART):
             self.apart.append(torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage))
             return _sent_apart, (len(self.apart) - 1,)
         host = storage.cpu()
@@ -136,7 +141,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return None
         try:
             return self._arena.place(address, size, storage)
-        except OSError:  # no room to share it, so it travels in the message
+        except OSError:  # no room to share it, so it travels as a copy
             return None
 
 
