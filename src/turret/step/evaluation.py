@@ -1,29 +1,30 @@
 """Run the primary tower over data without training: for metrics, or for what it exposes."""
 
-import pickle
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from functools import partial
+from itertools import chain
 from typing import Any
 
-import numpy as np
 import torch
 
 from turret import seeding
 from turret.cluster.group import WorkerGroup
 from turret.cluster.transport import shipping
+from turret.cluster.transport.shipping import Shipment
 from turret.data.source import Part, Source
 from turret.errors import TowerError, TurretError, logger
 from turret.state.buffers import Buffers
 from turret.state.job import Job
 from turret.state.train_state import TrainState
+from turret.step.joining import Joiner
 from turret.step.metrics import Row, check_reductions, reduce_rows, take_numbers, with_numbers
 from turret.step.towers import StepContext, Towers
 from turret.tower import modes
 from turret.tower.capture import Capture, Finished
 from turret.tower.carried import Carried
 from turret.tower.results import checked, checked_weight, scalar
-from turret.trees import branches, map_tensors
+from turret.trees import map_tensors
 
 _DIFFERENT_BATCHES = (
     "The workers' samplers drew different batches of the data to evaluate. Leave the sampler out, or have it draw "
@@ -87,22 +88,33 @@ class Evaluation:
 
     def outputs(self, source: Source, names: list[str]) -> dict[str, Any]:
         """On the chief, the exposed tensors of all examples, in order. Collective."""
-        results: list[bytes] = []  # of the batch in hand
-        found = []
+        results: list[Shipment] = []  # of the batch in hand
+        joiners: dict[str, Joiner] = {}
 
         def predict(part: Part) -> None:
             capture = Capture(names, stop=True)
             try:
                 self._towers.call(part, capture)
             except Finished:
-                results.append(shipping.dumps(map_tensors(lambda t: t.detach().to("cpu", copy=True), capture.found)))
+                found = map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), capture.found)
+                message, storages = shipping.pack(found, seeding.CPU)
+                # A tensor within an object that is no tree has not been copied, and the next tower may write to it.
+                results.append(Shipment(message, [storage.clone() for storage in storages]))
             else:
                 raise capture.unknown()
 
-        for told in self._pass(source, predict, lambda: results):
-            found += [pickle.loads(result) for worker in told for result in worker if self._group.index == 0]
+        def join(found: dict[str, Any]) -> None:
+            for name in dict.fromkeys(names):
+                if name in joiners:
+                    joiners[name].add(found[name])
+                else:
+                    joiners[name] = Joiner(name, found[name])
+
+        for _ in self._pass(source, predict, lambda: None):
+            for shipment in chain.from_iterable(self._group.gather(results)):
+                join(shipping.unpack(shipment))
             results.clear()
-        result = self._group.agree(lambda: {name: joined(name, [f[name] for f in found]) for name in names if found})
+        result = self._group.agree(lambda: {name: joiner.result() for name, joiner in joiners.items()})
         for name, value in result.items():
             if isinstance(value, torch.Tensor) and len(value) != self._examples:
                 logger.warning(
@@ -134,22 +146,8 @@ class Evaluation:
 
 
 def joined(name: str, pieces: list[Any], *, top: bool = False) -> Any:
-    """Concatenate the towers' values of one thing. A list holds examples, unless it is a whole batch's `top`."""
-    first = pieces[0]
-    if isinstance(first, torch.Tensor):
-        shapes = sorted({tuple(piece.shape[1:]) for piece in pieces})
-        if len(shapes) > 1:
-            raise TurretError(
-                f"Cannot join the towers' `{name}`, whose rows have different shapes, such as {shapes[0]} and "
-                f"{shapes[1]}. Pad it to one shape before exposing it, or expose a list with an item per example."
-            )
-        return torch.cat(pieces) if first.dim() else torch.stack(pieces)
-    if isinstance(first, np.ndarray) and len({piece.shape[1:] for piece in pieces}) == 1:
-        return np.concatenate(pieces) if first.ndim else np.stack(pieces)
-    if isinstance(first, list) and not top:
-        return [item for piece in pieces for item in piece]
-    found = branches(first)
-    if found is None:
-        return pieces
-    columns = zip(*((branches(piece) or found)[1] for piece in pieces), strict=True)
-    return found[2]([joined(name, list(column)) for column in columns])
+    """The result of a `Joiner` of these pieces."""
+    joiner = Joiner(name, pieces[0], top=top)
+    for piece in pieces[1:]:
+        joiner.add(piece)
+    return joiner.result()
