@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from turret.cluster import heap
 from turret.cluster.group import WorkerGroup
 from turret.gradients.summation import Gradients, Number, merge, scale, tree_sum
 from turret.strategies.base import Reduced, Reducer
@@ -32,6 +33,8 @@ def deploy(group: WorkerGroup, model: nn.Module, plans: list[Plan], undo: ExitSt
         return None
     homes = views_in(found[0], 0, parameters)
     undo.callback(_unshare, parameters)
+    if group.index == 0:
+        group.barrier()  # the others give up their copies before the chief fills the shared one
     for parameter, home in zip(parameters, homes, strict=True):
         parameter.data = home.copy_(parameter.detach()) if group.index == 0 else home
     reducers = [
@@ -40,6 +43,9 @@ def deploy(group: WorkerGroup, model: nn.Module, plans: list[Plan], undo: ExitSt
     ]
     for reducer in reducers:
         undo.callback(reducer.close)
+    heap.trim()
+    if group.index:
+        group.barrier()
     group.barrier()
     return list(reducers)
 
@@ -110,7 +116,7 @@ class SharedReducer(Reducer):
             return shared[moment][index]
 
         super().__init__(group, plan, Fused(plan, allocate) if fusing else None)
-        self._homes = homes
+        self._homes, self._moments = homes, shared
         self._unsummed: tuple[Any, Number] | None = None  # `reached` and the factor, if `step` is to do the sums
         self._slots = [views_in(slots, at * room, plan.parameters) for at in range(len(plan.all_spans))]
         first = sum(map(len, plan.spans[: group.index]))
@@ -229,6 +235,7 @@ class SharedReducer(Reducer):
     def close(self) -> None:
         """Free the slots, and give the chief's optimizer its own memory. The others' state is dropped."""
         self._slots, self._homes, self.offered = [], [], []
+        self._moments.clear()  # `fused` has this list too, and may outlive its last use
         self._copies.cache_clear()
         self._batches.cache_clear()
         if self.group.index:
