@@ -129,7 +129,8 @@ class Saver:
     def restore(self, saved: Saved) -> None:
         """Take on the state that `saved` holds. Nothing is changed unless the checkpoint fits."""
         job, state, workers = self._job, self._state, self._workers
-        model, optimizer_states, rest = (read_part(saved, part) for part in ("model", "optimizer", "state"))
+        # The largest part goes first, since each is both mapped and copied while it is read.
+        optimizer_states, model, rest = (read_part(saved, part) for part in ("optimizer", "model", "state"))
         for name, now in identity(job, state).items():
             if saved.state["identity"].get(name) != now:
                 raise CheckpointError(
