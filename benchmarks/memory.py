@@ -15,7 +15,7 @@ import turret
 from benchmarks.processes import Child, family, pss, sampling
 from benchmarks.tables import megabytes, progress, show, show_machine, verdict
 
-STRATEGIES = ["auto", "replicated", "sharded_optimizer"]
+STRATEGIES = ["auto", "replicated", "sharded_optimizer", "fully_sharded"]
 BLOCKS, WIDTH = 24, 1448
 STEPS = 3  # in each fit
 LIMIT = 1.25  # times the first fit

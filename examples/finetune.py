@@ -2,6 +2,7 @@
 
 python examples/finetune.py --devices 2
 python examples/finetune.py --text novel.txt --steps 500 --length 256
+python examples/finetune.py --devices 4 --strategy fully_sharded
 """
 
 import argparse
@@ -72,8 +73,9 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=48, help="the most tokens in one example")
     parser.add_argument("--lr", type=float, default=1e-4)
     parser.add_argument("--no-dropout", action="store_true")
-    parser.add_argument("--towers", type=int, default=2, help="slices per batch; at least one per device")
+    parser.add_argument("--towers", type=int, help="slices per batch; default: one per device, and at least 2")
     parser.add_argument("--devices", type=int, help="default: every GPU, else one CPU worker")
+    parser.add_argument("--strategy", default="auto", help="sharded_optimizer or fully_sharded save memory")
     parser.add_argument("--run-dir", help="keep metrics and checkpoints here, and resume from them")
     parser.add_argument("--output", type=Path, default=Path("runs/finetuned"), help="for the trained model")
     args = parser.parse_args()
@@ -111,7 +113,8 @@ def main() -> None:
         torch.optim.AdamW(model.parameters(), args.lr),
         loader(train, shuffle=True),
         grad_transforms=[turret.clip_norm(1.0)],
-        towers=args.towers,
+        towers=args.towers or max(args.devices or torch.cuda.device_count(), 2),
+        strategy=args.strategy,
         devices=args.devices or "auto",
         run_dir=args.run_dir,
     ) as trainer:

@@ -52,7 +52,7 @@ def draw(seed: int, most_devices: int) -> Configuration:
     chance = random.Random(seed)
     pick, towers = chance.choice, chance.randint(2, 5)
     ends = [(pick(ENDS), step) for step in sorted(chance.sample(range(1, STEPS), chance.randint(1, 3)))]
-    strategies = ["auto", "replicated", "sharded_optimizer"]
+    strategies = ["auto", "replicated", "sharded_optimizer", "fully_sharded"]
     return Configuration(
         seed,
         towers,
@@ -105,6 +105,11 @@ def _failing(tower: Callable[..., Any], failing_steps: list[int]) -> Callable[..
     return failing
 
 
+def _edit(name: str, data: Any, trainer: turret.Trainer) -> None:
+    with trainer.whole_model():
+        parts.EDITS[name](trainer, data=data)
+
+
 class _Run:
     """What a script would build."""
 
@@ -114,7 +119,7 @@ class _Run:
             model = parts.Network(c.layers)
         optimizer, (data, batch_size) = parts.OPTIMIZERS[c.optimizer](model.parameters()), parts.DATA[c.data]()
         self.disturber, self.failing_steps, self.ema = _Disturber(), list[int](), callbacks.EMA(0.9)
-        hooks = [turret.every(e.every, partial(parts.EDITS[e.name], data=data), event=e.event) for e in c.edits]
+        hooks = [turret.every(e.every, partial(_edit, e.name, data), event=e.event) for e in c.edits]
         hooks.insert(len(hooks) // 2, self.disturber)
         hooks += [self.ema] if "EMA" in c.extras else []
         hooks += [callbacks.Evaluate(parts.examples(50), 5, batch_size=20)] if "evaluation" in c.extras else []

@@ -1,9 +1,10 @@
 """Every use of a private part of torch, each with its reason. Check a new release of torch against this file."""
 
+import sys
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -15,6 +16,8 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data._utils import signal_handling
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Base classes that torch does not export.
 BatchNorm = _BatchNorm
@@ -298,6 +301,23 @@ as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 
 # What may be asked of a tensor without its values.
 PRIVATE_METADATA = ("_version", "_base", "_backward_hooks", "_post_accumulate_grad_hooks", "_grad")
+
+
+def never_compiled(function: Function) -> Function:
+    """Keep the compiler out of a function and all that it calls. Unlike `disable_compiler`, a call costs nothing."""
+    frames: Any = torch._C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=None)
+    return function
+
+
+def hide_from_compiler(kind: type[torch.Tensor]) -> None:
+    """Have it break its graph at such a tensor, and check each parameter's class every time, since that changes."""
+    if config := sys.modules.get("torch._dynamo.config"):
+        config.nontraceable_tensor_subclasses.add(kind)
+        if config.skip_tensor_guards_with_matching_dict_tags:
+            setattr(config, "skip_tensor_guards_with_matching_dict_tags", False)  # noqa: B010
 
 
 def is_in_backward() -> bool:

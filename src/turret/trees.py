@@ -58,6 +58,13 @@ def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
     return rebuild([map_tensors(function, child) for child in children])
 
 
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    if isinstance(tree, torch.Tensor):
+        return [tree]
+    found = branches(tree)
+    return [tensor for child in found[1] for tensor in tensors_in(child)] if found else []
+
+
 def to_device(tree: Any, device: torch.device, move: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     """The tree on `device`, each tensor taken there by `move`. What has a `.to` of its own decides what goes."""
     if isinstance(tree, torch.Tensor):

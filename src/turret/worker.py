@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from turret import seeding
-from turret.cluster import settings
+from turret.cluster import heap, settings
 from turret.cluster.group import WorkerGroup
 from turret.cluster.processes import interpreter_state
 from turret.cluster.transport import shipping
@@ -97,6 +97,14 @@ class Worker:
         data = self.job.kept_data if self.in_common is None else self.in_common
         return [*data, *model.modules(), *model.parameters(), *model.buffers()]
 
+    def forget_job(self) -> None:
+        """On the other workers: make room for the next."""
+        if hasattr(self, "job"):
+            large = heap.is_large(self.state.model)
+            del self.job, self.state
+            if large:
+                heap.collect()
+
     def receive_job(
         self, job: Job, state: TrainState, torch_settings: dict[str, Any], in_code: list[Assignment]
     ) -> None:
@@ -169,6 +177,8 @@ class Worker:
         state.unreached = trained if state.unreached is None or not state.examples else trained & state.unreached
         settings.keep_freed_memory(True)
         self._undo.callback(settings.keep_freed_memory, False)
+        if heap.is_large(state.model):
+            self._undo.callback(heap.collect)  # the executor and its reducers
         found = aliases.find(job, state)
         self._undo.callback(aliases.follow, found)
         self.executor = (job.strategy.executor or SynchronousExecutor)(job, state, self.group, self.feeds, self._undo)

@@ -1,5 +1,6 @@
 """What a callback changes holds on every worker, and after a resume."""
 
+from contextlib import nullcontext
 from functools import cache
 
 import pytest
@@ -133,7 +134,12 @@ def by_hand(change, after_step, gpus):
 
 def fit(change, step, steps=STEPS, event="step_end", **options):
     model, optimizer = build()
-    callback = turret.at(step, lambda run: change(run.model, run.optimizer, run.settings), event=event)
+
+    def edit(run):  # only weights need the block
+        with run.whole_model() if change in (weights, replaced_data, everything) else nullcontext():
+            change(run.model, run.optimizer, run.settings)
+
+    callback = turret.at(step, edit, event=event)
     with trainer(model, tower, optimizer, DATA, batch_size=32, towers=3, callbacks=[callback], **options) as run:
         run.fit(steps=steps)
     return model, optimizer

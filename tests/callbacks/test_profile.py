@@ -29,7 +29,7 @@ class SlowData(torch.utils.data.Dataset):
         return torch.zeros(6), 0
 
 
-@pytest.mark.parametrize("strategy", ["auto", "replicated", "sharded_optimizer"])
+@pytest.mark.parametrize("strategy", ["auto", "replicated", "sharded_optimizer", "fully_sharded"])
 def test_a_slow_worker_is_named_and_the_other_is_seen_to_wait(strategy, capsys):
     profile = Profile(3, skip=1)
     with trainer(tower=slow_last_tower, devices=2, strategy=strategy, callbacks=[profile]) as run:

@@ -265,9 +265,10 @@ def test_evaluate_and_predict_in_a_callback_see_its_changes_and_leave_training_a
         model[0].weight.data.mul_(0.5)
 
     def look(run):
-        shrink(run.model)
-        seen.append((run.evaluate((x, y))["loss"], run.predict((x, y), "logits")["logits"]))
-        shrink(run.model)
+        with run.whole_model():
+            shrink(run.model)
+            seen.append((run.evaluate((x, y))["loss"], run.predict((x, y), "logits")["logits"]))
+            shrink(run.model)
 
     with trainer(noisy_mlp(), devices=devices, strategy=strategy, towers=3, callbacks=[turret.every(2, look)]) as run:
         run.fit(steps=5)

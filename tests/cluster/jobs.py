@@ -10,18 +10,18 @@ from tests import oracle
 from tests.helpers import adamw, assert_close, classify, examples, noisy_mlp, trainer
 
 STEPS = 9
-SYNCHRONOUS = ["auto", "replicated", "sharded_optimizer"]
+SYNCHRONOUS = ["auto", "replicated", "sharded_optimizer", "fully_sharded"]
 
 
-def _parts():
-    model = noisy_mlp()
+def _parts(model=None):
+    model = model or noisy_mlp()
     optimizer = adamw(model)
     return model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.8)
 
 
-def exact(tower=classify, **options):
+def exact(tower=classify, model=None, **options):
     """With dropout, batch norm, a schedule and a short last batch."""
-    model, optimizer, scheduler = _parts()
+    model, optimizer, scheduler = _parts(model)
     options = {"towers": 4, "batch_size": 32, "exact": True, "scheduler": scheduler, **options}
     return trainer(model, tower, optimizer, examples(104), **options)
 

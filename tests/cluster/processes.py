@@ -58,7 +58,7 @@ class Script:
     def __init__(self, command, log, variables):
         self.log = log
         self._seen = set()
-        environment = {**os.environ, "PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", **variables}
+        environment = {**os.environ, "PYTHONPATH": f"{ROOT}:{ROOT}/src", "OMP_NUM_THREADS": "1", **variables}
         with log.open("w") as file:
             self.popen = subprocess.Popen(
                 list(map(str, command)),

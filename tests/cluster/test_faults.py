@@ -86,7 +86,9 @@ def test_worker_that_dies_between_two_calls_is_replaced():
         jobs.assert_same(jobs.outcome(run), jobs.outcome(jobs.undisturbed()))
 
 
-@pytest.mark.parametrize(("strategy", "step"), [("auto", 7), ("replicated", 2), ("sharded_optimizer", 7)])
+@pytest.mark.parametrize(
+    ("strategy", "step"), [("auto", 7), ("replicated", 2), ("sharded_optimizer", 7), ("fully_sharded", 7)]
+)
 def test_restart_ends_at_the_same_bits(strategy, step, tmp_path, warned):
     tower = jobs.killing(step, tmp_path / "once")
     options = {"run_dir": tmp_path / "run", "restarts": 1, "callbacks": [Checkpoint(every=5)]}

@@ -54,6 +54,7 @@ def test_torchrun_gives_every_rank_the_local_results_and_the_same_errors(tmp_pat
     for rank, seen in enumerate(ranks):
         for strategy in jobs.SYNCHRONOUS:
             jobs.assert_same(seen[strategy], expected)
+        jobs.assert_same(seen["meta"], expected["outcome"])
         jobs.assert_same(seen["resumed"], expected["outcome"])
         jobs.assert_same(seen["after an error"], expected["outcome"])
         jobs.assert_same(seen["stream"], jobs.outcome(streamed))

@@ -1,6 +1,7 @@
 """Fine-tuning equals the plain one-process loop, and reads text files as people save them."""
 
 import math
+import os
 import re
 import subprocess
 import sys
@@ -24,16 +25,30 @@ PARAGRAPHS = [  # of unequal lengths, so that two towers hold unequal numbers of
 TEXT = "\n\n".join(PARAGRAPHS) + "\n"
 
 
-def run(folder, *options):
+def run(folder, *options, **variables):
     command = [sys.executable, Path(finetune.__file__), "--text", "text.txt", *options]
-    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=400)
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=400, env=os.environ | variables)
 
 
 def test_two_workers_match_the_plain_loop_and_save_a_pretrained_model(tmp_path):
+    assert_like_the_plain_loop(tmp_path, "--devices", "2")
+
+
+@pytest.mark.cuda
+@pytest.mark.standin
+@pytest.mark.timeout(600)
+def test_a_model_that_is_too_large_for_one_gpu_trains_on_four(tmp_path):
+    small = {"STANDIN_GPUS": "4", "STANDIN_BYTES": str(1000 << 20)}  # its weights, gradients and state take 1,250 MB
+    assert_like_the_plain_loop(tmp_path, "--devices", "4", "--strategy", "fully_sharded", **small)
+    failed = run(tmp_path, "--devices", "1", **small)
+    assert failed.returncode and re.search("(?s)out of memory.*FullySharded", failed.stderr)
+
+
+def assert_like_the_plain_loop(tmp_path, *options, **variables):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     (tmp_path / "text.txt").write_text(TEXT, encoding="utf-8-sig", newline="\r\n")
-    done = run(tmp_path, "--devices", "2", "--steps", "3", "--no-dropout", "--output", "out")
+    done = run(tmp_path, *options, "--steps", "3", "--no-dropout", "--output", "out", **variables)
     assert done.returncode == 0, done.stderr
 
     # One batch holds all five training paragraphs, so the order in which they are shuffled is immaterial.

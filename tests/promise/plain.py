@@ -14,7 +14,7 @@ from tests import helpers
 
 X, Y = torch.randn(48, 5, generator=torch.Generator().manual_seed(1)).split([4, 1], dim=1)
 BATCHES = list(zip(X.split(8), Y.split(8), strict=True))
-LAYOUTS = [(1, "auto"), (2, "auto"), (2, "replicated"), (2, "sharded_optimizer")]
+LAYOUTS = [(1, "auto"), (2, "auto"), (2, "replicated"), (2, "sharded_optimizer"), (2, "fully_sharded")]
 on_cpu_layouts = pytest.mark.parametrize(("devices", "strategy"), LAYOUTS)
 on_1_and_2 = pytest.mark.parametrize("devices", [1, 2])
 

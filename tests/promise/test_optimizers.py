@@ -107,11 +107,11 @@ def test_it_trains_and_resumes_as_in_a_plain_loop(devices, strategy, kind, tmp_p
         options = {"scheduler": ExponentialLR(optimizer, 0.8), "devices": devices, "strategy": strategy, "towers": 3}
         fit(model, make=lambda _, optimizer=optimizer: optimizer, steps=steps, run_dir=tmp_path, **options)
     assert_close(model, by_hand(net(), make=kind, after=decay))
-    unsharded = strategy == "sharded_optimizer" and kind is not Signs
+    unsharded = "sharded" in strategy and kind is not Signs
     assert [text.startswith(kind.__name__) for text in warned()] == [True, True] * unsharded
 
 
-@pytest.mark.parametrize("strategy", ["auto", "replicated", "sharded_optimizer"])
+@pytest.mark.parametrize("strategy", ["auto", "replicated", "sharded_optimizer", "fully_sharded"])
 def test_one_that_draws_noise_gives_the_bits_of_one_worker(strategy, warned):
     class Noisy(SGD):
         def step(self):
@@ -121,7 +121,7 @@ def test_one_that_draws_noise_gives_the_bits_of_one_worker(strategy, warned):
 
     options = {"make": lambda model: Noisy(model.parameters(), 0.05), "strategy": strategy, "exact": True}
     assert_identical(fit(net(), devices=2, **options), fit(net(), **options))
-    if strategy == "sharded_optimizer":
+    if "sharded" in strategy:
         one_warning(warned, "Noisy draws random numbers")
 
 

@@ -11,7 +11,9 @@ from tests.helpers import adamw, assert_close, assert_identical, classify, examp
 pytestmark = pytest.mark.cuda
 
 
-@pytest.mark.parametrize(("count", "strategy"), [(1, "auto"), (2, "replicated"), (2, "sharded_optimizer")])
+@pytest.mark.parametrize(
+    ("count", "strategy"), [(1, "auto"), (2, "replicated"), (2, "sharded_optimizer"), (2, "fully_sharded")]
+)
 @pytest.mark.parametrize("precision", [None, "bf16", "fp16"])
 def test_update_on_gpus_matches_the_oracle(count, strategy, precision):
     model, twin = mlp(), mlp()
@@ -21,7 +23,7 @@ def test_update_on_gpus_matches_the_oracle(count, strategy, precision):
     assert_close(model, twin, 2e-2 if precision else 1e-4)
 
 
-@pytest.mark.parametrize("strategy", ["replicated", "sharded_optimizer"])
+@pytest.mark.parametrize("strategy", ["replicated", "sharded_optimizer", "fully_sharded"])
 def test_exact_on_gpus_survives_a_resume_on_another_number(strategy, tmp_path):
     def fit(steps, **options):
         model = turret.sync_batch_norm(noisy_mlp())

@@ -46,7 +46,7 @@ def skipping(model, x, y):
 
 def experts(model, x, y):
     """The last one is never picked."""
-    return F.cross_entropy(model(x, [int(y[0]), int(y[1])]), y)
+    return F.cross_entropy(model(x, [int(y[0]), int(y[-1])]), y)
 
 
 def backwards(model, x, y):
@@ -260,7 +260,7 @@ def test_a_callback_has_the_whole_model_and_optimizer_inside_the_block(devices):
                 for state in run.optimizer.state.values():
                     state["exp_avg"].zero_()
 
-    copies, options = [], {"exact": True, "callbacks": [turret.at([1, 2, 3], edit)]}
+    copies, options = [], {"exact": True, "towers": 3, "callbacks": [turret.at([1, 2, 3], edit)]}
     assert_same_run(trained(noisy_mlp, devices=devices, **options), trained(noisy_mlp, devices=1, **options))
     torch.testing.assert_close(copies[:6], copies[6:])
 

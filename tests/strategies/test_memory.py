@@ -130,6 +130,7 @@ def test_running_out_of_memory_names_what_to_try_and_keeps_the_weights(room, opt
 
 def test_state_that_does_not_fit_after_fit_stays_on_the_host_and_training_goes_on(tmp_path, four_gpus, warned):
     def run(devices, *steps, **options):
+        gc.collect()
         torch.manual_seed(1)
         fit(model := blocks(), steps=steps, devices=devices, towers=4, **options)
         return model

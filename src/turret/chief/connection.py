@@ -224,6 +224,8 @@ class Connection:
             if self._processes:
                 self._processes.connect()
                 self._send(INTERPRETER, Shipment(interpreter_state.current(self._processes.environment)))
+            if not what:
+                self._send(ROUTINE, shipping.pack(("forget_job", ()), None))
             self._send(USERS_OBJECTS, shipment)
             self.group.agree(lambda: None)
         if arena and not what:

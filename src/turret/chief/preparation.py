@@ -19,6 +19,7 @@ from turret.state.job import CheckedObjective, Job
 from turret.state.placing import leave_meta, place
 from turret.state.train_state import TrainState
 from turret.step.towers import StepContext, Towers
+from turret.step.transforming import are_built_in
 from turret.torch_internals import global_step_hook_count
 from turret.tower import modes
 
@@ -82,6 +83,15 @@ def prepare(job: Job, state: TrainState, device: torch.device, workers: int, *, 
         _initialise(job, state, device)
     warn = partial(warn_once, state.warned, "strategy")
     job.strategy_in_use = job.strategy.in_use(job.plans(state, workers), workers, warn)
+    wholes = [each for each in job.objectives if each.tower_grad_transforms or not are_built_in(each.grad_transforms)]
+    if wholes and job.strategy_in_use.shards_weights:
+        where = "a device, as `exact` demands" if job.exact else "the host, where it also draws any random numbers"
+        warn_once(
+            state.warned,
+            "whole gradients",
+            f"A transform of `{wholes[0].title}` needs the whole gradient, so each update brings that together on "
+            f"{where}. That is slow, and takes memory for all of it. The built-in `grad_transforms` work on shards.",
+        )
     # torch loads an optimizer's state to where the weights are, and all of it may not fit on the device.
     place(job, state, CPU if for_loading and job.strategy_in_use.shards_state else device)
 

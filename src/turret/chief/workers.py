@@ -58,10 +58,9 @@ class Workers(Connection):
     def _is_gathered(self) -> bool:
         return self._weights.sharded and self._weights.is_whole
 
-    def _load(self, *, trains: bool) -> None:
+    def _refuse_lost_weights(self) -> None:
         if self._are_weights_lost():
-            raise TurretError(f"{_LOST} Then call this again.")
-        super()._load(trains=trains)
+            raise TurretError(_LOST)
 
     def _are_weights_lost(self) -> bool:
         self._lost_weights = self._lost_weights and any(p.isnan().any() for p in self.state.model.parameters())
@@ -81,6 +80,7 @@ class Workers(Connection):
 
     def start(self) -> None:
         """Get every worker ready to train."""
+        self._refuse_lost_weights()
         self._load(trains=True)
         self.assignments.unsent()  # they have gone with the job
         self.assignments.data_changed = False
@@ -339,6 +339,7 @@ class Workers(Connection):
             was_gathered = self._is_gathered
             if was_gathered:
                 self._hide_weights(for_now=True)
+            self._refuse_lost_weights()
             self.sync() if self.worker.executor else self._load(trains=False)
             try:
                 yield

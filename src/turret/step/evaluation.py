@@ -68,7 +68,7 @@ class Evaluation:
             loss, weight, logs = checked(self._towers.call(part), read_weight=False)
             rows.append(Row(part.tower, weight, scalar("The loss", loss), 0.0, 0, logs))
 
-        for _ in self._pass(source, measure, lambda: None):
+        for _ in self._pass(source, measure):
             plain, on_gpu = take_numbers(rows, self._group.device.type == "cuda")
             batches.append(plain)
             vectors += [torch.stack(on_gpu)] if on_gpu else []
@@ -112,7 +112,7 @@ class Evaluation:
                 else:
                     joiners[name] = Joiner(name, found[name])
 
-        for _ in self._pass(source, predict, lambda: None):
+        for _ in self._pass(source, predict):
             for shipment in chain.from_iterable(self._group.gather(results)):
                 join(shipping.unpack(shipment))
             results.clear()
@@ -125,20 +125,19 @@ class Evaluation:
                 )
         return result
 
-    def _pass(self, source: Source, body: Callable[[Part], None], content: Callable[[], Any]) -> Iterator[list[Any]]:
-        """Run `body` for each part, and after each batch yield every worker's `content`."""
+    def _pass(self, source: Source, body: Callable[[Part], None]) -> Iterator[None]:
+        """Run `body` for each part, and yield after each batch."""
         job, group, at = self._job, self._group, self._at
         reader = source.open(job.shard(group, "evaluation", training=False), 0, 0, {})
-        evaluating = modes.evaluating(self._model, spectator=self._spectator, around=self._towers.weights.writing)
+        evaluating = modes.evaluating(self._model, spectator=self._spectator, weights=self._towers.weights)
         with closing(reader), evaluating, seeding.preserved(group.device):
             group.barrier()
             while batch := reader.read():
                 with self._buffers.preserved():
                     self._towers.run(batch.parts, at, torch.no_grad()(body))
-                checksums, contents = zip(*self._towers.report((batch.checksum, content())), strict=True)
-                if len(set(checksums)) > 1:
+                if len(set(self._towers.report(batch.checksum))) > 1:
                     raise group.together(TowerError(_DIFFERENT_BATCHES))
-                yield list(contents)
+                yield
                 at = at._replace(key=at.key + job.towers)
                 self._examples += batch.size
                 self._carried.update(self._towers.drafts)
@@ -146,11 +145,3 @@ class Evaluation:
                     break
         if not self._examples:
             raise group.together(TurretError("`data` is empty. If it is a generator, it has been used up already."))
-
-
-def joined(name: str, pieces: list[Any], *, top: bool = False) -> Any:
-    """The result of a `Joiner` of these pieces."""
-    joiner = Joiner(name, pieces[0], top=top)
-    for piece in pieces[1:]:
-        joiner.add(piece)
-    return joiner.result()

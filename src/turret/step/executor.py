@@ -18,6 +18,7 @@ from turret.cluster.group import WorkerGroup
 from turret.data.feed import Feed
 from turret.data.source import Batch, describe
 from turret.errors import TowerError, TurretError
+from turret.out_of_memory import let_go
 from turret.state import agreement
 from turret.state.buffers import Buffers
 from turret.state.job import Job
@@ -27,6 +28,7 @@ from turret.step.captured import Captured, CaptureRequest
 from turret.step.metrics import mean_of_repeats, reduce_rows
 from turret.step.objective import ActiveObjective
 from turret.step.probes import Probes
+from turret.step.reports import CalledOffError
 from turret.step.schedulers import Schedulers
 from turret.step.second_opinion import SecondOpinion
 from turret.step.stats import Stats, StepControl, first_nonfinite_loss
@@ -210,6 +212,8 @@ class SynchronousExecutor(Executor):
                     turn = self._go_back()
                     if turn is None and self.fault is None:
                         raise
+                    if isinstance(error, CalledOffError):
+                        let_go(error)  # the group keeps it, and its frames have the gradients
                     # It may have raised only for lack of what the dropped update wrote, as into a queue.
                     postponed = error if isinstance(error, TowerError) and self.buffers.only_statistics else None
         self.group.catch_up()

@@ -137,3 +137,11 @@ class _Rows:
 def _bytes_of(dense: Any) -> memoryview:
     address = dense.ctypes.data if isinstance(dense, np.ndarray) else dense.data_ptr()
     return bytes_at(address, dense.nbytes).data if dense.nbytes else memoryview(b"")
+
+
+def joined(name: str, pieces: list[Any], *, top: bool = False) -> Any:
+    """The result of a `Joiner` of these pieces."""
+    joiner = Joiner(name, pieces[0], top=top)
+    for piece in pieces[1:]:
+        joiner.add(piece)
+    return joiner.result()

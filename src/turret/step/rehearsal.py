@@ -6,7 +6,7 @@ import torch
 
 from turret import reachable, seeding
 from turret.errors import TowerError
-from turret.out_of_memory import as_turret_error
+from turret.out_of_memory import as_turret_error, let_go
 from turret.state.places import module_roots
 from turret.step.objective import ActiveObjective
 from turret.step.reports import CalledOffError
@@ -20,7 +20,7 @@ def rehearse(objectives: list[ActiveObjective]) -> None:
     """Raise what the towers raise. Room is kept for the optimizers' state, which later steps have. Collective."""
     job, group, model = objectives[0].job, objectives[0].group, objectives[0].state.model
 
-    def reserve() -> torch.Tensor:
+    def reserve() -> torch.Tensor | None:
         size = sum(state_to_come(each.plan) for each in objectives)
         with as_turret_error(f"Worker {group.index}"):
             share = size // group.size if job.strategy_in_use.shards_state else size
@@ -28,7 +28,7 @@ def rehearse(objectives: list[ActiveObjective]) -> None:
 
     for parameter in model.parameters():
         parameter.grad = None
-    reserved, before = [group.agree(reserve)], reachable.Record(module_roots(model), code=False)
+    _reserved, before = group.agree(reserve), reachable.Record(module_roots(model), code=False)
     try:
         for objective in objectives:
             batch = objective.next_batch()
@@ -38,9 +38,11 @@ def rehearse(objectives: list[ActiveObjective]) -> None:
                 with suppress(CalledOffError), torch.enable_grad():
                     update(objective, batch._replace(parts=copies), at, lambda: None, objective.always_careful, None)
             except TowerError:
-                reserved.clear()
+                _reserved = None
                 objective.roll_back()
                 raise
             objective.roll_back()
     finally:
+        _reserved = None  # the error that the group keeps refers to this frame, and to those with the gradients
+        let_go(group.shared_error)
         reachable.undo(before.differences())

@@ -118,6 +118,7 @@ class BucketReducer(Reducer):
     def _sum_in_order(self, bucket: Layout) -> torch.Tensor:
         """A flat tensor in which this worker's stretch holds the sum."""
         spans, me = self.plan.spans, self.group.index
+        flat = bucket.empty(0 if self.offered else None)
         rounds = []  # in round n, every worker that has an nth sum deals it out
         for n in range(max(map(len, spans))):
             if n < len(self.offered):

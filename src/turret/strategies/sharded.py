@@ -144,9 +144,10 @@ class ShardedReducer(BucketReducer):
 
     def _step_own(self, gradients: Gradients, seed: int | None, only_if: torch.Tensor | None) -> None:
         """Step this worker's parameters, and trade the new weights."""
-        me, weights = self.group.index, [parameter.detach() for parameter in self.plan.parameters]
+        me = self.group.index
         super().step({index: g for index, g in gradients.items() if self._owner[index] == me}, seed, only_if)
         gradients.clear()  # the weights' buckets take their place
+        weights = [parameter.detach() for parameter in self.plan.parameters]
         collectives, started = self.group.collectives(), []
         for bucket in self.buckets:
             own = {i: weights[i] for i in bucket.places if self._owner[i] == me or len(bucket.places) == 1}

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 from turret.strategies.fully_sharded.released import is_guarded
+from turret.strategies.weights import Weights
 
 PRECISIONS = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _UNCHANGED = nullcontext()
@@ -23,21 +24,24 @@ def flags(model: nn.Module) -> list[tuple[nn.Module, bool]]:
 
 
 @contextmanager
-def evaluating(
-    model: nn.Module, *, spectator: bool = False, around: Callable[[], AbstractContextManager[object]] = nullcontext
-) -> Iterator[None]:
+def evaluating(model: nn.Module, *, spectator: bool = False, weights: Weights | None = None) -> Iterator[None]:
     """Put the model in eval mode, and then each module back in its own.
 
     A module's own `train` may write weights, as LoRA's merges them. A `spectator` shares its weights with
-    another worker, which makes that write for both. Each switch is made within `around()`.
+    another worker, which makes that write for both. With sharded `weights` it is collective.
     """
     before, was_training = flags(model), model.training
     custom = [module for module, _ in before if type(module).train is not nn.Module.train]
     parameters = {parameter for module in custom for parameter in module.parameters() if not is_guarded(parameter)}
+    around: Callable[[], AbstractContextManager[object]] = weights.writing if weights and custom else nullcontext
     with around(), _in_place(parameters, spectator):
         model.eval()
     try:
         yield
+    except BaseException as error:
+        if weights and error is not weights.group.shared_error:  # the other workers will not come
+            around = nullcontext
+        raise
     finally:
         if was_training:
             with around(), _in_place(parameters, spectator):

@@ -16,7 +16,7 @@ from turret.errors import TurretError, listed
 from turret.state.job import CheckedObjective, Job
 from turret.state.places import Root
 from turret.state.train_state import TrainState
-from turret.step.evaluation import joined
+from turret.step.joining import joined
 from turret.step.second_opinion import same_loss
 from turret.step.towers import StepContext
 from turret.tensors import checksum, same_bits

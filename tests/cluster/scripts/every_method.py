@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import turret
 from tests.cluster import jobs
-from tests.helpers import classify, examples, mlp, trainer
+from tests.helpers import classify, examples, mlp, noisy_mlp, trainer
 from turret.callbacks import Evaluate
 
 RANK = int(os.environ["RANK"])
@@ -56,6 +56,12 @@ for strategy in jobs.SYNCHRONOUS:
     with jobs.exact(strategy=strategy, towers=2) as run:
         run.fit(jobs.STEPS)
         seen[strategy]["with an idle rank"] = jobs.outcome(run)
+
+with torch.device("meta" if RANK else "cpu"):
+    hollow = noisy_mlp()
+with jobs.exact(model=hollow, strategy="fully_sharded") as run:
+    run.fit(jobs.STEPS)
+    seen["meta"] = jobs.outcome(run)
 
 run = trainer(data=examples(96), batch_size=32, strategy="async")
 seen["async"] = {"losses": run.fit(epochs=15)["loss"], "weights": run.model.state_dict()}

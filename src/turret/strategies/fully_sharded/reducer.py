@@ -49,7 +49,8 @@ class ShardReducer(Reducer):
         self._stateless = set(range(len(self._shards)))  # as far as all workers know
         self._pieces: Gradients = {}  # of the average. A sparse one is whole, on every worker.
         self._reached: list[int] = []
-        undo.callback(vars(self).clear)
+        for part in filter(None, (self, self.fused)):  # they are in cycles, and would wait for the collector
+            undo.callback(vars(part).clear)
 
     def _deal_state(self) -> None:
         optimizer, groups = self.plan.optimizer, groups_by_parameter(self.plan.optimizer)

@@ -9,7 +9,7 @@ from torch import nn
 
 from turret import torch_internals
 from turret.errors import TurretError
-from turret.trees import map_tensors
+from turret.trees import tensors_in
 
 _ATTRIBUTES = "shape ndim dtype device layout itemsize nbytes requires_grad grad grad_fn is_leaf names output_nr"
 _FLAGS = "cpu cuda meta sparse sparse_csr quantized nested mkldnn mps xpu xla"
@@ -42,23 +42,19 @@ class Guarded(nn.Parameter):
     """A parameter's class for as long as any use of its values has to go by way of its keeper."""
 
     @classmethod
+    @torch_internals.never_compiled
     def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return _use(function, args, kwargs or {})
+        kwargs = kwargs or {}
+        if function in _METADATA:
+            with torch_internals.as_plain_tensors():
+                return function(*args, **kwargs)
+        weights = [tensor for tensor in tensors_in((args, kwargs)) if type(tensor) is Guarded]
+        if not weights or id(weights[0]) not in keepers:
+            raise TurretError(f"{function} was given a sharded weight in a way that Turret cannot follow.")
+        return keepers[id(weights[0])].call_with(weights, function, args, kwargs)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Parameter of shape {tuple(self.shape)}, sharded among the workers"
-
-
-@torch_internals.disable_compiler
-def _use(function: Any, args: Any, kwargs: Any) -> Any:
-    if function in _METADATA:
-        with torch_internals.as_plain_tensors():
-            return function(*args, **kwargs)
-    weights: list[torch.Tensor] = []
-    map_tensors(lambda tensor: type(tensor) is Guarded and weights.append(tensor), (args, kwargs))  # type: ignore[func-returns-value]
-    if not weights or id(weights[0]) not in keepers:
-        raise TurretError(f"{function} was given a sharded weight in a way that Turret cannot follow.")
-    return keepers[id(weights[0])].call_with(weights, function, args, kwargs)
 
 
 def is_guarded(tensor: torch.Tensor) -> bool:

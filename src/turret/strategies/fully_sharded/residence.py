@@ -17,7 +17,7 @@ from turret import torch_internals
 from turret.cluster.group import WorkerGroup
 from turret.errors import TurretError
 from turret.strategies.fully_sharded import saved
-from turret.strategies.fully_sharded.released import is_guarded, keepers
+from turret.strategies.fully_sharded.released import Guarded, is_guarded, keepers
 from turret.strategies.fully_sharded.shards import Block, Shard
 from turret.strategies.fully_sharded.traffic import Fetch, Traffic
 from turret.strategies.fully_sharded.units import ROOT
@@ -26,6 +26,11 @@ from turret.tensors import same_bits
 from turret.torch_internals import as_plain_tensors
 
 _COMPARED_RUNS = 2  # at first, on a CPU, weights are compared, since NumPy writes to them unnoticed
+
+
+def _compilable(call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """A frame that the compiler takes up. It passes over torch's own, and over one with a break inside a `try`."""
+    return call(*args, **kwargs)
 
 
 class _Forecast:
@@ -75,16 +80,14 @@ class Residence(Weights):
             undo.callback(keepers.pop, key)
 
     def _wrapped(self, unit: int, call: Callable[..., Any]) -> Callable[..., Any]:
-        enter, leave = (torch_internals.disable_compiler(partial(each, unit)) for each in (self._enter, self._leave))
-
         def wrapped(*args: Any, **kwargs: Any) -> Any:
             if self._forecast is None:
                 return call(*args, **kwargs)
-            enter()
+            self._enter(unit)
             try:
-                return call(*args, **kwargs)
+                return _compilable(call, args, kwargs)
             finally:
-                leave()
+                self._leave(unit)
 
         return wrapped
 
@@ -107,6 +110,7 @@ class Residence(Weights):
 
     @contextmanager
     def computing(self, user: object) -> Iterator[None]:
+        torch_internals.hide_from_compiler(Guarded)
         units = sorted(self._units.keys() - {ROOT})
         self._forecast = _Forecast(self._orders.get(user, units + units[-2::-1]))
         try:
@@ -155,6 +159,7 @@ class Residence(Weights):
         with as_plain_tensors():
             return list(map(torch_internals.version, parameters))
 
+    @torch_internals.never_compiled
     def _enter(self, unit: int) -> None:
         self._need(unit)
         self._open[unit] += 1
@@ -164,6 +169,7 @@ class Residence(Weights):
             for block in self._units[unit]:
                 block.show(self._here[unit][block.number].result(), guarding_frozen=casts)
 
+    @torch_internals.never_compiled
     def _leave(self, unit: int) -> None:
         self._open[unit] -= 1
 
@@ -182,8 +188,7 @@ class Residence(Weights):
             return
         coming = forecast.after(unit)
         wanted = dict.fromkeys((unit, next(coming, unit)))
-        if wanted.keys() <= self._here.keys():
-            return
+        is_urgent = not wanted.keys() <= self._here.keys()
         wanted |= dict.fromkeys(each for each in self._here if self._open[each] or each == ROOT)
         room = 2 * self.largest_unit - sum(self._bytes[each] for each in wanted)
         for each in coming:
@@ -191,6 +196,8 @@ class Residence(Weights):
                 break
             wanted[each] = None
         self._release([each for each in self._here if each not in wanted])
+        if not is_urgent:  # small units are fetched many at a time
+            return
         blocks = [block for each in wanted if each not in self._here for block in self._units[each]]
         for block, fetch in zip(blocks, self.traffic.request(blocks), strict=True):
             assert block.unit is not None

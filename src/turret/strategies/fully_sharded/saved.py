@@ -54,6 +54,7 @@ class SavedWeights:
         """`shards` go by their parameter's `id`."""
         self._shards, self._fetch = shards, fetch
 
+    @torch_internals.never_compiled
     def pack(self, tensor: torch.Tensor) -> Any:
         if is_guarded(tensor):
             shard = self._shards[id(tensor)]
@@ -66,6 +67,7 @@ class SavedWeights:
             return _Recipe(origin, (tensor.shape, tensor.stride(), tensor.storage_offset()))
         return tensor.detach(), torch_internals.version(tensor)
 
+    @torch_internals.never_compiled
     def unpack(self, packed: Any) -> torch.Tensor:
         if type(packed) is _Recipe:
             block, shard, dtype = packed.origin
