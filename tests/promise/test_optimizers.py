@@ -1,5 +1,7 @@
 """Optimizers as people write them."""
 
+from collections import Counter
+
 import pytest
 import torch
 from torch.optim import SGD, Optimizer
@@ -199,3 +201,121 @@ def test_state_that_cannot_be_saved_gets_a_warning(tmp_path, warned):
 
     fit(net(), make=make, run_dir=tmp_path)
     one_warning(warned, "`optimizer.tally.steps`")
+
+
+class Master(Optimizer):
+    """An inner optimizer steps copies in float64."""
+
+    def __init__(self, model):
+        super().__init__(model.parameters(), {"lr": 0.1})
+        self.inner = torch.optim.Adam([p.detach().double() for p in model.parameters()], 0.05)
+
+    @torch.no_grad()
+    def step(self):
+        pairs = list(zip(self.inner.param_groups[0]["params"], self.param_groups[0]["params"], strict=True))
+        for master, parameter in pairs:
+            master.grad = parameter.grad.double()
+        self.inner.step()
+        for master, parameter in getattr(self, "pairs", pairs):
+            parameter.copy_(master)
+
+
+class ListedMaster(Master):
+    def __init__(self, model):
+        super().__init__(model)
+        self.pairs = list(zip(self.inner.param_groups[0]["params"], model.parameters(), strict=True))
+
+
+class Flat(Optimizer):
+    """Its momenta are views of one tensor, which it makes in its first step."""
+
+    def __init__(self, model):
+        super().__init__(model.parameters(), {"lr": 0.1})
+        self.flat = None
+
+    @torch.no_grad()
+    def step(self):
+        parameters = self.param_groups[0]["params"]
+        if self.flat is None:
+            self.flat = parameters[0].new_zeros(sum(sizes := [p.numel() for p in parameters]))
+            self.first, *others = (part.view_as(p) for part, p in zip(self.flat.split(sizes), parameters, strict=True))
+            self.state.update({p: {"momentum": part} for p, part in zip(parameters[1:], others, strict=True)})
+        self.flat *= 0.5
+        for at, parameter in enumerate(parameters):
+            parameter -= 0.1 * (self.state[parameter]["momentum"] if at else self.first).add_(parameter.grad)
+
+
+class ThroughData(Optimizer):
+    """`previous` and `both` begin as aliases, and do not stay so."""
+
+    def __init__(self, model):
+        super().__init__(model.parameters(), {"lr": 0.1})
+        self.weights = self.previous = [p.data for p in model.parameters()]
+        self.both = [torch.zeros(())] * 2
+        self.counts = Counter()
+
+    def step(self):
+        before, self.previous = self.previous, [weight.clone() for weight in self.weights]
+        self.both[0] = self.both[0] + 1
+        self.counts[self.counts.total() // 4] += 1
+        for parameter, weight, old in zip(self.param_groups[0]["params"], self.weights, before, strict=True):
+            weight += 0.5 * (weight - old) - 0.1 * parameter.grad / (self.both[0] - self.both[1])
+
+
+class OnParameters(Optimizer):
+    def __init__(self, model):
+        super().__init__(model.parameters(), {"lr": 0.1})
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in (each for each in self.param_groups[0]["params"] if each.grad is not None):
+            parameter.momentum = 0.9 * getattr(parameter, "momentum", 0) + parameter.grad
+            parameter -= 0.1 * parameter.momentum
+
+
+@pytest.mark.parametrize("kind", [Master, ListedMaster, Flat, ThroughData, OnParameters])
+def test_what_shared_memory_before_a_resume_does_so_after_it(kind, tmp_path, warned):
+    for steps in 2, 4, 6:
+        model = fit(net(), make=kind, steps=steps, run_dir=tmp_path)
+    assert_close(model, by_hand(net(), make=kind))
+    assert warned() == []
+
+
+@pytest.mark.parametrize("strategy", ["auto", "replicated", "sharded_optimizer"])
+@pytest.mark.parametrize("kind", [ListedMaster, Flat, OnParameters])
+def test_such_state_survives_on_several_workers(kind, strategy, tmp_path, warned):
+    for steps in 3, 6:
+        model = fit(net(), make=kind, steps=steps, devices=2, strategy=strategy, run_dir=tmp_path)
+    assert_close(model, by_hand(net(), make=kind))
+    assert ["keeps state outside" in text for text in warned()] == [True, True] * (strategy == "sharded_optimizer")
+
+
+def test_a_resumed_optimizer_still_sees_the_scripts_objects(tmp_path):
+    class Masked(SGD):
+        @torch.no_grad()
+        def step(self):
+            super().step()
+            self.param_groups[0]["params"][0].mul_(self.mask * self.options["decay"])
+
+    def build():
+        model, options = net(), {"decay": 1.0}
+        model[0].register_buffer("mask", torch.ones(8, 4))
+        optimizer = Masked(model.parameters(), 0.1)
+        optimizer.mask, optimizer.options = model[0].mask, options
+        return model, lambda _: optimizer, lambda *_: (model[0].mask[:4].zero_(), options.update(decay=0.5))
+
+    for steps in 3, 6:
+        model, make, prune = build()
+        fit(model, make=make, steps=steps, run_dir=tmp_path, callbacks=[turret.at(4, prune)])
+    expected, make, prune = build()
+    assert_close(model, by_hand(expected, make=make, after=lambda step, *_: step == 4 and prune()))
+
+
+def test_an_object_on_a_parameter_that_cannot_be_saved_gets_a_warning(tmp_path, warned):
+    class Hiding(SGD):
+        def step(self):
+            self.param_groups[0]["params"][0].tally = object()
+            super().step()
+
+    fit(net(), make=lambda model: Hiding(model.parameters()), run_dir=tmp_path)
+    one_warning(warned, "`model.0.weight.tally`")

@@ -24,6 +24,7 @@ from turret.seeding import CPU
 from turret.state.job import Job
 from turret.state.places import Assignment, Root, carry_out, data_roots, module_roots, roots
 from turret.state.train_state import TrainState
+from turret.strategies.wrappers import note_scripted
 from turret.tensors import checksum, placed, with_places
 from turret.torch_internals import MODULE_HOOKS
 
@@ -48,6 +49,8 @@ class Assignments:
         self._classes = self._module_classes()  # as the script has made them
         self._owed_classes: dict[str, str] = {}
         self._affordable = 0.0  # from when another one is
+        for optimizer in state.optimizers.values():
+            note_scripted(optimizer)
 
     def _module_classes(self) -> dict[str, str]:
         return {root.owner: type(module).__name__ for root, module in module_roots(self._state.model).items()}
@@ -155,7 +158,7 @@ class Assignments:
             if "fingerprint" in entry:
                 self._owed[path, key] = entry["fingerprint"]
                 continue
-            home = device if path[0].kind in ("module", "optimizer") else CPU
+            home = device if path[0].kind in ("module", "parameter", "optimizer") else CPU
             value = placed(entry["value"], home) if "value" in entry else Absent
             owner = reachable.find(where, path)
             old = Absent if owner is Absent else reachable.get(owner, key)

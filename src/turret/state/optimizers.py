@@ -7,7 +7,10 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
+from turret.aliases import Memory, viewed, write_into
+from turret.reachable import Path
 from turret.state import hyper
+from turret.strategies import wrappers
 from turret.strategies.wrappers import parameters_of, placed_like, plain_attributes, set_attributes, within
 
 
@@ -22,9 +25,33 @@ def export(optimizer: Optimizer) -> list[dict[str, Any]]:
                 "state": {at: each.state[p] for at, p in enumerate(parameters_of(each)) if is_new and p in each.state},
                 "groups": [_learned(group) for group in each.param_groups],
                 "attributes": plain_attributes(each),
+                "kept": wrappers.still_scripted(each),
             }
         )
+    found[0] |= {"masters": wrappers.master_copies(optimizer), "views": _views(optimizer)}
     return found
+
+
+def _tensors(optimizer: Optimizer) -> dict[Path, torch.Tensor]:
+    """Those that may share memory, if any attribute holds one. The parameters come first."""
+    trees: dict[Any, Any] = {}
+    for number, each in enumerate(within(optimizer)):
+        parameters = parameters_of(each)
+        trees["parameter", number] = parameters
+        trees |= {("attribute", number, name): value for name, value in plain_attributes(each).items()}
+        states = {at: own for at, p in enumerate(parameters) if p in each.state and type(own := each.state[p]) is dict}
+        trees |= {("state", number, at, k): v for at, own in states.items() for k, v in own.items() if type(k) is str}
+    names = sorted(trees, key=lambda name: name[0] != "parameter")
+    found = {path: v for name in names for path, v in wrappers.parts(trees[name], name) if torch.is_tensor(v)}
+    return found if any(path[0] == "attribute" for path in found) else {}
+
+
+def _views(optimizer: Optimizer) -> list[tuple[Path, Path, Any]]:
+    """Each tensor that lies within another, with that one, and where it lies."""
+    tensors = _tensors(optimizer) if len(within(optimizer)) > 1 or plain_attributes(optimizer) else {}
+    memory = Memory(tensors)
+    found = ((path, memory.around(tensor)) for path, tensor in tensors.items() if path[0] != "parameter")
+    return [(path, *place) for path, place in found if place and place[0] != path]
 
 
 def _learned(group: dict[str, Any]) -> dict[str, Any]:
@@ -45,7 +72,13 @@ def adopt(optimizer: Optimizer, exported: list[dict[str, Any]]) -> None:
                 each.state.update({parameters[at]: state for at, state in saved["state"].items()})
         for group, values in zip(each.param_groups, saved["groups"], strict=True):
             group.update({name: placed_like(group.get(name), value, device) for name, value in values.items()})
-        set_attributes(each, saved["attributes"])
+        set_attributes(each, saved["attributes"], saved.get("kept", ()))
+    for master, value in zip(wrappers.master_copies(optimizer), exported[0].get("masters", ()), strict=False):
+        write_into(master, value)
+    tensors = _tensors(optimizer) if exported[0].get("views") else {}
+    for path, base, view in exported[0].get("views", ()):
+        if path in tensors and (shared := viewed(tensors.get(base), view, tensors[path])) is not None:
+            tensors[path].data = shared
 
 
 @contextmanager

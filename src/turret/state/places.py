@@ -20,8 +20,8 @@ from turret.torch_internals import gradient_hooks
 
 class Root(NamedTuple):
     title: str  # for a message
-    kind: str  # "module", "optimizer", "code", "data", "stream" or "kept"
-    owner: str  # a module's or an objective's name
+    kind: str  # "module", "parameter", "optimizer", "code", "data", "stream" or "kept"
+    owner: str  # a module's, a parameter's or an objective's name
 
 
 def module_roots(model: nn.Module) -> dict[Root, Any]:
@@ -33,6 +33,7 @@ def roots(job: Job, state: TrainState) -> dict[Root, Any]:
     """Where the user's objects hang in a job."""
     found = module_roots(state.model)
     for name, parameter in state.model.named_parameters():
+        found[Root(f"model.{plain_name(name)}", "parameter", plain_name(name))] = vars(parameter)
         if hooks := gradient_hooks(parameter)[0]:
             found[Root(f"the hooks of {name}", "code", plain_name(name))] = hooks
     for each in job.objectives:

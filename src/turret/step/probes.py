@@ -43,7 +43,11 @@ class Probes:
         ]
         optimizer = objective.plan.optimizer
         saves_itself = type(optimizer).state_dict is not Optimizer.state_dict or not job.keeps_checkpoints
-        self._optimizer = Record({("optimizer",): None if saves_itself else optimizer}, code=False)
+        plan = objective.plan
+        on_parameters = {(f"model.{name}",): vars(p) for name, p in zip(plan.names, plan.parameters, strict=True)}
+        is_torchs = type(optimizer).__module__.startswith("torch.optim.")
+        held = {("optimizer",): optimizer, **({} if is_torchs else on_parameters)}
+        self._optimizer = Record({} if saves_itself else held, code=False)
         self._transforms = [
             (each, Record({("transform",): each})) for each in (*checked.tower_grad_transforms, *unsaved)
         ]
@@ -59,7 +63,8 @@ class Probes:
                     f"depends on the devices. Look at {listed(names)}. Draw from torch's, NumPy's or Python's global "
                     "generator, which Turret seeds for each example, and take the epoch from `set_epoch`.",
                 )
-            saved = {name for each in export(objective.plan.optimizer) for name in each["attributes"]}
+            attributes = [name for each in export(objective.plan.optimizer) for name in each["attributes"]]
+            saved = {name if isinstance(name, str) else name[1] for name in attributes}
             changes = [each for each in self._optimizer.differences() if saved.isdisjoint((*each.path, each.key))]
             if changes:
                 warn_once(

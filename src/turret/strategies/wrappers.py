@@ -2,7 +2,9 @@
 
 import copy
 import warnings
-from collections import defaultdict, deque
+import weakref
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -12,12 +14,16 @@ from torch import nn
 from torch.optim import Optimizer
 
 from turret import seeding
-from turret.reachable import SCALARS
-from turret.tensors import checksum
+from turret.aliases import write_into
+from turret.reachable import SCALARS, WHOLE, Path, assign
+from turret.tensors import checksum, same_bits
 from turret.torch_internals import optimizer_attributes, without_hooks
 from turret.trees import map_tensors
 
 _PARAMETER, _GENERATOR = "the parameter at", "a generator in the state"
+
+# By optimizer and path: a function that gives the `id` of what the script had put there.
+_scripted: weakref.WeakKeyDictionary[Optimizer, dict[Path, Callable[[], int]]] = weakref.WeakKeyDictionary()
 
 
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
@@ -34,9 +40,25 @@ def within(optimizer: Optimizer) -> list[Optimizer]:
     return found
 
 
-def plain_attributes(optimizer: Optimizer) -> dict[str, Any]:
+def master_copies(optimizer: Optimizer) -> list[torch.Tensor]:
+    """What only the optimizers within it step."""
+    own = set(map(id, parameters_of(optimizer)))
+    return [each for inner in within(optimizer)[1:] for each in parameters_of(inner) if id(each) not in own]
+
+
+def _attributes(optimizer: Optimizer) -> dict[Any, Any]:
+    """Its own by name, and its parameters' by position and name."""
+    on_parameters = {(at, name): v for at, p in enumerate(parameters_of(optimizer)) for name, v in vars(p).items()}
+    return {**optimizer_attributes(optimizer), **on_parameters}
+
+
+def _positions(optimizer: Optimizer) -> dict[int, int]:
+    return {id(each): at for at, each in enumerate(parameters_of(optimizer) + master_copies(optimizer))}
+
+
+def plain_attributes(optimizer: Optimizer) -> dict[Any, Any]:
     """Those that hold nothing but plain values, tensors and generators, with each parameter as its position."""
-    positions = {id(parameter): at for at, parameter in enumerate(parameters_of(optimizer))}
+    positions = _positions(optimizer)
 
     def plain(value: Any) -> Any:
         if id(value) in positions:
@@ -44,7 +66,8 @@ def plain_attributes(optimizer: Optimizer) -> dict[str, Any]:
         if isinstance(value, torch.Generator):
             return _GENERATOR, value.get_state()
         if isinstance(value, dict) and "params" not in value:
-            return {plain(key): plain(item) for key, item in value.items()}
+            kind = type(value) if type(value) in (Counter, OrderedDict) else dict
+            return kind({plain(key): plain(item) for key, item in value.items()})
         if type(value) in (list, tuple, deque):
             return deque(map(plain, value), value.maxlen) if type(value) is deque else type(value)(map(plain, value))
         if type(value) in (*SCALARS, torch.Tensor, np.float64, np.ndarray):
@@ -52,30 +75,77 @@ def plain_attributes(optimizer: Optimizer) -> dict[str, Any]:
         raise TypeError
 
     found = {}
-    for name, value in optimizer_attributes(optimizer).items():
+    for name, value in _attributes(optimizer).items():
         with suppress(TypeError):
             found[name] = plain(value)
     return found
 
 
-def set_attributes(optimizer: Optimizer, attributes: dict[str, Any]) -> None:
-    """Take on what `plain_attributes` gave."""
-    parameters = parameters_of(optimizer)
+def parts(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """The containers, tensors and arrays in a tree. A dict's items go by their number, as a list's do."""
+    if isinstance(value, dict | list | tuple | deque | torch.Tensor | np.ndarray):
+        yield path, value
+    if isinstance(value, dict | list | tuple | deque):
+        for at, item in enumerate(value.values() if isinstance(value, dict) else value):
+            yield from parts(item, (*path, at))
 
-    def live(value: Any, old: Any = None) -> Any:
+
+def _live_parts(optimizer: Optimizer) -> dict[Path, Any]:
+    live = _attributes(optimizer)
+    return {path: part for name in plain_attributes(optimizer) for path, part in parts(live[name], (name,))}
+
+
+def note_scripted(optimizer: Optimizer) -> None:
+    """Before it is stepped or loaded. The script may have given what it holds now to others too."""
+
+    def identity(part: Any) -> Callable[[], int]:  # without keeping it alive
+        number, weak = id(part), weakref.ref(part) if isinstance(part, torch.Tensor | np.ndarray) else None
+        return lambda: number if weak is None else id(weak())
+
+    for each in within(optimizer):
+        _scripted[each] = {path: identity(part) for path, part in _live_parts(each).items()}
+
+
+def still_scripted(optimizer: Optimizer) -> list[Path]:
+    """The paths at which it still holds the script's objects."""
+    first = _scripted.get(optimizer, {})
+    return [path for path, part in _live_parts(optimizer).items() if path in first and first[path]() == id(part)]
+
+
+def set_attributes(optimizer: Optimizer, attributes: dict[Any, Any], kept: Collection[Path]) -> None:
+    """Take on what `plain_attributes` gave. The script's objects are written in place, where they were `kept`."""
+    parameters, scripted = parameters_of(optimizer) + master_copies(optimizer), set(still_scripted(optimizer))
+    given_up = scripted.difference(kept)
+
+    def live(value: Any, old: Any = None, path: Path = ()) -> Any:
         mark = value[0] if type(value) is tuple and len(value) == 2 and type(value[0]) is str else None
         if mark == _PARAMETER:
             return parameters[value[1]]
         if mark == _GENERATOR:
             return (old if isinstance(old, torch.Generator) else torch.Generator()).set_state(value[1].cpu())
-        if isinstance(value, dict):
-            items = {live(key): live(item) for key, item in value.items()}
-            return defaultdict(old.default_factory, items) if isinstance(old, defaultdict) else items
-        if type(value) in (list, tuple, deque):
-            return deque(map(live, value), value.maxlen) if type(value) is deque else type(value)(map(live, value))
+        if isinstance(value, dict | list | tuple | deque):
+            if not isinstance(old, dict if isinstance(value, dict) else type(value)):
+                old = deque(maxlen=value.maxlen) if isinstance(value, deque) else type(value)()
+            if isinstance(value, dict):
+                keys = enumerate(zip(map(live, value), value.values(), strict=True))
+                items: Any = {key: live(item, old.get(key), (*path, at)) for at, (key, item) in keys}
+            else:
+                olds = dict(enumerate(old))
+                items = [live(item, olds.get(at), (*path, at)) for at, item in enumerate(value)]
+            if isinstance(value, tuple):
+                return tuple(items)
+            assign(filled := copy.copy(old) if path in given_up else old, WHOLE, items)
+            return filled
+        if path in scripted:
+            if path not in given_up and write_into(old, value):
+                return old
+        elif type(old) is type(value) is torch.Tensor and same_bits(old, value):  # as a callback had left it
+            return old
         return placed_like(old, value, parameters[0].device) if isinstance(value, torch.Tensor) else value
 
-    vars(optimizer).update({name: live(value, vars(optimizer).get(name)) for name, value in attributes.items()})
+    for name, value in attributes.items():
+        owner, key = (optimizer, name) if isinstance(name, str) else (parameters[name[0]], name[1])
+        vars(owner)[key] = live(value, vars(owner).get(key), (name,))
 
 
 def placed_like(old: Any, new: Any, device: torch.device) -> Any:
@@ -85,28 +155,36 @@ def placed_like(old: Any, new: Any, device: torch.device) -> Any:
     return map_tensors(lambda tensor: tensor.to(device) if tensor.dim() else tensor, new)
 
 
+def _holds_tensors(optimizer: Optimizer) -> bool:
+    return any(torch.is_tensor(part) for _, part in parts(plain_attributes(optimizer)))
+
+
 def why_not_separable(optimizer: Optimizer) -> str | None:
     """Why stepping some parameters on one worker and the rest on another would give another result, if it would."""
     if type(optimizer).__module__.startswith("torch.optim."):
         return None
-    tensors: list[torch.Tensor] = []
-    map_tensors(tensors.append, plain_attributes(optimizer))
-    if len(within(optimizer)) > 1 or tensors:
-        return "keeps state outside `optimizer.state`"
+    outside = "keeps state outside `optimizer.state`"
+    if len(within(optimizer)) > 1 or _holds_tensors(optimizer):
+        return outside
     count = len(parameters_of(optimizer))
     try:
         with warnings.catch_warnings(action="ignore"), seeding.preserved(parameters_of(optimizer)[0].device):
-            whole, groups = _rehearse(optimizer, range(count))
+            whole, groups, in_attributes = _rehearse(optimizer, range(count))
+            if in_attributes:
+                return outside
             halves = [_rehearse(optimizer, range(first, count, 2)) for first in range(min(count, 2))]
     except Exception:  # it needs the real shapes. The workers' checksums still guard its groups.
         return None
-    if whole != {at: weight for weights, _ in halves for at, weight in weights.items()}:
+    if whole != {at: weight for weights, *_ in halves for at, weight in weights.items()}:
         return "draws random numbers, or steps one parameter by the gradients of others"
-    return "counts in its groups" if any(each != groups for _, each in halves) else None
+    return "counts in its groups" if any(each != groups for _, each, _ in halves) else None
 
 
-def _rehearse(optimizer: Optimizer, stepped: range) -> tuple[dict[int, int], int]:
-    """Step a copy that has tiny parameters, some of them with gradients. Returns their checksums, and its own."""
+def _rehearse(optimizer: Optimizer, stepped: range) -> tuple[dict[int, int], int, bool]:
+    """Step a copy that has tiny parameters, some of them with gradients.
+
+    Returns their checksums, its own, and whether it has put state into their attributes or tensors into its own.
+    """
     originals, generator = parameters_of(optimizer), torch.Generator().manual_seed(0)
 
     def noise(like: torch.Tensor) -> torch.Tensor:
@@ -115,7 +193,11 @@ def _rehearse(optimizer: Optimizer, stepped: range) -> tuple[dict[int, int], int
     tiny = [nn.Parameter(noise(parameter)) for parameter in originals]
     own = optimizer_attributes(optimizer) | {"defaults": optimizer.defaults, "param_groups": optimizer.param_groups}
     twin = object.__new__(type(optimizer))
-    vars(twin).update(copy.deepcopy(own, dict(zip(map(id, originals), tiny, strict=True))))
+    copies = dict(zip(map(id, originals), tiny, strict=True))
+    vars(twin).update(copy.deepcopy(own, copies))
+    for parameter, original in zip(tiny, originals, strict=True):
+        vars(parameter).update(copy.deepcopy(vars(original), copies))
+    at_first = checksum(list(map(vars, tiny)))
     vars(twin).update(without_hooks(optimizer), state=defaultdict(dict))
     for group in twin.param_groups:
         if group.get("lr") == 0:  # as at the start of a warm-up
@@ -128,4 +210,5 @@ def _rehearse(optimizer: Optimizer, stepped: range) -> tuple[dict[int, int], int
         twin.step()
     groups = [{name: value for name, value in group.items() if name != "params"} for group in twin.param_groups]
     numbers = [value for value in optimizer_attributes(twin).values() if isinstance(value, int | float)]
-    return {at: checksum(tiny[at]) for at in stepped}, checksum([groups, numbers])
+    weights = {at: checksum(tiny[at]) for at in stepped}
+    return weights, checksum([groups, numbers]), checksum(list(map(vars, tiny))) != at_first or _holds_tensors(twin)

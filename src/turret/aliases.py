@@ -1,0 +1,65 @@
+"""Tensors that share memory: tell where one lies within another, and make it lie there again."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from turret.tensors import form, is_packed, same_bits
+from turret.torch_internals import storage_id
+
+View = tuple[int, tuple[int, ...], tuple[int, ...]]  # an offset into a tensor, strides, and that tensor's strides
+
+
+def _has_memory(value: Any) -> bool:
+    ordinary = type(value) in (torch.Tensor, nn.Parameter) and value.layout == torch.strided
+    return ordinary and not (value.is_nested or value.is_meta or value.is_quantized) and value.numel() > 0
+
+
+def _extent(tensor: torch.Tensor) -> int:
+    return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+class Memory:
+    """Named tensors, by their memory. No value is read."""
+
+    def __init__(self, tensors: Mapping[Any, Any]) -> None:
+        self._by_storage: dict[int, list[tuple[Any, torch.Tensor]]] = defaultdict(list)
+        usable = [(name, each) for name, each in tensors.items() if _has_memory(each) and is_packed(each)]
+        for name, tensor in sorted(usable, key=lambda pair: -pair[1].numel()):
+            self._by_storage[storage_id(tensor.untyped_storage())].append((name, tensor))
+
+    def around(self, tensor: Any) -> tuple[Any, View] | None:
+        """The name of the first of the largest that hold all of this one, and where it lies there."""
+        for name, base in self._by_storage[storage_id(tensor.untyped_storage())] if _has_memory(tensor) else ():
+            offset = tensor.storage_offset() - base.storage_offset()
+            if base.dtype == tensor.dtype and 0 <= offset <= base.numel() - _extent(tensor):
+                return name, (offset, tensor.stride(), base.stride())
+        return None
+
+
+def viewed(base: Any, view: View, like: torch.Tensor) -> torch.Tensor | None:
+    """That part of `base`, in the shape of `like`, if it fits."""
+    offset, strides, base_strides = view
+    if not _has_memory(base) or (base.dtype, base.stride()) != (like.dtype, base_strides):
+        return None
+    part = base.detach().as_strided(like.shape, strides, base.storage_offset() + offset)
+    return part if offset + _extent(part) <= base.numel() else None
+
+
+def write_into(old: Any, new: Any) -> bool:
+    """Give a tensor or an array the values of another, if they fit. Returns whether it now has them."""
+    if isinstance(old, np.ndarray) and isinstance(new, np.ndarray):
+        fits = (old.shape, old.dtype) == (new.shape, new.dtype)
+        if fits and old.flags.writeable and not np.array_equal(old, new):
+            old[...] = new
+        return fits and (old.flags.writeable or np.array_equal(old, new))
+    if not (_has_memory(old) and _has_memory(new) and form(old) == form(new)):
+        return False
+    if not same_bits(old, new) and _extent(old) >= old.numel():  # an expanded one cannot be written
+        old.detach().copy_(new.detach())
+        return True
+    return bool(same_bits(old, new))
