@@ -5,12 +5,14 @@ A *path* is a root's name followed by keys of fields, and means the same place o
 """
 
 import math
+import os
+import re
 import site
 import sys
 import sysconfig
 from argparse import Namespace
 from collections import UserDict, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from itertools import islice
@@ -23,11 +25,12 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset
 
-from turret import torch_internals
+from turret import frames, torch_internals
 from turret.tensors import checksum, same_bits
 
 Path = tuple[Any, ...]
-WHOLE = ()  # the key of all the content of a list, a set, a tensor or an array
+WHOLE = ()  # the key of all the content of a list, a set, a tensor, an array or a pandas frame
+ORDER = ("the order of the keys",)  # the key of that, for a dict
 SCALARS = frozenset({bool, int, float, str, type(None)})
 
 _LEAVES = SCALARS | {bytes, complex, range}
@@ -40,6 +43,7 @@ _NTH = "the item number"  # in a path, with an index: the value under a key that
 _CLOSED = frozenset({*sys.stdlib_module_names, "turret", "numpy", "pandas", "tqdm"})
 _LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 _COPIED = 1 << 16  # bytes. A write to a tensor or an array up to this size can be undone.
+_MAPPED = 64 << 20  # bytes. Above this, the system is asked whether a memory map has been written.
 
 
 class Absent:
@@ -123,10 +127,19 @@ def fields(value: Any) -> dict[Any, Any] | None:
         return {name: getattr(value, name) for name in sorted(slots) if hasattr(value, name)} or None
 
 
+def _holds_objects(value: Any) -> bool:
+    """Whether it is an array that counts as a list."""
+    return type(value) is np.ndarray and value.dtype == object
+
+
 def get(owner: Any, key: Any) -> Any:
     """A field's value, or `Absent`."""
+    if _holds_objects(owner):
+        return owner.ravel().tolist() if key == WHOLE else owner.flat[key] if key in range(owner.size) else Absent
     if key == WHOLE:
         return list(owner) if isinstance(owner, _SEQUENCES) else dict(owner) if isinstance(owner, dict) else owner
+    if key == ORDER:
+        return list(owner)
     if type(key) is tuple and key[0] == _NTH and isinstance(owner, dict):
         return next(islice(owner.values(), key[1], None), Absent)
     if isinstance(owner, list | tuple | deque):
@@ -150,11 +163,19 @@ def assign(owner: Any, key: Any, value: Any) -> None:
             owner.detach().copy_(value)
         elif isinstance(owner, torch.Tensor):
             owner.data = value.to(owner.device, copy=True)
+        elif _holds_objects(owner):
+            owner[...] = np.fromiter(value, object).reshape(owner.shape)
         elif isinstance(owner, np.ndarray):
-            owner[...] = value
+            if owner.dtype.hasobject or checksum(owner) != checksum(value):  # a map of a file may have it already
+                owner[...] = value
+        elif isinstance(owner, frames.kinds()):
+            frames.overwrite(owner, value)
         else:
             owner.clear()
             owner.update(value) if isinstance(owner, set | dict) else owner.extend(value)
+    elif key == ORDER:
+        for name in (name for name in value if name in owner):
+            owner[name] = owner.pop(name)
     elif isinstance(owner, nn.Module) and key != "__class__":
         torch_internals.set_module_field(owner, key, *(() if value is Absent else (value,)))
     elif type(owner) is FunctionType and key in owner.__code__.co_freevars:
@@ -172,9 +193,25 @@ def assign(owner: Any, key: Any, value: Any) -> None:
         object.__setattr__(owner, key, value)
 
 
+def replaced(value: Any, keys: Path, new: Any) -> Any:
+    """`value`, with `new` where the keys lead. Only tuples are made anew."""
+    if not keys:
+        return new
+    key, old = keys[0], get(value, keys[0])
+    if old is Absent or (child := replaced(old, keys[1:], new)) is old:
+        return value
+    if isinstance(value, tuple):
+        return tuple.__new__(type(value), (*value[:key], child, *value[key + 1 :]))
+    if isinstance(value, list | deque):
+        value[key] = child
+    else:
+        assign(value, list(value)[key[1]] if type(key) is tuple and key[0] == _NTH else key, child)
+    return value
+
+
 def spelled(path: Path, key: Any = WHOLE) -> str:
     """A place, for a message. A root's name is a tuple that begins with how to call it."""
-    keys = (path[0][0], *path[1:], *(() if key == WHOLE else (key,)))
+    keys = (path[0][0], *path[1:], *(() if key in (WHOLE, ORDER) else (key,)))
     hidden = ("", "__class__", "__self__", "__func__", "__wrapped__", "__kwdefaults__", "fget")
     return "".join(f".{k}" if isinstance(k, str) else f"[{k!r}]" for k in keys if k not in hidden).removeprefix(".")
 
@@ -193,18 +230,36 @@ def same(one: Any, other: Any) -> bool:
     return type(one) is type(other) and type(one) in _LEAVES and one == other
 
 
+def _stamp_of_array(array: np.ndarray, limits: Limits) -> Any:
+    if not array.flags.writeable or array.dtype.hasobject or array.nbytes > limits.bytes:
+        return None
+    if isinstance(array, np.memmap) and array.filename and array.nbytes > _MAPPED:  # too slow to read
+        with suppress(OSError):
+            if array.mode != "c":
+                array.flush()  # so that the next write sets the file's time
+                return os.stat(array.filename).st_mtime_ns
+            name = re.escape(os.fsencode(os.path.realpath(array.filename)))
+            with open("/proc/self/smaps", "rb") as maps:  # a page that has been written is no longer the file's
+                written = re.findall(rb"(?s) %s\n.*?Anonymous: +(\d+).*?Swap: +(\d+)" % name, maps.read())
+            if set(written) == {(b"0", b"0")}:
+                return "as in the file"
+    return checksum(array)
+
+
 class _Content(NamedTuple):
-    """What tells whether a tensor or an array has been written."""
+    """What tells whether a tensor, an array or a pandas frame has been written."""
 
     stamp: Any
     copy: Any = Absent
 
     @classmethod
-    def of(cls, value: torch.Tensor | np.ndarray, limits: Limits, among_many: bool = False) -> "_Content":
-        if isinstance(value, np.ndarray):
-            comparable = value.flags.writeable and not isinstance(value, np.memmap) and not value.dtype.hasobject
-            stamp = checksum(value) if comparable and value.nbytes <= limits.bytes else None
-            return cls(stamp, value.copy() if comparable and value.nbytes <= _COPIED and not among_many else Absent)
+    def of(cls, value: Any, limits: Limits, among_many: bool = False) -> "_Content":
+        if not isinstance(value, torch.Tensor):
+            if isinstance(value, np.ndarray):
+                size, stamp = value.nbytes, _stamp_of_array(value, limits)
+            else:
+                stamp = frames.stamp(value) if (size := frames.cost(value)) <= limits.bytes else None
+            return cls(stamp, value.copy() if stamp is not None and size <= _COPIED and not among_many else Absent)
         if (
             type(value) not in (torch.Tensor, nn.Parameter)
             or value.layout != torch.strided
@@ -219,7 +274,7 @@ class _Content(NamedTuple):
         compared = value.is_cpu and value.nbytes <= limits.bytes
         return cls(checksum(value) if compared else torch_internals.write_stamp(value))
 
-    def differs(self, value: torch.Tensor | np.ndarray, limits: Limits, among_many: bool) -> bool:
+    def differs(self, value: Any, limits: Limits, among_many: bool) -> bool:
         if isinstance(self.copy, torch.Tensor) and isinstance(value, torch.Tensor):
             return not same_bits(self.copy, value) if value.is_cpu else self.stamp != torch_internals.write_stamp(value)
         return self.stamp is not None and self.stamp != _Content.of(value, limits, among_many).stamp
@@ -234,13 +289,25 @@ class Node(NamedTuple):
 
 def _is_crowded(value: Any, own: Any) -> bool:
     """Whether it is a large container, other than one of datasets."""
-    if len(own) <= QUICK.items or not issubclass(type(value), (dict, *_SEQUENCES)):
+    if len(own) <= QUICK.items or not issubclass(type(value), (dict, np.ndarray, *_SEQUENCES)):
         return False
     return not (type(own) is list and issubclass(type(own[0]), Dataset))
 
 
-def walk(roots: Mapping[Any, Any], limits: Limits = QUICK, *, code: bool = True) -> Iterator[Node]:
-    """Each object once, by its shortest path. With `code`, functions, classes and the user's modules are entered."""
+def children(own: Any) -> Iterator[tuple[Any, Any]]:
+    """The objects among a node's fields, each with its key in a path."""
+    for at, (key, child) in enumerate(enumerate(own) if type(own) is list else own.items()):
+        if type(child) not in _LEAVES:
+            yield key if _is_name(key) else (_NTH, at), child
+
+
+def walk(
+    roots: Mapping[Any, Any], limits: Limits = QUICK, *, code: bool = True, avoid: Collection[tuple[int, Any]] = ()
+) -> Iterator[Node]:
+    """Each object once, by its shortest path. With `code`, functions, classes and the user's modules are entered.
+
+    No path leads through the fields to `avoid`, each of which is its owner's `id` and a key.
+    """
     pending: deque[tuple[Path, Any, bool]] = deque(((name,), root, False) for name, root in roots.items())
     seen = {id(root) for root in roots.values()}
     for module in (root for root in roots.values() if isinstance(root, nn.Module)):
@@ -251,17 +318,19 @@ def walk(roots: Mapping[Any, Any], limits: Limits = QUICK, *, code: bool = True)
         if not code and issubclass(kind, _CODE):
             continue
         own: Any = list(value) if issubclass(kind, _SEQUENCES) else None if kind is torch.Tensor else fields(value)
+        if _holds_objects(value) and value.nbytes <= limits.bytes:
+            own = get(value, WHOLE)
         yield Node(path, value, own, among_many)
-        if not own or kind is set or len(seen) > limits.objects:
+        if not own or kind is set or len(seen) > limits.objects or (id(value), WHOLE) in avoid:
             continue
         if (crowded := _is_crowded(value, own)) and len(own) > limits.items:
             continue
         if len(path) > 1 and issubclass(kind, nn.Module):  # such as a teacher in a closure
             own = own | torch_internals.module_parts(value)
-        for at, (key, child) in enumerate(enumerate(own) if type(own) is list else own.items()):
-            if type(child) not in _LEAVES and id(child) not in seen:
+        for key, child in children(own):
+            if id(child) not in seen and not (avoid and (id(value), key) in avoid):
                 seen.add(id(child))
-                pending.append(((*path, key if _is_name(key) else (_NTH, at)), child, among_many or crowded))
+                pending.append(((*path, key), child, among_many or crowded))
 
 
 class Record:
@@ -273,7 +342,8 @@ class Record:
         """Without `contents`, writes to tensors and arrays are not looked for."""
         self._limits = limits
         self.nodes = list(walk(roots, limits, code=code))
-        arrays = (node for node in self.nodes if contents and issubclass(type(node.value), _ARRAYS))
+        kinds = (*_ARRAYS, *frames.kinds())
+        arrays = (node for node in self.nodes if contents and issubclass(type(node.value), kinds))
         self._contents = [(node, _Content.of(node.value, limits, node.among_many)) for node in arrays]
 
     def differences(self) -> list[Difference]:
@@ -281,13 +351,19 @@ class Record:
         found = []
         for path, owner, before, among_many in self.nodes:
             if type(before) is list:
-                if len(before) != len(owner) or not (all(map(is_, before, owner)) or all(map(same, before, owner))):
-                    found.append(Difference(path, WHOLE, owner, before, list(owner), among_many))
-            elif before is not None and (keys := _changed_keys(before, now := fields(owner) or {})):
-                if isinstance(owner, dict) and (len(keys) > QUICK.items or not all(map(_is_name, keys))):
+                items = get(owner, WHOLE) if type(owner) is np.ndarray else owner
+                if len(before) != len(items) or not (all(map(is_, before, items)) or all(map(same, before, items))):
+                    is_deep = among_many or (type(owner) is np.ndarray and owner.nbytes > QUICK.bytes)
+                    found.append(Difference(path, WHOLE, owner, before, list(items), is_deep))
+            elif before is not None and not _untouched(before, now := fields(owner) or {}):
+                keys = [key for key in before | now if not same(before.get(key, Absent), now.get(key, Absent))]
+                is_dict = isinstance(owner, dict)
+                moved = is_dict and list(now) != [key for key in before | now if key in now]
+                if is_dict and (len(keys) > QUICK.items or not all(map(_is_name, now if moved else keys))):
                     found.append(Difference(path, WHOLE, owner, before, now, among_many))
                 else:
-                    values = ((key, before.get(key, Absent), now.get(key, Absent)) for key in keys)
+                    values = [(ORDER, list(before), list(now))] if moved else []
+                    values += [(key, before.get(key, Absent), now.get(key, Absent)) for key in keys]  # type: ignore[misc]
                     found += [Difference(path, key, owner, old, new, among_many) for key, old, new in values]
         for (path, array, _, among_many), content in self._contents:
             if content.differs(array, self._limits, among_many):
@@ -295,10 +371,8 @@ class Record:
         return found
 
 
-def _changed_keys(before: dict[Any, Any], now: dict[Any, Any]) -> list[Any]:
-    if len(now) == len(before) and all(map(is_, now.values(), before.values())) and all(map(is_, now, before)):
-        return []
-    return [key for key in before | now if not same(before.get(key, Absent), now.get(key, Absent))]
+def _untouched(before: dict[Any, Any], now: dict[Any, Any]) -> bool:
+    return len(now) == len(before) and all(map(is_, now.values(), before.values())) and all(map(is_, now, before))
 
 
 def undo(differences: list[Difference]) -> list[Difference]:

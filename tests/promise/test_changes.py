@@ -1,6 +1,7 @@
 """Whatever a callback changes reaches every worker and a resume, or is named in a warning."""
 
 import os
+import sys
 import threading
 
 import numpy as np
@@ -13,7 +14,21 @@ from torch.utils.data import DataLoader, Dataset, Subset
 
 import turret
 from tests.helpers import assert_close
-from tests.promise.plain import BATCHES, X, Y, adam, by_hand, fit, mse, net, on_cpu_layouts, one_warning, trainer
+from tests.promise.plain import (
+    BATCHES,
+    LAYOUTS,
+    X,
+    Y,
+    adam,
+    by_hand,
+    fit,
+    mse,
+    net,
+    on_cpu_layouts,
+    one_warning,
+    trainer,
+)
+from turret import reachable
 
 
 class Shift:
@@ -384,3 +399,140 @@ def test_a_key_that_is_deleted_from_a_group_stays_deleted(tmp_path):
         )
     after = lambda step, _, optimizer: step == 2 and optimizer.param_groups[0].pop("boost")  # noqa: E731
     assert_close(model, by_hand(net(), make=Boosted, after=after))
+
+
+class Labelled(Dataset):
+    def __init__(self, labels):
+        self.labels = labels
+
+    def __len__(self):
+        return 48
+
+    def __getitem__(self, index):
+        label = self.labels["y"].iloc[index] if getattr(self.labels, "ndim", 1) == 2 else self.labels[index]
+        return X[index], torch.tensor([float(np.sum(label))])
+
+
+def table(rows=48):
+    pandas = pytest.importorskip("pandas")
+    columns = {"y": np.resize(Y.numpy(), rows), "path": ["a", None] * (rows // 2), "day": pandas.Timestamp(2020, 1, 1)}
+    return pandas.DataFrame(columns).assign(kind=pandas.Categorical(["b", "a"] * (rows // 2), ordered=True))
+
+
+def mapped(path, mode, length=48):
+    np.resize(Y.numpy(), length).tofile(path)
+    return np.memmap(path, np.float32, mode)
+
+
+def fill(data):
+    data.labels[8:] = 3.0
+
+
+# Each has the labels, and an edit of them.
+LABELS = {
+    "a frame's column": (lambda _: table(), lambda data: data.labels.__setitem__("y", 3.0)),
+    "a large frame's cell": (lambda _: table(10_000), lambda data: data.labels.loc.__setitem__((20, "y"), 9.0)),
+    "another frame": (lambda _: table(), lambda data: setattr(data, "labels", data.labels[::-1])),
+    "a series": (lambda _: table()["y"].copy(), fill),
+    "an array of objects": (lambda _: Y[:, 0].numpy().astype(object), fill),
+    "a list in an array": (lambda _: np.fromiter(Y.tolist(), object), lambda data: data.labels[20].append(9.0)),
+    "a copy-on-write map": (lambda path: mapped(path, "c"), fill),
+    "a writable map": (lambda path: mapped(path, "r+"), fill),
+}
+
+
+@pytest.mark.parametrize("kind", LABELS)
+def test_an_edit_of_labels_holds_whatever_they_are_kept_in(kind, tmp_path, warned):
+    labels, edit = LABELS[kind]
+    for steps in 3, 6:
+        data = Labelled(labels(tmp_path / "labels"))
+        options = {"devices": 2, "run_dir": tmp_path / "run", "callbacks": [turret.at(1, lambda _, d=data: edit(d))]}
+        model = fit(net(), data=DataLoader(data, 8), steps=steps, **options)
+    data = Labelled(labels(tmp_path / "labels"))
+    assert_close(model, by_hand(net(), data=DataLoader(data, 8), after=lambda step, *_: step == 1 and edit(data)))
+    assert warned() == []
+
+
+def test_a_frame_that_no_checkpoint_holds_is_named_on_a_resume(tmp_path, warned):
+    for steps in 3, 6:
+        data = Labelled(table().assign(extra=Shift))
+        shuffle = turret.at(1, lambda _, data=data: setattr(data, "labels", data.labels[::-1]))
+        fit(net(), data=data, batch_size=8, steps=steps, run_dir=tmp_path, callbacks=[shuffle])
+    one_warning(warned, "`data.labels`")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def test_a_large_memory_map_is_not_read_until_it_is_written(tmp_path, monkeypatch):
+    monkeypatch.setattr(reachable, "_MAPPED", 0)
+    maps = {(mode,): mapped(tmp_path / mode, mode, 100_000) for mode in ("c", "r+")}
+    os.utime(tmp_path / "r+", (0, 0))
+    with monkeypatch.context() as patch:
+        patch.delattr(reachable, "checksum")
+        record = reachable.Record(maps, reachable.THOROUGH)
+        assert record.differences() == []
+    for each in maps.values():
+        each[50_000] = 3.0
+    assert [each.path for each in record.differences()] == [(name,) for name in maps]
+
+
+def decaying(model, x, y):
+    return mse(model, x, y) + sum(getattr(p, "decay", 0.0) * p.square().sum() for p in model.parameters())
+
+
+def first_weight(model, x, y):
+    return next(iter(model.weights.values())) * mse(model, x, y)
+
+
+def by_what_is_held(model, x, y):
+    return model.options.by[0]["scale"].detach().sum() * mse(model, x, y)
+
+
+def holding():
+    model = net()
+    model.weights, model.options, model.spare = {"a": 1.0, "b": 0.2}, Shift([{"scale": torch.ones(1)}]), torch.ones(1)
+    model[2].register_buffer("scales", torch.ones(2) / 2)
+    return model
+
+
+def hold(model, tensor):
+    model.options.by = [{"scale": tensor}]
+
+
+# Each has a tower, and an edit for each of some steps.
+STORIES = {
+    "an attribute of a parameter": (decaying, {2: lambda model: setattr(model[0].weight, "decay", 1.0)}),
+    "a dict's order": (first_weight, {2: lambda model: model.weights.update(a=model.weights.pop("a"))}),
+    "a key that comes back": (
+        first_weight,
+        {1: lambda model: model.weights.pop("a"), 2: lambda model: model.weights.update(a=1.0)},
+    ),
+    "an alias of a buffer": (
+        by_what_is_held,
+        {2: lambda model: hold(model, model[2].scales), 4: lambda model: model[2].scales.fill_(0.1)},
+    ),
+    "a view of a buffer": (
+        by_what_is_held,
+        {2: lambda model: hold(model, model[2].scales[1:]), 4: lambda model: model[2].scales[1:].fill_(0.1)},
+    ),
+    "an alias of a parameter": (by_what_is_held, {2: lambda model: hold(model, model[2].bias)}),
+    "an alias of an attribute": (
+        by_what_is_held,
+        {1: lambda model: hold(model, model.spare), 2: lambda m: m.spare.mul_(0.5), 4: lambda m: m.spare.mul_(0.5)},
+    ),
+    "one new tensor in two places": (
+        by_what_is_held,
+        {2: lambda m: (setattr(m, "spare", torch.ones(1)), hold(m, m.spare)), 4: lambda m: m.spare.fill_(0.1)},
+    ),
+}
+
+
+@pytest.mark.parametrize(("devices", "strategy"), LAYOUTS[:3])
+@pytest.mark.parametrize("story", STORIES)
+def test_aliases_and_orders_hold_on_every_worker_and_after_a_resume(devices, strategy, story, tmp_path, warned):
+    tower, edits = STORIES[story]
+    callbacks = [turret.at(step, lambda run, edit=edit: edit(run.model)) for step, edit in edits.items()]
+    for steps in 3, 6:
+        options = {"devices": devices, "strategy": strategy, "run_dir": tmp_path, "callbacks": callbacks}
+        model = fit(holding(), tower, steps=steps, **options)
+    assert_close(model, by_hand(holding(), tower, after=lambda step, model, _: edits.get(step, id)(model)))
+    assert warned() == []

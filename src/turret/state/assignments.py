@@ -14,15 +14,15 @@ import numpy as np
 import torch
 from torch import nn
 
-from turret import reachable
+from turret import frames, reachable
 from turret.cluster.transport import shippable
 from turret.data import handles
 from turret.errors import CheckpointError, listed, logger
-from turret.reachable import QUICK, SCALARS, THOROUGH, WHOLE, Absent, Difference, Path, Record
+from turret.reachable import ORDER, QUICK, SCALARS, THOROUGH, WHOLE, Absent, Difference, Path, Record
 from turret.runs import codec
 from turret.seeding import CPU
 from turret.state.job import Job
-from turret.state.places import Assignment, Root, carry_out, data_roots, module_roots, roots
+from turret.state.places import Alias, Assignment, Root, carry_out, data_roots, module_roots, roots, with_aliases
 from turret.state.train_state import TrainState
 from turret.strategies.wrappers import note_scripted
 from turret.tensors import checksum, placed, with_places
@@ -86,6 +86,10 @@ class Assignments:
             place = each.path, each.key
             if each.key != WHOLE and not reachable.same(self._latest.get(place, each.old), each.old):
                 self._scratch.add(place)
+            if each.old is Absent and place in self._first and isinstance(each.owner, dict):  # it is now the last
+                order = each.path, ORDER
+                self._first.setdefault(order, each._replace(key=ORDER, old=list(each.owner)))
+                self._unsent[order] = None
             self._first.setdefault(place, each)
             self._unsent[place], self._latest[place] = None, each.new
             self.data_changed |= each.path[0].kind == "data" or id(each.owner) in in_data
@@ -112,8 +116,10 @@ class Assignments:
 
     def _current(self, places: Iterable[tuple[Path, Any]]) -> list[Assignment]:
         where = roots(self._job, self._state) if places else {}
-        owners = [(path, key, reachable.find(where, path)) for path, key in sorted(places, key=lambda p: len(p[0]))]
-        return [Assignment(path, key, reachable.get(owner, key)) for path, key, owner in owners if owner is not Absent]
+        in_order = sorted(places, key=lambda place: (len(place[0]), place[1] == ORDER))
+        owners = [(path, key, reachable.find(where, path)) for path, key in in_order]
+        found = [Assignment(path, key, reachable.get(owner, key)) for path, key, owner in owners if owner is not Absent]
+        return with_aliases(found, where)
 
     def unsent(self) -> list[Assignment]:
         """Those since the last such question."""
@@ -128,10 +134,12 @@ class Assignments:
         for each in self.all():
             entry: dict[str, Any] = {"path": (tuple(each.root), *each.path[1:]), "key": each.key}
             place = each.path, each.key
+            frame = frames.to_plain(each.value) if isinstance(each.value, frames.kinds()) else None
             if each.value is Absent:
                 entries.append(entry)
-            elif (size := _bytes_to_save(each)) <= room:
-                entries.append(entry | {"value": with_places(each.value, device)})
+            elif (size := _bytes_to_save(each._replace(value=frame) if frame else each)) <= room:
+                entry["aliases"] = [(keys, (tuple(home[0]), *home[1:]), view) for keys, home, view in each.aliases]
+                entries.append(entry | ({"frame": frame} if frame else {"value": with_places(each.value, device)}))
                 room -= int(size)
             else:
                 overwritten = each.key != WHOLE and not reachable.same(self._latest.get(place, each.value), each.value)
@@ -160,11 +168,13 @@ class Assignments:
                 continue
             home = device if path[0].kind in ("module", "parameter", "optimizer") else CPU
             value = placed(entry["value"], home) if "value" in entry else Absent
+            value = frames.from_plain(entry["frame"]) if "frame" in entry else value
+            aliases = [Alias(keys, (Root(*at[0]), *at[1:]), view) for keys, at, view in entry.get("aliases", ())]
             owner = reachable.find(where, path)
             old = Absent if owner is Absent else reachable.get(owner, key)
-            if old is owner and isinstance(old, torch.Tensor | np.ndarray):
-                old = old.clone() if isinstance(old, torch.Tensor) else old.copy()
-            if carry_out([Assignment(path, key, value)], where):
+            if old is owner and owner is not Absent:  # a tensor, an array or a frame, which is about to be written
+                old = owner.clone() if isinstance(owner, torch.Tensor) else owner.copy()
+            if carry_out([Assignment(path, key, value, tuple(aliases))], where):
                 self._owed[path, key] = _fingerprint(key, value)
             else:
                 self._first[path, key] = Difference(path, key, owner, old, value)
@@ -200,8 +210,9 @@ def _bytes_to_save(assignment: Assignment) -> float:
     size = sum(array.nbytes for array in arrays)
     if sum(len(node.fields or ()) for node in nodes) >= _SAVED_ITEMS or size > _SAVED_BYTES:
         return math.inf
-    is_parameter = assignment.key != WHOLE and any(isinstance(array, nn.Parameter) for array in arrays)
-    if is_parameter or any(isinstance(key, torch.Tensor) for key in keys):
+    linked = {id(reachable.find({0: assignment.value}, (0, *alias.keys))) for alias in assignment.aliases}
+    is_new = any(isinstance(array, nn.Parameter) and id(array) not in linked for array in arrays)
+    if (is_new and assignment.key != WHOLE) or any(isinstance(key, torch.Tensor) for key in keys):
         return math.inf  # it would come back as a copy
     try:
         codec.encode(assignment.value, "", {})
@@ -222,6 +233,8 @@ def _fingerprint(key: Any, value: Any) -> int:
     for node in reachable.walk({0: [value]}, THOROUGH, code=False):
         own = node.fields.values() if isinstance(node.fields, dict) else node.fields or ()
         marks.append([v if type(v) in SCALARS else getattr(v, "__qualname__", type(v).__qualname__) for v in own])
-        if isinstance(node.value, torch.Tensor | np.ndarray) and not getattr(node.value, "requires_grad", False):
+        if isinstance(node.value, frames.kinds()):
+            marks.append([frames.fingerprint(node.value)])
+        elif isinstance(node.value, torch.Tensor | np.ndarray) and not getattr(node.value, "requires_grad", False):
             marks.append([checksum(node.value.cpu() if isinstance(node.value, torch.Tensor) else node.value)])
     return zlib.crc32(ascii(marks).encode())
