@@ -3,7 +3,10 @@
 import io
 import random
 import sqlite3
+import sys
+import time
 from functools import cached_property
+from itertools import chain
 from types import SimpleNamespace
 
 import pytest
@@ -335,3 +338,125 @@ def test_a_stream_of_objects_that_replays_in_another_order_gets_a_warning(tmp_pa
         tower = lambda model, *batch: mse(model, *scaling_in_place(batch))  # noqa: E731
         fit(net(), tower, DataLoader(Stream(examples), 8, collate_fn=list), steps=steps, run_dir=tmp_path)
     assert ["gave other items this time" in text for text in warned()] == [True]
+
+
+class Sharded(Dataset):
+    """It keeps one of three shards, open or in memory."""
+
+    def __init__(self, folder, in_memory):
+        self.folder, self.in_memory, self.number, self.shard = folder, in_memory, -1, None
+        self.prefix = "forward"
+        self.sign = None
+        for at in range(3):
+            (folder / f"forward{at}").write_bytes(bytes(range(16 * at, 16 * at + 16)))
+            (folder / f"backward{at}").write_bytes(bytes(range(47 - 16 * at, 31 - 16 * at, -1)))
+
+    def __len__(self):
+        return 48
+
+    def _open(self, number):
+        file = (self.folder / f"{self.prefix}{number}").open("rb", 0)
+        self.shard = torch.tensor(list(file.read())) if self.in_memory else file
+
+    def __getitem__(self, index):
+        if self.sign is None:
+            self.sign = 1
+        if index // 16 != self.number:
+            self._open(index // 16)
+            self.number = index // 16
+        if self.in_memory:
+            return self.sign * X[self.shard[index % 16]], Y[index]
+        self.shard.seek(index % 16)
+        return self.sign * X[self.shard.read(1)[0]], Y[index]
+
+
+def switch_and_read(data):
+    data.prefix, data.number = "backward", -1
+    data[20]
+
+
+SHARD_EDITS = {
+    "another shard": lambda data: data[47],
+    "there and back": lambda data: (number := data.number, data[47], data[0], data[16 * number]),
+    "a switch of files": switch_and_read,
+    "a setting": lambda data: (setattr(data, "sign", -1), data[47]),
+}
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.parametrize("in_memory", [False, True])
+@pytest.mark.parametrize("edit", SHARD_EDITS)
+def test_a_callback_and_the_script_may_read_a_dataset_that_keeps_one_shard(edit, in_memory, tmp_path, warned):
+    def loader(data):
+        return DataLoader(data, 16, sampler=[*range(8, 48), *range(8)])  # the workers are in different shards
+
+    for steps in 3, 6:
+        data = Sharded(tmp_path, in_memory)
+        data[0]
+        callbacks = [turret.every(2, lambda _, data=data: SHARD_EDITS[edit](data))]
+        model = fit(net(), data=loader(data), steps=steps, devices=2, run_dir=tmp_path / "run", callbacks=callbacks)
+    data = Sharded(tmp_path, in_memory)
+    batches, after = chain(loader(data), loader(data)), lambda step, *_: step % 2 or SHARD_EDITS[edit](data)
+    assert_close(model, by_hand(net(), data=batches, after=after))
+    assert warned() == []
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_a_shard_that_no_checkpoint_holds_is_loaded_again(tmp_path, monkeypatch, warned):
+    monkeypatch.setattr("turret.state.assignments._SAVED_BYTES", 10)
+    for steps in 3, 6:
+        data = Sharded(tmp_path, True)
+        callbacks = [turret.at(1, lambda _, data=data: data[47])]
+        model = fit(net(), data=DataLoader(data, 8), steps=steps, run_dir=tmp_path / "run", callbacks=callbacks)
+    assert_close(model, by_hand(net()))
+    assert warned() == []
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_a_callback_may_change_a_flag_and_be_the_first_to_read(tmp_path, warned):
+    data = Sharded(tmp_path, False)
+    callbacks = [turret.on("train_start", lambda _: SHARD_EDITS["a setting"](data))]
+    model = fit(net(), data=DataLoader(data, 8), devices=2, callbacks=callbacks)
+    assert_close(model, by_hand(net(), data=[(-x, y) for x, y in BATCHES]))
+    assert warned() == []
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_a_file_that_only_a_callback_would_open_gets_a_warning(tmp_path, warned):
+    data = OnDisk(tmp_path / "rows", "a file and a flag")
+    (tmp_path / "other").write_bytes(bytes(48))
+    swap = turret.at(2, lambda _: setattr(data, "file", (tmp_path / "other").open("rb", 0)))
+    fit(net(), data=DataLoader(data, 8), devices=2, callbacks=[swap])
+    assert ["`data.dataset.file`" in text for text in warned()] == [True]
+
+
+class SlowToRead(Dataset):
+    def __init__(self, path, mode, at_once):
+        path.write_bytes(bytes(range(48)) * 2)
+        self.path, self.mode, self.file = path, mode, path.open(mode, 0) if at_once else None
+
+    def __len__(self):
+        return 48
+
+    def __getitem__(self, index):
+        self.file.seek(index)
+        time.sleep(0.002)
+        return X[self.file.read(1)[0]], Y[index]
+
+
+class OpeningLate(SlowToRead):
+    def __getitem__(self, index):
+        self.file = self.file or self.path.open(self.mode, 0)
+        return super().__getitem__(index)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+@pytest.mark.parametrize("first", ["the constructor", "the script", "an evaluation"])
+def test_loader_processes_do_not_share_an_open_file(first, tmp_path):
+    at_once = first == "the constructor"
+    data = SlowToRead(tmp_path / "rows", "rb", True) if at_once else OpeningLate(tmp_path / "rows", "r+b", False)
+    with trainer(net(), data=DataLoader(data, 8, num_workers=2)) as run:
+        run.evaluate(data) if first == "an evaluation" else data[0]
+        run.fit(epochs=1)
+    assert_close(run.model, by_hand(net()))

@@ -76,6 +76,13 @@ class DatasetSource(Source):
         except Exception:  # it may need its `worker_init_fn`. Training reports any fault.
             return None
 
+    def reopens_alike(self, shard: DataShard) -> bool:
+        with seeding.preserved(shard.group.device):
+            now = self.fingerprint(shard)
+            with handles.closed(handles.open_parts([self.dataset])):
+                anew = self.fingerprint(shard)
+            return anew == now or self.fingerprint(shard) != now  # or it is just random
+
     def draws_alike(self, shard: DataShard) -> bool:
         batches = getattr(self.loader, "batch_sampler", None)
         if self.loader is None or (type(batches) is BatchSampler and type(batches.sampler) in _BY_NUMBER):
@@ -208,7 +215,9 @@ class _DatasetReader(Reader):
             if told is not None:
                 told[:] = [self._epoch]
         if is_first and loader is not None and loader.num_workers:
-            self._ahead = loaders.Loaders(self._tasks, self._table, dataset, loader)
+            reopens = handles.look([dataset]) and self._source.reopens_alike(self._shard)
+            with handles.closed(handles.open_parts([dataset]) if reopens else []):  # each fork opens its own
+                self._ahead = loaders.Loaders(self._tasks, self._table, dataset, loader)
         if self._ahead is not None:
             return self._ahead.next()
         task = next(self._tasks, None)

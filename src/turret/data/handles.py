@@ -1,30 +1,49 @@
 """Notice that a dataset has opened a file or a connection, so that it can still be shipped as it was before."""
 
 import copy
-import dis
 import weakref
-from collections.abc import Iterable
-from functools import cached_property, lru_cache
-from types import CodeType, FunctionType
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from turret.cluster.transport import shippable, shipping
-from turret.reachable import SCALARS, WHOLE, Absent, Difference, Record, assign, fields, is_library, names_in, walk
+from turret.data import loading_code
+from turret.reachable import SCALARS, WHOLE, Absent, Difference, Node, Record, assign, fields, is_library, walk
 
 _watched: weakref.WeakSet[Record] = weakref.WeakSet()
+_UNSET = {bool: False, int: -1}  # by type, for a flag or a number whose first value is not known
 
 
-def remember_opened(record: Record) -> list[Difference]:
+def _is_handle(value: Any) -> bool:
+    return type(value) not in SCALARS and value is not Absent and shippable.holds_a_handle(value)
+
+
+def _in_data(each: Difference | Node) -> bool:
+    return each.path[0][1] in ("data", "kept")
+
+
+def _names_used(nodes: Iterable[Node]) -> frozenset[str]:
+    kinds = (node.fields.get("__class__") for node in nodes if type(node.fields) is dict)
+    return loading_code.names_used(
+        frozenset(kind for kind in kinds if isinstance(kind, type) and not is_library(kind.__module__))
+    )
+
+
+def remember_opened(record: Record, *, only_loading: bool = True) -> list[Difference]:
     """Tell `shipping` of the handles that have been opened since the record, and return the other differences."""
-    differences, opened = record.differences(), {}
+    differences, opened = record.differences(), dict[int, set[str]]()
     nodes = {node.path: node.value for node in record.nodes} if differences else {}
     for each in differences:
         in_container = isinstance(each.owner, dict | list)
         was_empty = in_container or each.old is None or each.old is Absent
-        if was_empty and each.path[0][1] in ("data", "kept") and shippable.holds_a_handle(each.new):
+        if was_empty and _in_data(each) and _is_handle(each.new):
             holder, key = (nodes.get(each.path[:-1]), each.path[-1]) if in_container else (each.owner, each.key)
-            if hasattr(type(holder), "__weakref__") and key in (fields(holder) or ()):
-                opened[id(holder)] = holder
+            kind: type = type(holder)
+            if hasattr(kind, "__weakref__") and key in (fields(holder) or ()):
+                names = loading_code.set_with(kind, key, _names_used(filter(_in_data, record.nodes)))
+                if not names and only_loading:  # its code does not tell
+                    names = frozenset(d.key for d in differences if d.owner is holder and _is_unset(d.old))
+                opened.setdefault(id(holder), set()).update(names, [key])
     rest = []
     for each in differences:
         container_of = nodes.get(each.path[:-1]) if isinstance(each.owner, dict | list) else None
@@ -33,8 +52,8 @@ def remember_opened(record: Record) -> list[Difference]:
             for other in (other for other in differences if other.owner is each.owner):
                 assign(before, other.key, other.old)
             shipping.ship_with(container_of, each.path[-1], before)
-        elif id(each.owner) in opened and each.key != WHOLE and _is_unset(each.old):  # with it, `opened` or `pid`
-            shipping.ship_with(each.owner, each.key, *(() if each.old is Absent else (each.old,)))
+        elif each.key in opened.get(id(each.owner), ()) and (each.old is Absent or type(each.old) in SCALARS):
+            _ship_with(each.owner, each.key, each.old)
         else:
             rest.append(each)
     return rest
@@ -42,6 +61,10 @@ def remember_opened(record: Record) -> list[Difference]:
 
 def _is_unset(value: Any) -> bool:
     return value is Absent or (type(value) in SCALARS and value in (None, False, -1))
+
+
+def _ship_with(owner: Any, name: str, value: Any) -> None:
+    shipping.ship_with(owner, name, *(() if value is Absent else (value,)))
 
 
 def watch(dataset: Any) -> Record:
@@ -52,60 +75,69 @@ def watch(dataset: Any) -> Record:
 
 def look(datasets: Iterable[Any]) -> bool:
     """Before shipping. Returns whether other workers will have to open something anew."""
+    return bool(open_parts(datasets))
+
+
+def open_parts(datasets: Iterable[Any]) -> list[Any]:
+    """The objects in them that have opened something, all of which `shipping` then knows of."""
     for record in list(_watched):
         remember_opened(record)
-    reopens = False
-    for _, owner, own, _ in walk(dict(enumerate(datasets)), code=False):
-        if not isinstance(own, dict) or isinstance(owner, dict):
-            continue
+    nodes = [node for node in walk(dict(enumerate(datasets)), code=False) if isinstance(node.fields, dict)]
+    nodes, used = [node for node in nodes if not isinstance(node.value, dict)], _names_used(nodes)
+    for _, owner, own, _ in nodes:
         replaced = shipping.replaced_attributes(owner)
-        if not any(shippable.holds_a_handle(own.get(name)) for name in replaced):
+        if not any(_is_handle(own.get(name)) for name in replaced):
             replaced.clear()  # the script has put something else there
-        _find_opened(owner, own)
-        reopens |= bool(shipping.replaced_attributes(owner))
-    return reopens
+        _find_opened(owner, own, used)
+    return [node.value for node in nodes if shipping.replaced_attributes(node.value)]
 
 
-def _find_opened(owner: Any, own: dict[str, Any]) -> None:
+def _find_opened(owner: Any, own: dict[str, Any], used: frozenset[str]) -> None:
     """The script itself may have been the first to use a dataset, so this goes by its class's code."""
     kind = own.get("__class__")
     if kind is None or is_library(kind.__module__) or not hasattr(kind, "__weakref__"):
         return
-    used = _used_in_reading(kind)
-    methods = {
-        name: _attributes_set_by(each)
-        for base in kind.__mro__[::-1]
-        for name, each in vars(base).items()
-        if name == "__init__" or name in used
-    }
-    at_first = methods.pop("__init__", frozenset())
-    for names in (names & own.keys() for names in methods.values()):
-        if opened := [name for name in names if type(own[name]) not in SCALARS and shippable.holds_a_handle(own[name])]:
-            for name in (*opened, *(name for name in names if own[name] is True)):
-                unset = False if own[name] is True else None
-                shipping.ship_with(owner, name, *((unset,) if name in at_first else ()))
+    opened = [name for name in own if loading_code.set_with(kind, name, used) and _is_handle(own[name])]
+    for name in {each for handle in opened for each in loading_code.set_with(kind, handle, used)} & own.keys():
+        first = loading_code.at_first(kind, name, None if name in opened else _UNSET.get(type(own[name]), own[name]))
+        if first is not own[name]:
+            _ship_with(owner, name, first)
 
 
-def _used_in_reading(kind: type) -> set[str]:
-    """The names that loading an example can come to, from method to method."""
-    found = ["__getitem__", "__getitems__"]
-    for name in found:
-        method = getattr(kind, name, None)
-        if isinstance(function := getattr(method, "fget", None) or getattr(method, "func", method), FunctionType):
-            found += [each for each in names_in(function.__code__) if each not in found]
-    return set(found)
+def unopened(owner: Any) -> dict[str, Any]:
+    """The attributes that it had in place of its own before it opened something, as `open_parts` last found."""
+    replaced = shipping.replaced_attributes(owner)
+    return {name: copy.copy(value[0]) if value else Absent for name, value in replaced.items()}
 
 
-@lru_cache(1024)
-def _stores(code: CodeType) -> frozenset[str]:
-    return frozenset(step.argval for step in dis.get_instructions(code) if step.opname == "STORE_ATTR")
+@contextmanager
+def closed(owners: list[Any]) -> Iterator[None]:
+    """Meanwhile, these `open_parts` are as they were before they opened anything."""
+    changes = [
+        (each, name, vars(each).get(name, Absent), new) for each in owners for name, new in unopened(each).items()
+    ]
+    for owner, name, _, new in changes:
+        assign(owner, name, new)
+    try:
+        yield
+    finally:
+        for owner, name, old, _ in changes:
+            assign(owner, name, old)
 
 
-def _attributes_set_by(method: Any) -> frozenset[str]:
-    if isinstance(method, cached_property):
-        return frozenset([method.attrname or ""])
-    function = method.fget if isinstance(method, property) else method
-    return _stores(function.__code__) if isinstance(function, FunctionType) else frozenset()
+def sets_of_loading(record: Record, differences: list[Difference]) -> list[list[Difference]]:
+    """For each new file or cache among them that loading may have set: it, and all that loading sets with it."""
+    loaded = [
+        each for each in differences if _in_data(each) and type(each.new) not in SCALARS and type(each.key) is str
+    ]
+    used, found = _names_used(filter(_in_data, record.nodes)) if loaded else frozenset(), []
+    for each in loaded:
+        kind: type = type(each.owner)
+        if names := loading_code.set_with(kind, each.key, used):
+            now, changed = fields(each.owner) or {}, {d.key: d for d in differences if d.owner is each.owner}
+            alike = {name: each._replace(key=name, old=now[name], new=now[name]) for name in names & now.keys()}
+            found.append([each, *(changed.get(name, alike[name]) for name in sorted(alike) if name != each.key)])
+    return found
 
 
 def spare(differences: list[Difference]) -> None:

@@ -91,6 +91,10 @@ class Source(ABC):
         """A checksum of a few examples from all over the data, each loaded with a fixed seed, if that can be done."""
         return None
 
+    def reopens_alike(self, shard: DataShard) -> bool:
+        """Whether it gives the same examples if it opens anew what it holds open."""
+        return True
+
     def draws_alike(self, shard: DataShard) -> bool:
         """Whether a pass has the same order when it is drawn twice. Nothing is changed."""
         return True

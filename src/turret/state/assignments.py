@@ -1,5 +1,6 @@
 """What callbacks change in the objects that towers and data use: find it, repeat it, save it and restore it."""
 
+import copy
 import math
 import sys
 import time
@@ -15,9 +16,10 @@ import torch
 from torch import nn
 
 from turret import frames, reachable
+from turret.cluster.group import WorkerGroup
 from turret.cluster.transport import shippable
 from turret.data import handles
-from turret.errors import CheckpointError, listed, logger
+from turret.errors import CheckpointError, listed, logger, warn_once
 from turret.reachable import ORDER, QUICK, SCALARS, THOROUGH, WHOLE, Absent, Difference, Path, Record
 from turret.runs import codec
 from turret.seeding import CPU
@@ -30,6 +32,8 @@ from turret.torch_internals import MODULE_HOOKS
 
 _SAVED_BYTES, _SAVED_ITEMS = 64 << 20, 200_000  # of all values in a checkpoint, and of one
 _PATIENCE = 20  # a thorough look takes at most a twentieth of the time
+_DATA = ("data", "kept")  # the kinds of roots that every worker loads from
+_Place = tuple[Path, Any]
 
 
 class Assignments:
@@ -40,11 +44,12 @@ class Assignments:
         self._job, self._state, self._needed = job, state, needed
         self.data_changed = False  # until the caller has dealt with it
         self._record: Record | None = None
-        self._first: dict[tuple[Path, Any], Difference] = {}  # of each place that has been changed
-        self._latest: dict[tuple[Path, Any], Any] = {}  # the value that a callback last gave it
-        self._scratch: set[tuple[Path, Any]] = set()  # those that a forward pass writes too
-        self._unsent: dict[tuple[Path, Any], None] = {}
-        self._owed: dict[tuple[Path, Any], int] = {}  # the fingerprints of what a checkpoint could not hold
+        self._first: dict[_Place, Difference] = {}  # of each place that has been changed
+        self._latest: dict[_Place, Any] = {}  # the value that a callback last gave it
+        self._scratch: set[_Place] = set()  # those that a forward pass writes too
+        self._together: dict[_Place, frozenset[_Place]] = {}  # those that loading sets along with it
+        self._unsent: dict[_Place, None] = {}
+        self._owed: dict[_Place, int] = {}  # the fingerprints of what a checkpoint could not hold
         self._looks: dict[int, int] = {}  # by callback: its thorough ones since it last changed large data
         self._classes = self._module_classes()  # as the script has made them
         self._owed_classes: dict[str, str] = {}
@@ -77,7 +82,8 @@ class Assignments:
 
     def note(self) -> None:
         record, self._record = self._record, None
-        differences = handles.remember_opened(record) if record else []
+        differences = handles.remember_opened(record, only_loading=False) if record else []
+        differences = self._without_reading(record, differences) if record and differences else []
         if not differences:
             return
         handles.spare(differences)
@@ -95,6 +101,44 @@ class Assignments:
             self.data_changed |= each.path[0].kind == "data" or id(each.owner) in in_data
             if each.is_deep:
                 self._looks[self._callback] = -sys.maxsize
+
+    def _without_reading(self, record: Record, differences: list[Difference]) -> list[Difference]:
+        """Reading an example may open or load another shard. What loading sets then goes together, or not at all."""
+        found, files = {(each.path, each.key): each for each in differences}, dict[_Place, Difference]()
+        for first, *rest in handles.sets_of_loading(record, differences):
+            own = {(each.path, each.key): each for each in (first, *rest)}
+            moved_on = any(type(each.new) in SCALARS and not reachable.same(each.old, each.new) for each in rest)
+            if shippable.holds_a_handle(first.new):
+                files |= own
+                if not moved_on:
+                    self._check_reopening(first)
+            else:
+                found |= own
+                self._together |= dict.fromkeys(own, frozenset(own))
+                self._scratch.update(own if moved_on else ())
+        found = {place: each for place, each in found.items() if place not in files}
+        if files and any(path[0].kind in _DATA for path, _ in found):  # such as the path: all workers open anew
+            unopened = self._unopened()
+            found |= {
+                at: each._replace(old=unopened.get((id(each.owner), each.key), each.old)) for at, each in files.items()
+            }
+        return list(found.values())
+
+    def _unopened(self) -> dict[tuple[int, str], Any]:
+        """By its owner's `id` and its name: what stands in for an attribute that has to do with an open file."""
+        data = [each.source.given for each in self._job.objectives if not each.source.on_chief] + self._job.kept_data
+        return {(id(o), name): value for o in handles.open_parts(data) for name, value in handles.unopened(o).items()}
+
+    def _check_reopening(self, opened: Difference) -> None:
+        shard = self._job.shard(WorkerGroup(CPU), "reopened")
+        sources = [each.source for each in self._job.objectives if each.name == opened.path[0].owner]
+        if self._needed and opened.path[0].kind == "data" and not sources[0].reopens_alike(shard):
+            warn_once(
+                self._state.warned,
+                "reopened",
+                f"A callback opened `{reachable.spelled(opened.path, opened.key)}` on other examples than the dataset "
+                "itself opens, which neither the other workers nor a resume can repeat. Change the path that it opens.",
+            )
 
     def include(self, attributes: list[tuple[nn.Module, str, Any]]) -> None:
         """Save these attributes too, which all workers have changed alike. Each comes with its first value."""
@@ -114,11 +158,16 @@ class Assignments:
             if watching:
                 self._watching()
 
-    def _current(self, places: Iterable[tuple[Path, Any]]) -> list[Assignment]:
+    def _current(self, places: Iterable[_Place]) -> list[Assignment]:
         where = roots(self._job, self._state) if places else {}
         in_order = sorted(places, key=lambda place: (len(place[0]), place[1] == ORDER))
         owners = [(path, key, reachable.find(where, path)) for path, key in in_order]
-        found = [Assignment(path, key, reachable.get(owner, key)) for path, key, owner in owners if owner is not Absent]
+        unopened = self._unopened() if any(path[0].kind in _DATA for path, _ in in_order) else {}
+        found = [
+            Assignment(path, key, unopened.get((id(owner), key), reachable.get(owner, key)))
+            for path, key, owner in owners
+            if owner is not Absent
+        ]
         return with_aliases(found, where)
 
     def unsent(self) -> list[Assignment]:
@@ -130,23 +179,24 @@ class Assignments:
         return self._current(self._first)
 
     def saved(self, device: torch.device) -> list[dict[str, Any]]:
-        entries, room = [], _SAVED_BYTES
+        entries, room, unsaved = dict[_Place, Any](), _SAVED_BYTES, set[_Place]()
         for each in self.all():
             entry: dict[str, Any] = {"path": (tuple(each.root), *each.path[1:]), "key": each.key}
             place = each.path, each.key
             frame = frames.to_plain(each.value) if isinstance(each.value, frames.kinds()) else None
             if each.value is Absent:
-                entries.append(entry)
+                entries[place] = entry
             elif (size := _bytes_to_save(each._replace(value=frame) if frame else each)) <= room:
                 entry["aliases"] = [(keys, (tuple(home[0]), *home[1:]), view) for keys, home, view in each.aliases]
-                entries.append(entry | ({"frame": frame} if frame else {"value": with_places(each.value, device)}))
+                entries[place] = entry | ({"frame": frame} if frame else {"value": with_places(each.value, device)})
                 room -= int(size)
             else:
                 overwritten = each.key != WHOLE and not reachable.same(self._latest.get(place, each.value), each.value)
                 # Neither what a forward pass leaves on a module nor a logger's open file is a setting.
                 if not (overwritten or place in self._scratch or shippable.holds_a_handle(each.value)):
-                    entries.append(entry | {"fingerprint": _fingerprint(each.key, each.value)})
-        return entries
+                    entries[place] = entry | {"fingerprint": _fingerprint(each.key, each.value)}
+                unsaved |= self._together.get(place, frozenset())
+        return [entry for place, entry in entries.items() if place not in unsaved or "fingerprint" in entry]
 
     def undo(self) -> None:
         """Go back to the script's objects."""
@@ -172,8 +222,8 @@ class Assignments:
             aliases = [Alias(keys, (Root(*at[0]), *at[1:]), view) for keys, at, view in entry.get("aliases", ())]
             owner = reachable.find(where, path)
             old = Absent if owner is Absent else reachable.get(owner, key)
-            if old is owner and owner is not Absent:  # a tensor, an array or a frame, which is about to be written
-                old = owner.clone() if isinstance(owner, torch.Tensor) else owner.copy()
+            if old is owner and hasattr(owner, "shape"):  # a tensor, an array or a frame, which is about to be written
+                old = owner.clone() if isinstance(owner, torch.Tensor) else copy.deepcopy(owner)
             if carry_out([Assignment(path, key, value, tuple(aliases))], where):
                 self._owed[path, key] = _fingerprint(key, value)
             else:

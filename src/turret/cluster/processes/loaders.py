@@ -1,15 +1,18 @@
 """Load data ahead of the towers, in forked processes."""
 
 import copy
+import fcntl
 import gc
 import os
 import shutil
 import signal
+import stat
 import sys
 import threading
 import warnings
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -19,6 +22,7 @@ from turret import torch_internals
 from turret.cluster.processes.lifeline import die_with, leave_no_sockets
 
 _AHEAD = 2  # batches, for a dataset that has no DataLoader to say
+_OPEN_FILES = "/proc/self/fd"
 
 
 def has_room(batch_bytes: int) -> bool:
@@ -51,6 +55,9 @@ class Loaders:
     """Processes that work out `table[task]` for each task: as many as the loader `like` has, or one."""
 
     def __init__(self, tasks: Iterable[Any], table: Any, dataset: Any, like: DataLoader[Any] | None) -> None:
+        start = partial(
+            _start, os.getpid(), _files_being_read(), dataset, None if like is None else like.worker_init_fn
+        )
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")  # the user's loader has said so
             loader = DataLoader(
@@ -61,7 +68,7 @@ class Loaders:
                 num_workers=like.num_workers if like is not None else 1,
                 prefetch_factor=like.prefetch_factor if like is not None else _AHEAD,
                 timeout=like.timeout if like is not None else 0,
-                worker_init_fn=partial(_start, os.getpid(), dataset, like.worker_init_fn if like is not None else None),
+                worker_init_fn=start,
                 multiprocessing_context="fork",  # any other way would run the user's script again
             )
             self._closed = threading.Event()
@@ -94,9 +101,33 @@ def _unchanged(item: Any) -> Any:
     return item
 
 
-def _start(parent: int, dataset: Any, then: Callable[[int], None] | None, index: int) -> None:
+def _files_being_read() -> dict[int, tuple[os.stat_result, int]]:
+    """By descriptor: each file that is open for reading only, and the position in it. Only Linux tells."""
+    found = {}
+    for number in map(int, os.listdir(_OPEN_FILES) if os.path.isdir(_OPEN_FILES) else ()):
+        with suppress(OSError):
+            if (
+                stat.S_ISREG((file := os.fstat(number)).st_mode)
+                and not fcntl.fcntl(number, fcntl.F_GETFL) & os.O_ACCMODE
+            ):
+                found[number] = file, os.lseek(number, 0, os.SEEK_CUR)
+    return found
+
+
+def _start(
+    parent: int,
+    files: dict[int, tuple[os.stat_result, int]],
+    dataset: Any,
+    then: Callable[[int], None] | None,
+    index: int,
+) -> None:
     die_with(parent)
     leave_no_sockets()
+    for number, (file, position) in files.items():  # or all forks would seek and read at one position
+        with suppress(OSError), open(f"{_OPEN_FILES}/{number}", "rb", 0) as own:
+            if os.path.samestat(file, os.fstat(number)):
+                own.seek(position)
+                os.dup2(own.fileno(), number, os.get_inheritable(number))
     # A terminal or a scheduler signals every process, but the step in hand still needs its data.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
