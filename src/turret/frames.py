@@ -25,16 +25,31 @@ def cost(frame: Any) -> int:
     return len(frame) * sum(256 if dtype == np.dtype(object) else 8 for dtype in dtypes)
 
 
-def stamp(frame: Any) -> int | None:
+class _WithoutCaches(pickle.Pickler):
+    """Leaves out what pandas notes on its arrays and dtypes when they are read."""
+
+    def reducer_override(self, value: Any) -> Any:
+        if not type(value).__module__.startswith("pandas."):
+            return NotImplemented
+        recipe = value.__reduce_ex__(5)
+        if isinstance(recipe, str):
+            return NotImplemented
+        state = recipe[2] if len(recipe) > 2 else None
+        parts = state if type(state) is tuple else [state]
+        kept = [{k: v for k, v in part.items() if k != "_cache"} if type(part) is dict else part for part in parts]
+        return *recipe[:2], [part for part in kept if not (part is None or (type(part) is dict and not part))]
+
+
+def stamp(frame: Any) -> int:
     """A checksum that holds within one process. Columns of numbers and of Arrow's strings are not copied."""
     sums: list[int] = []
     file = SimpleNamespace(write=lambda data: sums.append(zlib.crc32(data)))
-    pickler = pickle.Pickler(file, 5, buffer_callback=lambda buffer: file.write(buffer.raw()))
+    pickler = _WithoutCaches(file, 5, buffer_callback=lambda buffer: file.write(buffer.raw()))
     pickler.fast = True  # whether equal cells are one object is no matter
     with suppress(Exception):  # a cell cannot be pickled
         pickler.dump(frame)
         return hash(tuple(sums))
-    return None
+    return fingerprint(frame)
 
 
 def fingerprint(frame: Any) -> int:
