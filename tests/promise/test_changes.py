@@ -536,3 +536,17 @@ def test_aliases_and_orders_hold_on_every_worker_and_after_a_resume(devices, str
         model = fit(holding(), tower, steps=steps, **options)
     assert_close(model, by_hand(holding(), tower, after=lambda step, model, _: edits.get(step, id)(model)))
     assert warned() == []
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_view_of_a_parameter_follows_it_or_gets_a_warning(devices, tmp_path, warned):
+    def view(model):
+        hold(model, model[2].bias.detach())
+
+    options = {"devices": devices, "run_dir": tmp_path, "callbacks": [turret.at(2, lambda run: view(run.model))]}
+    fit(holding(), by_what_is_held, steps=3, **options)
+    assert warned() == []
+    model = fit(holding(), by_what_is_held, **options)
+    if devices == 1:
+        assert_close(model, by_hand(holding(), by_what_is_held, after=lambda step, m, _: step == 2 and view(m)))
+    assert ["a view of `model.2.bias`" in text for text in warned()] == [True] * (devices - 1)

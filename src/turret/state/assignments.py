@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from turret import frames, reachable
+from turret.aliases import Memory
 from turret.cluster.group import WorkerGroup
 from turret.cluster.transport import shippable
 from turret.data import handles
@@ -48,6 +49,7 @@ class Assignments:
         self._latest: dict[_Place, Any] = {}  # the value that a callback last gave it
         self._scratch: set[_Place] = set()  # those that a forward pass writes too
         self._together: dict[_Place, frozenset[_Place]] = {}  # those that loading sets along with it
+        self._views: dict[tuple[Path, Path], Any] = {}  # of parameters, by their own path and the parameter's
         self._unsent: dict[_Place, None] = {}
         self._owed: dict[_Place, int] = {}  # the fingerprints of what a checkpoint could not hold
         self._looks: dict[int, int] = {}  # by callback: its thorough ones since it last changed large data
@@ -159,7 +161,8 @@ class Assignments:
                 self._watching()
 
     def _current(self, places: Iterable[_Place]) -> list[Assignment]:
-        where = roots(self._job, self._state) if places else {}
+        where = roots(self._job, self._state) if places or self._views else {}
+        self._warn_of_stale_views(where)
         in_order = sorted(places, key=lambda place: (len(place[0]), place[1] == ORDER))
         owners = [(path, key, reachable.find(where, path)) for path, key in in_order]
         unopened = self._unopened() if any(path[0].kind in _DATA for path, _ in in_order) else {}
@@ -168,7 +171,28 @@ class Assignments:
             for path, key, owner in owners
             if owner is not Absent
         ]
-        return with_aliases(found, where)
+        self._note_views(found := with_aliases(found, where), where)
+        return found
+
+    def _note_views(self, assignments: list[Assignment], where: dict[Root, Any]) -> None:
+        for each in assignments:
+            for keys, home, view in each.aliases:
+                if view and isinstance(reachable.find(where, home), nn.Parameter):
+                    path = (*each.path, *(() if each.key == WHOLE else (each.key,)), *keys)
+                    self._views[path, home] = reachable.find(where, path)
+
+    def _warn_of_stale_views(self, where: dict[Root, Any]) -> None:
+        """A strategy may move the weights whenever it starts or stops."""
+        self._views = {paths: view for paths, view in self._views.items() if reachable.find(where, paths[0]) is view}
+        for (path, home), view in self._views.items():
+            if not Memory({home: reachable.find(where, home)}).around(view):
+                warn_once(
+                    self._state.warned,
+                    "stale view",
+                    f"A callback made `{reachable.spelled(path)}` a view of `{reachable.spelled(home)}`, whose memory "
+                    "has since moved, so it no longer follows that parameter. Store the parameter itself, not its "
+                    "`.data` or `.detach()`, or else a clone.",
+                )
 
     def unsent(self) -> list[Assignment]:
         """Those since the last such question."""
@@ -224,10 +248,11 @@ class Assignments:
             old = Absent if owner is Absent else reachable.get(owner, key)
             if old is owner and hasattr(owner, "shape"):  # a tensor, an array or a frame, which is about to be written
                 old = owner.clone() if isinstance(owner, torch.Tensor) else copy.deepcopy(owner)
-            if carry_out([Assignment(path, key, value, tuple(aliases))], where):
+            if carry_out(made := [Assignment(path, key, value, tuple(aliases))], where):
                 self._owed[path, key] = _fingerprint(key, value)
             else:
                 self._first[path, key] = Difference(path, key, owner, old, value)
+                self._note_views(made, where)
 
     def warn_of_lost(self) -> None:
         """After a resume, once the script has had its chance to repeat what the checkpoint could not hold."""
