@@ -17,10 +17,13 @@ class _Rehearsal(Pickler):
     """Pickles all but the contents of arrays, and notes whether weights or GPU memory were among them."""
 
     live = has_text_file = False
+    enters_parameters = True
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, torch.Tensor):
             self.live = self.live or isinstance(value, nn.Parameter) or not value.is_cpu
+            if isinstance(value, nn.Parameter) and not self.enters_parameters:  # a strategy may have hooked it
+                return list, ()
             return list, (), None, iter([vars(value), *gradient_hooks(value)])
         if isinstance(value, np.ndarray) and not value.dtype.hasobject:
             return list, ()
@@ -83,7 +86,7 @@ def _is_filled(cell: CellType) -> bool:
 
 def _rehearsed(value: Any, *, closing_handles: bool) -> _Rehearsal | None:
     rehearsal = _Rehearsal(io.BytesIO())
-    rehearsal.closes_handles = closing_handles
+    rehearsal.closes_handles, rehearsal.enters_parameters = closing_handles, False
     try:
         rehearsal.dump(value)
     except Exception:
