@@ -303,11 +303,12 @@ as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 PRIVATE_METADATA = ("_version", "_base", "_backward_hooks", "_post_accumulate_grad_hooks", "_grad")
 
 
-def never_compiled(function: Function) -> Function:
-    """Keep the compiler out of a function and all that it calls. Unlike `disable_compiler`, a call costs nothing."""
+def never_compiled(function: Function, *, calls_too: bool = True) -> Function:
+    """Keep the compiler out of a function. Unlike `disable_compiler`, a call costs nothing."""
     frames: Any = torch._C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP
-    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))
+    inner = skip if calls_too else frames._FrameAction.DEFAULT
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, inner))
     vars(function).update(_torchdynamo_disable=True, _torchdynamo_disable_msg=None)
     return function
 

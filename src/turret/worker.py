@@ -20,7 +20,7 @@ from turret.data.source import Part, Source, describe
 from turret.errors import TurretError, listed, logger
 from turret.runs import files
 from turret.seeding import CPU
-from turret.state import agreement, aliases
+from turret.state import agreement, weight_views
 from turret.state.buffers import Buffers
 from turret.state.changes import Changes
 from turret.state.job import Job
@@ -179,10 +179,10 @@ class Worker:
         self._undo.callback(settings.keep_freed_memory, False)
         if heap.is_large(state.model):
             self._undo.callback(heap.collect)  # the executor and its reducers
-        found = aliases.find(job, state)
-        self._undo.callback(aliases.follow, found)
+        found = weight_views.find(job, state)
+        self._undo.callback(weight_views.follow, found)
         self.executor = (job.strategy.executor or SynchronousExecutor)(job, state, self.group, self.feeds, self._undo)
-        aliases.follow(found)
+        weight_views.follow(found)
 
     def set_edits(self, edits: list[Edit]) -> None:
         assert self.executor is not None

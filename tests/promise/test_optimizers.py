@@ -319,3 +319,39 @@ def test_an_object_on_a_parameter_that_cannot_be_saved_gets_a_warning(tmp_path, 
 
     fit(net(), make=lambda model: Hiding(model.parameters()), run_dir=tmp_path)
     one_warning(warned, "`model.0.weight.tally`")
+
+
+class ThroughData(torch.optim.Optimizer):
+    def __init__(self, model):
+        super().__init__(model.parameters(), {"lr": 0.05})
+        self.weights = [parameter.data for parameter in model.parameters()]
+
+    def step(self):
+        for weight, parameter in zip(self.weights, self.param_groups[0]["params"], strict=True):
+            weight.sub_(parameter.grad, alpha=0.05)
+
+
+@on_every_layout
+def test_one_that_keeps_views_of_the_weights_trains_them_wherever_they_move(devices, strategy, tmp_path):
+    for steps in 3, 6:
+        model = fit(
+            net(), make=ThroughData, steps=steps, devices=devices, strategy=strategy, run_dir=tmp_path, towers=3
+        )
+    assert_close(model, by_hand(net(), make=ThroughData))
+
+
+@on_every_layout
+def test_an_update_is_not_made_twice_after_its_hook_has_raised(devices, strategy):
+    def fail_once(optimizer, *_):
+        optimizer.calls = getattr(optimizer, "calls", 0) + 1
+        if optimizer.calls == 3:
+            raise KeyError("after the step")
+
+    model = net()
+    (optimizer := SGD(model.parameters(), 0.05, momentum=0.9)).register_step_post_hook(fail_once)
+    with trainer(model, make=lambda _: optimizer, devices=devices, strategy=strategy, towers=3) as run:
+        with pytest.raises(turret.TurretError, match="That update has been made"):
+            run.fit(steps=6)
+        assert run.step == 3
+        run.fit(steps=6)
+    assert_close(model, by_hand(net(), make=lambda twin: SGD(twin.parameters(), 0.05, momentum=0.9)))

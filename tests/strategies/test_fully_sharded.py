@@ -3,6 +3,7 @@
 import copy
 import os
 import signal
+import sys
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import turret
 from tests import oracle
+from tests.cluster import processes
 from tests.helpers import adamw, assert_close, assert_identical, classify, examples, mlp, noisy_mlp, sgd, trainer
 from turret.callbacks import EMA, Checkpoint, CopyWeights, Evaluate, Histograms, ModelSummary, Profile, TensorBoard
 from turret.strategies.flat import CUT, Layout
@@ -406,6 +408,10 @@ def test_a_transformer_encoder_is_evaluated_on_the_path_of_one_device():
     options = {"exact": True, "callbacks": [Evaluate(examples(40), 2)]}
     losses = [trained(build, tower, devices=count, **options).history["val/loss"] for count in (1, 2)]
     assert losses[0] == losses[1]
+
+
+def test_units_that_a_script_defines_are_compiled_on_every_worker(tmp_path):
+    assert "compiled: [1.0, 1.0, 1.0]" in processes.run([sys.executable, processes.SCRIPTS / "compiled.py"], tmp_path)
 
 
 def test_a_compiled_tower_makes_the_same_update():

@@ -33,7 +33,7 @@ from turret.state.placing import withheld
 from turret.state.train_state import TrainState
 from turret.strategies.fully_sharded.released import is_guarded
 from turret.torch_internals import storage_id
-from turret.trees import map_tensors
+from turret.trees import tensors_in
 from turret.worker import INTERPRETER, PARTING, ROUTINE, USERS_OBJECTS, Worker, serve
 
 # Connections that a fork has inherited. Freeing their Gloo groups there would wait for threads that it lacks.
@@ -212,11 +212,11 @@ class Connection:
         handles.look([*data, *self.job.kept_data])
         state, arena = self.state, Arena() if self._processes else None
         own = [*(p for p in state.model.parameters() if not is_guarded(p)), *state.model.buffers()]
-        map_tensors(own.append, [export(optimizer) for optimizer in state.optimizers.values()])
+        own += tensors_in([export(optimizer) for optimizer in state.optimizers.values()])
         private = {storage_id(t.untyped_storage()) for t in own if torch.is_tensor(t) and t.layout == torch.strided}
         try:
             known = self.worker.known() if what else ()
-            shipment = shipping.pack((name, arguments), self.devices[0], known, arena, private)
+            shipment = shipping.pack((name, arguments), self.devices[0], known, arena, private, is_job=not what)
         except Exception as error:
             shippable.check(what, arguments) if what else check_shipping(self.job, state)
             raise TurretError(f"The job cannot be shipped to the other workers: {error}") from error

@@ -24,8 +24,9 @@ from turret.state.loss_scale import LossScale
 from turret.state.train_state import TrainState
 from turret.strategies.plan import names_in_groups
 from turret.tensors import buffers_of, placed, set_tensors, with_places
+from turret.torch_internals import step_hook_count
 from turret.tower.carried import Carried
-from turret.trees import map_tensors
+from turret.trees import map_tensors, tensors_in
 
 _RESHAPED = "If a callback changed the model's structure, as pruning does, make the same change before `fit`. "
 
@@ -215,22 +216,17 @@ def _optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
     whole, names, exported = optimizer.state_dict(), _names(model, optimizer), optimizers.export(optimizer)
     is_usual = isinstance(whole, dict) and {"state", "param_groups"} <= whole.keys()
     if not is_usual or (len(exported) > 1 and type(optimizer).state_dict is not Optimizer.state_dict):
-        covered = set(map(id, _tensors_in(whole)))
+        covered = set(map(id, tensors_in(whole)))
         for each in exported:  # a wrapper's `state_dict` may give only the inner one's
-            each["state"] = None if covered.issuperset(map(id, _tensors_in(each["state"]))) else each["state"]
+            each["state"] = None if covered.issuperset(map(id, tensors_in(each["state"]))) else each["state"]
         return {"own": whole, "within": exported}
     whole, exported[0]["state"] = dict(whole), None
     state = dict(whole.pop("state"))
     by_name = {name: found for index, name in enumerate(names) if (found := state.pop(index, None))}
     groups = [{k: v for k, v in group.items() if isinstance(v, torch.Tensor)} for group in whole.pop("param_groups")]
     saved = {"state": by_name, "other state": state, "group tensors": groups, "extra": whole}
-    return saved if type(optimizer).__module__.startswith("torch.optim.") else saved | {"within": exported}
-
-
-def _tensors_in(tree: Any) -> list[torch.Tensor]:
-    found: list[torch.Tensor] = []
-    map_tensors(found.append, tree)
-    return found
+    is_torchs_alone = type(optimizer).__module__.startswith("torch.optim.") and not step_hook_count(optimizer)
+    return saved if is_torchs_alone else saved | {"within": exported}
 
 
 def _load_optimizer_state(

@@ -16,7 +16,7 @@ from turret.strategies.fully_sharded.released import is_guarded
 from turret.strategies.wrappers import within
 from turret.tensors import buffers_of, marks, on_host, same_bits, set_tensors
 from turret.torch_internals import as_plain_tensors, buffer_slots, gradient_hooks, step_hook_count, version
-from turret.trees import branches, map_tensors
+from turret.trees import branches, tensors_in
 
 
 def _structure(state: TrainState) -> list[Any]:
@@ -143,7 +143,7 @@ class Snapshot:
         self._optimizer_states = _optimizer_states(self._state)
         self._moments: list[torch.Tensor] = []
         if not self._alone:  # torch does not count a write through `.data`
-            map_tensors(self._moments.append, [list(o.state.values()) for o in _all_optimizers(self._state)])
+            self._moments = tensors_in([list(o.state.values()) for o in _all_optimizers(self._state)])
         if self._weights_shared:  # the chief steps them, or they are shared too, all but the step counts
             self._moments = [moment for moment in self._moments if not moment.dim()]
         self._marks = marks(self._moments)

@@ -16,7 +16,7 @@ from turret.state.train_state import TrainState
 from turret.strategies.base import Strategy
 from turret.strategies.plan import Plan, even_share
 from turret.tower.binding import Binding
-from turret.trees import map_tensors
+from turret.trees import tensors_in
 
 
 @dataclass
@@ -100,8 +100,7 @@ class Job:
             facts[f"the batch size{which}"] = source.batch_size
             if source.foreseeable:  # every rank loads from its own copy
                 parts = source.sample(self.shard(WorkerGroup(device), objective.name))
-                tensors: list[torch.Tensor] = []
-                map_tensors(tensors.append, [part.data for part in parts])
+                tensors = tensors_in([part.data for part in parts])
                 packed = [serialization.pack(tensor.to_dense()) for tensor in tensors]
                 facts[f"the length of the data{which}"] = source.length
                 facts[f"the checksum of the first batch{which}"] = zlib.crc32(marshal.dumps(packed, 2))

@@ -10,7 +10,7 @@ from torch import nn
 from turret.errors import TurretError, listed, warn_once
 from turret.out_of_memory import is_out_of_memory
 from turret.seeding import CPU
-from turret.state import aliases
+from turret.state import weight_views
 from turret.state.changes import conform_state
 from turret.state.job import Job
 from turret.state.train_state import TrainState
@@ -23,17 +23,17 @@ from turret.torch_internals import buffer_slots, forget_jit_optimizations
 
 def place(job: Job, state: TrainState, device: torch.device, *, on_chief: bool = True) -> None:
     """Move to `device` what the strategy does not deal out itself."""
-    model, strategy, found = state.model, job.strategy_in_use, aliases.find(job, state)
+    model, strategy, found = state.model, job.strategy_in_use, weight_views.find(job, state)
     if found and strategy.shards_weights and on_chief:
         raise TurretError(
-            f"{listed([alias.name for alias in found])} shares a parameter's memory, which FullySharded gives up. "
+            f"{listed([view.name for view in found])} shares a parameter's memory, which FullySharded gives up. "
             "Use the parameter itself there, or a clone()."
         )
     model.to(CPU if strategy.shards_weights else device)
     for parameter in model.parameters() if on_chief or not strategy.shards_weights else ():
         if not is_packed(parameter) or (job.exact and parameter.is_cpu and parameter.data_ptr() % ALIGNMENT):
             parameter.data = parameter.data.clone()
-    aliases.follow(found)
+    weight_views.follow(found)
     for module in model.modules() if job.exact else ():
         if isinstance(module, torch.jit.ScriptModule):
             forget_jit_optimizations(module)
@@ -44,9 +44,9 @@ def place(job: Job, state: TrainState, device: torch.device, *, on_chief: bool =
 def settle(job: Job, state: TrainState) -> None:
     """After training: the optimizers' state beside the weights, and those on the host if they may not fit elsewhere."""
     if job.strategy.shards_weights:
-        found = aliases.find(job, state)
+        found = weight_views.find(job, state)
         state.model.to(CPU)
-        aliases.follow(found)
+        weight_views.follow(found)
     if job.strategy_in_use.shards_state:
         move_state(state)
     elif job.strategy.shards_weights:

@@ -49,6 +49,19 @@ class _Storage:
         self.storage = storage
 
 
+class _ScriptGlobals(dict[str, Any]):
+    """They unpickle as those of a new `__main__`, which is where the compiler looks for them."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _new_script, (dict(self),)
+
+
+def _new_script(names: dict[str, Any]) -> dict[str, Any]:
+    sys.modules["__main__"] = script = ModuleType("__main__")
+    vars(script).update(names)
+    return vars(script)
+
+
 class Shipment(NamedTuple):
     """A pickle, and the memory of its large tensors and of those on a GPU, which travels apart, one by one.
 
@@ -252,14 +265,18 @@ def pack(
     known: Sequence[Any] = (),
     arena: Arena | None = None,
     private: Collection[int] = (),
+    *,
+    is_job: bool = False,
 ) -> Shipment:
     """Pickle `value` for workers on devices of this kind; with no `device`, all into the message.
 
     Objects in `known` go by their index, for a receiver that passes its own such list to `unpack`. Large arrays
-    go into `arena`, but for the storages whose `storage_id` is in `private`.
+    go into `arena`, but for the storages whose `storage_id` is in `private`. A job brings the receiver its script.
     """
     file = io.BytesIO()
     pickler = _Referring(known, file, device, arena, private) if known else Pickler(file, device, arena, private)
+    if is_job:
+        pickler.globals_ref[id(vars(sys.modules["__main__"]))] = _ScriptGlobals()
     pickler.dump(value)
     return Shipment(file.getvalue(), pickler.apart)
 

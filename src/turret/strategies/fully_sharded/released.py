@@ -48,7 +48,7 @@ class Guarded(nn.Parameter):
         if function in _METADATA:
             with torch_internals.as_plain_tensors():
                 return function(*args, **kwargs)
-        weights = [tensor for tensor in tensors_in((args, kwargs)) if type(tensor) is Guarded]
+        weights: list[torch.Tensor] = [tensor for tensor in tensors_in((args, kwargs)) if type(tensor) is Guarded]
         if not weights or id(weights[0]) not in keepers:
             raise TurretError(f"{function} was given a sharded weight in a way that Turret cannot follow.")
         return keepers[id(weights[0])].call_with(weights, function, args, kwargs)

@@ -29,7 +29,7 @@ _COMPARED_RUNS = 2  # at first, on a CPU, weights are compared, since NumPy writ
 
 
 def _compilable(call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """A frame that the compiler takes up. It passes over torch's own, and over one with a break inside a `try`."""
+    """A frame that the compiler takes up. It would pass over that of one of torch's own modules."""
     return call(*args, **kwargs)
 
 
@@ -89,7 +89,7 @@ class Residence(Weights):
             finally:
                 self._leave(unit)
 
-        return wrapped
+        return torch_internals.never_compiled(wrapped, calls_too=False)
 
     def call_with(self, weights: list[torch.Tensor], function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         shards = [self._shards[id(weight)] for weight in weights]
