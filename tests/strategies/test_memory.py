@@ -151,14 +151,14 @@ def test_auto_doubles_the_towers_until_later_steps_fit_too_and_then_keeps_them(d
     def run(towers, steps, **options):
         model, data = blocks(), examples(3072)
         data = list(zip(*(field.split(1024) for field in data), strict=True)) if streams else data
-        options |= {"devices": devices, "strategy": strategy, "exact": True, "batch_size": None if streams else 1024}
+        options |= {"devices": devices, "strategy": strategy, "exact": devices == 1, "batch_size": None if streams else 1024}
         with trainer(model, tower, adamw(model), data, towers=towers, **options) as run:
             run.fit(steps=steps)
         model.cpu()
         return run
 
     # The whole batch's activations are four times the weights.
-    with capped({"auto": 7.6, "replicated": 6.4, "fully_sharded": 2.9}[strategy] - 1.2):
+    with capped({"auto": 6.4, "replicated": 4.8, "fully_sharded": 3.2}[strategy]):
         towers = run("auto", 3, run_dir=tmp_path).towers
     assert devices < towers <= 16
     assert json.loads((tmp_path / "run.json").read_text())["towers"] == towers

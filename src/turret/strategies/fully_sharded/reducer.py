@@ -82,6 +82,7 @@ class ShardReducer(Reducer):
         traffic = self._model.traffic
         if gradients:
             block = self._shards[next(iter(gradients))].block
+            self._model.make_room(block.unit)
             traffic.queue(block, tower, {self._shards[i].index: gradients.pop(i) for i in list(gradients)})
         if traffic.queued_bytes > (0 if last else self._model.largest_unit):  # otherwise it goes with the next fetch
             traffic.request()

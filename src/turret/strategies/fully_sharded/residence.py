@@ -47,6 +47,9 @@ class _Forecast:
             self._at = self._expected.index(unit, self._at) + 1
         return (self._expected[at] for at in range(self._at, len(self._expected)))
 
+    def next_two(self) -> list[int]:
+        return self._expected[self._at : self._at + 2]
+
 
 class Residence(Weights):
     sharded = True
@@ -203,6 +206,13 @@ class Residence(Weights):
             assert block.unit is not None
             saved.mark(fetch.flat, block)
             self._here.setdefault(block.unit, {})[block.number] = fetch
+
+    def make_room(self, unit: int | None) -> None:
+        """Its backward pass is over, and its gradients are about to be copied. A small unit may as well stay."""
+        assert self._forecast is not None
+        is_idle = unit in self._here and not self._open[unit] and unit not in self._forecast.next_two()
+        if unit is not None and is_idle and 2 * self._bytes[unit] > self.largest_unit:
+            self._release([unit])
 
     def _release(self, units: list[int]) -> None:
         for unit in units:
