@@ -151,7 +151,12 @@ def test_auto_doubles_the_towers_until_later_steps_fit_too_and_then_keeps_them(d
     def run(towers, steps, **options):
         model, data = blocks(), examples(3072)
         data = list(zip(*(field.split(1024) for field in data), strict=True)) if streams else data
-        options |= {"devices": devices, "strategy": strategy, "exact": devices == 1, "batch_size": None if streams else 1024}
+        options |= {
+            "devices": devices,
+            "strategy": strategy,
+            "exact": devices == 1,
+            "batch_size": None if streams else 1024,
+        }
         with trainer(model, tower, adamw(model), data, towers=towers, **options) as run:
             run.fit(steps=steps)
         model.cpu()

@@ -21,6 +21,7 @@ from turret.cluster.transport.collectives import Collectives, PeerLostError
 from turret.cluster.transport.mailbox import Mailbox, find_fence
 from turret.cluster.transport.messages import Transport
 from turret.cluster.transport.shipping import Shipment
+from turret.cluster.transport.trays import Trays
 from turret.errors import TurretError
 from turret.seeding import CPU
 
@@ -53,7 +54,7 @@ class WorkerGroup:
         self._mailbox: Mailbox | None = None
         self._collectives: Collectives | None = None
         self._liveness: Liveness | None = None
-        self._own_gpus = False
+        self._own_gpus = self._all_on_cpu = False
 
     @property
     def transport(self) -> Transport:
@@ -71,6 +72,7 @@ class WorkerGroup:
         hosts, gpus, fences = zip(*self.exchange((memory.host(), devices.identity(self.device), fenced)), strict=True)
         self.one_host = len(set(hosts)) == 1
         self._own_gpus = "cpu" not in gpus and len(set(gpus)) == self.size
+        self._all_on_cpu = set(gpus) == {"cpu"}
         shared = self.shared_memory(Mailbox.bytes_needed(self.size)) if all(fences) else None
         if shared is not None:
             self._mailbox = Mailbox(shared, self.index, self.size, self.size > devices.cores(), self.check)
@@ -240,7 +242,9 @@ class WorkerGroup:
             with self.transport.meeting_point(lasting=self._own_gpus) as store:  # NCCL keeps polling its store
                 connect = partial(collectives.nccl, device=self.device) if self._own_gpus else collectives.gloo
                 group = self._unless_lost(lambda: connect(store, self.index, self.size, loopback=self.one_host))
-            self._collectives = Collectives(group, on_gloo=not self._own_gpus)
+            shared = self.shared_memory(Trays.bytes_needed(self.size)) if self._all_on_cpu else None
+            trays = None if shared is None else Trays(shared, self.index, self.size, self.barrier)
+            self._collectives = Collectives(group, trays, on_gloo=not self._own_gpus)
         return self._collectives
 
     def _unless_lost(self, connect: Callable[[], T]) -> T:

@@ -22,6 +22,7 @@ def rehearse(objectives: list[ActiveObjective]) -> None:
 
     def reserve() -> torch.Tensor | None:
         size = sum(state_to_come(each.plan) for each in objectives)
+        size += sum(parameter.nbytes for parameter in model.parameters()) // 4  # for prefetching, and the like
         with as_turret_error(f"Worker {group.index}"):
             share = size // group.size if job.strategy_in_use.shards_state else size
             return torch.empty(share, dtype=torch.uint8, device=group.device)

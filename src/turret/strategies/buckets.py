@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 from turret.cluster.group import WorkerGroup
-from turret.cluster.transport.collectives import wait
+from turret.cluster.transport.collectives import wait_for_all
 from turret.gradients.summation import Gradients, merge, scale, tree_sum
 from turret.strategies.base import Reduced, Reducer
 from turret.strategies.flat import Layout, by_dtype, total_bytes
@@ -45,8 +45,7 @@ class _Started(NamedTuple):
     works: list[Any]
 
     def result(self) -> torch.Tensor:
-        for work in self.works:
-            wait(work)
+        wait_for_all(self.works)
         return self.flat
 
 
@@ -88,10 +87,10 @@ class BucketReducer(Reducer):
             self._started.append(self._start(self.buckets[at], self._collect(list(self.buckets[at].places))))
 
     def _start(self, bucket: Layout, gradients: Gradients) -> _Started:
-        flat, start_sum = bucket.pack(gradients), self._collectives.start_sum
-        if not self._to_owners:
-            return _Started(flat, [start_sum(flat)])
-        return _Started(flat, [start_sum(bucket.stretch(flat, at), at) for at, size in enumerate(bucket.sizes) if size])
+        flat = bucket.pack(gradients)
+        if self._to_owners:
+            return _Started(flat, self._collectives.start_sums(flat, bucket.sizes))
+        return _Started(flat, [self._collectives.start_sum(flat)])
 
     def offer(self, sums: list[Gradients]) -> list[int]:
         """Returns the buckets that started too early."""
@@ -121,12 +120,12 @@ class BucketReducer(Reducer):
         flat = bucket.empty(0 if self.offered else None)
         rounds = []  # in round n, every worker that has an nth sum deals it out
         for n in range(max(map(len, spans))):
+            sent = None
             if n < len(self.offered):
-                flat = bucket.pack(self.offered[n])
-            sent = bucket.sizes if n < len(self.offered) else [0] * len(spans)
+                sent = flat = bucket.pack(self.offered[n])
             expected = [bucket.sizes[me] if n < len(theirs) else 0 for theirs in spans]
             received = bucket.empty(sum(expected))
-            wait(self._collectives.start_all_to_all(flat[: sum(sent)], sent, received, expected))
+            wait_for_all(self._collectives.start_all_to_all(sent, bucket.sizes, received, expected))
             rounds.append(received.split(expected))
         terms = [rounds[n][worker] for worker, theirs in enumerate(spans) for n in range(len(theirs))]
         bucket.stretch(flat, me).copy_(tree_sum(self.plan.all_spans, terms, torch.Tensor.add_))
@@ -140,8 +139,7 @@ class BucketReducer(Reducer):
         in_stretches = self._to_owners or self.plan.exact
         scale([b.stretch(flat, me) for b, flat in pairs] if in_stretches else flats, self.factor_now(reduced, whole))
         if in_stretches and (whole or not self._to_owners):
-            for work in [work for bucket, flat in pairs for work in bucket.start_sharing(self._collectives, flat)]:
-                wait(work)
+            wait_for_all([work for b, flat in pairs for work in self._collectives.start_sharing(flat, b.sizes)])
         self.group.clock.mark("exchange")
         views = {index: view for bucket, flat in pairs for index, view in bucket.views(flat).items()}
         return merge({index: views[index] for index in reduced.union()}, reduced.sparse)

@@ -3,11 +3,10 @@
 import mmap
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
-from turret.cluster.transport.collectives import Collectives
 from turret.gradients.norms import BLOCK
 from turret.gradients.summation import Gradients, numbers
 from turret.torch_internals import foreach_copy_
@@ -124,10 +123,6 @@ class Layout:
             views = [flat.as_strided(*self.places[index]) for index in present]
             foreach_copy_(views, [tensors.pop(index).to(self.device) for index in present])
         return flat
-
-    def start_sharing(self, collectives: Collectives, flat: torch.Tensor) -> list[Any]:
-        """Begin to give every worker each worker's own stretch. Collective."""
-        return [collectives.start_broadcast(self.stretch(flat, at), at) for at, size in enumerate(self.sizes) if size]
 
 
 def by_dtype(parameters: Sequence[torch.Tensor], indices: Iterable[int]) -> list[list[int]]:

@@ -11,7 +11,7 @@ from torch import nn
 
 from turret import seeding
 from turret.cluster.group import WorkerGroup
-from turret.cluster.transport.collectives import wait
+from turret.cluster.transport.collectives import wait, wait_for_all
 from turret.errors import TurretError
 from turret.gradients.summation import Gradients
 from turret.strategies.base import Reduced, Reducer, Strategy
@@ -152,10 +152,9 @@ class ShardedReducer(BucketReducer):
         for bucket in self.buckets:
             own = {i: weights[i] for i in bucket.places if self._owner[i] == me or len(bucket.places) == 1}
             flat = bucket.pack(own)
-            started.append((bucket, flat, bucket.start_sharing(collectives, flat)))
+            started.append((bucket, flat, collectives.start_sharing(flat, bucket.sizes)))
         for bucket, flat, works in started:
-            for work in works:
-                wait(work)
+            wait_for_all(works)
             views = {i: view for i, view in bucket.views(flat).items() if self._owner[i] != me}
             if theirs := [index for index, view in views.items() if view.data_ptr() != weights[index].data_ptr()]:
                 foreach_copy_([weights[index] for index in theirs], [views[index] for index in theirs])

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from turret import torch_internals
+from turret.cluster.transport.trays import Trays
 from turret.errors import WorkerError
 
 # Nothing times out here: a callback may take any time, and stalls are the watchdog's job.
@@ -52,20 +53,36 @@ def _real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
-class Collectives:
-    """The operations that carry gradients and weights. A `start_` one returns the work to `wait` for."""
+def wait_for_all(works: list[Any]) -> None:
+    """Empty the list, since a work holds on to its tensors."""
+    while works:
+        wait(works.pop(0))
 
-    def __init__(self, group: Any, *, on_gloo: bool) -> None:
+
+class Collectives:
+    """The operations that carry gradients and weights. A `start_` one returns the work to `wait` for.
+
+    With `trays`, `start_sharing` and `start_all_to_all` do all their work at once, so they wait for every worker.
+    """
+
+    def __init__(self, group: Any, trays: Trays | None, *, on_gloo: bool) -> None:
+        self.trays = trays
         self._group = group
         self.on_gloo = on_gloo
 
-    def start_sum(self, tensor: torch.Tensor, owner: int | None = None) -> Any:
-        """In place: on every worker, or only on its `owner`."""
-        if owner is None:
-            return self._group.allreduce([_real(tensor)])
-        options = dist.ReduceOptions()
-        options.rootRank = owner
-        return self._group.reduce([_real(tensor)], options)
+    def start_sum(self, tensor: torch.Tensor) -> Any:
+        """In place, on every worker."""
+        return self._group.allreduce([_real(tensor)])
+
+    def start_sums(self, flat: torch.Tensor, sizes: list[int]) -> list[Any]:
+        """`flat` has a stretch for each worker. Sum each in place, on that worker alone."""
+        works = []
+        for worker, stretch in enumerate(flat.split_with_sizes(sizes)):
+            if len(stretch):
+                options = dist.ReduceOptions()
+                options.rootRank = worker
+                works.append(self._group.reduce([_real(stretch)], options))
+        return works
 
     def start_broadcast(self, tensor: torch.Tensor, source: int) -> Any:
         """In place."""
@@ -77,16 +94,29 @@ class Collectives:
         """Fill each of `rows` with that worker's `own`."""
         wait(self._group.allgather([list(rows)], [own]))
 
+    def start_sharing(self, flat: torch.Tensor, sizes: list[int]) -> list[Any]:
+        """`flat` has a stretch for each worker. Give every worker each worker's own."""
+        stretches = flat.split_with_sizes(sizes)
+        if self.trays:
+            self.trays.share(stretches)
+            return []
+        return [self.start_broadcast(stretch, worker) for worker, stretch in enumerate(stretches) if len(stretch)]
+
     def start_all_to_all(
-        self, sent: torch.Tensor, sent_sizes: list[int], received: torch.Tensor, sizes: list[int]
-    ) -> Any:
-        """Deal consecutive stretches of `sent` to the workers, and receive a stretch from each."""
+        self, sent: torch.Tensor | None, sizes: list[int], received: torch.Tensor, expected: list[int]
+    ) -> list[Any]:
+        """Deal out the stretches of `sent`, whose `sizes` all workers know, and receive a stretch from each sender."""
+        dealt = sizes if sent is not None else [0] * len(sizes)
+        sent = received[:0] if sent is None else sent
+        if self.trays:
+            self.trays.all_to_all(sent.split_with_sizes(dealt), received.split_with_sizes(expected), max(sizes))
+            return []
         if sent.is_cpu or not self.on_gloo:
-            return self._group.alltoall_base(_real(received), _real(sent), sizes, sent_sizes)
+            return [self._group.alltoall_base(_real(received), _real(sent), expected, dealt)]
         staged = torch.empty_like(received, device="cpu")
-        wait(work := self.start_all_to_all(sent.cpu(), sent_sizes, staged, sizes))
+        wait(self._group.alltoall_base(_real(staged), _real(sent.cpu()), expected, dealt))
         received.copy_(staged)
-        return work
+        return []
 
     def abort(self) -> None:
         """Release a GPU that waits for a dead peer. Gloo notices by itself, when the socket closes."""

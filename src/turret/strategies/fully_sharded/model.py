@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from turret.cluster.group import WorkerGroup
-from turret.cluster.transport.collectives import wait
+from turret.cluster.transport.collectives import wait_for_all
 from turret.out_of_memory import as_turret_error
 from turret.strategies.flat import Layout
 from turret.strategies.fully_sharded.released import placeholder, point
@@ -58,8 +58,7 @@ class ShardedModel(Residence):
         """Bring those that are never released up to date on every worker. Collective."""
         for block in blocks:
             if block.lasting is not None:
-                for work in block.layout.start_sharing(self.group.collectives(), block.lasting):
-                    wait(work)
+                wait_for_all(self.group.collectives().start_sharing(block.lasting, block.layout.sizes))
 
     def note_change(self) -> None:
         self._spare, self._has_changed = None, True

@@ -58,6 +58,7 @@ class Residence(Weights):
         super().__init__(group)
         self.traffic = Traffic(group, blocks, exact)
         self._exact = exact
+        self._prefetches = group.collectives().trays is None  # otherwise the worker does the copying itself
         self._units: dict[int, list[Block]] = {}
         for block in blocks:
             if block.unit is not None:
@@ -191,7 +192,7 @@ class Residence(Weights):
             return
         coming = forecast.after(unit)
         wanted = dict.fromkeys((unit, next(coming, unit)))
-        is_urgent = not wanted.keys() <= self._here.keys()
+        is_urgent = not wanted.keys() <= self._here.keys() if self._prefetches else unit not in self._here
         wanted |= dict.fromkeys(each for each in self._here if self._open[each] or each == ROOT)
         room = 2 * self.largest_unit - sum(self._bytes[each] for each in wanted)
         for each in coming:

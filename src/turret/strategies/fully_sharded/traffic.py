@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from turret.cluster.group import WorkerGroup
-from turret.cluster.transport.collectives import wait
+from turret.cluster.transport.collectives import wait_for_all
 from turret.errors import TurretError
 from turret.gradients.summation import Gradients, Partials, add_gradients, numbers, subtrees, tree_sum
 from turret.out_of_memory import as_turret_error
@@ -32,8 +32,7 @@ class Fetch(NamedTuple):
     works: list[Any]
 
     def result(self) -> torch.Tensor:
-        while self.works:
-            wait(self.works.pop(0))
+        wait_for_all(self.works)
         return self.flat
 
 
@@ -112,7 +111,7 @@ class Traffic:
         for number, flat in zip(fetched, flats, strict=True):
             layout = self._blocks[number].layout
             layout.stretch(flat, self._group.index).copy_(self._blocks[number].own)
-            fetches[number] = Fetch(flat, layout.start_sharing(self._collectives, flat))
+            fetches[number] = Fetch(flat, self._collectives.start_sharing(flat, layout.sizes))
             if not (own and number in own.fetches):
                 self._under_way.append(fetches[number].result)
         self._under_way += [start() for start in starts]
@@ -146,22 +145,18 @@ class Traffic:
             self._sums[block.number] = layout.empty(size)
             numbers(self._sums[block.number]).fill_(-0.0)
         if self._exact or collectives.on_gloo:  # on Gloo, this moves half the bytes of a reduction
-            sent = layout.empty(0) if senders.own is None else senders.own
             sizes = [size * (worker in senders.by_worker) for worker in range(self._group.size)]
             received = layout.empty(sum(sizes))
-            terms = [received.split(sizes)[worker] for worker in senders.by_worker]
-            sent_sizes = [0] * len(sizes) if senders.own is None else layout.sizes
-            calls = [partial(collectives.start_all_to_all, sent, sent_sizes, received, sizes)]
+            terms = list(received.view(len(senders.by_worker), size))
+            start = partial(collectives.start_all_to_all, senders.own, layout.sizes, received, sizes)
         else:
             flat = layout.pack({}) if senders.own is None else senders.own
             terms = [layout.stretch(flat, me)]
-            owners = (worker for worker, size in enumerate(layout.sizes) if size)
-            calls = [partial(collectives.start_sum, layout.stretch(flat, worker), worker) for worker in owners]
+            start = partial(collectives.start_sums, flat, layout.sizes)
         copies = [layout.empty(size) for _ in terms] if self._exact else []  # a view would keep all that was received
 
-        def complete(works: list[Any], _calls: object) -> None:
-            for work in works:
-                wait(work)
+        def complete(works: list[Any], _start: object) -> None:
+            wait_for_all(works)
             if not self._exact:
                 for term in terms:
                     self._sums[block.number] += term
@@ -171,4 +166,4 @@ class Traffic:
                 held = (shard for shard in block.shards if shard.is_held and shard.index in indices)
                 self._partials.add((tower, 1), {shard.index: shard.piece_in(copy) for shard in held})
 
-        return lambda: partial(complete, [call() for call in calls], calls)  # the calls keep their tensors alive
+        return lambda: partial(complete, start(), start)  # which keeps its tensors alive

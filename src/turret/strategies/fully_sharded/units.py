@@ -32,9 +32,11 @@ def divide(model: nn.Module, classes: Sequence[type] | None) -> Division:
             is_plain = type(parameter) is nn.Parameter and (parameter.is_floating_point() or parameter.is_complex())
             homes.setdefault(id(parameter), set()).add(unit if is_plain and not stays else None)
         for child in module.children():
-            is_unit = (
-                isinstance(child, tuple(classes)) if classes else isinstance(module, nn.ModuleList | nn.Sequential)
-            )
+            if classes:
+                is_unit = isinstance(child, tuple(classes))
+            else:  # a norm within a block is not worth a fetch of its own
+                is_small = unit != ROOT and all(parameter.dim() < 2 for parameter in child.parameters())
+                is_unit = isinstance(module, nn.ModuleList | nn.Sequential) and not is_small
             visit(child, numbers.setdefault(id(child), len(numbers) + 1) if is_unit else unit)
 
     visit(model, ROOT)

@@ -1,0 +1,52 @@
+"""Pass tensors among CPU workers on one host through shared memory, which spares each the latency of a socket."""
+
+import mmap
+from collections.abc import Callable, Sequence
+
+import torch
+
+_TRAY = 1 << 20  # bytes, which stay in cache between being written and being read
+
+
+class Trays:
+    """Each worker has two, which it fills in turn: nobody writes to one again before all have read it."""
+
+    def __init__(self, memory: mmap.mmap, index: int, size: int, barrier: Callable[[], None]) -> None:
+        self._trays = torch.frombuffer(memory, dtype=torch.uint8).view(2, size, _TRAY)
+        self._index, self._barrier, self._turn = index, barrier, 0
+        self._peers = [worker for worker in range(size) if worker != index]
+        self._slot = _TRAY // size // 64 * 64  # the part of a tray that is for one worker
+
+    @staticmethod
+    def bytes_needed(size: int) -> int:
+        return 2 * size * _TRAY
+
+    def _next(self, dtype: torch.dtype) -> torch.Tensor:
+        self._turn ^= 1
+        return self._trays[self._turn].view(dtype)
+
+    def share(self, stretches: Sequence[torch.Tensor]) -> None:
+        """Fill each stretch with that of the worker whose it is. Collective."""
+        dtype = stretches[0].dtype
+        step = _TRAY // dtype.itemsize
+        for start in range(0, max(map(len, stretches)), step):
+            trays, pieces = self._next(dtype), [stretch[start : start + step] for stretch in stretches]
+            trays[self._index, : len(pieces[self._index])] = pieces[self._index]
+            self._barrier()
+            for peer in self._peers:
+                pieces[peer].copy_(trays[peer, : len(pieces[peer])])
+
+    def all_to_all(self, sent: Sequence[torch.Tensor], received: Sequence[torch.Tensor], longest: int) -> None:
+        """Both go by worker. `longest` bounds every worker's stretches, and all give the same. Collective."""
+        me, dtype = self._index, sent[0].dtype
+        step = self._slot // dtype.itemsize
+        received[me].copy_(sent[me])
+        for start in range(0, longest, step):
+            trays = self._next(dtype)
+            for peer in self._peers:
+                piece = sent[peer][start : start + step]
+                trays[me, peer * step : peer * step + len(piece)] = piece
+            self._barrier()
+            for peer in self._peers:
+                piece = received[peer][start : start + step]
+                piece.copy_(trays[peer, me * step : me * step + len(piece)])
