@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import turret
 from tests.helpers import adamw, assert_identical, classify, counters, examples, trainer
@@ -68,7 +69,6 @@ def test_the_goal_holds_through_a_save_a_second_fit_and_a_resume(layout, tmp_pat
         return peak_of(lambda: fit(blocks(), steps=steps, callbacks=[Checkpoint(2)], **options))
 
     peaks = peak(3, 5), peak(8)
-    print(layout, peaks)
     assert goal * 0.7 < max(peaks) < goal + 0.02  # which is for the activations
 
 
@@ -177,3 +177,12 @@ def test_auto_keeps_one_tower_a_device_where_that_fits_and_gives_up_at_one_examp
         assert run.fit(steps=2).last_step == 2 and run.towers == 2
     with capped(3.5), pytest.raises(turret.TowerError, match="FullySharded"):
         fit(blocks(), towers="auto")
+
+
+def test_a_checkpointed_contrastive_batch_holds_one_towers_activations_at_a_time():
+    def tower(model, x):
+        own = checkpoint(model, x, use_reentrant=False)[:, :8]
+        return (own @ turret.gather(own).T).logsumexp(1).mean()
+
+    whole, cut = (peak_of(lambda t=t: fit(blocks(), tower, (2,), examples=1024, towers=t)) for t in (1, 16))
+    assert whole > 7 and cut < whole - 0.5
