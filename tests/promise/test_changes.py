@@ -547,6 +547,11 @@ def test_a_view_of_a_parameter_follows_it_or_gets_a_warning(devices, tmp_path, w
     fit(holding(), by_what_is_held, steps=3, **options)
     assert warned() == []
     model = fit(holding(), by_what_is_held, **options)
-    if devices == 1:
-        assert_close(model, by_hand(holding(), by_what_is_held, after=lambda step, m, _: step == 2 and view(m)))
+    assert_close(model, by_hand(holding(), by_what_is_held, after=lambda step, m, _: step == 2 and view(m)))
+    assert warned() == []
+
+    model = holding()
+    with trainer(model, by_what_is_held, devices=devices, callbacks=options["callbacks"]) as run:
+        run.fit(3)
+        run.fit(4)
     assert ["a view of `model.2.bias`" in text for text in warned()] == [True] * (devices - 1)

@@ -271,7 +271,6 @@ def test_a_billion_examples_need_little_memory(tmp_path):
     status, output = script(
         tmp_path,
         """
-        import resource
         class Windows(torch.utils.data.Dataset):
             def __len__(self): return 10**9
             def __getitem__(self, index): return torch.full((2,), index % 7.0)
@@ -280,7 +279,8 @@ def test_a_billion_examples_need_little_memory(tmp_path):
         for data in Windows(), torch.utils.data.DataLoader(Windows(), 4, shuffle=True):
             optimizer = torch.optim.SGD(net.parameters())
             turret.Trainer(net, lambda m, x: m(x).mean(), optimizer, data, batch_size=4, devices=["cpu"]).fit(3)
-        assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 2 << 20
+        peak = open("/proc/self/status").read().split("VmHWM:")[1].split()[0]  # `ru_maxrss` counts the parent's
+        assert int(peak) < 2 << 20
         """,
     )
     assert status == 0, output

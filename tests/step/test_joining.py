@@ -8,7 +8,7 @@ from torch import nn
 
 import turret
 from benchmarks.processes import call
-from turret.step.evaluation import joined
+from turret.step.joining import joined
 
 IMAGES = torch.randn(7, 3, 150, 151)  # more than a block
 PIECES = {
