@@ -2,8 +2,9 @@
 
 import sys
 from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
+from functools import partial, wraps
 from typing import Any, TypeVar
 
 import torch
@@ -14,7 +15,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.instancenorm import _InstanceNorm
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils.checkpoint import _recomputation_hook
 from torch.utils.data._utils import signal_handling
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -328,7 +330,7 @@ def is_in_backward() -> bool:
 def cast_leaf(tensor: torch.Tensor) -> torch.Tensor | None:
     """The leaf of which this tensor, or the base of this view, is an unchanged copy in another dtype, if any."""
     base = tensor if tensor._base is None else tensor._base
-    if type(base.grad_fn).__name__ != "ToCopyBackward0" or base._version:
+    if type(base.grad_fn).__name__ != "ToCopyBackward0" or base._version or "_gave_data" in vars(base):
         return None
     leaf = getattr(base.grad_fn.next_functions[0][0], "variable", None)  # type: ignore[union-attr]
     with as_plain_tensors():
@@ -346,3 +348,51 @@ def wrap_call(module: nn.Module, wrapper: Callable[[Callable[..., Any]], Callabl
             vars(module)["_compiled_call_impl"] = before
 
     return undo
+
+
+Hooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]  # to pack a saved tensor, and to unpack it
+
+
+def wrap_saved_tensor_hooks(wrapper: Callable[[Hooks, bool], Hooks]) -> Callable[[], None]:
+    """Wrap all that are entered from now on, since torch calls only the innermost. Returns what undoes that.
+
+    `wrapper` is also told whether they are those with which `checkpoint` keeps what it has recomputed.
+    """
+    kind: Any = torch.autograd.graph.saved_tensors_hooks
+    enter = kind.__enter__
+
+    def wrapped(own: Any) -> None:
+        enter(kind(*wrapper((own.pack_hook, own.unpack_hook), isinstance(own, _recomputation_hook))))
+
+    kind.__enter__ = wrapped
+    return partial(setattr, kind, "__enter__", enter)
+
+
+def note_uses_of_data() -> Callable[[], None]:
+    """Have `cast_leaf` know of each use of a computed tensor's `.data`, through which a write is not counted."""
+
+    def noted(tensor: torch.Tensor) -> torch.Tensor:
+        if type(tensor) is torch.Tensor and tensor.grad_fn is not None:
+            vars(tensor if tensor._base is None else tensor._base)["_gave_data"] = True
+        return tensor
+
+    before = vars(torch.Tensor).get("data")
+    data = property(lambda tensor: data_of(noted(tensor)), lambda tensor, new: set_data(noted(tensor), new))
+    setattr(torch.Tensor, "data", data)  # noqa: B010
+    return partial(setattr, torch.Tensor, "data", before) if before else partial(delattr, torch.Tensor, "data")
+
+
+def outside_modes(function: Function) -> Function:
+    """Keep Turret's own work within a tower from that tower's inference mode and dispatch modes."""
+
+    @wraps(function)
+    def wrapped(*arguments: Any) -> Any:
+        infers = torch.is_inference_mode_enabled()
+        if not (infers or torch._C._len_torch_dispatch_stack()):
+            return function(*arguments)
+        with _disable_current_modes(), ExitStack() as stack:
+            for mode in (torch.inference_mode(False), torch.no_grad()) if infers else ():
+                stack.enter_context(mode)
+            return function(*arguments)
+
+    return never_compiled(wrapped)  # type: ignore[return-value]

@@ -4,6 +4,7 @@ import copy
 import os
 import signal
 import sys
+from functools import partial
 
 import pytest
 import torch
@@ -11,13 +12,14 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import turret
 from tests import oracle
 from tests.cluster import processes
 from tests.helpers import adamw, assert_close, assert_identical, classify, examples, mlp, noisy_mlp, sgd, trainer
 from turret.callbacks import EMA, Checkpoint, CopyWeights, Evaluate, Histograms, ModelSummary, Profile, TensorBoard
+from turret.chief.objective import check_model
 from turret.strategies.flat import CUT, Layout
 from turret.strategies.fully_sharded.units import divide
 
@@ -108,7 +110,69 @@ def matrices(kind):
     return lambda model: kind([block.weight for block in model.blocks], lr=0.01)
 
 
+def frozen_norms():
+    model = Deep()
+    for at, layer in enumerate(model.blocks):
+        model.blocks[at] = nn.Sequential(nn.LayerNorm(WIDTH).requires_grad_(False), layer)
+    return model
+
+
+def checkpointed_whole(model, x, y):
+    return F.cross_entropy(checkpoint(model, x, use_reentrant=False), y)
+
+
+def selective(model, x, y):
+    contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.addmm.default])
+    return F.cross_entropy(model(x, call=partial(checkpoint, use_reentrant=False, context_fn=contexts)), y)
+
+
+def offloaded(model, x, y):
+    with torch.autograd.graph.save_on_cpu():
+        return classify(model, x, y)
+
+
+def taught(model, x, y):
+    with torch.inference_mode():
+        target = model(x, [0])
+    return F.cross_entropy(model(x, [1, 2, 3, 0]), y) + (model(x) - target.clone()).square().mean()
+
+
+def copied(model, x, y):
+    return F.cross_entropy(model(x) + copy.deepcopy(model)(2 * x).detach(), y)
+
+
+def edited_cast(model, x, y):
+    def call(block, hidden):
+        weight = block.weight.bfloat16()
+        weight.data.sign_()
+        return (hidden.bfloat16() @ weight).float() / 100 + block.bias
+
+    return F.cross_entropy(model(x, call=call), y)
+
+
+class ByPosition(torch.optim.Optimizer):
+    """It counts under a key of its own, and goes by a parameter's place in its group."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1})
+
+    @torch.no_grad()
+    def step(self):
+        self.state["k"] = self.state.get("k", 0) + 1
+        for group in self.param_groups:
+            for at, parameter in enumerate(group["params"]):
+                if parameter.grad is not None:
+                    parameter.sub_(parameter.grad, alpha=group["lr"] * 0.8**at / self.state["k"])
+
+
 CASES = {
+    "frozen norms, checkpointed": (frozen_norms, checkpointed(False), sgd),
+    "frozen norms, checkpointed as a whole": (frozen_norms, checkpointed_whole, sgd),
+    "selective checkpointing": (Deep, selective, sgd),
+    "other hooks on saved tensors": (frozen_norms, offloaded, sgd),
+    "a teacher in inference mode": (Deep, taught, sgd),
+    "a copy of the model": (Deep, copied, sgd),
+    "an optimizer that goes by position": (Deep, classify, lambda model: ByPosition(model.parameters())),
     "plain": (Deep, classify, adamw),
     "a skipped layer": (Deep, skipping, adamw),
     "experts": (Deep, experts, adamw),
@@ -163,6 +227,40 @@ def test_exact_gives_the_bits_of_one_device(case, devices):
     options = {"exact": True, "towers": 8, "grad_transforms": [turret.clip_norm(0.3)]}
     reference = trained(*CASES[case], devices=1, strategy="auto", **options)
     assert_same_run(trained(*CASES[case], devices=devices, **options), reference)
+
+
+@on_2
+@pytest.mark.parametrize("tower", [checkpointed(False), checkpointed_whole, selective, edited_cast])
+def test_casts_of_weights_are_recomputed_to_the_same_bits(tower, devices):
+    options = {"exact": True, "precision": "bf16"}
+    build = Deep if tower is edited_cast else frozen_norms
+    assert_same_run(trained(build, tower, devices=devices, **options), trained(build, tower, devices=1, **options))
+
+
+def test_state_under_a_key_that_is_no_parameter_survives_a_resume(tmp_path):
+    case = *CASES["an optimizer that goes by position"][:2], lambda model: ByPosition(model.parameters())
+    for steps in 2, 4:
+        run = trained(*case, steps=steps, devices=2, exact=True, run_dir=tmp_path)
+    assert_same_run(run, trained(*case, devices=1, exact=True))
+
+
+def test_a_write_after_the_block_has_ended_is_an_error():
+    def edit(run):
+        with run.whole_model():
+            weights = run.model.state_dict()
+        weights["blocks.0.bias"].zero_()
+
+    with pytest.raises(turret.TurretError, match="Move it into the block"):
+        trained(devices=2, callbacks=[turret.at(2, edit)])
+
+
+def test_a_plain_tensor_on_meta_is_refused_by_name():
+    with torch.device("meta"):
+        model = nn.Sequential(nn.LSTM(2, 2), nn.utils.spectral_norm(nn.Linear(2, 2)))
+        check_model(model, may_be_meta=True)
+        model[1].tables = [torch.ones(2)]
+    with pytest.raises(turret.TurretError, match=r"model.1.tables\[0\].*register_buffer"):
+        check_model(model, may_be_meta=True)
 
 
 def noisy(gradients):

@@ -2,7 +2,8 @@
 
 import gc
 import json
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from functools import partial
 
 import pytest
 import torch
@@ -73,7 +74,9 @@ def test_the_goal_holds_through_a_save_a_second_fit_and_a_resume(layout, tmp_pat
 
 
 @pytest.mark.usefixtures("four_gpus")
-@pytest.mark.parametrize("case", ["bf16", "frozen", "frozen in bf16", "towers", "evaluation", "a user's transform"])
+@pytest.mark.parametrize(
+    "case", ["bf16", "frozen", "frozen in bf16", "towers", "evaluation", "a user's transform", "checkpoint"]
+)
 def test_sharded_weights_do_not_pile_up(case):
     model, options = blocks(), {"devices": 4, "strategy": "fully_sharded"}
     if "frozen" in case:
@@ -84,7 +87,8 @@ def test_sharded_weights_do_not_pile_up(case):
         "callbacks": [Evaluate(torch.randn(8, WIDTH), 1)] * (case == "evaluation"),
         "grad_transforms": [lambda gradients: gradients] * (case == "a user's transform"),
     }
-    assert peak_of(lambda: fit(model, examples=12, **options)) < (0.5 if "frozen" in case else 1.3)
+    tower = partial(checkpoint, regress, use_reentrant=False) if case == "checkpoint" else regress
+    assert peak_of(lambda: fit(model, tower, examples=12, **options)) < (0.5 if "frozen" in case else 1.3)
 
 
 @pytest.mark.parametrize("exact", [False, True])
@@ -126,6 +130,23 @@ def test_running_out_of_memory_names_what_to_try_and_keeps_the_weights(room, opt
         fit(model, **options)
     assert "out of memory" in str(raised.value)
     assert_identical(model, blocks())
+
+
+@pytest.mark.parametrize("room", [1.3, 1.6, 2.0])
+def test_running_out_of_memory_in_a_transform_keeps_what_has_been_trained(room):
+    def run(steps, *callbacks):
+        model, options = blocks(), {"exact": True, "grad_transforms": [lambda gradients: gradients], "batch_size": 4}
+        optimizer, data = torch.optim.SGD(model.parameters(), lr=0.1), torch.ones(32, WIDTH)
+        options |= {"devices": 2, "strategy": "fully_sharded", "callbacks": callbacks}
+        with trainer(model, regress, optimizer, data, **options) as run, suppress(turret.TurretError):
+            run.fit(steps=steps)
+        return run
+
+    with capped(100):
+        limit = counters().used + int(room * WEIGHTS)
+        failed = run(4, turret.at(2, lambda _: torch.ops.standin.set_capacity(limit), readonly=True))
+    assert failed.step == 2
+    assert_identical(failed.model, run(2).model)
 
 
 def test_state_that_does_not_fit_after_fit_stays_on_the_host_and_training_goes_on(tmp_path, four_gpus, warned):

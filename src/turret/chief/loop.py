@@ -87,7 +87,10 @@ class Loop:
                 break
             except TowerError as error:
                 examples = max(feed.examples_held for feed in workers.worker.feeds.values())
-                if not is_out_of_memory(error) or job.towers >= examples:
+                if not is_out_of_memory(error):
+                    raise
+                if job.towers >= examples:
+                    error.args = (f'towers="auto" has come to one example a tower, so more cannot help. {error}',)
                     raise
             workers.stop()
             job.towers *= 2

@@ -9,11 +9,13 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from turret import reachable
 from turret.data.kinds import source_beside, source_of
 from turret.data.source import Source
 from turret.errors import TurretError, whole_number
 from turret.gradients.transforms import BuiltIn, Transform
 from turret.state.job import CheckedObjective
+from turret.state.places import module_roots
 from turret.strategies.plan import names_in_groups
 from turret.tower.binding import Binding
 
@@ -55,6 +57,8 @@ def check_model(model: object, *, may_be_meta: bool) -> None:
                 f"`{name or 'model'}` has max_norm, so its forward pass writes its weight, but parameters are "
                 "read-only in a tower. Remove max_norm, and call weight.data.renorm_(2, 0, limit) in a callback."
             )
+    if may_be_meta:
+        _refuse_attributes_on_meta(model)
     owners: dict[tuple[torch.device, int], str] = {}
     for name, parameter in model.named_parameters():
         if nn.parameter.is_lazy(parameter) or (parameter.is_meta and may_be_meta):
@@ -69,6 +73,18 @@ def check_model(model: object, *, may_be_meta: bool) -> None:
             raise TurretError(
                 f"`{twin}` and `{name}` are two parameters in the same memory. To tie weights, use one Parameter "
                 "in both places: a.weight = b.weight."
+            )
+
+
+def _refuse_attributes_on_meta(model: nn.Module) -> None:
+    roots, sent = module_roots(model), {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
+    for path, tensor, *_ in reachable.walk(roots, code=False):
+        # A norm or a mask makes the weight anew in each forward pass.
+        is_remade = len(path) == 2 and any(hasattr(roots[path[0]], f"{path[1]}_{end}") for end in ("orig", "v"))
+        if isinstance(tensor, torch.Tensor) and tensor.is_meta and not is_remade and id(tensor) not in sent:
+            raise TurretError(
+                f"`{reachable.spelled(path)}` is on the meta device, and only parameters and buffers get their values "
+                'from rank 0. Use register_buffer for it, or make it with device="cpu".'
             )
 
 

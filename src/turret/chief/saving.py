@@ -23,6 +23,7 @@ from turret.state.job import Job
 from turret.state.loss_scale import LossScale
 from turret.state.train_state import TrainState
 from turret.strategies.plan import names_in_groups
+from turret.strategies.wrappers import is_torchs
 from turret.tensors import buffers_of, placed, set_tensors, with_places
 from turret.torch_internals import step_hook_count
 from turret.tower.carried import Carried
@@ -225,7 +226,7 @@ def _optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
     by_name = {name: found for index, name in enumerate(names) if (found := state.pop(index, None))}
     groups = [{k: v for k, v in group.items() if isinstance(v, torch.Tensor)} for group in whole.pop("param_groups")]
     saved = {"state": by_name, "other state": state, "group tensors": groups, "extra": whole}
-    is_torchs_alone = type(optimizer).__module__.startswith("torch.optim.") and not step_hook_count(optimizer)
+    is_torchs_alone = is_torchs(optimizer) and not step_hook_count(optimizer)
     return saved if is_torchs_alone else saved | {"within": exported}
 
 

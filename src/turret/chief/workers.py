@@ -237,6 +237,12 @@ class Workers(Connection):
         snapshot, model, device = self._snapshot, self.state.model, self.devices[0]
         self.show_own_state()
         self._while_whole.close()
+        if not self._weights.is_whole and self._weights.was_written():
+            self._weights.note_versions()
+            raise TurretError(
+                "A callback wrote to a tensor that it had taken inside `with trainer.whole_model():` after that block "
+                "had ended, so the write does not reach the sharded weights. Move it into the block."
+            )
         if snapshot is None:
             return
         self.assignments.note()
@@ -298,7 +304,10 @@ class Workers(Connection):
         self.show_own_state()
         self._in_shards = self._shards_state
         with self._commanding("train", step, request):
-            self.worker.executor.train(step, request, hooks)
+            try:
+                self.worker.executor.train(step, request, hooks)
+            finally:
+                self._weights.note_versions()
         return self._call("gather_captured") if request else None
 
     def rehearse(self) -> None:

@@ -66,9 +66,7 @@ class Job:
 
     def advice_on_memory(self, *, in_tower: bool) -> str:
         """What to try when memory has run out."""
-        towers = (
-            'Raise `towers`, or pass towers="auto": each tower then holds fewer examples, and the batch stays the same.'
-        )
+        towers = 'Raise `towers`, as towers="auto" does: each then holds fewer examples, and the batch stays the same.'
         leaner = self.strategy_in_use.leaner
         return f"{towers} If that is not enough, the model's own share has to shrink. {leaner}" if in_tower else leaner
 

@@ -23,6 +23,7 @@ def export(optimizer: Optimizer) -> list[dict[str, Any]]:
         found.append(
             {
                 "state": {at: each.state[p] for at, p in enumerate(parameters_of(each)) if is_new and p in each.state},
+                "loose": wrappers.loose_state(each.state) if is_new else {},
                 "groups": [_learned(group) for group in each.param_groups],
                 "attributes": plain_attributes(each),
                 "kept": wrappers.still_scripted(each),
@@ -70,6 +71,7 @@ def adopt(optimizer: Optimizer, exported: list[dict[str, Any]]) -> None:
             if saved["state"] is not None:
                 each.state.clear()
                 each.state.update({parameters[at]: state for at, state in saved["state"].items()})
+                each.state.update(saved.get("loose", {}))
         for group, values in zip(each.param_groups, saved["groups"], strict=True):
             group.update({name: placed_like(group.get(name), value, device) for name, value in values.items()})
         set_attributes(each, saved["attributes"], saved.get("kept", ()))

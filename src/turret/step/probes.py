@@ -16,6 +16,7 @@ from turret.gradients.transforms import Transform
 from turret.reachable import Record
 from turret.state.optimizers import export
 from turret.step.objective import ActiveObjective
+from turret.strategies.wrappers import is_torchs
 from turret.tensors import checksum
 
 _GENERATORS = (torch.Generator, random.Random, np.random.RandomState, np.random.Generator)
@@ -45,8 +46,7 @@ class Probes:
         saves_itself = type(optimizer).state_dict is not Optimizer.state_dict or not job.keeps_checkpoints
         plan = objective.plan
         on_parameters = {(f"model.{name}",): vars(p) for name, p in zip(plan.names, plan.parameters, strict=True)}
-        is_torchs = type(optimizer).__module__.startswith("torch.optim.")
-        held = {("optimizer",): optimizer, **({} if is_torchs else on_parameters)}
+        held = {("optimizer",): optimizer, **({} if is_torchs(optimizer) else on_parameters)}
         self._optimizer = Record({} if saves_itself else held, code=False)
         self._transforms = [
             (each, Record({("transform",): each})) for each in (*checked.tower_grad_transforms, *unsaved)

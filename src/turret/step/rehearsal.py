@@ -21,11 +21,11 @@ def rehearse(objectives: list[ActiveObjective]) -> None:
     job, group, model = objectives[0].job, objectives[0].group, objectives[0].state.model
 
     def reserve() -> torch.Tensor | None:
-        size = sum(state_to_come(each.plan) for each in objectives)
-        size += sum(parameter.nbytes for parameter in model.parameters()) // 4  # for prefetching, and the like
+        size = sum(state_to_come(each.plan, each.reducer.stepped_bytes()) for each in objectives)
+        spare = sum(parameter.nbytes for parameter in model.parameters()) // 4  # for prefetching, and the like
+        size += spare // group.size if job.strategy_in_use.shards_weights else spare
         with as_turret_error(f"Worker {group.index}"):
-            share = size // group.size if job.strategy_in_use.shards_state else size
-            return torch.empty(share, dtype=torch.uint8, device=group.device)
+            return torch.empty(size, dtype=torch.uint8, device=group.device)
 
     for parameter in model.parameters():
         parameter.grad = None

@@ -8,6 +8,7 @@ from turret.cluster.transport import shipping
 from turret.data.source import Batch, Part
 from turret.errors import NonFiniteError
 from turret.gradients.summation import Gradients
+from turret.out_of_memory import as_turret_error
 from turret.state.changes import Snapshot
 from turret.step.metrics import Row, is_large
 from turret.step.objective import ActiveObjective
@@ -51,8 +52,6 @@ def update(
 
     whole = _needs_whole_gradient(objective, at, stats)
     gradients = strategy.average(stats.gradient, whole)  # sums / total weight
-    if gradients and whole:
-        gradients = copies(gradients, objective.checked.grad_transforms)
     if stats.readback and not _can_be_taken_back(objective, at, stats) and not stats.read():
         return stats
 
@@ -96,12 +95,15 @@ def _transformed(
 ) -> Gradients | None:
     if gradients is None:  # the strategy leaves this to the chief
         return None
-    if at.captured and at.captured.request.gradients and objective.group.index == 0:
-        at.captured.gradients = {
-            name: gradient.clone() for name, gradient in by_name(objective.plan, gradients).items()
-        }
-    seeding.seed_all(seed, objective.group.device)
-    return transform_average(objective.checked, objective.plan, at.step, gradients, _may_overflow(objective, stats))
+    with as_turret_error(f"Worker {objective.group.index}"):
+        if at.captured and at.captured.request.gradients and objective.group.index == 0:
+            at.captured.gradients = {
+                name: (each.coalesce() if each.is_sparse else each).clone()
+                for name, each in by_name(objective.plan, gradients).items()
+            }
+        gradients.update(copies(gradients, objective.checked.grad_transforms))  # which frees Turret's own
+        seeding.seed_all(seed, objective.group.device)
+        return transform_average(objective.checked, objective.plan, at.step, gradients, _may_overflow(objective, stats))
 
 
 def _step_and_share_effects(objective: ActiveObjective, gradients: Gradients | None, seed: int) -> None:

@@ -20,6 +20,7 @@ from turret.strategies.fused import Fused
 from turret.strategies.placement import Placement
 from turret.strategies.plan import Plan
 from turret.strategies.weights import Weights
+from turret.strategies.wrappers import is_torchs
 from turret.torch_internals import noticing_step
 
 
@@ -100,12 +101,13 @@ class Reducer(ABC):
         """Call the optimizer's own `step`."""
         optimizer, parameters = self.plan.optimizer, self.plan.parameters
         # Someone else's optimizer may keep a gradient, whose memory the next update reuses.
-        copy = self.group.size > 1 and not type(optimizer).__module__.startswith("torch.optim.")
-        for index, gradient in gradients.items():
-            parameters[index].grad = gradient.clone() if copy else gradient
+        copy = self.group.size > 1 and not is_torchs(optimizer)
         if seed is not None:
             seeding.seed_all(seed, self.group.device)
+        stepped: list[bool] = []
         try:
+            for index, gradient in gradients.items():
+                parameters[index].grad = gradient.clone() if copy else gradient
             with noticing_step(optimizer) as stepped:
                 optimizer.step()
         except Exception as error:
@@ -127,6 +129,10 @@ class Reducer(ABC):
         error, self.hook_error = self.hook_error, None
         if error:
             raise error
+
+    def stepped_bytes(self) -> list[int]:
+        """Of each parameter: how much this worker keeps optimizer state for."""
+        return [parameter.nbytes for parameter in self.plan.parameters]
 
     def gather_state(self) -> None:  # noqa: B027
         """Make the chief's optimizer whole, with what it gets on the host. What it has already stays. Collective."""

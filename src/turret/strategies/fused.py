@@ -86,11 +86,11 @@ def _moments(group: dict[str, Any]) -> tuple[str, ...]:
     return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq") if group["amsgrad"] else ("exp_avg", "exp_avg_sq")
 
 
-def state_to_come(plan: Plan) -> int:
+def state_to_come(plan: Plan, stepped_bytes: Sequence[int]) -> int:
     """The bytes of state that the optimizer has yet to make. An unknown kind is taken to need as much as Adam."""
-    optimizer, trained = plan.optimizer, set(map(id, plan.parameters))
+    optimizer, trained = plan.optimizer, dict(zip(map(id, plan.parameters), stepped_bytes, strict=True))
     return sum(
-        parameter.nbytes * (len(_moments(group)) if type(optimizer) in (Adam, AdamW, SGD) else 2)
+        trained[id(parameter)] * (len(_moments(group)) if type(optimizer) in (Adam, AdamW, SGD) else 2)
         for group in optimizer.param_groups
         for parameter in group["params"]
         if id(parameter) in trained and not optimizer.state.get(parameter)

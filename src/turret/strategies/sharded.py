@@ -92,6 +92,10 @@ class ShardedReducer(BucketReducer):
                 state[parameter] = beside(parameter, own, groups[id(parameter)])
         self.drop_gathered_state()
 
+    def stepped_bytes(self) -> list[int]:
+        owned = (owner == self.group.index for owner in self._owner)
+        return [size * is_own for size, is_own in zip(super().stepped_bytes(), owned, strict=True)]
+
     def drop_gathered_state(self) -> None:
         for parameter in self._foreign:
             self.plan.optimizer.state.pop(parameter, None)

@@ -55,8 +55,11 @@ class Weights:
     def gather(self) -> None:
         """Make them whole on the chief. Collective."""
 
+    def note_versions(self) -> None:
+        """Take the parameters as they are now for unwritten."""
+
     def was_written(self) -> bool:
-        """On the chief, since `gather`, as far as torch has counted."""
+        """On the chief, since `gather` or `note_versions`, as far as torch has counted."""
         return False
 
     def scatter(self) -> None:

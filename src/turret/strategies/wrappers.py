@@ -4,7 +4,7 @@ import copy
 import warnings
 import weakref
 from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -26,8 +26,17 @@ _PARAMETER, _GENERATOR = "the parameter at", "a generator in the state"
 _scripted: weakref.WeakKeyDictionary[Optimizer, dict[Path, Callable[[], int]]] = weakref.WeakKeyDictionary()
 
 
+def is_torchs(optimizer: Optimizer) -> bool:
+    return f"{type(optimizer).__module__}.".startswith("torch.optim.")
+
+
 def parameters_of(optimizer: Optimizer) -> list[torch.Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def loose_state(state: Mapping[Any, Any]) -> dict[Any, Any]:
+    """What an optimizer keeps in its `state` under keys that are no parameters, such as a count of steps."""
+    return {key: value for key, value in state.items() if not isinstance(key, torch.Tensor)}
 
 
 def within(optimizer: Optimizer) -> list[Optimizer]:
@@ -161,7 +170,7 @@ def _holds_tensors(optimizer: Optimizer) -> bool:
 
 def why_not_separable(optimizer: Optimizer) -> str | None:
     """Why stepping some parameters on one worker and the rest on another would give another result, if it would."""
-    if type(optimizer).__module__.startswith("torch.optim."):
+    if is_torchs(optimizer):
         return None
     outside = "keeps state outside `optimizer.state`"
     if len(within(optimizer)) > 1 or _holds_tensors(optimizer):
@@ -180,8 +189,22 @@ def why_not_separable(optimizer: Optimizer) -> str | None:
     return "counts in its groups" if any(each != groups for _, each, _ in halves) else None
 
 
-def _rehearse(optimizer: Optimizer, stepped: range) -> tuple[dict[int, int], int, bool]:
-    """Step a copy that has tiny parameters, some of them with gradients.
+def can_leave_out(optimizer: Optimizer) -> bool:
+    """Whether it steps some of its parameters alike if the others are taken out of its groups."""
+    if is_torchs(optimizer):
+        return True
+    count = len(parameters_of(optimizer))
+    try:
+        with warnings.catch_warnings(action="ignore"), seeding.preserved(parameters_of(optimizer)[0].device):
+            whole = _rehearse(optimizer, range(count))[0]
+            shares = range(0, count, 2), range(1, count, 2), range(count - 1, count), range(0)
+            return all(_rehearse(optimizer, share, alone=True)[0].items() <= whole.items() for share in shares)
+    except Exception:
+        return False
+
+
+def _rehearse(optimizer: Optimizer, stepped: range, *, alone: bool = False) -> tuple[dict[int, int], int, bool]:
+    """Step a copy that has tiny parameters, some of them with gradients. If `alone`, its groups have only those.
 
     Returns their checksums, its own, and whether it has put state into their attributes or tensors into its own.
     """
@@ -199,7 +222,9 @@ def _rehearse(optimizer: Optimizer, stepped: range) -> tuple[dict[int, int], int
         vars(parameter).update(copy.deepcopy(vars(original), copies))
     at_first = checksum(list(map(vars, tiny)))
     vars(twin).update(without_hooks(optimizer), state=defaultdict(dict))
+    kept = {id(tiny[at]) for at in stepped}
     for group in twin.param_groups:
+        group["params"] = [parameter for parameter in group["params"] if not alone or id(parameter) in kept]
         if group.get("lr") == 0:  # as at the start of a warm-up
             group["lr"] = 0.01
     for step in range(3):

@@ -18,7 +18,6 @@ from turret.strategies.fully_sharded.units import Division, divide
 from turret.strategies.fused import can_fuse
 from turret.strategies.placement import place
 from turret.strategies.plan import Plan
-from turret.torch_internals import version
 
 HOST = torch.device("cpu")
 
@@ -46,6 +45,7 @@ class ShardedModel(Residence):
             point(shard.parameter, shard.placeholder)
         model.to(group.device)
         self.hide()
+        self.note_versions()
         self.attach(dict(enumerate(model.modules())), division.modules, undo)
 
     def _deal(self, wholes: list[torch.Tensor]) -> None:
@@ -73,14 +73,18 @@ class ShardedModel(Residence):
     def _show(self, wholes: list[torch.Tensor]) -> None:
         for shard, whole in zip(self.shards, wholes, strict=True):
             point(shard.parameter, whole)
-        self.is_whole, self._versions = True, [version(shard.parameter) for shard in self.shards]
+        self.is_whole = True
+        self.note_versions()
+
+    def note_versions(self) -> None:
+        self._versions = self.stamps(shard.parameter for shard in self.shards)
 
     def was_written(self) -> bool:
-        return self._versions != [version(shard.parameter) for shard in self.shards]
+        return self._versions != self.stamps(shard.parameter for shard in self.shards)
 
     def scatter(self) -> None:
         self._deal([shard.like if self.group.index else shard.parameter.detach() for shard in self.shards])
-        self._versions = self.stamps(shard.parameter for shard in self.shards)
+        self.note_versions()
 
     def hide(self, *, for_now: bool = False) -> None:
         self.is_whole = False

@@ -18,8 +18,9 @@ from turret.strategies.fully_sharded.model import HOST, ShardedModel
 from turret.strategies.fully_sharded.released import point
 from turret.strategies.fully_sharded.units import ROOT
 from turret.strategies.fused import Fused, Sharded, can_fuse
-from turret.strategies.moving import beside, groups_by_parameter
+from turret.strategies.moving import beside, groups_by_parameter, to_host
 from turret.strategies.plan import Plan
+from turret.strategies.wrappers import loose_state
 
 
 class ShardReducer(Reducer):
@@ -27,7 +28,8 @@ class ShardReducer(Reducer):
 
     applies_built_ins = True
 
-    def __init__(self, model: ShardedModel, plan: Plan, undo: ExitStack) -> None:
+    def __init__(self, model: ShardedModel, plan: Plan, leaves_out: bool, undo: ExitStack) -> None:
+        """`leaves_out` says whether the optimizer's groups lose other workers' parameters while it steps."""
         super().__init__(model.group, plan, None)
         self.weights = self._model = model
         by_name = {shard.name: shard for shard in model.shards}
@@ -44,6 +46,7 @@ class ShardReducer(Reducer):
         self._fuses = can_fuse(plan, self.group.device)
         self._keys: list[Any] = [shard.own if self._fuses else shard.parameter for shard in self._shards]
         self._state: dict[Any, Any] = defaultdict(dict)
+        self._leaves_out = leaves_out
         self._deal_state()
         self.fused = Fused(plan, shards=Sharded(self._keys, self._state)) if self._fuses else None
         self._stateless = set(range(len(self._shards)))  # as far as all workers know
@@ -65,6 +68,9 @@ class ShardReducer(Reducer):
                         self._state[key] = beside(shard.own, copy, groups[id(shard.parameter)])
 
         self.group.agree(move)
+
+    def stepped_bytes(self) -> list[int]:
+        return [shard.own.nbytes for shard in self._shards]
 
     def gather_state(self) -> None:
         state, members = self.plan.optimizer.state, groups_by_parameter(self.plan.optimizer)
@@ -117,15 +123,21 @@ class ShardReducer(Reducer):
         for index in self._reached:
             own = {"gradient": self._pieces[index]} if index in self._pieces else None
             if whole := own if self._is_sparse(index) else self._shards[index].collect(own):
-                wholes[index] = whole["gradient"].to(home, copy=self._is_sparse(index))
+                wholes[index] = whole["gradient"].to(HOST, copy=self._is_sparse(index))
+        wholes = self.group.agree(lambda: self._moved({} if self.group.index else wholes, home))
         return None if self.group.index else wholes
+
+    def _moved(self, gradients: Gradients, device: torch.device) -> Gradients:
+        with as_turret_error(f"Worker {self.group.index}"):
+            return {index: gradients.pop(index).to(device) for index in list(gradients)}
 
     def _deal_gradients(self, wholes: Gradients) -> None:
         self._reached, self._pieces = self.group.exchange(list(wholes))[0], {}
         for index in self._reached:
             shard = self._shards[index]
             if own := shard.deal(None if self.group.index else {"gradient": wholes.pop(index)}):
-                self._pieces[index] = own["gradient"].to(self.group.device)
+                self._pieces[index] = to_host(own["gradient"])
+        self._pieces = self.group.agree(lambda: self._moved(self._pieces, self.group.device))
 
     @property
     def _all_built_in(self) -> bool:
@@ -187,19 +199,21 @@ class ShardReducer(Reducer):
 
     @contextmanager
     def _only_own(self) -> Iterator[None]:
-        """For a while the optimizer has just this worker's parameters, each whole, and their state."""
+        """For a while this worker's parameters are whole, and the optimizer has their state."""
         optimizer, held = self.plan.optimizer, [shard for shard in self._shards if shard.is_held]
         members, state = [group["params"] for group in optimizer.param_groups], optimizer.state
         own = {id(shard.parameter) for shard in held}
         for shard in held:
             point(shard.parameter, shard.own)
-        for group in optimizer.param_groups:
+        for group in optimizer.param_groups if self._leaves_out else ():
             group["params"] = [parameter for parameter in group["params"] if id(parameter) in own]
+        self._state.update(loose_state(state))
         optimizer.state = self._state  # type: ignore[assignment]
         try:
             yield
         finally:
             optimizer.state = state
+            state.update({key: self._state.pop(key) for key in loose_state(self._state)})
             for group, parameters in zip(optimizer.param_groups, members, strict=True):
                 group["params"] = parameters
             for shard in held:

@@ -53,6 +53,9 @@ class Guarded(nn.Parameter):
             raise TurretError(f"{function} was given a sharded weight in a way that Turret cannot follow.")
         return keepers[id(weights[0])].call_with(weights, function, args, kwargs)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        return memo.setdefault(id(self), nn.Parameter(self.detach().clone(), self.requires_grad))
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"Parameter of shape {tuple(self.shape)}, sharded among the workers"
 

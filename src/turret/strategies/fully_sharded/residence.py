@@ -4,10 +4,12 @@ Nothing here frees memory by force. A view of a weight that outlives its unit's 
 """
 
 import weakref
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from functools import cache, partial
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -31,6 +33,12 @@ _COMPARED_RUNS = 2  # at first, on a CPU, weights are compared, since NumPy writ
 def _compilable(call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """A frame that the compiler takes up. It would pass over that of one of torch's own modules."""
     return call(*args, **kwargs)
+
+
+@cache
+def _compilable_for(kind: str) -> Callable[..., Any]:
+    """Each kind of unit has code of its own, since the compiler keeps only a few variants of one."""
+    return FunctionType(_compilable.__code__.replace(co_name=f"unit_{zlib.crc32(kind.encode())}"), globals())
 
 
 class _Forecast:
@@ -78,18 +86,21 @@ class Residence(Weights):
     def attach(self, modules: dict[int, nn.Module], units: dict[int, int], undo: ExitStack) -> None:
         """Learn of each call of these modules, and of any other use of a weight. Both go by a module's position."""
         for at, unit in units.items():
-            undo.callback(torch_internals.wrap_call(modules[at], partial(self._wrapped, unit)))
+            frame = _compilable_for(ascii([type(modules[at]), *(p.shape for p in modules[at].parameters())]))
+            undo.callback(torch_internals.wrap_call(modules[at], partial(self._wrapped, unit, frame)))
         for key in self._shards:
             keepers[key] = self
             undo.callback(keepers.pop, key)
+        undo.callback(torch_internals.wrap_saved_tensor_hooks(self._saved.around))
+        undo.callback(torch_internals.note_uses_of_data())
 
-    def _wrapped(self, unit: int, call: Callable[..., Any]) -> Callable[..., Any]:
+    def _wrapped(self, unit: int, frame: Callable[..., Any], call: Callable[..., Any]) -> Callable[..., Any]:
         def wrapped(*args: Any, **kwargs: Any) -> Any:
             if self._forecast is None:
                 return call(*args, **kwargs)
             self._enter(unit)
             try:
-                return _compilable(call, args, kwargs)
+                return frame(call, args, kwargs)
             finally:
                 self._leave(unit)
 
@@ -163,7 +174,7 @@ class Residence(Weights):
         with as_plain_tensors():
             return list(map(torch_internals.version, parameters))
 
-    @torch_internals.never_compiled
+    @torch_internals.outside_modes
     def _enter(self, unit: int) -> None:
         self._need(unit)
         self._open[unit] += 1

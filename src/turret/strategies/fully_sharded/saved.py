@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 
 from turret import torch_internals
-from turret.strategies.fully_sharded.released import is_guarded
+from turret.strategies.fully_sharded.released import is_guarded, placeholder
 from turret.strategies.fully_sharded.shards import Block, Shard
+from turret.torch_internals import Hooks
 from turret.trees import map_tensors
 
 # Autocast casts every argument of these.
@@ -42,9 +43,14 @@ def block_under(tensor: torch.Tensor) -> Block | None:
 
 
 def _origin(tensor: torch.Tensor) -> _Origin | None:
+    return _notes(tensor).get("origin")
+
+
+def _notes(tensor: torch.Tensor) -> dict[str, Any]:
+    """Those on its storage."""
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
-        return None
-    return vars(tensor.untyped_storage()).get("origin")
+        return {}
+    return vars(tensor.untyped_storage())
 
 
 class SavedWeights:
@@ -54,8 +60,11 @@ class SavedWeights:
         """`shards` go by their parameter's `id`."""
         self._shards, self._fetch = shards, fetch
 
-    @torch_internals.never_compiled
+    @torch_internals.outside_modes
     def pack(self, tensor: torch.Tensor) -> Any:
+        return self._recipe(tensor) or (tensor.detach(), torch_internals.version(tensor))
+
+    def _recipe(self, tensor: torch.Tensor) -> _Recipe | None:
         if is_guarded(tensor):
             shard = self._shards[id(tensor)]
             return _Recipe(_Origin(shard.block), shard.place)
@@ -65,9 +74,29 @@ class SavedWeights:
             origin = _Origin(cast.block, cast, tensor.dtype) if cast and cast.like.is_contiguous() else None
         if origin and tensor.dtype == (origin.dtype or origin.block.layout.dtype) and not tensor.is_conj():
             return _Recipe(origin, (tensor.shape, tensor.stride(), tensor.storage_offset()))
-        return tensor.detach(), torch_internals.version(tensor)
+        return None
 
-    @torch_internals.never_compiled
+    def around(self, hooks: Hooks, recomputes: bool) -> Hooks:
+        """Wrap someone else's hooks, which must not keep a parameter: its memory is about to change."""
+        pack, unpack = hooks
+        if pack == self.pack:
+            return hooks
+        return lambda tensor: pack(self._to_keep(tensor, recomputes)), lambda packed: self._kept(unpack(packed))
+
+    @torch_internals.outside_modes
+    def _to_keep(self, tensor: torch.Tensor, recomputes: bool) -> torch.Tensor:
+        """`checkpoint` only hands a recomputed tensor on, so for a weight it gets a token."""
+        if recomputes and (recipe := self._recipe(tensor)):
+            vars((token := placeholder(tensor, tensor.device)).untyped_storage())["recipe"] = recipe
+            return token
+        return tensor.detach() if id(tensor) in self._shards else tensor
+
+    @torch_internals.outside_modes
+    def _kept(self, tensor: torch.Tensor) -> torch.Tensor:
+        recipe = _notes(tensor).get("recipe")
+        return self.unpack(recipe) if recipe else tensor
+
+    @torch_internals.outside_modes
     def unpack(self, packed: Any) -> torch.Tensor:
         if type(packed) is _Recipe:
             block, shard, dtype = packed.origin

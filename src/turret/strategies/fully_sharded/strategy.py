@@ -15,7 +15,7 @@ from turret.strategies.plan import Plan
 from turret.strategies.replicated import Replicated
 from turret.strategies.sharded import ShardedOptimizer
 from turret.strategies.weights import Weights
-from turret.strategies.wrappers import why_not_separable
+from turret.strategies.wrappers import can_leave_out, why_not_separable
 from turret.torch_internals import step_hook_count
 
 
@@ -66,8 +66,9 @@ class FullySharded(Strategy):
         return self
 
     def deploy(self, group: WorkerGroup, model: nn.Module, plans: list[Plan], undo: ExitStack) -> list[Reducer]:
+        leave_out = group.exchange([] if group.index else [can_leave_out(plan.optimizer) for plan in plans])[0]
         sharded = ShardedModel(group, model, self.units, plans, undo)
-        return [ShardReducer(sharded, plan, undo) for plan in plans]
+        return [ShardReducer(sharded, plan, flag, undo) for plan, flag in zip(plans, leave_out, strict=True)]
 
     def deploy_weights(self, group: WorkerGroup, model: nn.Module, undo: ExitStack) -> Weights:
         return ShardedModel(group, model, self.units, [], undo)
