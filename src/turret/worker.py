@@ -193,9 +193,9 @@ class Worker:
         assert self.executor is not None
         self.executor.train(step, request, None)
 
-    def rehearse(self) -> None:
+    def rehearse(self, spares: bool) -> None:
         assert isinstance(self.executor, SynchronousExecutor)
-        rehearse(self.executor.objectives)
+        rehearse(self.executor.objectives, spares)
 
     def gather_captured(self) -> Captured | None:
         """On the chief, what callbacks asked to see of all towers in the last step."""

@@ -35,4 +35,5 @@ else:
     folders = [HERE / "site", HERE.parents[1], *filter(None, [os.environ.get("PYTHONPATH")])]
     os.environ["PYTHONPATH"] = os.pathsep.join(map(str, folders))
     os.environ.setdefault("STANDIN_GPUS", "2")
+    os.environ["USE_HUB_KERNELS"] = "0"  # transformers would fetch kernels for a real GPU
 os.execv(sys.executable, [sys.executable, *sys.argv[1:]])

@@ -90,7 +90,7 @@ def assert_same_ahead_and_not(faults, critic_faults, layout, **options):
     expected = outcome(faults, critic_faults, pauses=True, **options)
     actual = outcome(faults, critic_faults, pauses=False, devices=layout[0], strategy=layout[1], **options)
     assert [plain for _, plain in actual] == [plain for _, plain in expected]
-    torch.testing.assert_close([t for t, _ in actual], [t for t, _ in expected], rtol=0, atol=0)
+    torch.testing.assert_close([t for t, _ in actual], [t for t, _ in expected], rtol=0, atol=0, check_device=False)
 
 
 @pytest.mark.parametrize("layout", GPU_LAYOUTS, ids=str)

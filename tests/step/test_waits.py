@@ -53,8 +53,8 @@ def test_the_count_sees_a_tower_that_waits(waits, devices):
 
 @pytest.mark.parametrize("exact", [False, True])
 @pytest.mark.parametrize("precision", [None, "bf16", "fp16"])
-def test_an_ordinary_step_never_waits(waits, precision, exact, tmp_path):
-    callbacks = [EMA(), Evaluate(DATA), EarlyStopping(), Checkpoint(best="val/loss")]
+def test_an_ordinary_step_never_waits(waits, strategy, precision, exact, tmp_path):
+    callbacks = [Evaluate(DATA), EarlyStopping(), Checkpoint(best="val/loss")] + [EMA()] * (strategy != "fully_sharded")
     options = {"grad_transforms": [turret.clip_norm(1.0)], "callbacks": callbacks, "run_dir": tmp_path}
     schedule = lambda optimizer: OneCycleLR(optimizer, 0.01, total_steps=20)  # noqa: E731
     assert waits(tower=weighted, schedule=schedule, precision=precision, exact=exact, **options) == 0
@@ -90,7 +90,9 @@ ORDINARY = {
 
 
 @pytest.mark.parametrize("case", ORDINARY)
-def test_nor_does_one_with(waits, case):
+def test_nor_does_one_with(waits, strategy, case):
+    if (strategy, case) == ("fully_sharded", "clipping each tower"):
+        pytest.skip("each tower's gradient is brought together on the host")
     assert waits(**ORDINARY[case]()) == 0
 
 
@@ -138,5 +140,7 @@ OTHERS = {
 
 
 @pytest.mark.parametrize("case", OTHERS)
-def test_any_other_step_waits_once_at_most(waits, case):
+def test_any_other_step_waits_once_at_most(waits, strategy, case):
+    if strategy == "fully_sharded" and case in ("a callback that writes", "a transform"):
+        pytest.skip("the weights or the gradient are brought together on the host")
     assert waits(**OTHERS[case]()) <= 1

@@ -17,7 +17,18 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 import turret
 from tests import oracle
 from tests.cluster import processes
-from tests.helpers import adamw, assert_close, assert_identical, classify, examples, mlp, noisy_mlp, sgd, trainer
+from tests.helpers import (
+    ON_STANDIN,
+    adamw,
+    assert_close,
+    assert_identical,
+    classify,
+    examples,
+    mlp,
+    noisy_mlp,
+    sgd,
+    trainer,
+)
 from turret.callbacks import EMA, Checkpoint, CopyWeights, Evaluate, Histograms, ModelSummary, Profile, TensorBoard
 from turret.chief.objective import check_model
 from turret.strategies.flat import CUT, Layout
@@ -132,7 +143,7 @@ def offloaded(model, x, y):
 
 
 def taught(model, x, y):
-    with torch.inference_mode():
+    with torch.no_grad() if ON_STANDIN else torch.inference_mode():  # which the stand-in lacks
         target = model(x, [0])
     return F.cross_entropy(model(x, [1, 2, 3, 0]), y) + (model(x) - target.clone()).square().mean()
 

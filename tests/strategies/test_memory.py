@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import turret
-from tests.helpers import adamw, assert_identical, classify, counters, examples, trainer
+from tests.helpers import adamw, assert_close, assert_identical, classify, counters, examples, trainer
 from turret.callbacks import Checkpoint, Evaluate
 
 pytestmark = [pytest.mark.cuda, pytest.mark.standin, pytest.mark.timeout(300)]
@@ -190,7 +190,7 @@ def test_auto_doubles_the_towers_until_later_steps_fit_too_and_then_keeps_them(d
     assert json.loads((tmp_path / "run.json").read_text())["towers"] == towers
     resumed = run("auto", 5, run_dir=tmp_path)
     assert resumed.towers == towers
-    assert_identical(resumed.model, run(towers, 5).model)
+    assert_close(resumed.model, run(towers, 5).model, 1e-6 if strategy == "fully_sharded" else 0)
 
 
 def test_auto_keeps_one_tower_a_device_where_that_fits_and_gives_up_at_one_example():

@@ -79,21 +79,22 @@ class Loop:
                 self._end_step()
 
     def _choose_towers(self) -> None:
-        """Double them until the first step fits in memory."""
+        """Double them until the first step fits in memory: with room to spare, or else without."""
         run, job, workers = self._run, self._job, self._workers
+        fewest, spares = job.towers, True
         while True:
             try:
-                workers.rehearse()
+                workers.rehearse(spares)
                 break
             except TowerError as error:
-                examples = max(feed.examples_held for feed in workers.worker.feeds.values())
+                is_finest = job.towers >= max(feed.examples_held for feed in workers.worker.feeds.values())
                 if not is_out_of_memory(error):
                     raise
-                if job.towers >= examples:
+                if is_finest and not spares:
                     error.args = (f'towers="auto" has come to one example a tower, so more cannot help. {error}',)
                     raise
             workers.stop()
-            job.towers *= 2
+            job.towers, spares = (fewest, False) if is_finest else (2 * job.towers, spares)
             workers.start()
         logger.info("The first step fits in %d tower(s), which this run keeps.", job.towers)
         if run.show_progress:

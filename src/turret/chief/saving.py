@@ -1,7 +1,7 @@
 """What goes into a checkpoint, and how a trainer is put back from one."""
 
 import inspect
-from collections import Counter, deque
+from collections import Counter
 from dataclasses import asdict
 from functools import partial
 from typing import Any
@@ -22,12 +22,13 @@ from turret.state.changes import conform_state
 from turret.state.job import Job
 from turret.state.loss_scale import LossScale
 from turret.state.train_state import TrainState
+from turret.strategies.moving import map_state
 from turret.strategies.plan import names_in_groups
 from turret.strategies.wrappers import is_torchs
 from turret.tensors import buffers_of, placed, set_tensors, with_places
 from turret.torch_internals import step_hook_count
 from turret.tower.carried import Carried
-from turret.trees import map_tensors, tensors_in
+from turret.trees import tensors_in
 
 _RESHAPED = "If a callback changed the model's structure, as pruning does, make the same change before `fit`. "
 
@@ -257,7 +258,7 @@ def _load_optimizer_state(
         recast = getattr(saved_weights.get(names[index]), "dtype", parameter.dtype) != parameter.dtype
         for key, value in state.items():
             if key not in simple[index]:
-                loaded[key] = _moved(value, parameter.device)
+                loaded[key] = map_state(partial(torch.Tensor.to, device=parameter.device), value)
             elif isinstance(value, torch.Tensor) and key in loaded and loaded[key].dtype != value.dtype and not recast:
                 loaded[key] = value
     for group, tensors in zip(optimizer.param_groups, saved["group tensors"], strict=True):
@@ -265,9 +266,3 @@ def _load_optimizer_state(
             {k: v.to(group[k].device) if isinstance(group.get(k), torch.Tensor) else v for k, v in tensors.items()}
         )
     conform_state(optimizer)
-
-
-def _moved(value: Any, device: torch.device) -> Any:
-    if isinstance(value, deque):
-        return deque(_moved(list(value), device), value.maxlen)
-    return map_tensors(lambda tensor: tensor.to(device), value)

@@ -310,8 +310,8 @@ class Workers(Connection):
                 self._weights.note_versions()
         return self._call("gather_captured") if request else None
 
-    def rehearse(self) -> None:
-        self._call("rehearse")
+    def rehearse(self, spares: bool) -> None:
+        self._call("rehearse", spares)
 
     def gather_progress(self) -> None:
         """Bring the chief's `TrainState` up to date, for a checkpoint."""

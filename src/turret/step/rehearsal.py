@@ -16,14 +16,14 @@ from turret.strategies.fused import state_to_come
 from turret.trees import map_tensors
 
 
-def rehearse(objectives: list[ActiveObjective]) -> None:
+def rehearse(objectives: list[ActiveObjective], spares: bool) -> None:
     """Raise what the towers raise. Room is kept for the optimizers' state, which later steps have. Collective."""
     job, group, model = objectives[0].job, objectives[0].group, objectives[0].state.model
 
     def reserve() -> torch.Tensor | None:
         size = sum(state_to_come(each.plan, each.reducer.stepped_bytes()) for each in objectives)
         spare = sum(parameter.nbytes for parameter in model.parameters()) // 4  # for prefetching, and the like
-        size += spare // group.size if job.strategy_in_use.shards_weights else spare
+        size += spares * (spare // group.size if job.strategy_in_use.shards_weights else spare)
         with as_turret_error(f"Worker {group.index}"):
             return torch.empty(size, dtype=torch.uint8, device=group.device)
 

@@ -1,5 +1,7 @@
 """Move a parameter's optimizer state between a device and the host."""
 
+from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,11 +11,19 @@ from turret.strategies.flat import laid_out_as
 from turret.trees import map_tensors
 
 
+def map_state(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    """`map_tensors`, which also looks into the deques that optimizers keep."""
+    if type(value) is deque:
+        return deque(map_state(change, list(value)), value.maxlen)
+    if type(value) in (dict, list, tuple):
+        items = [map_state(change, item) for item in (value.values() if type(value) is dict else value)]
+        return dict(zip(value, items, strict=True)) if type(value) is dict else type(value)(items)
+    return map_tensors(change, value)
+
+
 def to_host(value: Any) -> Any:
     """With no tensor that is a view, which would travel with all its storage."""
-    return map_tensors(
-        lambda t: t.detach().to("cpu", copy=t.is_sparse or t.untyped_storage().nbytes() > t.nbytes), value
-    )
+    return map_state(lambda t: t.detach().to("cpu", copy=t.is_sparse or t.untyped_storage().nbytes() > t.nbytes), value)
 
 
 def groups_by_parameter(optimizer: Optimizer) -> dict[int, dict[str, Any]]:
@@ -30,6 +40,6 @@ def beside(weights: torch.Tensor, state: dict[str, Any], group: dict[str, Any]) 
 
     counts_on = weights.device if group.get("fused") or group.get("capturable") else torch.device("cpu")
     return {
-        name: value.to(counts_on) if name == "step" and torch.is_tensor(value) else map_tensors(moved, value)
+        name: value.to(counts_on) if name == "step" and torch.is_tensor(value) else map_state(moved, value)
         for name, value in state.items()
     }
