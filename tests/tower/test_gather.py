@@ -1,5 +1,7 @@
 """Towers that gather give what one process gives on the whole batch."""
 
+import gc
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 import turret
 from tests import oracle
 from tests.helpers import assert_close, classify, examples, mlp, noisy_mlp, on_1_2_3, on_every_layout, sgd, trainer
+from turret.tower.gathering import Gatherer
 
 
 def assert_like_whole_batch(build, tower, whole=None, convert=lambda model: model, data=None, **options):
@@ -142,3 +145,13 @@ def test_interleaved_towers_keep_what_they_leave_on_modules(devices):
         return F.cross_entropy(model.logits - centre, y) + (model.features["hidden"][:, :6] * x).mean()
 
     assert_like_whole_batch(build, tower, devices=devices)
+
+
+def test_no_step_leaves_its_graph_behind():
+    def count(_):
+        gc.collect()
+        counts.append(sum(type(each) is Gatherer for each in gc.get_objects()))
+
+    counts, model = [], turret.sync_batch_norm(nn.Sequential(noisy_mlp(), nn.BatchNorm1d(3)))
+    trainer(model, towers=3, callbacks=[turret.at([3, 7], count)]).fit(steps=7)
+    assert counts[0] == counts[1]

@@ -129,6 +129,8 @@ class Towers:
             finally:
                 self._scheduler.close()
                 vars(active).update(_OUTSIDE)
+                for gatherer in self.gatherers.values():
+                    gatherer.close()
         for parameter in self._trained if self._abandoned else ():
             parameter.grad = None
         notices = effects.found() if effects else ()

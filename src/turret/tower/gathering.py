@@ -90,6 +90,10 @@ class Gatherer:
             return meeting.total
         return self._linked(label, meeting, row, meeting.total[None].clone(), slice(len(row)))[0]
 
+    def close(self) -> None:
+        """The graph refers back to this object, in a cycle that Python's collector cannot see."""
+        self.last_token = self.before_meeting = None
+
     def _attend(self, label: str, tensor: torch.Tensor) -> Meeting:
         if self.before_meeting:
             self.before_meeting()
