@@ -7,6 +7,7 @@ demo: .venv-demo/ready
 	.venv-demo/bin/python examples/classify.py --devices 2
 
 test: lint
+	.venv/bin/python -m compileall -q src benchmarks  # for the many processes that tests start
 	.venv/bin/pytest -n 2 --dist worksteal -q -m "not cuda"
 	.venv/bin/python -m tests.standin -m pytest -n 2 --dist worksteal -q -m cuda
 

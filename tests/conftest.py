@@ -1,5 +1,6 @@
 """Settings for all tests, and a pool that spares most of them the seconds that a worker takes to start."""
 
+import gc
 import logging
 
 import pytest
@@ -14,6 +15,10 @@ settings.register_profile(
     "quick", max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection would walk all that the tests have imported
 
 
 @pytest.fixture(autouse=True)

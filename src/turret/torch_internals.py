@@ -350,6 +350,13 @@ def wrap_call(module: nn.Module, wrapper: Callable[[Callable[..., Any]], Callabl
     return undo
 
 
+def patch(kind: type, name: str, value: Any) -> Callable[[], None]:
+    """Set an attribute of one of torch's classes, and return what undoes that. Undo the latest first."""
+    before = vars(kind).get(name)
+    setattr(kind, name, value)
+    return partial(delattr, kind, name) if before is None else partial(setattr, kind, name, before)
+
+
 Hooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]  # to pack a saved tensor, and to unpack it
 
 
@@ -364,8 +371,7 @@ def wrap_saved_tensor_hooks(wrapper: Callable[[Hooks, bool], Hooks]) -> Callable
     def wrapped(own: Any) -> None:
         enter(kind(*wrapper((own.pack_hook, own.unpack_hook), isinstance(own, _recomputation_hook))))
 
-    kind.__enter__ = wrapped
-    return partial(setattr, kind, "__enter__", enter)
+    return patch(kind, "__enter__", wrapped)
 
 
 def note_uses_of_data() -> Callable[[], None]:
@@ -376,10 +382,9 @@ def note_uses_of_data() -> Callable[[], None]:
             vars(tensor if tensor._base is None else tensor._base)["_gave_data"] = True
         return tensor
 
-    before = vars(torch.Tensor).get("data")
-    data = property(lambda tensor: data_of(noted(tensor)), lambda tensor, new: set_data(noted(tensor), new))
-    setattr(torch.Tensor, "data", data)  # noqa: B010
-    return partial(setattr, torch.Tensor, "data", before) if before else partial(delattr, torch.Tensor, "data")
+    data: Any = torch.Tensor.data
+    noting = property(lambda tensor: data.__get__(noted(tensor)), lambda tensor, new: data.__set__(noted(tensor), new))
+    return patch(torch.Tensor, "data", noting)
 
 
 def outside_modes(function: Function) -> Function:

@@ -3,13 +3,13 @@
 import math
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
 from turret.tensors import form, same_bits
-from turret.torch_internals import foreach_copy_, has_other_users, storage_id, write_stamp
+from turret.torch_internals import foreach_copy_, has_other_users, patch, storage_id, write_stamp
 
 _COMPARED_UPDATES = 2  # the first ones, in which a large buffer's content is checked too
 
@@ -155,6 +155,7 @@ class LargeBuffer:
 
 _by_storage: dict[int, weakref.WeakSet[LargeBuffer]] = {}
 _noticers = 0
+_patches = ExitStack()
 
 
 def _noticing(alias: Callable[..., Any]) -> Callable[..., Any]:
@@ -177,13 +178,13 @@ def noticing_aliases() -> Iterator[bool]:
     global _noticers
     if not _noticers:
         data: Any = torch.Tensor.data
-        setattr(torch.Tensor, "data", property(_noticing(data.__get__), data.__set__))  # noqa: B010
-        setattr(torch.Tensor, "numpy", _noticing(torch.Tensor.numpy))  # noqa: B010
+        _patches.callback(patch(torch.Tensor, "data", property(_noticing(data.__get__), data.__set__)))
+        _patches.callback(patch(torch.Tensor, "numpy", _noticing(torch.Tensor.numpy)))
     _noticers += 1
     try:
         yield True
     finally:
         _noticers -= 1
         if not _noticers:
-            del torch.Tensor.data, torch.Tensor.numpy
+            _patches.close()
             _by_storage.clear()
