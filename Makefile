@@ -1,15 +1,16 @@
 PYTHON ?= python3
 TORCH := torch==2.13.0
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test test-all lint bench clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/classify.py --devices 2
 
-test: lint
+test: SKIPPED := and not slow
+test test-all: lint
 	.venv/bin/python -m compileall -q src benchmarks  # for the many processes that tests start
-	.venv/bin/pytest -n 2 --dist worksteal -q -m "not cuda"
-	.venv/bin/python -m tests.standin -m pytest -n 2 --dist worksteal -q -m cuda
+	.venv/bin/pytest -n 2 --dist worksteal -q -m "not cuda $(SKIPPED)"
+	.venv/bin/python -m tests.standin -m pytest -n 2 --dist worksteal -q -m "cuda $(SKIPPED)"
 
 lint: .venv/ready
 	.venv/bin/ruff check .

@@ -15,12 +15,23 @@ GPU_LAYOUTS = [(1, "auto"), (2, "replicated"), (2, "sharded_optimizer"), (2, "fu
 ON_STANDIN = "tests.standin.cuda" in sys.modules
 
 
-def _on_gpus(*values):
+def slow(*values):
+    """A case that only `make test-all` runs."""
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+def _on_gpus(*values, marks=()):
     """In a test that is marked `cuda`, a count of devices means GPUs."""
-    return pytest.param(*values, marks=pytest.mark.cuda, id="-".join(map(str, ("gpu", *values))))
+    return pytest.param(*values, marks=[pytest.mark.cuda, *marks], id="-".join(map(str, ("gpu", *values))))
 
 
-on_every_layout = pytest.mark.parametrize(("devices", "strategy"), LAYOUTS + [_on_gpus(*each) for each in GPU_LAYOUTS])
+# `make test` runs each strategy on one number of CPU workers.
+_SLOW = [(3, "auto"), (3, "replicated"), (2, "sharded_optimizer"), (2, "fully_sharded")]
+on_every_layout = pytest.mark.parametrize(
+    ("devices", "strategy"),
+    [slow(*each) if each in _SLOW else each for each in LAYOUTS]
+    + [_on_gpus(*each, marks=[pytest.mark.slow] * (each[1] == "sharded_optimizer")) for each in GPU_LAYOUTS],
+)
 on_1_2_3 = pytest.mark.parametrize("devices", [1, 2, 3, _on_gpus(1), _on_gpus(2)])
 
 

@@ -45,7 +45,7 @@ def _transformed(gradients, transforms):
 
 def _move(model, optimizer, device):
     model.to(device)
-    for state in optimizer.state.values():
+    for state in (own for key, own in optimizer.state.items() if torch.is_tensor(key)):
         state.update({name: v.to(device) for name, v in state.items() if torch.is_tensor(v) and name != "step"})
 
 

@@ -48,6 +48,7 @@ def test_compare_finds_that_turret_and_its_peers_do_the_same_work():
     ],
     ids=["zero", "fsdp2"],
 )
+@pytest.mark.slow
 def test_compare_finds_that_sharding_and_its_peer_do_the_same_work(contenders, ratio):
     rows = compare(f"--workloads tiny --contenders {contenders} --rounds 1 --seconds 0.001")
 
@@ -62,6 +63,7 @@ def test_fsdp2_gets_a_unit_for_each_large_block(workload, units):
     assert len(list(fsdp2.blocks(model))) == units
 
 
+@pytest.mark.slow
 def test_compare_reports_peak_memory():
     rows = compare("--contenders plain --rounds 0 --memory tiny")
 

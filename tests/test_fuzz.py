@@ -3,15 +3,16 @@
 import pytest
 
 from benchmarks.fuzz import runs
+from tests.helpers import slow
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", [*range(20), *map(slow, range(20, 40))])
 def test_a_disturbed_run_has_the_bits_of_an_undisturbed_one(seed):
     assert runs.difference(runs.draw(seed, 3)) is None
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("seed", range(100, 120))
+@pytest.mark.parametrize("seed", [*range(100, 110), *map(slow, range(110, 120))])
 def test_it_has_them_on_gpus_too(seed):
     assert runs.difference(runs.draw(seed, 2)) is None
 

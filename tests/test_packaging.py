@@ -47,7 +47,7 @@ def bare_environment(folder):
     return folder / "bin" / "python"
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
+@pytest.mark.parametrize("origin", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_the_readme_example_trains_on_two_workers(origin, tmp_path):
     source, python = tmp_path / "source", bare_environment(tmp_path / "venv")
     shutil.copytree(ROOT / "src", source / "src", ignore=shutil.ignore_patterns("__pycache__"))

@@ -151,6 +151,7 @@ def test_srun_gives_the_local_bits(tmp_path):
 
 
 @pytest.mark.skipif(importlib.util.find_spec("ray") is None, reason="needs the `ray` extra")
+@pytest.mark.slow
 def test_ray_train_gives_the_local_bits(tmp_path):
     example = ROOT / "examples/ray_train.py"
     with tempfile.TemporaryDirectory() as folder:  # short enough for the paths of sockets

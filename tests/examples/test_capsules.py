@@ -169,6 +169,7 @@ def correct(output):
     return int(re.search(r"test correct: (\d+) of 360", output)[1])
 
 
+@pytest.mark.slow
 def test_tiny_model_reaches_90_percent_on_digits(script, capsys):
     script.main([])
     assert correct(capsys.readouterr().out) >= 0.9 * 360
@@ -198,6 +199,7 @@ def test_baseline_learns_digits_with_sgd_and_a_stepped_rate(script, capsys):
     assert correct(capsys.readouterr().out) > 0.5 * 360
 
 
+@pytest.mark.slow
 def test_third_iteration_makes_the_gradient_rough_and_a_soft_e_step_smooths_it(script, tmp_path):
     """Prints the table in docs/capsules.md under `pytest -s`."""
     script.main(["--sharpness", "1", "--steps", "100", "--run-dir", str(tmp_path)])

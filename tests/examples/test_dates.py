@@ -30,12 +30,14 @@ def encoded():
     return dates.encode(dates.make_pairs(300))
 
 
+@pytest.mark.slow
 def test_greedy_decoding_matches_95_percent_of_held_out_dates(trained):
     printed, _ = trained
     correct, total = map(int, re.search(r"exact match: (\d+) of (\d+)", printed).groups())
     assert correct >= 0.95 * total
 
 
+@pytest.mark.slow
 def test_one_device_follows_the_same_path_as_two(trained, tmp_path):
     _, two = trained
     _, one = run(tmp_path, steps=10, devices=1)

@@ -37,6 +37,7 @@ def test_two_workers_match_the_plain_loop_and_save_a_pretrained_model(tmp_path):
 @pytest.mark.cuda
 @pytest.mark.standin
 @pytest.mark.timeout(600)
+@pytest.mark.slow
 def test_a_model_that_is_too_large_for_one_gpu_trains_on_four(tmp_path):
     small = {"STANDIN_GPUS": "4", "STANDIN_BYTES": str(1000 << 20)}  # its weights, gradients and state take 1,250 MB
     assert_like_the_plain_loop(tmp_path, "--devices", "4", "--strategy", "fully_sharded", **small)

@@ -28,17 +28,20 @@ def trained(tmp_path_factory):
     return folder, *run(folder, steps=200, devices=2)
 
 
+@pytest.mark.slow
 def test_generator_beats_the_mean_image_on_held_out_digits(trained):
     _, errors, _ = trained
     assert errors["generator"] < 0.85 * errors["mean image"]
 
 
+@pytest.mark.slow
 def test_critic_tells_filled_from_true_with_a_slope_near_one(trained):
     _, _, metrics = trained
     assert np.mean([row["critic/distance"] for row in metrics[-20:]]) > 0.1
     assert np.mean([row["critic/penalty"] for row in metrics[-20:]]) < 0.05
 
 
+@pytest.mark.slow
 def test_picture_shows_masked_filled_and_true_images(trained):
     folder, _, _ = trained
     masked, filled, true = np.split(np.asarray(Image.open(folder / "out.png")).astype(int), 3)
@@ -49,6 +52,7 @@ def test_picture_shows_masked_filled_and_true_images(trained):
     assert 0 < np.abs(filled - true)[hole].mean() < true[hole].mean()  # no copy, but better than black
 
 
+@pytest.mark.slow
 def test_one_device_follows_the_same_path_as_two(trained, tmp_path):
     _, _, two = trained
     _, one = run(tmp_path, steps=5, devices=1)

@@ -161,7 +161,7 @@ COLLATING = {
 
 
 @pytest.mark.parametrize(("devices", "workers"), [(1, 0), (2, 0), (2, 1)])
-@pytest.mark.parametrize("lengths", [(4,), (2, 3, 5)])
+@pytest.mark.parametrize("lengths", [pytest.param((4,), marks=pytest.mark.slow), (2, 3, 5)])
 @pytest.mark.parametrize("kind", COLLATING)
 def test_a_loader_of_a_stream_gives_the_gradient_of_its_whole_batches(devices, workers, lengths, kind):
     collate, tower = COLLATING[kind]

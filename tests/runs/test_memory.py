@@ -14,6 +14,7 @@ def idle():
 
 
 @pytest.mark.parametrize("strategy", memory.STRATEGIES)
+@pytest.mark.slow
 def test_a_second_fit_and_a_resume_need_little_more_than_the_first_fit(strategy, idle):
     peaks = memory.measure(strategy, 2, 1024, idle)
     assert 3 < peaks.first < 14 and peaks.growth <= memory.LIMIT, peaks

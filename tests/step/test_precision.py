@@ -85,6 +85,7 @@ def test_a_compiled_tower_is_not_compiled_again_for_each_step_or_tower():
 
 
 @pytest.mark.own_workers
+@pytest.mark.slow
 def test_compiled_towers_gather_across_workers():
     def tower(model, x, y):
         return (turret.gather(model(x)).mean(0) - 1).square().sum()

@@ -25,6 +25,7 @@ from tests.helpers import (
     mlp,
     noisy_mlp,
     sgd,
+    slow,
     trainer,
 )
 from turret.callbacks import EMA, CopyWeights
@@ -93,7 +94,7 @@ def assert_same_ahead_and_not(faults, critic_faults, layout, **options):
     torch.testing.assert_close([t for t, _ in actual], [t for t, _ in expected], rtol=0, atol=0, check_device=False)
 
 
-@pytest.mark.parametrize("layout", GPU_LAYOUTS, ids=str)
+@pytest.mark.parametrize("layout", [*GPU_LAYOUTS[:2], *map(slow, GPU_LAYOUTS[2:])], ids=str)
 @pytest.mark.parametrize("fault", FAULTS)
 def test_each_fault_gives_the_same_bits(fault, layout):
     precision = "fp16" if fault == "overflow" else None

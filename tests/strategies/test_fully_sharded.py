@@ -234,6 +234,7 @@ def test_the_update_is_the_definitions(case, devices, warned):
 
 @on_2_3
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_exact_gives_the_bits_of_one_device(case, devices):
     options = {"exact": True, "towers": 8, "grad_transforms": [turret.clip_norm(0.3)]}
     reference = trained(*CASES[case], devices=1, strategy="auto", **options)
@@ -519,6 +520,7 @@ def test_a_transformer_encoder_is_evaluated_on_the_path_of_one_device():
     assert losses[0] == losses[1]
 
 
+@pytest.mark.slow
 def test_units_that_a_script_defines_are_compiled_on_every_worker(tmp_path):
     assert "compiled: [1.0, 1.0, 1.0]" in processes.run([sys.executable, processes.SCRIPTS / "compiled.py"], tmp_path)
 

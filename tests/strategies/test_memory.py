@@ -62,6 +62,7 @@ GOALS = {
 
 @pytest.mark.usefixtures("four_gpus")
 @pytest.mark.parametrize("layout", GOALS)
+@pytest.mark.slow
 def test_the_goal_holds_through_a_save_a_second_fit_and_a_resume(layout, tmp_path):
     goal, options = GOALS[layout]
     options = options | {"run_dir": tmp_path, "grad_transforms": [turret.clip_norm(1.0)]}
@@ -77,6 +78,7 @@ def test_the_goal_holds_through_a_save_a_second_fit_and_a_resume(layout, tmp_pat
 @pytest.mark.parametrize(
     "case", ["bf16", "frozen", "frozen in bf16", "towers", "evaluation", "a user's transform", "checkpoint"]
 )
+@pytest.mark.slow
 def test_sharded_weights_do_not_pile_up(case):
     model, options = blocks(), {"devices": 4, "strategy": "fully_sharded"}
     if "frozen" in case:
@@ -164,7 +166,7 @@ def test_state_that_does_not_fit_after_fit_stays_on_the_host_and_training_goes_o
 
 
 @pytest.mark.parametrize(("devices", "strategy"), [(1, "auto"), (2, "replicated"), (2, "fully_sharded")])
-@pytest.mark.parametrize("streams", [False, True], ids=["tensors", "stream"])
+@pytest.mark.parametrize("streams", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["tensors", "stream"])
 def test_auto_doubles_the_towers_until_later_steps_fit_too_and_then_keeps_them(devices, strategy, streams, tmp_path):
     def tower(model, x, y):
         return classify(model, F.pad(x, (0, WIDTH - 6)).mul_(2), y)

@@ -25,6 +25,29 @@ _AHEAD = 2  # batches, for a dataset that has no DataLoader to say
 _OPEN_FILES = "/proc/self/fd"
 
 
+class _Forking(threading.local):
+    collects: bool | None = None  # while this thread starts loader processes: whether the collector was on
+
+
+_forking = _Forking()
+
+
+def _collect_again() -> None:
+    collects, _forking.collects = _forking.collects, None
+    if collects:
+        gc.enable()
+
+
+def _freeze_inherited() -> None:
+    """A fork must not collect its parent's garbage, whose destructors may need threads that only exist there."""
+    if _forking.collects is not None:
+        gc.freeze()
+        _collect_again()
+
+
+os.register_at_fork(after_in_child=_freeze_inherited)
+
+
 def has_room(batch_bytes: int) -> bool:
     """Whether a loader process can hand over batches of this size, which torch passes through /dev/shm."""
     try:
@@ -38,15 +61,13 @@ def iterate(iterable: Iterable[Any]) -> Any:
     if type(iterable) is DataLoader and iterable.persistent_workers:  # they would keep their first seeds
         iterable = copy.copy(iterable)
         vars(iterable).update(persistent_workers=False, _iterator=None)
-    # A fork must not collect this process's garbage, whose destructors may need threads that only exist here.
-    freezes = isinstance(iterable, DataLoader) and iterable.num_workers > 0 and not gc.get_freeze_count()
-    if freezes:
-        gc.freeze()
+    if isinstance(iterable, DataLoader) and iterable.num_workers > 0:
+        _forking.collects = gc.isenabled()
+        gc.disable()  # until the fork has frozen what it inherits
     try:
         items: Any = iter(iterable)
     finally:
-        if freezes:
-            gc.unfreeze()
+        _collect_again()
     torch_internals.unwatch_loader_processes(items)
     return items
 
