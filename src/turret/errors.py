@@ -3,6 +3,7 @@
 import importlib
 import logging
 import numbers
+from collections.abc import Callable
 from types import ModuleType
 
 logger = logging.getLogger("turret")
@@ -53,6 +54,13 @@ def whole_number(name: str, value: object, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < least:
         raise TurretError(f"`{name}` must be a whole number of at least {least}, but it is {value!r}.")
     return int(value)
+
+
+def number(name: str, value: object, allowed: Callable[[float], bool], wording: str) -> float:
+    """Return the argument `name` as a float, or refuse it."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not allowed(float(value)):
+        raise TurretError(f"`{name}` must be a number {wording}, but it is {value!r}.")
+    return float(value)
 
 
 def one_of(name: str, value: object, choices: tuple[object, ...]) -> None:

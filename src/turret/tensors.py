@@ -91,6 +91,24 @@ def checksum(value: Any) -> int:
     return zlib.crc32(ascii(value).encode()) if isinstance(value, int | float | str | bytes) else 0
 
 
+def weighted_bits(values: torch.Tensor, positions: int | torch.Tensor = 0) -> torch.Tensor:
+    """Σ bits · (2 · position + 1) modulo 2⁶⁴: a checksum that is the same on any device, and adds up over pieces.
+
+    `positions` gives each element's place in the whole tensor, or the first one's. Elements have at most 8 bytes.
+    """
+    words = values.detach().reshape(-1).view(_SAME_SIZE_INTEGERS[values.element_size()])
+    total, size = words.new_zeros((), dtype=torch.int64), 1 << (16 if words.is_cpu else 20)
+    for start in range(0, len(words), size):
+        piece = words[start : start + size]
+        if isinstance(positions, torch.Tensor):
+            odd = 2 * positions[start : start + size].to(words.device) + 1
+        else:
+            first = 2 * (positions + start) + 1
+            odd = torch.arange(first, first + 2 * len(piece), 2, device=words.device)
+        total += odd.mul_(piece ^ (piece >> 32) if piece.element_size() == 8 else piece).sum()  # high bits count too
+    return total
+
+
 def marks(values: list[Any]) -> list[Any]:
     """The `checksum` of each. That of a tensor on a GPU stays there."""
     on_gpu = [type(v) in (torch.Tensor, nn.Parameter) and v.is_cuda and not v.is_sparse and v.numel() for v in values]

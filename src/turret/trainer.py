@@ -1,8 +1,9 @@
 """The Trainer: Turret's public methods."""
 
 import os
+import time
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -16,6 +17,8 @@ from turret.callbacks import base
 from turret.callbacks.base import Callback
 from turret.callbacks.checkpoint import Checkpoint
 from turret.chief import fitting, preparation
+from turret.chief.branching import Origin
+from turret.chief.frozen import FrozenWeights
 from turret.chief.objective import Objective, check_model, checked_objectives
 from turret.chief.run import Retention, Run
 from turret.chief.storage import Storage
@@ -24,17 +27,20 @@ from turret.cluster import devices as device_choice
 from turret.cluster import launchers
 from turret.cluster.devices import Devices
 from turret.data.kinds import holds_examples, source_beside
-from turret.errors import TowerError, TurretError, one_of, whole_number
+from turret.errors import TowerError, TurretError, number, one_of, whole_number
 from turret.gradients.transforms import Transform
 from turret.runs.files import local_path
 from turret.runs.history import History
+from turret.state import eval_weights
 from turret.state.job import Job
 from turret.state.loss_scale import LossScale
-from turret.state.train_state import PRIMARY, TrainState
+from turret.state.train_state import PRIMARY, TrainState, optimizer_key
+from turret.step.evaluation import Request
+from turret.step.scoring import Scoring, checked_scorers
 from turret.strategies import choice
 from turret.strategies.base import Strategy
 from turret.strategies.placement import Placement
-from turret.tower.binding import Input
+from turret.tower.binding import Binding, Input
 from turret.tower.context import Context
 from turret.tower.modes import PRECISIONS
 from turret.tower.predictor import Predictor, names_of
@@ -52,7 +58,7 @@ class Trainer:
         self,
         model: nn.Module,
         tower: Callable[..., Any],
-        optimizer: torch.optim.Optimizer,
+        optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
         data: Any,
         *,
         batch_size: int | None = None,
@@ -108,11 +114,16 @@ class Trainer:
             keeps_checkpoints=run_dir is not None,
         )
         self._objectives = (*secondary, primary)
+        keyed = [
+            (optimizer_key(objective.name, at), each, objective.schedulers_of(each))
+            for objective in self._objectives
+            for at, each in enumerate(objective.optimizers)
+        ]
         state = TrainState(
             model,
-            optimizers={each.name: each.optimizer for each in self._objectives},
+            optimizers={key: each for key, each, _ in keyed},
             loss_scales={each.name: LossScale.initial(precision) for each in self._objectives},
-            schedulers={each.name: each.scheduler for each in self._objectives if each.scheduler is not None},
+            schedulers={key: list(schedulers) for key, _, schedulers in keyed if schedulers},
             unchecked={each.name for each in self._objectives},
         )
         workers = Workers(job, state, places, launch)
@@ -140,27 +151,52 @@ class Trainer:
             self.add_callback(callback)
         weakref.finalize(self, workers.close)
 
-    def fit(self, steps: int | None = None, epochs: int | None = None) -> History:
-        """Train until the run has made `steps` steps or `epochs` epochs in all; with neither, until stopped."""
+    def fit(self, steps: int | None = None, epochs: int | None = None, *, minutes: float | None = None) -> History:
+        """Train until the run has made `steps` steps or `epochs` epochs in all, or this call has lasted `minutes`."""
         self._check_idle("fit")
         steps = None if steps is None else whole_number("steps", steps, least=0)
         epochs = None if epochs is None else whole_number("epochs", epochs, least=0)
+        if minutes is not None:
+            minutes = number("minutes", minutes, lambda value: value > 0, "above 0")
+        self._run.deadline = None if minutes is None else time.monotonic() + 60 * minutes
         if self.run_dir and not any(isinstance(callback, Checkpoint) for callback in self.callbacks):
             self.add_callback(self._default_checkpoint)
         self._run.call("fit", partial(fitting.fit, self._run, self, steps, epochs))
         return self.history
 
-    def evaluate(self, data: Any, batch_size: int | None = None) -> dict[str, float]:
-        """The primary tower's loss and logged metrics over `data`, in eval mode, each example counted once."""
-        source = source_beside(self._job.primary.source, data, batch_size)
-        return self._run.call("evaluate", lambda: self._workers.evaluate(source, self.step, self.epoch, None), source)
+    def evaluate(
+        self,
+        data: Any,
+        batch_size: int | None = None,
+        *,
+        tower: Callable[..., Any] | None = None,
+        metrics: Mapping[str, Any] | None = None,
+    ) -> dict[str, float]:
+        """The loss and the logged metrics over `data`, in eval mode, each example counted once.
+
+        `tower` replaces the primary one, and may return None. `metrics` maps an exposed name to its scorer: a function
+        of all examples' values, or an object with `update`, `compute` and `reset`.
+        """
+        source, scorers = source_beside(self._job.primary.source, data, batch_size), checked_scorers(metrics)
+        binding = None if tower is None else Binding(tower)
+
+        def evaluate() -> dict[str, float]:
+            scoring = Scoring(scorers, self._job.seed, self._workers.devices[0])
+            request = Request(source, self.step, self.epoch, list(scorers), tower=binding)
+            with scoring.running():
+                scores = self._workers.evaluate(request, scoring)
+                scores.update(scoring.results(scores))
+            return scores
+
+        return self._run.call("evaluate", evaluate, source)
 
     def predict(
         self, data: Any, outputs: Sequence[str] | str, batch_size: int | None = None
     ) -> dict[str, torch.Tensor]:
         """The exposed tensors named in `outputs`, for each example of `data` in order, on the CPU."""
         source, names = source_beside(self._job.primary.source, data, batch_size), names_of("outputs", outputs)
-        return self._run.call("predict", lambda: self._workers.evaluate(source, self.step, self.epoch, names), source)
+        request = Request(source, self.step, self.epoch, names, predicts=True)
+        return self._run.call("predict", partial(self._workers.evaluate, request), source)
 
     def predictor(
         self, inputs: Sequence[str] | str, outputs: Sequence[str] | str, device: str | torch.device | None = None
@@ -175,6 +211,7 @@ class Trainer:
             None if device is None else device_choice.parse(device),
             self._job.precision,
             lambda place: Context(run.step_in_hand, run.epoch_in_hand, training=False, device=place, settings=settings),
+            self._workers.eval_weights,
         )
 
     def verify(self) -> Report:
@@ -235,6 +272,31 @@ class Trainer:
         with self._workers.whole_model():
             yield
 
+    @contextmanager
+    def eval_weights(self) -> Iterator[None]:
+        """In a callback: within it, a schedule-free optimizer is in eval mode. With any other it does nothing."""
+        if eval_weights.switchable(self._state):
+            self._run.check_paused("eval_weights")
+        with self._workers.eval_weights():
+            yield
+
+    def leave_out_frozen(self) -> None:
+        """Before the first `fit`: have checkpoints keep only a checksum of each parameter that is never trained."""
+        if self._run.storage is None or self._run.storage.has_begun:
+            raise TurretError(
+                "Leaving out frozen weights needs a `run_dir`, and has to be asked for before the trainer's first "
+                "`fit`, while the weights are still the script's."
+            )
+        self._run.storage.frozen = FrozenWeights(self._workers, keeps_originals=self._run.restarts > 0)
+
+    def branch_from(self, path: str | os.PathLike[str], step: int | None = None) -> None:
+        """Before the first `fit`: unless this run has a checkpoint of its own, have it go on from another run's."""
+        origin = Origin(local_path("path", path), None if step is None else whole_number("step", step, least=0))
+        if self._run.origin or self._run.method or self._state.step:
+            raise TurretError("A trainer takes one Branch, which has to be given before its first `fit`.")
+        origin.check_apart(self.run_dir)
+        self._run.origin = origin
+
     def start_timing(self, trace: str | os.PathLike[str] | None = None) -> None:
         """From a step's callback: time each worker's phases. With a `trace` folder, each writes a profile."""
         self._run.check_paused("start_timing")
@@ -283,9 +345,14 @@ class Trainer:
         return self._state.model
 
     @property
-    def optimizer(self) -> torch.optim.Optimizer:
-        """The primary objective's."""
-        return self._state.optimizers[PRIMARY]
+    def optimizer(self) -> Any:
+        """The primary objective's, as it was passed: one, or a list."""
+        return self._objectives[-1].optimizer
+
+    @property
+    def scheduler(self) -> Any:
+        """The primary objective's, as it was passed: None, one, or a list."""
+        return self._objectives[-1].scheduler
 
     @property
     def step(self) -> int:

@@ -1,6 +1,7 @@
 """The commands that the chief gives, and every worker, the chief too, carries out."""
 
 import errno
+from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -28,9 +29,10 @@ from turret.state.places import Assignment, carry_out, roots
 from turret.state.placing import place
 from turret.state.train_state import TrainState
 from turret.step.captured import Captured, CaptureRequest
-from turret.step.evaluation import Evaluation
+from turret.step.evaluation import Evaluation, Request
 from turret.step.executor import Executor, SynchronousExecutor
 from turret.step.rehearsal import rehearse
+from turret.step.scoring import Scoring
 from turret.strategies.base import Strategy
 from turret.strategies.fused import release_counts
 from turret.strategies.weights import Weights
@@ -172,7 +174,8 @@ class Worker:
         for objective in job.objectives:
             if self.group.index or objective.name not in self.feeds:  # the chief's streams carry on
                 self.feeds[objective.name] = Feed(objective.source, state.positions.get(objective.name))
-            self._undo.callback(release_counts, state.optimizers[objective.name])
+        for optimizer in state.optimizers.values():
+            self._undo.callback(release_counts, optimizer)
         trained = {name for plan in job.plans(state, 1) for name in plan.names}
         state.unreached = trained if state.unreached is None or not state.examples else trained & state.unreached
         settings.keep_freed_memory(True)
@@ -211,15 +214,20 @@ class Worker:
         return self.executor.peek()
 
     def gather_optimizer_state(self, but: list[str]) -> None:
-        """Make the chief's optimizers whole, `but` for those objectives'."""
+        """Make the chief's optimizers whole, `but` for those with these keys."""
         assert self.executor is not None
-        for name, reducer in self.executor.reducers.items():
-            if name not in but:
-                reducer.gather_state()
+        for reducer in self.executor.reducers.values():
+            reducer.gather_state([self.state.optimizers[key] for key in but])
 
-    def gather_weights(self) -> None:
+    def gather_weights(self, but: Collection[str] = ()) -> None:
         assert self.executor is not None
-        self.executor.weights.gather()
+        self.executor.weights.gather(but)
+
+    def weighted_bits(self, names: list[str]) -> dict[str, int]:
+        """On the chief, those of sharded parameters, from every worker's pieces."""
+        assert self.executor is not None
+        told = self.group.gather(self.executor.weights.bits_of_pieces(names))
+        return dict(zip(names, map(sum, zip(*told, strict=True)), strict=False))
 
     def scatter_weights(self) -> None:
         assert self.executor is not None
@@ -270,19 +278,17 @@ class Worker:
             self._profiler.stop()
             self._profiler = None
 
-    def evaluate(
-        self, source: Source, step: int, epoch: int, outputs: list[str] | None, facts: dict[str, Any] | None
-    ) -> dict[str, Any]:
+    def evaluate(self, request: Request, facts: dict[str, Any] | None, scoring: Scoring | None = None) -> Any:
         """`facts` are those of the chief's data, where each worker has its own copy."""
-        group, executor = self.group, self.executor
+        group, executor, source = self.group, self.executor, request.source
         if facts:
             group.agree(lambda: self._compare(self.facts_of(source) if group.index else {}, facts, " in evaluation"))
         with ExitStack() as undo:
             weights = self._weights(undo)
             buffers = executor.buffers if executor else Buffers(self.state.model, undo)
             shared = bool(executor and executor.weights_shared)
-            evaluation = Evaluation(self.job, self.state, group, buffers, step, epoch, shared, weights)
-            return evaluation.metrics(source) if outputs is None else evaluation.outputs(source, outputs)
+            evaluation = Evaluation(self.job, self.state, group, buffers, request, shared, weights)
+            return evaluation.outputs() if request.predicts else evaluation.metrics(scoring)
 
     def _weights(self, undo: ExitStack) -> Weights:
         if self.executor:

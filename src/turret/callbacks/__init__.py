@@ -1,5 +1,6 @@
 """The built-in callbacks."""
 
+from turret.callbacks.branch import Branch
 from turret.callbacks.checkpoint import Checkpoint
 from turret.callbacks.copy_weights import CopyWeights
 from turret.callbacks.early_stopping import EarlyStopping
@@ -14,6 +15,7 @@ from turret.callbacks.tensorboard import TensorBoard
 
 __all__ = [
     "EMA",
+    "Branch",
     "Checkpoint",
     "CopyWeights",
     "EarlyStopping",

@@ -1,20 +1,12 @@
 """Checks that the built-in callbacks' constructors share."""
 
 import os
-from collections.abc import Callable, Iterable
-from numbers import Real
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 from turret.errors import TurretError
 from turret.runs.files import local_path
-
-
-def number(name: str, value: Any, allowed: Callable[[float], bool], wording: str) -> float:
-    """Return the argument `name` as a float, or refuse it."""
-    if isinstance(value, bool) or not isinstance(value, Real) or not allowed(float(value)):
-        raise TurretError(f"`{name}` must be a number {wording}, but it is {value!r}.")
-    return float(value)
 
 
 def location(name: str, value: Any) -> Path:

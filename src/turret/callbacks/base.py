@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from turret.trainer import Trainer
 
 COUNTED_EVENTS = ("step_start", "step_end", "epoch_end")
-EVENTS = ("attach", "train_start", *COUNTED_EVENTS, "pause", "train_end", "exception")
+EVENTS = ("attach", "train_start", *COUNTED_EVENTS, "last_pause", "pause", "train_end", "exception")
 
 
 class Callback:
@@ -23,6 +23,7 @@ class Callback:
     wants_tower_gradients: bool = False  # to fill `trainer.tower_gradients`
     pauses: bool = True  # False: `on_step_end` reads only parameters and metrics, so workers need not wait for it
     mirrored: bool = False  # under a launcher: each rank's callback gets rank 0's `state_dict()` when `fit` ends
+    branches: bool = False  # a Branch takes on its `state_dict()` from the other run
     steps_plateau: bool = False  # it steps a ReduceLROnPlateau, so Turret need not warn that nothing does
 
     def due(self, event: str, number: int) -> bool:
@@ -46,6 +47,9 @@ class Callback:
 
     def on_epoch_end(self, trainer: "Trainer") -> None:
         """After the last step of epoch `trainer.epoch`."""
+
+    def on_last_pause(self, trainer: "Trainer") -> None:
+        """When `fit` has made its last step, before the last `on_pause` and checkpoint. Not after a signal."""
 
     def on_pause(self, trainer: "Trainer") -> None:
         """At the end of a pause, after its step's and epoch's hooks and before any save. It causes no pause itself."""

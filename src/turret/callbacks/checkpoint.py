@@ -1,27 +1,40 @@
 """When to save, and what to keep."""
 
+import sys
 import time
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
 from turret.callbacks.base import Callback, start_afresh
 from turret.callbacks.best import Best
-from turret.errors import TurretError, listed, logger, whole_number
+from turret.errors import TurretError, listed, logger, one_of, whole_number
 
 if TYPE_CHECKING:
     from turret.trainer import Trainer
 
 
-def _letters(name: str) -> str:
-    return "".join(filter(str.isalnum, name.lower()))
+_LARGE = 64 << 20  # bytes of frozen weights that are worth a hint
+
+
+def _hint_at_frozen(trainer: "Trainer") -> None:
+    groups = [group for each in trainer.objectives for optimizer in each.optimizers for group in optimizer.param_groups]
+    stepped = {id(p): p.nbytes for group in groups for p in group["params"] if p.requires_grad}
+    frozen = sum(parameter.nbytes for parameter in trainer.model.parameters() if id(parameter) not in stepped)
+    if frozen > max(_LARGE, 3 * sum(stepped.values())):  # with Adam's two moments
+        logger.warning(
+            "Most of each checkpoint is %d MB of frozen weights. If the script loads those anyway, "
+            "callbacks.Checkpoint(frozen=False) leaves them out; frozen=True keeps them without this hint.",
+            frozen // 10**6,
+        )
 
 
 class Checkpoint(Callback):
-    """Save every `every` steps, every `minutes`, and at the end. Keep the last `keep`, and the best.
+    """Save every `every` steps, every `minutes`, and at the end. Keep the last `keep`, or all, and the best.
 
     `best` names a metric. One that a callback logs, such as "val/loss", causes a save whenever it improves;
     one that towers log ranks the checkpoints that are saved anyway. A save comes after all the callbacks
-    of its step, wherever this one stands in the list.
+    of its step, wherever this one stands in the list. `frozen=False` leaves out the parameters that have never been
+    trained, which the script then has to bring.
     """
 
     readonly = True
@@ -30,10 +43,11 @@ class Checkpoint(Callback):
         self,
         every: int | None = None,
         minutes: float | None = 10,
-        keep: int = 3,
+        keep: int | None = 3,
         best: str | None = None,
         *,
         mode: str | None = None,
+        frozen: bool | None = None,
     ) -> None:
         if minutes is not None and not (isinstance(minutes, Real) and minutes > 0):
             raise TurretError(f"`minutes` must be a positive number or None, but it is {minutes!r}.")
@@ -41,7 +55,10 @@ class Checkpoint(Callback):
             raise TurretError("`mode` says how to judge `best`, so name a metric there too.")
         self._every = None if every is None else whole_number("every", every)
         self._seconds = None if minutes is None else 60 * minutes
-        self._keep = whole_number("keep", keep)
+        one_of("frozen", frozen, (None, True, False))
+        self._frozen = frozen
+        self._hints = False
+        self._keep = sys.maxsize if keep is None else whole_number("keep", keep)
         self._best = None if best is None else Best(best, mode)
         self._best_step: int | None = None
         self._warned = False
@@ -52,19 +69,19 @@ class Checkpoint(Callback):
             raise TurretError("A Checkpoint callback needs a `run_dir` to write to.")
         if any(isinstance(other, Checkpoint) for other in trainer.callbacks):
             raise TurretError("`callbacks` has two Checkpoints. Give one of them all the options.")
+        if self._frozen is False:
+            trainer.leave_out_frozen()
         start_afresh(self)
 
     def on_train_start(self, trainer: "Trainer") -> None:
         self._saved_at = time.monotonic()
+        self._hints = self._frozen is None and trainer.step == 0
 
     def on_train_end(self, trainer: "Trainer") -> None:
-        if self._best and self._best.metric not in trainer.history and trainer.step:
-            self._warn(self._best.metric, list(trainer.history))
-
-    def _warn(self, metric: str, known: list[str]) -> None:
-        if not self._warned:
+        if self._best and self._best.metric not in trainer.history and trainer.step and not self._warned:
             self._warned = True
-            logger.warning("Checkpoint kept no best: nothing has logged %r. The run has %s.", metric, listed(known, 40))
+            known = listed(list(trainer.history), 40)
+            logger.warning("Checkpoint kept no best: nothing has logged %r. The run has %s.", self._best.metric, known)
 
     def due(self, event: str, number: int) -> bool:
         late = self._seconds is not None and time.monotonic() - self._saved_at >= self._seconds
@@ -75,14 +92,17 @@ class Checkpoint(Callback):
 
     def on_pause(self, trainer: "Trainer") -> None:
         best, metrics, saves = self._best, trainer.metrics, trainer.saving or self.due("step_end", trainer.step)
-        if best and best.metric not in metrics and _letters(best.metric) in map(_letters, metrics):
-            self._warn(best.metric, list(metrics))  # as for "val_loss", long before the run ends
         judged = best and best.metric in metrics and (saves or best.metric not in trainer.logged)
         if best and judged and best.improves(metrics[best.metric]):
             self._best_step, saves = trainer.step, True
         if saves:
             self._saved_at = time.monotonic()
             trainer.save(keep=self._keep, best=self._best_step)
+            if self._hints and trainer.step:
+                self._hints = False
+                _hint_at_frozen(trainer)
+        if best:
+            best.check_name(trainer, "Checkpoint")
 
     def state_dict(self) -> dict[str, Any]:
         return {"metric": self._best.metric, "value": self._best.value, "step": self._best_step} if self._best else {}

@@ -7,9 +7,8 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor, nn
 
-from turret.callbacks.arguments import number
 from turret.callbacks.base import Callback, handles
-from turret.errors import TurretError, listed, whole_number
+from turret.errors import TurretError, listed, number, whole_number
 from turret.names import plain_name
 from turret.tensors import Edit
 

@@ -2,11 +2,10 @@
 
 from typing import TYPE_CHECKING, Any
 
-from turret.callbacks.arguments import number
 from turret.callbacks.base import Callback, start_afresh
 from turret.callbacks.best import Best
 from turret.callbacks.evaluate import Evaluate
-from turret.errors import listed, logger, whole_number
+from turret.errors import listed, logger, number, whole_number
 
 if TYPE_CHECKING:
     from turret.trainer import Trainer
@@ -66,6 +65,9 @@ class EarlyStopping(Callback):
         if self._expected:
             self._expected = False
             self.on_train_end(trainer)
+
+    def on_pause(self, trainer: "Trainer") -> None:
+        self._best.check_name(trainer, "EarlyStopping")
 
     def on_train_end(self, trainer: "Trainer") -> None:
         if self._best.metric not in trainer.history and trainer.history.last_step and not self._warned:

@@ -2,14 +2,13 @@
 
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any
 
 import torch
 
-from turret.callbacks.arguments import number
 from turret.callbacks.base import Callback, start_afresh
-from turret.errors import TurretError
+from turret.errors import TurretError, number
 from turret.names import plain_name
 from turret.torch_internals import foreach_lerp_
 
@@ -23,7 +22,7 @@ class EMA(Callback):
     It covers the parameters that require grad, in float32 at least. Buffers are not averaged.
     """
 
-    readonly = mirrored = True
+    readonly = mirrored = branches = True
 
     def __init__(self, decay: float = 0.999) -> None:
         self._decay = number("decay", decay, lambda d: 0 <= d < 1, "from 0 to just under 1, such as 0.999")
@@ -83,7 +82,10 @@ class EMA(Callback):
         if self._model is None:
             raise TurretError("This EMA belongs to no trainer. Add it to `callbacks`.")
         trainer = self._trainer()
-        with trainer.whole_model() if trainer else nullcontext():
+        with ExitStack() as stack:
+            if trainer:  # so that an evaluation within it does not have an optimizer switch the averages
+                stack.enter_context(trainer.eval_weights())
+                stack.enter_context(trainer.whole_model())
             pairs = self._pairs() if self._steps else []
             trained = [(parameter, parameter.detach().clone()) for parameter, _ in pairs]
             self._swaps += 1

@@ -1,12 +1,15 @@
 """Evaluate on held-out data during training."""
 
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
 from typing import TYPE_CHECKING, Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from turret.callbacks.base import Callback
-from turret.errors import TurretError, listed, whole_number
+from turret.errors import TurretError, listed, one_of, whole_number
+from turret.step.scoring import checked_scorers
+from turret.tower.binding import Binding
 
 if TYPE_CHECKING:
     from turret.callbacks.ema import EMA
@@ -17,7 +20,8 @@ class Evaluate(Callback):
     """Evaluate every `every` steps, or else at the end of each epoch, and log the metrics as `name/...`.
 
     The first Evaluate drives any ReduceLROnPlateau scheduler, by its metric `monitor`. With `ema`, the
-    averaged weights are the ones evaluated.
+    averaged weights are the ones evaluated. With `final`, so are those with which `fit` ends. `tower` and `metrics`
+    are as for `Trainer.evaluate`.
     """
 
     steps_plateau = True
@@ -31,6 +35,9 @@ class Evaluate(Callback):
         batch_size: int | None = None,
         monitor: str = "loss",
         ema: "EMA | None" = None,
+        tower: Callable[..., Any] | None = None,
+        metrics: Mapping[str, Any] | None = None,
+        final: bool = False,
     ) -> None:
         if not isinstance(name, str) or not name:
             raise TurretError(f'`name` must be a string such as "val", but it is {name!r}.')
@@ -40,7 +47,12 @@ class Evaluate(Callback):
         self._batch_size = batch_size
         self._monitor = monitor.removeprefix(f"{name}/")
         self._ema = ema
+        self._tower = None if tower is None else Binding(tower).function
+        self._metrics = checked_scorers(metrics)
+        one_of("final", final, (True, False))
+        self._final = final
         self._plateaus: list[ReduceLROnPlateau] = []
+        self.gives: frozenset[str] | None = None  # the names of its metrics, once it has run in the `fit` in hand
 
     def on_attach(self, trainer: "Trainer") -> None:
         if any(isinstance(o, Evaluate) and o.name == self.name and o.data is not self.data for o in trainer.callbacks):
@@ -57,17 +69,23 @@ class Evaluate(Callback):
             raise TurretError("Evaluate's `ema` must be an EMA that is in `callbacks` too. Put it before the Evaluate.")
         trainer.keep_data(self.data, self._batch_size)  # bad data fails now, not after an epoch
         first = next(callback for callback in trainer.callbacks if isinstance(callback, Evaluate))
-        schedulers = [objective.scheduler for objective in trainer.objectives] if first is self else ()
+        objectives = trainer.objectives if first is self else ()
+        schedulers = [s for each in objectives for optimizer in each.optimizers for s in each.schedulers_of(optimizer)]
         self._plateaus = [scheduler for scheduler in schedulers if isinstance(scheduler, ReduceLROnPlateau)]
-        self.readonly = not self._plateaus
+        self.readonly, self.gives = not self._plateaus, None
 
     def due(self, event: str, number: int) -> bool:
         return event == "epoch_end" if self._every is None else event == "step_end" and number % self._every == 0
 
-    def on_step_end(self, trainer: "Trainer") -> None:
+    def _evaluate(self, trainer: "Trainer") -> dict[str, float]:
         with self._ema.swapped() if self._ema else nullcontext():
-            metrics = trainer.evaluate(self.data, self._batch_size)
+            metrics = trainer.evaluate(self.data, self._batch_size, tower=self._tower, metrics=self._metrics)
         trainer.metrics.update({f"{self.name}/{name}": value for name, value in metrics.items()})
+        self.gives = frozenset(f"{self.name}/{name}" for name in (*metrics, *getattr(metrics, "weightless", ())))
+        return metrics
+
+    def on_step_end(self, trainer: "Trainer") -> None:
+        metrics = self._evaluate(trainer)
         for scheduler in self._plateaus:
             if self._monitor not in metrics:
                 raise TurretError(
@@ -76,3 +94,9 @@ class Evaluate(Callback):
             scheduler.step(metrics[self._monitor])
 
     on_epoch_end = on_step_end
+
+    def on_last_pause(self, trainer: "Trainer") -> None:
+        """No scheduler is stepped here, so where a `fit` ends does not change the training after it."""
+        added = trainer.metrics.keys() - trainer.logged
+        if self._final and trainer.step and not any(name.startswith(f"{self.name}/") for name in added):
+            self._evaluate(trainer)

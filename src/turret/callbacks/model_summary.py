@@ -19,7 +19,7 @@ class ModelSummary(Callback):
 
     def on_train_start(self, trainer: "Trainer") -> None:
         named, placement = dict(trainer.model.named_parameters()), trainer.placement
-        groups = [group for objective in trainer.objectives for group in objective.optimizer.param_groups]
+        groups = [group for o in trainer.objectives for optimizer in o.optimizers for group in optimizer.param_groups]
         stepped = {parameter for group in groups for parameter in group["params"]}
         rows: list[list[object]] = [["parameter", "shape", "dtype", "count", "bytes", "trained", "owner"]]
         for name, p in named.items():

@@ -13,7 +13,7 @@ from turret.callbacks.arguments import location
 from turret.callbacks.base import Callback
 from turret.errors import CheckpointError, TurretError, listed, logger, one_of
 from turret.names import plain_name
-from turret.runs import checkpoints, weights
+from turret.runs import checkpoints, frozen, weights
 from turret.runs.tensors import read_part
 
 if TYPE_CHECKING:
@@ -54,10 +54,12 @@ class Restore(Callback):
                 return None if new is None else f"{new.rstrip('.')}.{name[len(prefix) :].lstrip('.')}".strip(".")
         return name
 
-    def _offered(self) -> dict[str, torch.Tensor]:
-        """The file's tensors, under the names that they are to have in the model."""
-        offered, origins = {}, dict[str, str]()
-        for old, tensor in _read(self._path, self._best).items():
+    def _offered(self, own: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        """The file's tensors under their names in the model, and those of its `own` that a checkpoint has left out."""
+        found, left_out = _read(self._path, self._best)
+        frozen_names = {new: mark for old, mark in left_out.items() if (new := self._renamed(old)) is not None}
+        offered, origins = frozen.matching(frozen_names, own), dict[str, str]()
+        for old, tensor in found.items():
             if isinstance(tensor, torch.Tensor) and (new := self._renamed(plain_name(str(old)))) is not None:
                 if new in origins:
                     raise TurretError(f"`rename` turns both `{origins[new]}` and `{old}` into `{new}`. Leave one out.")
@@ -68,8 +70,9 @@ class Restore(Callback):
         if trainer.history.last_step:
             logger.info("The run is past its first step, so %s is not loaded.", self._path)
             return
-        offered, state = self._offered(), trainer.model.state_dict(keep_vars=True)
+        state = trainer.model.state_dict(keep_vars=True)
         own = {plain_name(name): value for name, value in state.items() if isinstance(value, torch.Tensor)}
+        offered = self._offered(own)
         matched = {name: t for name, t in offered.items() if name in own and t.shape == own[name].shape}
         loaded = {id(own[name]): tensor for name, tensor in matched.items()}  # tied weights may be saved once
         left_out = _left_out(offered, own, set(loaded))
@@ -95,15 +98,21 @@ def _left_out(offered: dict[str, torch.Tensor], own: dict[str, torch.Tensor], lo
     return " ".join(f"{reason}: {listed(names, 12)}." for reason, names in reasons.items() if names)
 
 
-def _read(path: Path, best: bool) -> Mapping[Any, Any]:
+def _read(path: Path, best: bool) -> tuple[Mapping[Any, Any], dict[str, str]]:
+    """The tensors, and the fingerprints of any that were left out."""
     if not path.exists():
         raise CheckpointError(f"Restore cannot find {path}. Pass a run, a checkpoint or a file of weights.")
     if (path / checkpoints.MODEL).is_file() and not (path / checkpoints.OPTIMIZER).exists():
         path /= checkpoints.MODEL  # as `save_pretrained` writes it
     if path.is_dir():
-        return read_part(weights.find(path, best=best), "model")
+        saved = weights.find(path, best=best)
+        return read_part(saved, "model"), weights.left_out(saved)
     if best:
         raise TurretError(f"`best` picks a checkpoint of a run, but {path} is a file. Leave it out.")
+    return _read_file(path), {}
+
+
+def _read_file(path: Path) -> Mapping[Any, Any]:
     try:
         if path.suffix == ".safetensors":
             return load_file(path)

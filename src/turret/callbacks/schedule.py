@@ -98,10 +98,10 @@ class Schedule(Callback):
         if isinstance(target, nn.Module) and not any(target is part for part in trainer.model.modules()):
             raise TurretError(f"The {type(target).__name__} whose `{self._name}` is scheduled must be part of `model`.")
         if isinstance(target, Optimizer):
-            objective = next((each for each in trainer.objectives if each.optimizer is target), None)
+            objective = next((each for each in trainer.objectives if target in each.optimizers), None)
             if objective is None:
                 raise TurretError(f"The optimizer whose `{self._name}` is scheduled must be one of this trainer's.")
-            if self._name == "lr" and objective.scheduler is not None:
+            if self._name == "lr" and objective.schedulers_of(target):
                 raise TurretError("Both a Schedule and the `scheduler` set this optimizer's `lr`. Keep one of them.")
         if trainer.step == 0:
             self._last = []

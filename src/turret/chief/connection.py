@@ -206,7 +206,7 @@ class Connection:
         """
         data = [
             each.given
-            for each in (*arguments, *(o.source for o in self.job.objectives))
+            for each in (getattr(one, "source", one) for one in (*arguments, *self.job.objectives))
             if isinstance(each, Source) and not each.on_chief
         ]
         handles.look([*data, *self.job.kept_data])

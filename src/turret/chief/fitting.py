@@ -8,12 +8,14 @@ from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from turret.chief import slips
+from turret.chief.branching import branch
 from turret.chief.dispatch import Dispatcher
 from turret.chief.loop import Loop
-from turret.chief.preparation import prepare
 from turret.chief.run import Run
+from turret.chief.saving import Saver, prepare_for
 from turret.cluster.processes import signals
 from turret.errors import WorkerError, listed, logger
+from turret.state import eval_weights
 from turret.text import printable
 from turret.tower import modes
 
@@ -44,6 +46,7 @@ def fit(run: Run, trainer: object, steps: int | None, epochs: int | None) -> Non
             stack.enter_context(storage.directory.held())
             stack.callback(storage.let_go)
         run.stopping = run.saving = False
+        eval_weights.to_training(state)
         for restarts_left in range(run.restarts, -1, -1):
             reached = state.step
             _resume(run)
@@ -63,6 +66,8 @@ def fit(run: Run, trainer: object, steps: int | None, epochs: int | None) -> Non
                     "%s\nGoing on from the last checkpoint; %d more restart(s) allowed.", error, restarts_left - 1
                 )
         workers.settle()
+        if eval_weights.switchable(state):
+            eval_weights.to_eval(state)
         stopped = signals.exception_for(workers.group.signal) if workers.group.signal else None
         if stopped:
             _announce(dispatcher, stopped)
@@ -74,28 +79,33 @@ def fit(run: Run, trainer: object, steps: int | None, epochs: int | None) -> Non
 
 
 def _resume(run: Run) -> None:
-    workers, storage, before = run.workers, run.storage, run.state.step
+    workers, storage, before, has_branched = run.workers, run.storage, run.state.step, False
     if storage:
         run.retention = run.retention._replace(best=None)  # the directory knows its own
-        storage.resume(run.towers_given)
-        if run.show_progress and run.state.step != before:
-            print(
-                f"resuming {printable(storage.directory.path)} after step {run.state.step}", file=sys.stderr, flush=True
-            )
+        has_branched = storage.resume(run.towers_given, run.origin)
+    elif run.origin and not before:
+        saved, has_branched = run.origin.find(), True
+        prepare_for(saved, workers, run.towers_given)
+        branch(saved, workers, Saver(workers))
     elif workers.interrupted:
         workers.interrupted = False
         lost = ", and the optimizer state of the other workers is lost" if run.job.strategy.shards_state else ""
         logger.warning(
             "The last fit was cut off, perhaps within an update%s. With a `run_dir` it would be redone.", lost
         )
-    workers.summon()
-    prepare(run.job, run.state, workers.devices[0], workers.size)
+    if has_branched:
+        run.first_step = run.state.step + 1
+    if run.show_progress and run.state.step != before:
+        what = f"branching from {printable(run.origin.path)}" if run.origin and has_branched else ""
+        what = what or f"resuming {printable(storage.directory.path if storage else '')}"
+        print(f"{what} after step {run.state.step}", file=sys.stderr, flush=True)
+    prepare_for(None, workers, run.towers_given)
 
 
 def _begin(run: Run, dispatcher: Dispatcher, steps: int | None, epochs: int | None) -> None:
     description = run.describe() | {"steps": steps, "epochs": epochs}
     logger.info("Training with %s.", ", ".join(f"{name}={value}" for name, value in description.items()))
-    has_plateau = any(isinstance(scheduler, ReduceLROnPlateau) for scheduler in run.state.schedulers.values())
+    has_plateau = any(isinstance(each, ReduceLROnPlateau) for own in run.state.schedulers.values() for each in own)
     if has_plateau and not any(callback.steps_plateau for callback in run.state.callbacks):
         logger.warning("ReduceLROnPlateau is stepped by callbacks.Evaluate, and there is none.")
     dispatcher.fire("train_start")

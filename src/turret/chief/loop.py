@@ -10,6 +10,7 @@ from turret.chief.progress import Progress
 from turret.chief.run import Run
 from turret.errors import TowerError, TurretError, listed, logger
 from turret.out_of_memory import is_out_of_memory
+from turret.runs.history import UnknownMetricError
 from turret.state.train_state import PRIMARY
 from turret.step.captured import CaptureRequest
 from turret.step.executor import ChiefHooks
@@ -44,10 +45,11 @@ class Loop:
             newest = run.storage.directory.newest_step()
             self._unsaved = (newest or 0) < state.step or (run.restarts > 0 and newest is None)
         if not (behind := self._is_behind()):
-            if run.restarts or self._finished():
-                self._end_pause(save=True)
             if self._finished():
+                self._finish()
                 return
+            if run.restarts:
+                self._end_pause(save=True)
         with self._training():
             if behind:
                 self._end_step()
@@ -63,7 +65,7 @@ class Loop:
                 if run.stopping:
                     break
                 workers.sync()
-                if run.seeks_towers and step == 1 and not state.finished_updates:
+                if run.seeks_towers and step == run.first_step and not state.finished_updates:
                     self._choose_towers()
                 dispatcher.update_edits()
                 self._request, captured = dispatcher.request(step), None
@@ -94,6 +96,7 @@ class Loop:
                     error.args = (f'towers="auto" has come to one example a tower, so more cannot help. {error}',)
                     raise
             workers.stop()
+            self._state.carried = {}  # a branch may have had some, for fewer towers
             job.towers, spares = (fewest, False) if is_finest else (2 * job.towers, spares)
             workers.start()
         logger.info("The first step fits in %d tower(s), which this run keeps.", job.towers)
@@ -137,7 +140,7 @@ class Loop:
                 logger.warning("While stopping: %s", error)  # the signal may have killed a stream's loader processes
             if state.step > first_step:
                 self._warn_unreached()
-            self._end_pause(save=True)
+            self._finish()
         finally:
             if self._progress:
                 self._progress.close()
@@ -148,7 +151,7 @@ class Loop:
         if self._steps is not None and state.step >= self._steps:
             return True
         return (
-            self._run.stopping
+            self._run.is_stopping()
             or bool(self._workers.group.signal)
             or (self._epochs is not None and state.epochs >= self._epochs)
         )
@@ -166,7 +169,7 @@ class Loop:
             or (step % per_epoch == 0 if per_epoch else ends_pass)
             or step in (self._steps, _UNREACHED_STEP)
             or self._workers.group.signal
-            or run.stopping
+            or run.is_stopping()
             or run.saving
             or (run.storage and run.storage.directory.failed)
             or dispatcher.due("step_start", step + 1)
@@ -210,15 +213,30 @@ class Loop:
             self._dispatcher.fire_owed()
         self._end_pause(save=False)
 
+    def _finish(self) -> None:
+        if not self._workers.group.signal:  # whoever sent it may not wait long for the checkpoint
+            known = len(self._state.history.latest)
+            self._dispatcher.fire("last_pause")
+            self._unsaved |= len(self._state.history.latest) > known
+        self._end_pause(save=True)
+
     def _end_pause(self, *, save: bool) -> None:
         """Save, if anyone asks to and there is something new."""
         run = self._run
         run.saving |= save and run.storage is not None
-        self._dispatcher.fire("pause")
+        try:
+            self._dispatcher.fire("pause")
+        except UnknownMetricError:  # what has been trained so far is sound
+            self._save(asked=run.storage is not None, compares=False)
+            raise
         asked, run.saving = run.saving, False
+        self._save(asked=asked, compares=save)
+
+    def _save(self, *, asked: bool, compares: bool) -> None:
+        run = self._run
         if run.storage:
             run.storage.directory.raise_failure()
-        if save or (asked and self._unsaved):
+        if compares or (asked and self._unsaved):
             self._workers.compare()
         if asked and run.storage and self._unsaved:
             run.storage.save(*run.retention)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
 
 from turret import reachable
 from turret.data.kinds import source_beside, source_of
@@ -16,20 +17,21 @@ from turret.errors import TurretError, whole_number
 from turret.gradients.transforms import BuiltIn, Transform
 from turret.state.job import CheckedObjective
 from turret.state.places import module_roots
-from turret.strategies.plan import names_in_groups
+from turret.state.train_state import optimizer_key
+from turret.strategies.plan import check_disjoint, names_in_groups
 from turret.tower.binding import Binding
 
 
 @dataclass(frozen=True)
 class Objective:
-    """A further loss over the same model, with an optimizer of its own.
+    """A further loss over the same model, with an optimizer of its own, or several.
 
     At each step that is a multiple of `every`, it is updated `repeat` times before the primary objective,
     each time on a fresh batch from its own pass over `data`, or else over the primary's data.
     """
 
     tower: Callable[..., Any]
-    optimizer: torch.optim.Optimizer
+    optimizer: Optimizer | Sequence[Optimizer]
     data: Any = None
     _: KW_ONLY
     name: str
@@ -39,6 +41,17 @@ class Objective:
     scheduler: Any = None
     grad_transforms: Sequence[Transform] = ()
     tower_grad_transforms: Sequence[Transform] = ()
+
+    @property
+    def optimizers(self) -> tuple[Optimizer, ...]:
+        """`optimizer`, be it one or several."""
+        return tuple(self.optimizer) if isinstance(self.optimizer, list | tuple) else (self.optimizer,)  # type: ignore[return-value]
+
+    def schedulers_of(self, optimizer: Optimizer) -> tuple[Any, ...]:
+        """Those among `scheduler` that belong to one of the `optimizers`. One that names none is the first one's."""
+        given = self.scheduler if isinstance(self.scheduler, list | tuple) else [self.scheduler]
+        first = self.optimizers[0]
+        return tuple(each for each in given if each is not None and getattr(each, "optimizer", first) is optimizer)
 
 
 def check_model(model: object, *, may_be_meta: bool) -> None:
@@ -95,7 +108,8 @@ def checked_objectives(model: nn.Module, secondary: Sequence[Objective], primary
     names = [objective.name for objective in secondary]
     if not all(isinstance(name, str) and name for name in names) or len(set(names)) < len(names):
         raise TurretError(f"Each Objective needs a `name` of its own, but the names are {names}.")
-    if len({id(objective.optimizer) for objective in (*secondary, primary)}) <= len(secondary):
+    optimizers = [each for objective in (*secondary, primary) for each in set(map(id, objective.optimizers))]
+    if len(set(optimizers)) < len(optimizers):
         raise TurretError("Each objective needs an `optimizer` of its own. They may train the same parameters.")
     main = _checked(model, primary, source_of(primary.data, primary.batch_size))
     checked: list[CheckedObjective] = []
@@ -113,30 +127,53 @@ def checked_objectives(model: nn.Module, secondary: Sequence[Objective], primary
             checked.append(_checked(model, objective, source))
         except TurretError as error:
             raise TurretError(f"In the Objective `{objective.name}`: {error}") from None
+    keys = [key for each in (*checked, main) for key in each.optimizer_keys]
+    if clash := next((key for key in keys if keys.count(key) > 1), None):
+        raise TurretError(f"The `name` {clash!r} stands for another objective's optimizer. Choose another.")
     return [*checked, main]
 
 
-def _checked(model: nn.Module, objective: Objective, source: Source) -> CheckedObjective:
-    optimizer, scheduler = objective.optimizer, objective.scheduler
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise TurretError(f"`optimizer` must be a torch.optim.Optimizer, but it is {optimizer!r}.")
-    try:
-        inspect.signature(type(optimizer).step).bind(optimizer)
-    except TypeError:
-        raise TurretError(
-            f"`optimizer` is a {type(optimizer).__name__}, whose step needs a closure. Turret computes one gradient "
-            "per update, so choose an optimizer that needs no more."
-        ) from None
-    names = [name for group in names_in_groups(model, optimizer) for name in group]
-    if scheduler is not None:
+def _trained_names(model: nn.Module, optimizers: tuple[Optimizer, ...]) -> list[str]:
+    if not optimizers:
+        raise TurretError("`optimizer` is an empty list. Pass a torch.optim.Optimizer, or a list of them.")
+    names: list[str] = []
+    for optimizer in optimizers:
+        if not isinstance(optimizer, Optimizer):
+            raise TurretError(f"`optimizer` must be a torch.optim.Optimizer or a list of them, not {optimizer!r}.")
+        try:
+            inspect.signature(type(optimizer).step).bind(optimizer)
+        except TypeError:
+            raise TurretError(
+                f"`optimizer` is a {type(optimizer).__name__}, whose step needs a closure. Turret computes one "
+                "gradient per update, so choose an optimizer that needs no more."
+            ) from None
+        names += [name for group in names_in_groups(model, optimizer) for name in group]
+    check_disjoint(model, optimizers)
+    return names
+
+
+def _check_schedulers(objective: Objective) -> None:
+    given = objective.scheduler if isinstance(objective.scheduler, list | tuple) else [objective.scheduler]
+    schedulers = [each for each in given if each is not None]
+    for scheduler in schedulers:
         if not all(callable(getattr(scheduler, method, None)) for method in ("step", "state_dict", "load_state_dict")):
-            raise TurretError(f"`scheduler` must be a torch learning-rate scheduler, but it is {scheduler!r}.")
-        if getattr(scheduler, "optimizer", optimizer) is not optimizer:
-            raise TurretError("`scheduler` belongs to another optimizer. Build it from `optimizer`.")
+            raise TurretError(f"`scheduler` must be a torch learning-rate scheduler, or a list, not {scheduler!r}.")
+        if not hasattr(scheduler, "optimizer") and len(objective.optimizers) > 1:
+            raise TurretError(f"Give the {type(scheduler).__name__} an attribute `optimizer`, to say whose it is.")
+    if sum(len(objective.schedulers_of(each)) for each in objective.optimizers) < len(schedulers):
+        raise TurretError("`scheduler` belongs to another optimizer. Build it from `optimizer`.")
+    if len(set(map(id, schedulers))) < len(schedulers):
+        raise TurretError("`scheduler` lists one scheduler twice, which would step it twice. List it once.")
+
+
+def _checked(model: nn.Module, objective: Objective, source: Source) -> CheckedObjective:
+    names = _trained_names(model, objective.optimizers)
+    _check_schedulers(objective)
     return CheckedObjective(
         objective.name,
         Binding(objective.tower),
         source,
+        [optimizer_key(objective.name, at) for at in range(len(objective.optimizers))],
         whole_number("repeat", objective.repeat),
         whole_number("every", objective.every),
         _transforms("grad_transforms", objective.grad_transforms, names),

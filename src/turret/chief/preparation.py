@@ -55,7 +55,7 @@ def check_shipping(job: Job, state: TrainState) -> None:
     for objective in job.objectives:
         parts = {
             "tower": objective.binding.function,
-            "optimizer": state.optimizers[objective.name],
+            "optimizer": [state.optimizers[key] for key in objective.optimizer_keys],
             "data": objective.source,
             "grad_transforms": objective.grad_transforms,
             "tower_grad_transforms": objective.tower_grad_transforms,

@@ -1,5 +1,6 @@
 """A run as the calling process holds it: all that a `Trainer` is made of."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from turret.chief.branching import Origin
 from turret.chief.ranks import as_chief, follow
 from turret.chief.saving import identity
 from turret.chief.storage import Storage
@@ -39,9 +41,12 @@ class Run:
     towers_given: bool
     seeks_towers: bool  # whether they are doubled at the first step, until it fits
 
+    origin: Origin | None = None  # of a branch
+    first_step: int = 1  # the run's own
     method: str | None = None  # the public one that is running
     event: str | None = None  # whose callbacks are running
     stopping: bool = False
+    deadline: float | None = None  # of the `fit` in hand, by `time.monotonic`
     saving: bool = False  # whether a checkpoint has been asked for
     retention: Retention = field(default_factory=Retention)
     logged: frozenset[str] = frozenset()  # the latest step's metrics that no callback has added
@@ -59,6 +64,11 @@ class Run:
     def epoch_in_hand(self) -> int:
         return self.state.epochs + (self.event in ("step_start", "step_end"))
 
+    def is_stopping(self) -> bool:
+        """Whether `stop` has been called, or the time is up, which counts as the same."""
+        self.stopping |= self.deadline is not None and time.monotonic() >= self.deadline
+        return self.stopping
+
     def describe(self) -> dict[str, Any]:
         """The settings of the run, as plain values."""
         job, model, workers = self.job, self.state.model, self.workers
@@ -72,6 +82,7 @@ class Run:
             "launcher": workers.launch.launcher if workers.launch else None,
             "strategy": repr(job.strategy),
             **{name: getattr(job, name) for name in ("exact", "precision", "compile", "nonfinite")},
+            **({"branch of": str(self.origin)} if self.origin else {}),
             "torch": str(torch.__version__),
         }
 

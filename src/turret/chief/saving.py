@@ -2,33 +2,31 @@
 
 import inspect
 from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
-from torch import nn
-from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from turret.chief.frozen import FrozenWeights, LeftOut
+from turret.chief.optimizer_saving import check_groups, load_optimizer_state, optimizer_state
+from turret.chief.preparation import prepare
 from turret.chief.workers import Workers
 from turret.errors import CheckpointError, listed, logger
 from turret.names import plain_name
 from turret.runs import codec, weights
 from turret.runs.checkpoints import Saved
-from turret.runs.tensors import read_part
-from turret.state import optimizers, plain_attributes
-from turret.state.changes import conform_state
+from turret.runs.tensors import copy_parts, read_part
+from turret.state import plain_attributes
 from turret.state.job import Job
 from turret.state.loss_scale import LossScale
 from turret.state.train_state import TrainState
-from turret.strategies.moving import map_state
-from turret.strategies.plan import names_in_groups
-from turret.strategies.wrappers import is_torchs
 from turret.tensors import buffers_of, placed, set_tensors, with_places
-from turret.torch_internals import step_hook_count
 from turret.tower.carried import Carried
-from turret.trees import tensors_in
 
 _RESHAPED = "If a callback changed the model's structure, as pruning does, make the same change before `fit`. "
 
@@ -41,13 +39,18 @@ def identity(job: Job, state: TrainState) -> dict[str, Any]:
         prefix = f"{objective.name}/" if objective.name else ""
         facts[f"{prefix}batch_size"] = objective.source.batch_size
         facts[f"{prefix}data length"] = objective.source.length
-        facts[f"{prefix}optimizer"] = type(state.optimizers[objective.name]).__name__
+        facts[f"{prefix}optimizer"] = ", ".join(type(state.optimizers[k]).__name__ for k in objective.optimizer_keys)
     return facts
+
+
+def is_structural(fact: str) -> bool:
+    """Whether a branch, too, has to keep this part of the `identity`."""
+    return fact == "secondary" or fact.rpartition("/")[2] == "optimizer"
 
 
 def stateful_objects(job: Job, state: TrainState) -> dict[str, Any]:
     """Each object with a `state_dict`, by a name that survives adding one of another class."""
-    owners = [("scheduler", f"{name}/", scheduler) for name, scheduler in state.schedulers.items()]
+    owners = [("scheduler", f"{key}/", each) for key, own in state.schedulers.items() for each in own]
     owners += [("transform", f"{each.name}/", t) for each in job.objectives for t in each.grad_transforms]
     owners += [("callback", "", callback) for callback in state.callbacks]
     found, seen = {}, Counter[str]()
@@ -59,11 +62,44 @@ def stateful_objects(job: Job, state: TrainState) -> dict[str, Any]:
     return found
 
 
+def group_title(optimizer_key: str, at: int) -> str:
+    return f"{optimizer_key} optimizer group {at}".strip()
+
+
+def prepare_for(saved: Saved | None, workers: Workers, towers_given: bool) -> None:
+    """Get ready to train, from a checkpoint if there is one."""
+    if saved and not towers_given:
+        workers.job.towers = saved.state["identity"]["towers"]
+    workers.summon()
+    prepare(workers.job, workers.state, workers.devices[0], workers.size, for_loading=saved is not None)
+
+
+@contextmanager
+def fitting(saved: Saved) -> Iterator[None]:
+    """Around loading, in which the user's objects may raise."""
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        raise CheckpointError(f"{saved.path} does not fit this trainer: {type(error).__name__}: {error}") from error
+
+
+class Parts(NamedTuple):
+    """A checkpoint in memory."""
+
+    optimizers: dict[str, Any]
+    model: dict[str, Any]
+    rest: dict[str, Any]
+
+
 class Saver:
     """Copies a `TrainState` out and in."""
 
-    def __init__(self, workers: Workers) -> None:
+    def __init__(self, workers: Workers, frozen: FrozenWeights | None = None) -> None:
+        """Make it while the state is still the script's."""
         self._workers = workers
+        self._frozen = frozen
+        if frozen:
+            frozen.note_script()
         self._job, self._state = workers.job, workers.state
         # Only what differs from this is saved, so that a script may be edited between a stop and a resume.
         self._baseline = plain_attributes.read(self._state)
@@ -72,11 +108,15 @@ class Saver:
     def _numbers(self) -> dict[str, Any]:
         """The optimizers' and schedulers' numbers, by names for a message."""
         owners = {
-            f"{name} optimizer group {at}".strip(): group
+            group_title(name, at): group
             for name, optimizer in self._state.optimizers.items()
             for at, group in enumerate(optimizer.param_groups)
         }
-        owners |= {f"{name} scheduler".strip(): each.state_dict() for name, each in self._state.schedulers.items()}
+        owners |= {
+            f"{name} scheduler {at or ''}".strip(): each.state_dict()
+            for name, own in self._state.schedulers.items()
+            for at, each in enumerate(own)
+        }
         return {
             f"{key} of the {owner}": value
             for owner, values in owners.items()
@@ -89,9 +129,8 @@ class Saver:
         now, self._scripted = self._scripted, first or self._scripted
         if edits := [f"{key} from {old} to {now[key]}" for key, old in first.items() if now.get(key, old) != old]:
             logger.warning(
-                "The script has changed %s, but the run goes on with the values in %s. Set new ones in a callback, "
-                "or use callbacks.Restore with another `run_dir`.",
-                *("; ".join(edits), saved.path),
+                "The script has changed %s, but the run goes on with the values in %s. %s",
+                *("; ".join(edits), saved.path, weights.BRANCH),
             )
 
     def rehearse(self) -> None:
@@ -99,17 +138,32 @@ class Saver:
         for name, owner in stateful_objects(self._job, self._state).items():
             codec.encode(_state_of(owner), name, {})
 
-    def capture(self) -> dict[str, Any]:
-        """The three parts of a checkpoint. They hold the live tensors."""
+    def copy(self) -> tuple[dict[str, Any], Callable[[Path], None]]:
+        """What a checkpoint's state.json holds of the state, and a function that writes copies of its tensors."""
+        workers, job, state = self._workers, self._job, self._state
+        with workers.eval_weights():
+            switches = state.switched.weights if state.switched else ()
+            scored = {id(each.parameter): each.parameter.detach().to("cpu", copy=True) for each in switches}
+        left_out = self._frozen.left_out() if self._frozen else LeftOut({}, [])
+        with workers.all_gathered(but=left_out.not_needed):
+            trees, write = copy_parts(self._capture(scored, left_out.fingerprints))
+        head = {"identity": identity(job, state), "precision": job.precision}
+        return head | ({"frozen": left_out.fingerprints} if left_out.fingerprints else {}) | trees, write
+
+    def _capture(self, scored: dict[int, torch.Tensor], left_out: Collection[str]) -> dict[str, Any]:
+        """The three parts, with the live tensors. `scored` has the parameters that differ in evaluation, by `id`."""
         self._workers.gather_progress()
         state, now, device = self._state, plain_attributes.read(self._state), self._workers.devices[0]
         model = {plain_name(name): value for name, value in state.model.state_dict().items()}
+        named = state.model.named_parameters(remove_duplicate=False)
+        scored_by_name = {plain_name(n): scored[id(p)] for n, p in named if id(p) in scored and plain_name(n) in model}
         groups = {key: value for key, value in now.items() if key[0] == "groups"}
         objects = stateful_objects(self._job, state)
         return {
-            "model": model,
-            "optimizer": {name: _optimizer_state(state.model, each) for name, each in state.optimizers.items()},
+            "model": {name: scored_by_name.get(name, value) for name, value in model.items() if name not in left_out},
+            "optimizer": {name: optimizer_state(state.model, each) for name, each in state.optimizers.items()},
             "state": {
+                "training weights": {name: model[name] for name in scored_by_name},
                 "epochs": state.epochs,
                 "examples": state.examples,
                 "positions": state.positions,
@@ -131,20 +185,28 @@ class Saver:
 
     def restore(self, saved: Saved) -> None:
         """Take on the state that `saved` holds. Nothing is changed unless the checkpoint fits."""
-        job, state, workers = self._job, self._state, self._workers
-        # The largest part goes first, since each is both mapped and copied while it is read.
-        optimizer_states, model, rest = (read_part(saved, part) for part in ("optimizer", "model", "state"))
-        for name, now in identity(job, state).items():
+        for name, now in identity(self._job, self._state).items():
             if saved.state["identity"].get(name) != now:
                 raise CheckpointError(
                     f"{saved.path} was trained with {name} = {saved.state['identity'].get(name)!r}, but this trainer "
-                    f"has {now!r}. Set it back to resume. {weights.WAY_ON}"
+                    f"has {now!r}. Set it back to resume. {weights.WAY_ON if is_structural(name) else weights.BRANCH}"
                 )
+        self.load(saved, self.read(saved))
+
+    def read(self, saved: Saved) -> Parts:
+        # The largest part goes first, since each is both mapped and copied while it is read.
+        optimizer_states = read_part(saved, "optimizer")
+        model = weights.read(saved, self._state.model, self._frozen.originals if self._frozen else None)
+        rest = read_part(saved, "state")
+        return Parts(optimizer_states, model | rest.get("training weights", {}), rest)
+
+    def load(self, saved: Saved, parts: Parts) -> None:
+        job, state, workers = self._job, self._state, self._workers
+        optimizer_states, model, rest = parts
         weights.check_fit(state.model, model, saved.path, optional=rest["buffers"], advice=_RESHAPED)
+        for key, optimizer in state.optimizers.items():
+            check_groups(state.model, optimizer, rest["controls"]["groups", key], saved)
         for objective in job.objectives:
-            _check_groups(
-                state.model, state.optimizers[objective.name], rest["controls"]["groups", objective.name], saved
-            )
             objective.source.check_rewind()
 
         self._warn_of_edits(saved, rest.get("scripted", {}))
@@ -156,7 +218,7 @@ class Saver:
         set_tensors(state.model, {name: rest["buffers"][plain_name(name)] for name in names}, workers.devices[0])
         weights.assign(state.model, model)
         for name, optimizer in state.optimizers.items():
-            _load_optimizer_state(state.model, optimizer, optimizer_states[name], model)
+            load_optimizer_state(state.model, optimizer, optimizer_states[name], model)
         owners = stateful_objects(job, state)
         for name, owner in owners.items():
             if name in rest["objects"]:
@@ -169,7 +231,7 @@ class Saver:
         state.started, state.owed = rest.get("started", []), {}
         state.carried = placed(rest["carried"], workers.devices[0]) if "carried" in rest else {}
         # Other workers than before may see other globals.
-        state.unchecked = set(state.optimizers if workers.size > 1 else rest.get("unchecked", ()))
+        state.unchecked = set(state.loss_scales if workers.size > 1 else rest.get("unchecked", ()))
         state.loss_scales = {
             name: LossScale(**values) if job.precision == saved.state["precision"] else LossScale.initial(job.precision)
             for name, values in rest["scalings"].items()
@@ -199,70 +261,3 @@ def _without_functions(state: dict[str, Any]) -> dict[str, Any]:
     if "_schedulers" in kept:  # of a SequentialLR or a ChainedScheduler
         kept["_schedulers"] = [_without_functions(inner) for inner in kept["_schedulers"]]
     return kept
-
-
-def _names(model: nn.Module, optimizer: Optimizer) -> list[str]:
-    return [plain_name(name) for group in names_in_groups(model, optimizer) for name in group]
-
-
-def _check_groups(model: nn.Module, optimizer: Optimizer, groups: list[dict[str, Any]], saved: Saved) -> None:
-    known = {name for group in groups for name in group["params"]}
-    if new := [name for name in _names(model, optimizer) if name not in known]:
-        raise CheckpointError(
-            f"The optimizer trains {listed(new)}, which the one in {saved.path} did not. {weights.WAY_ON}"
-        )
-
-
-def _optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
-    """Its `state_dict`, with state by parameter name. Plain hyper-parameters are among the controls."""
-    whole, names, exported = optimizer.state_dict(), _names(model, optimizer), optimizers.export(optimizer)
-    is_usual = isinstance(whole, dict) and {"state", "param_groups"} <= whole.keys()
-    if not is_usual or (len(exported) > 1 and type(optimizer).state_dict is not Optimizer.state_dict):
-        covered = set(map(id, tensors_in(whole)))
-        for each in exported:  # a wrapper's `state_dict` may give only the inner one's
-            each["state"] = None if covered.issuperset(map(id, tensors_in(each["state"]))) else each["state"]
-        return {"own": whole, "within": exported}
-    whole, exported[0]["state"] = dict(whole), None
-    state = dict(whole.pop("state"))
-    by_name = {name: found for index, name in enumerate(names) if (found := state.pop(index, None))}
-    groups = [{k: v for k, v in group.items() if isinstance(v, torch.Tensor)} for group in whole.pop("param_groups")]
-    saved = {"state": by_name, "other state": state, "group tensors": groups, "extra": whole}
-    is_torchs_alone = is_torchs(optimizer) and not step_hook_count(optimizer)
-    return saved if is_torchs_alone else saved | {"within": exported}
-
-
-def _load_optimizer_state(
-    model: nn.Module, optimizer: Optimizer, saved: dict[str, Any], saved_weights: dict[str, Any]
-) -> None:
-    if "own" in saved:
-        with optimizers.keeping_identity(optimizer):
-            optimizer.load_state_dict(saved["own"])
-        optimizers.adopt(optimizer, saved["within"])
-        conform_state(optimizer)
-        return
-    names = _names(model, optimizer)
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    found = {index: saved["state"][name] for index, name in enumerate(names) if name in saved["state"]}
-    # torch's loading garbles strings and arrays, and casts each tensor to its parameter's dtype, which may lose bits.
-    simple = {
-        index: {key: value for key, value in state.items() if isinstance(value, torch.Tensor | int | float)}
-        for index, state in found.items()
-    }
-    with optimizers.keeping_identity(optimizer):
-        optimizer.load_state_dict(optimizer.state_dict() | saved["extra"] | {"state": simple | saved["other state"]})
-    if "within" in saved:
-        optimizers.adopt(optimizer, saved["within"])
-    for index, state in found.items():
-        parameter = parameters[index]
-        loaded = optimizer.state[parameter]
-        recast = getattr(saved_weights.get(names[index]), "dtype", parameter.dtype) != parameter.dtype
-        for key, value in state.items():
-            if key not in simple[index]:
-                loaded[key] = map_state(partial(torch.Tensor.to, device=parameter.device), value)
-            elif isinstance(value, torch.Tensor) and key in loaded and loaded[key].dtype != value.dtype and not recast:
-                loaded[key] = value
-    for group, tensors in zip(optimizer.param_groups, saved["group tensors"], strict=True):
-        group.update(
-            {k: v.to(group[k].device) if isinstance(group.get(k), torch.Tensor) else v for k, v in tensors.items()}
-        )
-    conform_state(optimizer)

@@ -6,7 +6,6 @@ from types import SimpleNamespace
 from typing import Any
 
 from torch import nn
-from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from turret import seeding
 from turret.cluster.group import WorkerGroup
@@ -14,6 +13,7 @@ from turret.errors import listed, warn_once
 from turret.state import hyper
 from turret.state.job import Job
 from turret.state.train_state import TrainState
+from turret.step.schedulers import stepped_schedulers
 from turret.strategies.wrappers import parameters_of
 from turret.torch_internals import module_fields
 
@@ -59,37 +59,39 @@ def warn_of_samplers(job: Job, state: TrainState) -> None:
 
 
 def scheduled_groups(state: TrainState) -> dict[str, Groups]:
-    """The hyper-parameters of each objective whose scheduler sets them at every step."""
-    names = [name for name, each in state.schedulers.items() if not isinstance(each, ReduceLROnPlateau)]
+    """The hyper-parameters of each optimizer whose schedulers set them at every step."""
+    names = [name for name in state.schedulers if stepped_schedulers(state, name)]
     return {name: list(map(hyper.of_group, state.optimizers[name].param_groups)) for name in names}
 
 
 def warn_of_overwriting(state: TrainState, before: dict[str, Groups]) -> None:
     """After a callback, with the `scheduled_groups` from before it."""
     for name, now in scheduled_groups(state).items():
-        old, scheduler = before[name], state.schedulers[name]
+        old, schedulers = before[name], stepped_schedulers(state, name)
         if now == old or len(now) != len(old):
             continue
-        for was, given, unedited, edited in zip(old, now, _next(scheduler, old), _next(scheduler, now), strict=False):
+        kind = type(schedulers[-1]).__name__
+        for was, given, unedited, edited in zip(old, now, _next(schedulers, old), _next(schedulers, now), strict=False):
             for key in (key for key in given if isinstance(given[key], int | float) and key in was):
                 forgotten = given[key] != was[key] and edited[key] == unedited[key]
                 if forgotten and abs(edited[key] - was[key]) < abs(edited[key] - given[key]):
                     warn_once(
                         state.warned,
                         "scheduler",
-                        f"A callback set `{key}` to {given[key]:.6g}, but the scheduler, a {type(scheduler).__name__}, "
+                        f"A callback set `{key}` to {given[key]:.6g}, but the scheduler, a {kind}, "
                         f"will put it back to {edited[key]:.6g} after one step. Change the scheduler too, such as its "
                         "`base_lrs`.",
                     )
 
 
-def _next(scheduler: Any, groups: Groups) -> Groups:
-    """What a copy of the scheduler makes of these groups; nothing, if it cannot be tried."""
+def _next(schedulers: list[Any], groups: Groups) -> Groups:
+    """What copies of the schedulers make of these groups; nothing, if they cannot be tried."""
     optimizer = SimpleNamespace(param_groups=copy.deepcopy(groups), step=lambda: None)
     try:
         with warnings.catch_warnings(action="ignore"), seeding.preserved():
-            optimizer.defaults = scheduler.optimizer.defaults
-            copy.deepcopy(scheduler, {id(scheduler.optimizer): optimizer}).step()
+            for scheduler in schedulers:
+                optimizer.defaults = scheduler.optimizer.defaults
+                copy.deepcopy(scheduler, {id(scheduler.optimizer): optimizer}).step()
     except Exception:
         return []
     return optimizer.param_groups

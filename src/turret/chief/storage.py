@@ -2,51 +2,54 @@
 
 from pathlib import Path
 
-from turret.chief.preparation import prepare
-from turret.chief.saving import Saver, identity
+from turret.chief.branching import Origin, branch
+from turret.chief.frozen import FrozenWeights
+from turret.chief.saving import Saver, fitting, prepare_for
 from turret.chief.workers import Workers
-from turret.errors import CheckpointError, logger
-from turret.runs.checkpoints import Saved
+from turret.errors import logger
 from turret.runs.directory import RunDirectory
-from turret.runs.tensors import copy_parts
 
 
 class Storage:
     def __init__(self, path: Path, workers: Workers) -> None:
         self.directory = RunDirectory(path)
+        self.frozen: FrozenWeights | None = None  # if checkpoints are to leave those out
         self._workers = workers
         self._state = workers.state
         self._saver: Saver | None = None
         self._warned = False
         self._level = False  # whether the trainer and the directory tell of the same run
 
-    def resume(self, towers_given: bool) -> None:
-        """Go on from the newest checkpoint, unless this trainer has itself gone on from there."""
+    @property
+    def has_begun(self) -> bool:
+        return self._saver is not None
+
+    def resume(self, towers_given: bool, origin: Origin | None) -> bool:
+        """Go on from the newest checkpoint, unless this trainer has itself gone on from there.
+
+        If there is none, go on from the `origin` of a branch, and return True.
+        """
         workers, directory = self._workers, self.directory
         if self._level and directory.untouched and not workers.interrupted:
-            return
+            return False
         self._level = False
         saved = directory.newest()
-        if saved and not towers_given:
-            workers.job.towers = saved.state["identity"]["towers"]
-        workers.summon()
-        prepare(workers.job, self._state, workers.devices[0], workers.size, for_loading=saved is not None)
-        self._saver = self._saver or Saver(workers)
+        foreign = origin.find() if origin and not saved and not self._state.step else None
+        prepare_for(saved or foreign, workers, towers_given)
+        self._saver = self._saver or Saver(workers, self.frozen)
+        if foreign:
+            branch(foreign, workers, self._saver)
         if saved:
-            self._restore(self._saver, saved)
+            with fitting(saved):
+                self._saver.restore(saved)
+            self._state.history = directory.rewind(saved)
+            logger.info("Resumed from %s.", saved.path)
         elif self._state.step:
             directory.adopt(self._state.history)
         else:
             self._state.history = directory.rewind(None)
         self._level, directory.untouched, workers.interrupted = True, True, False
-
-    def _restore(self, saver: Saver, saved: Saved) -> None:
-        try:
-            saver.restore(saved)
-        except (KeyError, TypeError, ValueError, RuntimeError) as error:
-            raise CheckpointError(f"{saved.path} does not fit this trainer: {type(error).__name__}: {error}") from error
-        self._state.history = self.directory.rewind(saved)
-        logger.info("Resumed from %s.", saved.path)
+        return foreign is not None
 
     def warn_if_not_resumed(self, method: str) -> None:
         if not self._saver and not self._warned and (step := self.directory.newest_step()):
@@ -64,17 +67,8 @@ class Storage:
     def save(self, keep: int | None, best: int | None) -> None:
         """Copy the state, and leave the writing to the background."""
         assert self._saver is not None
-        job = self._workers.job
         self.directory.await_save()
-        with self._workers.all_gathered():
-            trees, write = copy_parts(self._saver.capture())
-        self.directory.save(
-            self._state.history,
-            {"identity": identity(job, self._state), "precision": job.precision} | trees,
-            write,
-            keep,
-            best,
-        )
+        self.directory.save(self._state.history, *self._saver.copy(), keep, best)
 
     def let_go(self) -> None:
         if self._level:

@@ -1,6 +1,6 @@
 """The chief's commands for training and evaluation, which keep the workers in step with the callbacks."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -9,18 +9,20 @@ import torch
 from turret.chief import slips
 from turret.chief.connection import Connection
 from turret.cluster.launchers import Launch
-from turret.data.source import Part, Source
+from turret.data.source import Part
 from turret.errors import TurretError, warn_once
-from turret.state import plain_attributes
+from turret.state import eval_weights, plain_attributes
 from turret.state.changes import Changes, Snapshot
 from turret.state.job import Job
 from turret.state.optimizers import AllOnDemand, GatheredOnDemand
 from turret.state.placing import buffers_on_host, move_state, settle
 from turret.state.train_state import TrainState
 from turret.step.captured import Captured, CaptureRequest
+from turret.step.evaluation import Request
 from turret.step.executor import ChiefHooks
+from turret.step.scoring import Scoring
 from turret.strategies.weights import Weights
-from turret.tensors import Edit, buffers_of, set_tensors
+from turret.tensors import Edit, buffers_of, on_host, set_tensors, weighted_bits
 
 _LOST = (
     "The weights were sharded among workers that have ended, so the model now holds NaN. With a `run_dir`, fit goes "
@@ -41,8 +43,8 @@ class Workers(Connection):
         self._while_training = ExitStack()
         self._clock_running: tuple[str | None] | None = None
         self._in_shards = False  # whether other workers hold optimizer state that the chief lacks
-        self._stand_ins: dict[str, GatheredOnDemand] = {}  # for each objective's `optimizer.state`, during callbacks
-        self._replaced: set[str] = set()  # the objectives whose `optimizer.state` a callback has assigned or loaded
+        self._stand_ins: dict[str, GatheredOnDemand] = {}  # for each `optimizer.state`, during callbacks
+        self._replaced: set[str] = set()  # the optimizers whose `state` a callback has assigned or loaded
         self._while_whole = ExitStack()
         self._lost_weights = False
 
@@ -140,7 +142,7 @@ class Workers(Connection):
                 self._replaced.add(name)
 
     def _not_to_gather(self) -> list[str]:
-        """The objectives whose whole state a callback has dropped or replaced."""
+        """The keys of the optimizers whose whole state a callback has dropped or replaced."""
         return [*self._replaced, *(self._snapshot.optimizers_cleared() if self._snapshot else ())]
 
     def _check_whole(self) -> None:
@@ -175,13 +177,13 @@ class Workers(Connection):
                 snapshot.note_optimizer_states()
 
     @contextmanager
-    def all_gathered(self) -> Iterator[None]:
-        """For a save: the chief has all the weights and optimizer state, with what it lacked on the host."""
+    def all_gathered(self, but: Collection[str] = ()) -> Iterator[None]:
+        """For a save: the chief has all optimizer state, and all weights `but` these. What it lacked is on the host."""
         self.sync()
         executor, lacks_state, lacks_weights = self.worker.executor, self._in_shards, not self._weights.is_whole
         self._gather_optimizer_state()
         if lacks_weights:
-            self._call("gather_weights")
+            self._call("gather_weights", set(but))
         try:
             yield
         finally:
@@ -207,6 +209,24 @@ class Workers(Connection):
             if self._is_gathered:
                 with self._in_callback():
                     self._hide_weights()
+
+    @contextmanager
+    def eval_weights(self) -> Iterator[None]:
+        """Within it, optimizers that have an eval mode are in it."""
+        if self.state.switched or not eval_weights.switchable(self.state):
+            yield
+            return
+        with self.whole_model():
+            try:
+                self._switch(eval_weights.to_eval)
+                yield
+            finally:
+                self._switch(eval_weights.undo)
+
+    def _switch(self, change: Callable[[TrainState], None]) -> None:
+        self.watch()
+        self._gather_on_demand()
+        change(self.state)
 
     def _show_weights(self) -> None:
         self._call("gather_weights")
@@ -310,6 +330,14 @@ class Workers(Connection):
                 self._weights.note_versions()
         return self._call("gather_captured") if request else None
 
+    def weighted_bits(self, names: list[str]) -> dict[str, int]:
+        """Of these parameters, wherever they are."""
+        self.sync()
+        if not self._weights.is_whole:
+            return self._call("weighted_bits", names)
+        parameters = dict(self.state.model.named_parameters())
+        return dict(zip(names, on_host([weighted_bits(parameters[name]) for name in names]), strict=True))
+
     def rehearse(self, spares: bool) -> None:
         self._call("rehearse", spares)
 
@@ -362,18 +390,18 @@ class Workers(Connection):
             with self._in_step():
                 return self.worker.losses(parts)
 
-    def evaluate(self, source: Source, step: int, epoch: int, outputs: list[str] | None) -> dict[str, Any]:
-        with self._up_to_date():
-            facts = None
+    def evaluate(self, request: Request, scoring: Scoring | None = None) -> Any:
+        with self.eval_weights(), self._up_to_date():
+            facts, source = None, request.source
             if self._reopens(source):
                 self._ship("compare_data", source, what="data")
                 with self._in_step():
                     self.worker.compare_data(source)
             if self.group.size > 1:
                 facts = self.worker.facts_of(source) if self.launch else None
-                self._ship("evaluate", source, step, epoch, outputs, facts, what="data")
+                self._ship("evaluate", request, facts, what="data or tower" if request.tower else "data")
             with self._in_step():
-                return self.worker.evaluate(source, step, epoch, outputs, facts)
+                return self.worker.evaluate(request, facts, scoring)
 
     def start_clock(self, trace_folder: str | None) -> None:
         """Time each worker's phases until `stop_clock`, or the end of training."""

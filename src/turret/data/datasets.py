@@ -45,6 +45,7 @@ class DatasetSource(Source):
         self.told: list[int] | None = None  # if other objectives read the dataset too: the epoch that it was last told
         self.batch_size = batch_size
         self.opened = False
+        self.drops_last = bool(getattr(getattr(loader, "batch_sampler", None), "drop_last", False))
         self.length = len(dataset) if hasattr(dataset, "__len__") else None
         if loader is None:
             self.batches = -(-len(dataset) // (batch_size or 1))
@@ -98,11 +99,11 @@ class DatasetSource(Source):
         """What each batch of a pass holds, from batch `start` on. Nothing is loaded."""
         if self.loader is None:
             rows, size = order.of_pass(shard, number, len(self.dataset)), self.batch_size or 1
-            for at in range(start * size, len(rows), size):
+            for at in range(shard.skipped + start * size, len(rows), size):
                 yield _Task(at, rows[at : at + size].tolist(), at + size >= len(rows))
             return
         batches = order.from_loader(self.loader, shard, number)
-        position = sum(len(indices) for indices in islice(batches, start))
+        position = shard.skipped + sum(len(indices) for indices in islice(batches, start))
         indices = next(batches, None)
         while indices is not None:
             following = next(batches, None)

@@ -15,6 +15,7 @@ class Feed:
         self.source = source
         self.passes: int = position["passes"] if position else 0  # finished
         self.batches: int = position["batches"] if position else 0  # used, of this pass
+        self._skipped = {self.passes: position.get("skipped", 0) if position else 0}  # examples, by pass
         self._streams: dict[int, Any] = position["streams"] if position else {}
         self._keyed_order = position is None or position.get("order") == "keyed"
         self._jump = True  # whether the streams still have to be put into the state above
@@ -44,12 +45,13 @@ class Feed:
         if not self._held:
             if self._reader is None:
                 streams = self._streams if self._jump else {}
-                self._reader = self.source.open(self._shard, self.passes, self.batches, streams)
+                shard = replace(self._shard, skipped=self._skipped.get(self.passes, 0))
+                self._reader = self.source.open(shard, self.passes, self.batches, streams)
                 self._reader_pass = self.passes
             batch = self._reader.read()
             self._unused = batch is not None
             if batch is None:
-                self.dry = self.batches == 0
+                self.dry = self.batches == 0 and not self._skipped.get(self.passes)
                 self._end_pass()
                 return None
             self._held.append(batch)
@@ -90,7 +92,8 @@ class Feed:
         """Where to go on from. `streams` covers this worker's only; a resume without them replays."""
         streams = {} if not with_streams else self._reader.state(self._unused) if self._reader else self._streams
         order = "keyed" if self._keyed_order else "stored"
-        return {"passes": self.passes, "batches": self.batches, "streams": streams, "order": order}
+        skipped = {"skipped": count} if (count := self._skipped.get(self.passes)) else {}
+        return {"passes": self.passes, "batches": self.batches, "streams": streams, "order": order, **skipped}
 
     def reopen(self) -> None:
         """The data has been changed, so drop what has been drawn or loaded ahead. A stream has nothing ahead."""

@@ -30,7 +30,7 @@ class IterableSource(Source):
 
     def open(self, shard: DataShard, number: int, start: int, state: dict[int, Any]) -> Reader:
         labels = () if self.stream.once else (shard.label, number)
-        key, skip = seeding.base(shard.seed, "stream", *labels), start * (self.batch_size or 1)
+        key, skip = seeding.base(shard.seed, "stream", *labels), shard.skipped + start * (self.batch_size or 1)
         reading = Pass(self.stream, key, number if shard.training else None, skip, state.get(0))
         return _IterableReader(self, shard, reading)
 

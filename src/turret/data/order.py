@@ -77,7 +77,7 @@ def from_loader(loader: DataLoader[Any], shard: DataShard, number: int) -> Itera
     key = seeding.base(shard.seed, "sampler", shard.label, number)
     _seed(key, batches, sampler)
     set_epoch(number, batches, sampler)
-    drawn = iter(batches)
+    drawn = _after(shard.skipped, batches) if shard.skipped else iter(batches)
     while True:
         block = [batch.tolist() if hasattr(batch, "tolist") else list(batch) for batch in islice(drawn, _BLOCK)]
         yield from block
@@ -85,6 +85,17 @@ def from_loader(loader: DataLoader[Any], shard: DataShard, number: int) -> Itera
             return
         key += 1
         _seed(key, batches, sampler)
+
+
+def _after(skipped: int, batches: Any) -> Iterator[Any]:
+    """The batches that are left after so many examples. A plain sampler's are whole, and another's first is cut."""
+    if type(batches) is BatchSampler:
+        yield from BatchSampler(islice(batches.sampler, skipped, None), batches.batch_size, batches.drop_last)
+        return
+    for batch in batches:
+        if skipped < len(batch):
+            yield batch[skipped:]
+        skipped = max(skipped - len(batch), 0)
 
 
 def _only_shuffles(sampler: Any) -> bool:

@@ -27,6 +27,7 @@ class PerTower:
 
 class PerTowerSource(Source):
     foreseeable = False
+    depends_on_towers = True
 
     def __init__(self, data: PerTower) -> None:
         self.streams = self.given = data.streams

@@ -44,6 +44,7 @@ class DataShard:
     label: str  # keeps apart the orders and draws of different readers
     training: bool = True  # otherwise every example comes once, in order
     keyed_order: bool = True  # False for a run that was begun when every order was a stored permutation
+    skipped: int = 0  # examples before this pass's first batch, which another run has had in batches of another size
 
     @property
     def mine(self) -> range:
@@ -78,6 +79,8 @@ class Source(ABC):
     batches: int | None = None  # per pass, where known
     runs_user_code = True
     foreseeable = True  # whether each pass's last batch says that it is the last
+    drops_last = False  # whether a short last batch is left out
+    depends_on_towers = False  # whether its batches do
     on_chief = False  # whether only the chief reads, so that its reader can outlast a `fit`
 
     @abstractmethod

@@ -28,7 +28,7 @@ class _TensorReader(Reader):
         self._order = order.of_pass(shard, number, source.length)
         self._length = source.length
         self._batch_size = source.batch_size
-        self._at = start * source.batch_size
+        self._at = shard.skipped + start * source.batch_size
         self._towers = shard.towers
         self._mine = shard.mine
 

@@ -22,8 +22,11 @@ class BuiltIn:
     def check(self, names: list[str]) -> None:
         """Refuse a setting that makes no sense for these parameters."""
 
-    def __call__(self, gradients: Named, norm: Norm | None = None) -> None:
-        """`gradients` may be one worker's pieces, if `norm` gives that of all workers' together."""
+    def __call__(self, gradients: Named, norm: Norm | None = None, measured: Named | None = None) -> None:
+        """`gradients` may be one worker's pieces, if `norm` gives that of all workers' together.
+
+        It adds its metrics to `measured`.
+        """
         raise NotImplementedError
 
 
@@ -44,7 +47,7 @@ def _limit(limit: float) -> float:
 class _ClipValue(BuiltIn):
     limit: float
 
-    def __call__(self, gradients: Named, norm: Norm | None = None) -> None:
+    def __call__(self, gradients: Named, norm: Norm | None = None, measured: Named | None = None) -> None:
         for values in _stored(gradients):
             values.clamp_(-self.limit, self.limit)
 
@@ -53,10 +56,13 @@ class _ClipValue(BuiltIn):
 class _ClipNorm(BuiltIn):
     limit: float
 
-    def __call__(self, gradients: Named, norm: Norm | None = None) -> None:
+    def __call__(self, gradients: Named, norm: Norm | None = None, measured: Named | None = None) -> None:
         values = _stored(gradients)
         if values or norm:
-            factor = (self.limit / ((norm or quick_norm)(gradients) + 1e-6)).clamp(max=1.0)  # as torch's own clipping
+            size = (norm or quick_norm)(gradients)
+            if measured is not None:
+                measured.setdefault("grad_norm", size)
+            factor = (self.limit / (size + 1e-6)).clamp(max=1.0)  # as torch's own clipping
             if not factor.is_cpu or factor != 1:
                 scale(values, factor)
 
@@ -65,7 +71,7 @@ class _ClipNorm(BuiltIn):
 class _Scale(BuiltIn):
     factors: dict[str, float]
 
-    def __call__(self, gradients: Named, norm: Norm | None = None) -> None:
+    def __call__(self, gradients: Named, norm: Norm | None = None, measured: Named | None = None) -> None:
         for name, values in zip(gradients, _stored(gradients), strict=True):
             for pattern, factor in self.factors.items():
                 if fnmatchcase(name, pattern):
@@ -92,7 +98,10 @@ def clip_value(limit: float) -> Transform:
 
 
 def clip_norm(limit: float) -> Transform:
-    """Shrink all gradients by one factor, so that their joint 2-norm is at most `limit`."""
+    """Shrink all gradients by one factor, so that their joint 2-norm is at most `limit`.
+
+    Among `grad_transforms`, it logs the norm from before as `grad_norm`.
+    """
     return _ClipNorm(_limit(limit))
 
 

@@ -1,7 +1,7 @@
 """Put a checkpoint's weights into a model."""
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +10,14 @@ from torch import nn
 
 from turret.errors import CheckpointError, listed
 from turret.names import plain_name
-from turret.runs import checkpoints, files
+from turret.runs import checkpoints, files, frozen
 from turret.runs.checkpoints import Saved
 from turret.runs.tensors import read_part
 from turret.tensors import buffers_of
 from turret.torch_internals import buffer_slots
 
 WAY_ON = "To start a new run from these weights, use callbacks.Restore with another `run_dir`."
+BRANCH = "To go on from there with the change, use callbacks.Branch with another `run_dir`."
 
 
 def find(place: str | os.PathLike[str], *, best: bool = False) -> Saved:
@@ -32,6 +33,16 @@ def find(place: str | os.PathLike[str], *, best: bool = False) -> Saved:
     if saved.state["best"] is None:
         raise CheckpointError(f'{path} has no best checkpoint. Train with callbacks.Checkpoint(best="val/loss").')
     return checkpoints.verify(checkpoints.path_of(saved.path.parent.parent, saved.state["best"]))
+
+
+def left_out(saved: Saved) -> dict[str, str]:
+    """The fingerprints of the frozen parameters that the checkpoint lacks."""
+    return saved.state.get("frozen", {})
+
+
+def read(saved: Saved, model: nn.Module, spares: Mapping[str, torch.Tensor] | None = None) -> dict[str, Any]:
+    """The checkpoint's weights, with the model's own for those that it has left out."""
+    return read_part(saved, "model") | frozen.from_script(left_out(saved), model, saved.path, spares or {})
 
 
 def check_fit(
@@ -79,7 +90,7 @@ def load_weights(
     are those that the run's first EMA callback had averaged.
     """
     saved = find(run_dir_or_checkpoint, best=best)
-    weights = read_part(saved, "model")
+    weights = read(saved, model)
     check_fit(model, weights, saved.path)
     objects = read_part(saved, "state")["objects"].values() if ema else ()  # a subclass has another name
     averagers = (each for each in objects if isinstance(each, dict) and {"steps", "averages"} <= each.keys())

@@ -34,7 +34,7 @@ def _structure(state: TrainState) -> list[Any]:
 class Changes:
     attributes: PlainAttributes
     tensors: dict[str, torch.Tensor | None]
-    optimizer_states: dict[str, list[Any]] = field(default_factory=dict)  # by objective
+    optimizer_states: dict[str, list[Any]] = field(default_factory=dict)  # by the optimizer's key
     progress: dict[str, Any] = field(default_factory=dict)
     structure: list[Any] | None = None
 
@@ -42,7 +42,7 @@ class Changes:
     def everything(cls, state: TrainState, *, weights: bool = True) -> "Changes":
         """All that makes another worker's state equal to this one."""
         named = dict(state.model.named_parameters()) if weights else {}
-        optimizer_states = {objective: optimizers.export(each) for objective, each in state.optimizers.items()}
+        optimizer_states = {key: optimizers.export(each) for key, each in state.optimizers.items()}
         tensors = {name: parameter.detach() for name, parameter in named.items()} | buffers_of(state.model)
         progress = {name: getattr(state, name) for name in PROGRESS}
         return cls(plain_attributes.read(state), tensors, optimizer_states, progress, _structure(state))
@@ -58,8 +58,8 @@ class Changes:
         plain_attributes.write(state, self.attributes)
         set_tensors(state.model, self.tensors, device)
         vars(state).update(self.progress)
-        for objective, exported in self.optimizer_states.items():
-            optimizers.adopt(state.optimizers[objective], exported)
+        for key, exported in self.optimizer_states.items():
+            optimizers.adopt(state.optimizers[key], exported)
 
 
 def conform_state(optimizer: torch.optim.Optimizer) -> None:
@@ -162,9 +162,9 @@ class Snapshot:
         return self._moments_written or not _identical(self._optimizer_states, _optimizer_states(self._state))
 
     def optimizers_cleared(self) -> list[str]:
-        """The objectives whose optimizer had state and now has none."""
+        """The keys of those that had state and now have none."""
         pairs = zip(self._state.optimizers, self._optimizer_states, _optimizer_states(self._state), strict=True)
-        return [objective for objective, before, now in pairs if before and not now]
+        return [key for key, before, now in pairs if before and not now]
 
     def restructured(self) -> bool:
         """Whether more has changed than `changes` can carry."""

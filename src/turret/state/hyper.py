@@ -48,7 +48,10 @@ def assign(group: dict[str, Any], values: dict[str, Any]) -> None:
             group[name] = value
 
 
-def learning_rate(optimizer: torch.optim.Optimizer) -> float:
-    """The first group's rate; NaN for an optimizer that has none."""
-    rate = optimizer.param_groups[0].get("lr")
-    return float("nan") if rate is None else float(rate)
+def learning_rates(optimizers: list[torch.optim.Optimizer]) -> dict[str, float]:
+    """Each one's first group's rate, as `lr`, `lr2` and so on; NaN for an optimizer that has none."""
+    found = {}
+    for number, optimizer in enumerate(optimizers, 1):
+        rate = optimizer.param_groups[0].get("lr")
+        found["lr" if number == 1 else f"lr{number}"] = float("nan") if rate is None else float(rate)
+    return found

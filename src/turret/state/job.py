@@ -21,11 +21,12 @@ from turret.trees import tensors_in
 
 @dataclass
 class CheckedObjective:
-    """An objective whose arguments have been checked. Its optimizer and scheduler are in the `TrainState`."""
+    """An objective whose arguments have been checked. Its optimizers and schedulers are in the `TrainState`."""
 
     name: str
     binding: Binding
     source: Source
+    optimizer_keys: list[str]
     repeat: int = 1
     every: int = 1
     grad_transforms: Sequence[Transform] = ()
@@ -71,7 +72,8 @@ class Job:
         return f"{towers} If that is not enough, the model's own share has to shrink. {leaner}" if in_tower else leaner
 
     def plan(self, state: TrainState, objective: CheckedObjective, workers: int) -> Plan:
-        plan = Plan.of(state.model, state.optimizers[objective.name], workers, self.towers, self.exact)
+        optimizers = [state.optimizers[key] for key in objective.optimizer_keys]
+        plan = Plan.of(state.model, optimizers, workers, self.towers, self.exact)
         plan.transforms = objective.grad_transforms
         return plan
 

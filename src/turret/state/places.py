@@ -48,7 +48,7 @@ def roots(job: Job, state: TrainState) -> dict[Root, Any]:
         found[Root("tower", "code", each.name)] = each.binding.function
         found[Root("grad_transforms", "code", each.name)] = each.grad_transforms
         found[Root("tower_grad_transforms", "code", each.name)] = each.tower_grad_transforms
-        found[Root("optimizer", "optimizer", each.name)] = state.optimizers[each.name]
+    found |= {Root("optimizer", "optimizer", key): optimizer for key, optimizer in state.optimizers.items()}
     found |= {Root("the data to evaluate", "kept", str(at)): data for at, data in enumerate(job.kept_data)}
     return found | data_roots(job)
 

@@ -80,9 +80,10 @@ def withheld(job: Job, state: TrainState) -> Iterator[None]:
     strategy = job.strategy_in_use
     with ExitStack() as undo:
         for plan in job.plans(state, 1) if strategy.shards_state else ():
-            whole, trained = plan.optimizer.state, set(map(id, plan.parameters))
-            undo.callback(setattr, plan.optimizer, "state", whole)
-            plan.optimizer.state = defaultdict(dict, {p: own for p, own in whole.items() if id(p) not in trained})
+            for optimizer in plan.optimizers:
+                whole, trained = optimizer.state, set(map(id, plan.parameters))
+                undo.callback(setattr, optimizer, "state", whole)
+                optimizer.state = defaultdict(dict, {p: own for p, own in whole.items() if id(p) not in trained})
         for parameter in state.model.parameters() if strategy.shards_weights else ():
             undo.callback(point, parameter, parameter.data)
             point(parameter, placeholder(parameter, CPU))

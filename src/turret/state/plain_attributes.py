@@ -12,8 +12,8 @@ from turret.state.train_state import TrainState
 from turret.strategies.plan import names_in_groups
 from turret.torch_internals import module_fields
 
-# By ("module", name, attribute), ("requires_grad", name), ("optimizer", objective, attribute),
-# ("groups", objective) or ("setting", name); among changes also ("group key", objective, group, key).
+# By ("module", name, attribute), ("requires_grad", name), ("optimizer", its key, attribute),
+# ("groups", optimizer's key) or ("setting", name); among changes also ("group key", optimizer's key, group, key).
 PlainAttributes = dict[tuple[Any, ...], Any]
 _ATTRIBUTES = {bool, int, float, str, type(None), np.float64, np.float32, np.int64, np.int32, np.bool_}
 _REMOVED = ("removed",)

@@ -17,9 +17,14 @@ PRIMARY = ""  # the primary objective's name, in seeds and in checkpoints too
 PROGRESS = ("loss_scales", "positions", "finished_updates", "carried", "unchecked", "unreached", "epochs", "examples")
 
 
+def optimizer_key(objective: str, at: int) -> str:
+    """The name of one of an objective's optimizers, in checkpoints too."""
+    return f"{objective}[{at}]" if at else objective
+
+
 @dataclass
 class TrainState:
-    """Each worker has one. Dicts go by the objective's name."""
+    """Each worker has one. Dicts go by the objective's name, and those of optimizers by `optimizer_key`."""
 
     model: nn.Module  # its weights, buffers and plain attributes
     optimizers: dict[str, Optimizer]
@@ -39,8 +44,9 @@ class TrainState:
     owed: dict[str, list[Any]] = field(default_factory=dict)  # by event: callbacks that an error has kept from it
     warned: set[str] = field(default_factory=set)  # what about
     warned_unreached: bool = False
-    schedulers: dict[str, Any] = field(default_factory=dict)
+    schedulers: dict[str, list[Any]] = field(default_factory=dict)  # of each optimizer that has any
     callbacks: list[Any] = field(default_factory=list)
+    switched: Any = None  # an `eval_weights.Switched`, while the optimizers are in eval mode
 
     @property
     def step(self) -> int:
@@ -48,4 +54,4 @@ class TrainState:
         return self.history.last_step
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"history": History(), "schedulers": {}, "callbacks": [], "owed": {}}
+        return vars(self) | {"history": History(), "schedulers": {}, "callbacks": [], "owed": {}, "switched": None}

@@ -22,10 +22,11 @@ from turret.gradients.summation import Gradients, Number, Partials, add_gradient
 from turret.gradients.transforms import Transform
 from turret.step.captured import Captured, toward_host
 from turret.step.metrics import Row, is_large
+from turret.step.transform_logs import TransformLogs
 from turret.step.transforming import by_name, copies, transform
 from turret.strategies.plan import Plan
 from turret.tower.gathering import Gatherer
-from turret.tower.results import Output, checked, scalar
+from turret.tower.results import Log, Output, checked, scalar
 
 _LARGE = 1 << 18  # bytes. Such a gradient is added as it arrives, so that no second whole gradient is ever held.
 
@@ -59,6 +60,8 @@ class Pass:
     held: Gradients = field(default_factory=dict)  # out of `.grad`, and not yet added
     reached: set[int] = field(default_factory=set)
     size: Number = 0.0  # the `magnitude` of what has been added
+    weight: Number = 1.0
+    logs: list[Log] = field(default_factory=list)  # the tower's, and then its transforms'
 
 
 class Accumulator:
@@ -111,7 +114,7 @@ class Accumulator:
                 "It called backward() itself. Return the loss instead; for other gradients, use torch.autograd.grad."
             )
         share = weight / self._reference if self._reference else 1.0
-        own = Pass(output.part.tower, share, whole=bool(self._transforms or self._captured))
+        own = Pass(output.part.tower, share, whole=bool(self._transforms or self._captured), weight=weight, logs=logs)
         seed: Number = self._loss_scale
         if gatherer:  # its backward pass carries other towers' losses too, so the weight has to go in first
             seed, own.share = seed * share, 1.0
@@ -216,7 +219,9 @@ class Accumulator:
             own.size = own.size + (size := self._magnitude(gradients.values()))
             if not (self._careful and _overflowed(size, gradients)):
                 scale(gradients.values(), 1 / self._loss_scale)
-                gradients = transform(self._plan, self._transforms, copies(gradients, self._transforms))
+                heard = TransformLogs(own.weight)
+                gradients = transform(self._plan, self._transforms, copies(gradients, self._transforms), heard)
+                own.logs += heard.users
                 scale(gradients.values(), self._loss_scale)
         if self._captured:
             shown = {index: g.coalesce().clone() if g.is_sparse else g.clone() for index, g in gradients.items()}

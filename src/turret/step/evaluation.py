@@ -1,10 +1,10 @@
-"""Run the primary tower over data without training: for metrics, or for what it exposes."""
+"""Run a tower over data without training: for metrics, or for what it exposes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import closing
 from functools import partial
-from itertools import chain
-from typing import Any
+from itertools import chain, product
+from typing import Any, NamedTuple
 
 import torch
 
@@ -19,18 +19,32 @@ from turret.state.job import Job
 from turret.state.train_state import TrainState
 from turret.step.joining import Joiner
 from turret.step.metrics import Row, check_reductions, reduce_rows, take_numbers, with_numbers
+from turret.step.scoring import Scores, Scoring
 from turret.step.towers import StepContext, Towers
 from turret.strategies.weights import Weights
 from turret.tower import modes
+from turret.tower.binding import Binding
 from turret.tower.capture import Capture, Finished
 from turret.tower.carried import Carried
 from turret.tower.results import checked, checked_weight, scalar
-from turret.trees import map_tensors
+from turret.trees import branches, map_tensors
 
+_NO_LOSS = torch.zeros((), device="cpu")
 _DIFFERENT_BATCHES = (
     "The workers' samplers drew different batches of the data to evaluate. Leave the sampler out, or have it draw "
     "from torch, NumPy or `random`, which Turret seeds."
 )
+
+
+class Request(NamedTuple):
+    """What the chief asks of an evaluation."""
+
+    source: Source
+    step: int
+    epoch: int
+    exposed: list[str]  # the names whose values the chief wants
+    predicts: bool = False  # whether it wants nothing else
+    tower: Binding | None = None  # in place of the primary one
 
 
 class Evaluation:
@@ -42,8 +56,7 @@ class Evaluation:
         state: TrainState,
         group: WorkerGroup,
         buffers: Buffers,
-        step: int,
-        epoch: int,
+        request: Request,
         weights_shared: bool,
         weights: Weights,
     ) -> None:
@@ -52,33 +65,54 @@ class Evaluation:
         self._model = state.model
         self._group = group
         self._buffers = buffers
-        self._towers = Towers(job, state, group, job.primary.binding, buffers, weights=weights)
-        self._at = StepContext(step, epoch, seeding.base(job.seed, "evaluation"), training=False)
+        self._request = request
+        self._towers = Towers(job, state, group, request.tower or job.primary.binding, buffers, weights=weights)
+        self._at = StepContext(request.step, request.epoch, seeding.base(job.seed, "evaluation"), training=False)
         self._examples = 0
         self._carried: Carried = {}
         self._towers.carried = self._carried
         self._towers.watch_side_effects()
 
-    def metrics(self, source: Source) -> dict[str, float]:
-        """The loss and what the towers log, over all examples. A GPU's numbers are read at the end. Collective."""
+    def metrics(self, scoring: Scoring | None) -> Scores:
+        """The loss and what the towers log, over all examples. A GPU's numbers are read at the end. Collective.
+
+        The chief gives what they expose to its `scoring`.
+        """
         rows: list[Row] = []  # of the batch in hand
-        batches, vectors = [], []
+        exposed: list[Shipment] = []  # likewise
+        batches: list[list[Any]] = []
+        vectors: list[torch.Tensor] = []
+        has_loss: set[bool] = set()
+        names = self._request.exposed
 
         def measure(part: Part) -> None:
-            loss, weight, logs = checked(self._towers.call(part), read_weight=False)
+            capture = Capture(names) if names else None
+            output = self._towers.call(part, capture)
+            has_loss.add(is_loss := output.result is not None or self._request.tower is None)
+            loss, weight, logs = checked(output if is_loss else output._replace(result=_NO_LOSS), read_weight=False)
             rows.append(Row(part.tower, weight, scalar("The loss", loss), 0.0, 0, logs))
+            if capture and len(capture.found) < len(names):
+                raise capture.unknown()
+            exposed.extend([_packed(capture.found, part.size)] if capture else ())
 
-        for _ in self._pass(source, measure):
+        def end_batch() -> None:
             plain, on_gpu = take_numbers(rows, self._group.device.type == "cuda")
             batches.append(plain)
-            vectors += [torch.stack(on_gpu)] if on_gpu else []
+            vectors.extend([torch.stack(on_gpu)] if on_gpu else ())
             rows.clear()
-        numbers = iter(torch.cat(vectors).tolist() if vectors else ())
-        told = self._group.exchange([list(map(tuple, with_numbers(plain, numbers))) for plain in batches])
-        rows = [Row._make(row) for batch in zip(*told, strict=True) for worker in batch for row in worker]
-        return self._group.agree(partial(self._reduced, rows))
+            if names:
+                self._hand_over(exposed, scoring.add if scoring else None)
 
-    def _reduced(self, rows: list[Row]) -> dict[str, float]:
+        self._pass(measure, end_batch)
+        numbers = iter(torch.cat(vectors).tolist() if vectors else ())
+        own = [list(map(tuple, with_numbers(plain, numbers))) for plain in batches]
+        told, kinds = zip(*self._group.exchange((own, has_loss)), strict=True)
+        rows = [Row._make(row) for batch in zip(*told, strict=True) for worker in batch for row in worker]
+        return self._group.agree(partial(self._reduced, rows, set().union(*kinds)))
+
+    def _reduced(self, rows: list[Row], has_loss: set[bool]) -> Scores:
+        if len(has_loss) > 1:
+            raise TowerError("The tower returned a loss for some batches and None for others. Do one or the other.")
         check_reductions(rows)
         for row in rows:
             try:
@@ -86,36 +120,41 @@ class Evaluation:
             except TurretError as error:
                 self._towers.fail(row.tower, str(error))
                 raise self._towers.failure or error from None
-        return reduce_rows(rows)
+        scores = Scores(reduce_rows(rows))
+        scores.weightless = frozenset(name for row in rows for name, *_ in row.logs if name not in scores)
+        if False in has_loss:
+            del scores["loss"]
+        return scores
 
-    def outputs(self, source: Source, names: list[str]) -> dict[str, Any]:
+    def _hand_over(self, exposed: list[Shipment], take: Callable[[list[dict[str, Any]]], None] | None) -> None:
+        """Have the chief `take` what each tower of a batch has exposed. Collective."""
+        shipments = list(chain.from_iterable(self._group.gather(exposed)))
+        exposed.clear()
+        self._group.agree(lambda: take([shipping.unpack(each) for each in shipments]) if take and shipments else None)
+
+    def outputs(self) -> dict[str, Any]:
         """On the chief, the exposed tensors of all examples, in order. Collective."""
-        results: list[Shipment] = []  # of the batch in hand
+        exposed: list[Shipment] = []  # of the batch in hand
         joiners: dict[str, Joiner] = {}
+        names = self._request.exposed
 
         def predict(part: Part) -> None:
             capture = Capture(names, stop=True)
             try:
                 self._towers.call(part, capture)
             except Finished:
-                found = map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), capture.found)
-                message, storages = shipping.pack(found, seeding.CPU)
-                # A tensor within an object that is no tree has not been copied, and the next tower may write to it.
-                results.append(Shipment(message, [storage.clone() for storage in storages]))
+                exposed.append(_packed(capture.found, part.size))
             else:
                 raise capture.unknown()
 
-        def join(found: dict[str, Any]) -> None:
-            for name in dict.fromkeys(names):
+        def join(towers: list[dict[str, Any]]) -> None:
+            for found, name in product(towers, dict.fromkeys(names)):
                 if name in joiners:
                     joiners[name].add(found[name])
                 else:
                     joiners[name] = Joiner(name, found[name])
 
-        for _ in self._pass(source, predict):
-            for shipment in chain.from_iterable(self._group.gather(results)):
-                join(shipping.unpack(shipment))
-            results.clear()
+        self._pass(predict, partial(self._hand_over, exposed, join))
         result = self._group.agree(lambda: {name: joiner.result() for name, joiner in joiners.items()})
         for name, value in result.items():
             if isinstance(value, torch.Tensor) and len(value) != self._examples:
@@ -125,9 +164,9 @@ class Evaluation:
                 )
         return result
 
-    def _pass(self, source: Source, body: Callable[[Part], None]) -> Iterator[None]:
-        """Run `body` for each part, and yield after each batch."""
-        job, group, at = self._job, self._group, self._at
+    def _pass(self, body: Callable[[Part], None], end_batch: Callable[[], None]) -> None:
+        """Run `body` for each part."""
+        job, group, at, source = self._job, self._group, self._at, self._request.source
         reader = source.open(job.shard(group, "evaluation", training=False), 0, 0, {})
         evaluating = modes.evaluating(self._model, spectator=self._spectator, weights=self._towers.weights)
         with closing(reader), evaluating, seeding.preserved(group.device):
@@ -137,7 +176,7 @@ class Evaluation:
                     self._towers.run(batch.parts, at, torch.no_grad()(body))
                 if len(set(self._towers.report(batch.checksum))) > 1:
                     raise group.together(TowerError(_DIFFERENT_BATCHES))
-                yield
+                end_batch()
                 at = at._replace(key=at.key + job.towers)
                 self._examples += batch.size
                 self._carried.update(self._towers.drafts)
@@ -145,3 +184,19 @@ class Evaluation:
                     break
         if not self._examples:
             raise group.together(TurretError("`data` is empty. If it is a generator, it has been used up already."))
+
+
+def _packed(found: dict[str, Any], examples: int) -> Shipment:
+    """One tower's exposed values, on the host."""
+    found = map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), _with_lists(found, examples))
+    message, storages = shipping.pack(found, seeding.CPU)
+    # A tensor within an object that is no tree has not been copied, and the next tower may write to it.
+    return Shipment(message, [storage.clone() for storage in storages])
+
+
+def _with_lists(value: Any, examples: int) -> Any:
+    """torch collates strings into a tuple, which holds examples as a list does."""
+    if type(value) is tuple and len(value) == examples and all(isinstance(item, str | bytes) for item in value):
+        return list(value)
+    found = None if isinstance(value, list) else branches(value)
+    return found[2]([_with_lists(child, examples) for child in found[1]]) if found else value

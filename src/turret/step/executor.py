@@ -25,7 +25,7 @@ from turret.state.job import Job
 from turret.state.loss_scale import LossScale
 from turret.state.train_state import PRIMARY, TrainState
 from turret.step.captured import Captured, CaptureRequest
-from turret.step.metrics import mean_of_repeats, reduce_rows
+from turret.step.metrics import beside, mean_of_repeats, reduce_rows
 from turret.step.objective import ActiveObjective
 from turret.step.probes import Probes
 from turret.step.reports import CalledOffError
@@ -192,7 +192,7 @@ class SynchronousExecutor(Executor):
     def train(self, step: int, request: CaptureRequest | None, chief: ChiefHooks | None) -> None:
         self.resume(request)
         self._chief = chief
-        self._schedulers = Schedulers(self.state, on_chief=chief is not None)
+        self._schedulers = Schedulers(self.job, self.state, on_chief=chief is not None)
         self._may_run_ahead = (
             self.group.device.type == "cuda"
             and all(objective.source.foreseeable for objective in self.job.objectives)
@@ -342,9 +342,11 @@ class SynchronousExecutor(Executor):
             reached = set(stats.gradient.sparse).union(*stats.gradient.reached)
             state.unreached = (state.unreached or set()) - {objective.plan.names[index] for index in reached}
             objective.not_yet_stepped -= reached
-        metrics = reduce_rows(stats.rows) | {"lr": stats.learning_rate} if self._chief else {}
+        metrics = beside(reduce_rows(stats.rows), stats.learning_rates) if self._chief else {}
         if not stats.ok:
             metrics["skipped"] = 1.0
+        elif self._chief and stats.transform_logs:
+            beside(metrics, stats.transform_logs.metrics())
         if objective.name != PRIMARY:
             state.finished_updates.append(metrics)
             return

@@ -15,23 +15,36 @@ from turret.trees import branches
 _BLOCK = 1 << 20  # the fewest bytes in one
 
 
+class RaggedError(TurretError):
+    """The pieces' rows have different shapes."""
+
+
 class Joiner:
     """Takes pieces shaped like the first. A list holds examples, unless it is a whole batch's `top`."""
 
-    def __init__(self, name: str, first: Any, *, top: bool = False) -> None:
+    def __init__(self, name: str, first: Any, *, top: bool = False, ragged: bool = False) -> None:
+        """If `ragged`, rows of different shapes are no error, but give a list of rows."""
         self._name = name
+        self._ragged = ragged
         self._rows = _Rows() if isinstance(first, torch.Tensor | np.ndarray) else None
         self._is_list = isinstance(first, list) and not top
         self._tree = None if self._is_list else branches(first)
-        self._children = [Joiner(name, child) for child in self._tree[1]] if self._tree else []
+        self._children = [Joiner(name, child, ragged=ragged) for child in self._tree[1]] if self._tree else []
         self._items: list[Any] = []  # a list's, or the pieces from the first that `_rows` has not taken
         if not self._tree:
             self.add(first)
 
     def add(self, piece: Any) -> None:
         if self._tree:
-            for joiner, child in zip(self._children, (branches(piece) or self._tree)[1], strict=True):
-                joiner.add(child)
+            keys, children, _ = branches(piece) or ([], [], None)
+            by_key = dict(zip(keys, children, strict=True))
+            if by_key.keys() != set(self._tree[0]):
+                raise TurretError(
+                    f"Cannot join the towers' `{self._name}`, whose parts differ: {self._tree[0][:8]} and {keys[:8]}. "
+                    "Expose the same parts each time, or a list with an item per example."
+                )
+            for joiner, key in zip(self._children, self._tree[0], strict=True):
+                joiner.add(by_key[key])
         elif self._is_list:
             self._items.extend(piece)
         elif self._items or not (self._rows and self._rows.take(piece)):
@@ -43,7 +56,12 @@ class Joiner:
             return self._tree[2]([joiner.result() for joiner in self._children])
         if self._rows is None:
             return self._items
-        return _concatenated(self._name, self._rows.pieces() + self._items) if self._items else self._rows.whole()
+        if not self._items:
+            return self._rows.whole()
+        pieces = self._rows.pieces() + self._items
+        if self._ragged and len({tuple(piece.shape[1:]) for piece in pieces}) > 1:
+            return [row for piece in pieces for row in piece]
+        return _concatenated(self._name, pieces)
 
 
 def _concatenated(name: str, pieces: list[Any]) -> Any:
@@ -52,7 +70,7 @@ def _concatenated(name: str, pieces: list[Any]) -> Any:
     if isinstance(first, np.ndarray):
         return pieces if len(shapes) > 1 else np.concatenate(pieces) if first.ndim else np.stack(pieces)
     if len(shapes) > 1:
-        raise TurretError(
+        raise RaggedError(
             f"Cannot join the towers' `{name}`, whose rows have different shapes, such as {shapes[0]} and "
             f"{shapes[1]}. Pad it to one shape before exposing it, or expose a list with an item per example."
         )

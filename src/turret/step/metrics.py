@@ -104,6 +104,13 @@ def reduce_rows(rows: list[Row]) -> dict[str, float]:
     return metrics
 
 
+def beside(metrics: dict[str, float], others: dict[str, float]) -> dict[str, float]:
+    """Add the `others` whose names are still free."""
+    for name, value in others.items():
+        metrics.setdefault(name, value)
+    return metrics
+
+
 def mean_of_repeats(updates: Iterable[tuple[str, dict[str, float]]]) -> dict[str, float]:
     """The secondary objectives' metrics for one step, from each update's objective and metrics."""
     values: dict[tuple[str, str], list[float]] = {}

@@ -20,7 +20,6 @@ from turret.step.towers import Towers
 from turret.step.transforming import are_built_in
 from turret.strategies.base import Reducer
 from turret.strategies.plan import even_share
-from turret.torch_internals import step_hook_count
 from turret.tower.carried import Carried
 
 
@@ -53,8 +52,8 @@ class ActiveObjective:
         self.has_fp16_weights = any(parameter.dtype is torch.float16 for parameter in plan.parameters)
         # Whether the host has to decide, since it cannot take back a call of the user's code.
         self.always_careful = not self.on_gpu or not are_built_in(checked.tower_grad_transforms)
-        self.steps_blindly = bool(reducer.fused) and are_built_in(checked.grad_transforms) and not self.has_fp16_weights
-        self.has_step_hooks = step_hook_count(plan.optimizer) > 0
+        self.steps_blindly = reducer.all_fused and are_built_in(checked.grad_transforms) and not self.has_fp16_weights
+        self.has_step_hooks = plan.has_step_hooks
         self.hooks_on_chief = reducer.shares_weights and self.has_step_hooks
         self.transforms_whole = bool(checked.grad_transforms) and not (
             reducer.applies_built_ins and are_built_in(checked.grad_transforms)

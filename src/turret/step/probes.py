@@ -16,6 +16,7 @@ from turret.gradients.transforms import Transform
 from turret.reachable import Record
 from turret.state.optimizers import export
 from turret.step.objective import ActiveObjective
+from turret.strategies.plan import Plan
 from turret.strategies.wrappers import is_torchs
 from turret.tensors import checksum
 
@@ -33,6 +34,18 @@ def _suspects(record: Record) -> list[str]:
     return found
 
 
+def _record_of(optimizer: Optimizer, plan: Plan) -> Record:
+    named = zip(plan.names, plan.parameters, plan.optimizer_of, strict=True)
+    on_parameters = {(f"model.{name}",): vars(p) for name, p, its in named if its is optimizer and not is_torchs(its)}
+    return Record({("optimizer",): optimizer, **on_parameters}, code=False)
+
+
+def _unsaved_changes(optimizer: Optimizer, record: Record) -> list[reachable.Difference]:
+    attributes = [name for each in export(optimizer) for name in each["attributes"]]
+    saved = {name if isinstance(name, str) else name[1] for name in attributes}
+    return [each for each in record.differences() if saved.isdisjoint((*each.path, each.key))]
+
+
 class Probes:
     """On the chief: made before an objective's first update, and `run` a step or so later."""
 
@@ -42,12 +55,11 @@ class Probes:
         unsaved = [
             each for each in checked.grad_transforms if job.keeps_checkpoints and not hasattr(each, "state_dict")
         ]
-        optimizer = objective.plan.optimizer
-        saves_itself = type(optimizer).state_dict is not Optimizer.state_dict or not job.keeps_checkpoints
-        plan = objective.plan
-        on_parameters = {(f"model.{name}",): vars(p) for name, p in zip(plan.names, plan.parameters, strict=True)}
-        held = {("optimizer",): optimizer, **({} if is_torchs(optimizer) else on_parameters)}
-        self._optimizer = Record({} if saves_itself else held, code=False)
+        self._optimizers = [
+            (optimizer, _record_of(optimizer, objective.plan))
+            for optimizer in objective.plan.optimizers
+            if job.keeps_checkpoints and type(optimizer).state_dict is Optimizer.state_dict
+        ]
         self._transforms = [
             (each, Record({("transform",): each})) for each in (*checked.tower_grad_transforms, *unsaved)
         ]
@@ -63,10 +75,7 @@ class Probes:
                     f"depends on the devices. Look at {listed(names)}. Draw from torch's, NumPy's or Python's global "
                     "generator, which Turret seeds for each example, and take the epoch from `set_epoch`.",
                 )
-            attributes = [name for each in export(objective.plan.optimizer) for name in each["attributes"]]
-            saved = {name if isinstance(name, str) else name[1] for name in attributes}
-            changes = [each for each in self._optimizer.differences() if saved.isdisjoint((*each.path, each.key))]
-            if changes:
+            if changes := [change for each in self._optimizers for change in _unsaved_changes(*each)]:
                 warn_once(
                     warned,
                     "optimizer",

@@ -132,8 +132,8 @@ def exchange_reports(
     factor = _factor(objective, batch, verdict.weight)
     if sparse:
         scale(sparse.values(), factor)
-    reduced, rate = Reduced(reached, told.note, sparse, factor), hyper.learning_rate(objective.plan.optimizer)
-    stats = Stats(rows, control, reduced, writes, rate, verdict.ok, verdict.readback, error=verdict.error)
+    reduced, rates = Reduced(reached, told.note, sparse, factor), hyper.learning_rates(objective.plan.optimizers)
+    stats = Stats(rows, control, reduced, writes, rates, verdict.ok, verdict.readback, error=verdict.error)
     if objective.has_fp16_weights or (objective.towers.gathered and objective.job.precision == "fp16"):
         _check_range(objective, batch, stats)
     return stats
@@ -152,8 +152,9 @@ def _heed(objective: ActiveObjective, told: Any) -> StepControl:
             )
         )
     control = StepControl._make(told.control[0])
-    for hyper_group, values in zip(objective.plan.optimizer.param_groups, control.hyper_parameters, strict=False):
-        hyper.assign(hyper_group, values)
+    if control.hyper_parameters:
+        for hyper_group, values in zip(objective.plan.groups, control.hyper_parameters, strict=False):
+            hyper.assign(hyper_group, values)
     if signal := max(told.signal):
         if group.index == 0:
             group.signal = group.signal or signal

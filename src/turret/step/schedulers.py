@@ -10,31 +10,46 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from turret import torch_internals
 from turret.state import hyper
+from turret.state.job import Job
 from turret.state.train_state import TrainState
 from turret.trees import branches
 
 
+def stepped_schedulers(state: TrainState, key: str) -> list[Any]:
+    """Those of an optimizer's schedulers that advance with each update."""
+    return [each for each in state.schedulers.get(key, ()) if not isinstance(each, ReduceLROnPlateau)]
+
+
 class _Saved(NamedTuple):
-    state: dict[str, Any]
+    states: list[dict[str, Any]]
     hyper_parameters: list[dict[str, Any]]
 
 
 class Schedulers:
     """Objectives go by name. One that has no scheduler is passed over."""
 
-    def __init__(self, state: TrainState, on_chief: bool) -> None:
+    def __init__(self, job: Job, state: TrainState, on_chief: bool) -> None:
         self._optimizers = state.optimizers
+        self._keys = {objective.name: objective.optimizer_keys for objective in job.objectives}
         self._all = {
-            name: s for name, s in state.schedulers.items() if on_chief and not isinstance(s, ReduceLROnPlateau)
+            name: found
+            for name, keys in self._keys.items()
+            if on_chief and (found := [each for key in keys for each in stepped_schedulers(state, key)])
         }
+        self._scheduled = {key for key in state.optimizers if stepped_schedulers(state, key)}
         self._before: _Saved | None = None
         self._after: _Saved | None = None
 
     def can_go_back(self) -> bool:
-        return all(map(_is_restorable, self._all.values()))
+        return all(_is_restorable(each) for schedulers in self._all.values() for each in schedulers)
 
     def hyper_parameters(self, name: str) -> list[dict[str, Any]]:
-        return [hyper.of_group(group) for group in self._optimizers[name].param_groups] if name in self._all else []
+        """By group, over all the objective's optimizers; empty for those that no scheduler sets."""
+        return [
+            hyper.of_group(group) if key in self._scheduled else {}
+            for key in (self._keys[name] if name in self._all else ())
+            for group in self._optimizers[key].param_groups
+        ]
 
     def advance(self, name: str, *, for_now: bool = False) -> None:
         """If only `for_now`, `go_back` may follow."""
@@ -45,8 +60,10 @@ class Schedulers:
             self._load(name, after)
             return
         self._before = self._save(name) if for_now else None
-        torch_internals.mark_stepped(self._optimizers[name])
-        self._all[name].step()
+        for key in self._keys[name]:
+            torch_internals.mark_stepped(self._optimizers[key])
+        for scheduler in self._all[name]:
+            scheduler.step()
 
     def go_back(self, name: str, *, succeeded: bool) -> None:
         """Undo `advance`. If that `succeeded`, the next one will give the same result."""
@@ -55,11 +72,13 @@ class Schedulers:
             self._load(name, self._before)
 
     def _save(self, name: str) -> _Saved:
-        return _Saved(copy.deepcopy(self._all[name].state_dict()), self.hyper_parameters(name))
+        return _Saved([copy.deepcopy(each.state_dict()) for each in self._all[name]], self.hyper_parameters(name))
 
     def _load(self, name: str, saved: _Saved) -> None:
-        self._all[name].load_state_dict(saved.state)
-        for group, values in zip(self._optimizers[name].param_groups, saved.hyper_parameters, strict=True):
+        for scheduler, state in zip(self._all[name], saved.states, strict=True):
+            scheduler.load_state_dict(state)
+        groups = [group for key in self._keys[name] for group in self._optimizers[key].param_groups]
+        for group, values in zip(groups, saved.hyper_parameters, strict=True):
             hyper.assign(group, values)
 
 

@@ -17,6 +17,7 @@ from turret.gradients.summation import Number
 from turret.state.buffers import Writes
 from turret.step.metrics import Row, with_numbers
 from turret.step.readback import Readback
+from turret.step.transform_logs import TransformLogs
 from turret.strategies.base import Reduced
 
 
@@ -37,11 +38,12 @@ class Stats:
     control: StepControl
     gradient: Reduced
     writes: Writes | None  # the first tower's, to buffers
-    learning_rate: float
+    learning_rates: dict[str, float]
     ok: bool | torch.Tensor  # whether the update is applied
     readback: Readback | None = None  # of the rows' numbers and then of `ok`, while those are on the device
     retry: bool = False  # whether an update that was not applied is to be taken again, with care
     error: NonFiniteError | None = None
+    transform_logs: TransformLogs | None = None
 
     @property
     def only_if(self) -> torch.Tensor | None:

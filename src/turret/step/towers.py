@@ -183,7 +183,7 @@ class Towers:
             data = self._stage(part.data)
         else:
             data = map_tensors(torch.clone, part.data) if self._copies_inputs else part.data
-        args, kwargs = self._binding.bind(data, partial=capture is not None)
+        args, kwargs = self._binding.bind(data, partial=capture is not None and capture.stop)
         if at.captured and at.captured.request.exposed:
             capture = Capture(at.captured.request.exposed)
         seeding.seed_all(at.key + at.stride * part.tower, device)

@@ -12,6 +12,7 @@ from turret.gradients.summation import Gradients
 from turret.gradients.transforms import BuiltIn, Named, Transform
 from turret.state.job import CheckedObjective
 from turret.step.stats import not_applied
+from turret.step.transform_logs import TransformLogs
 from turret.strategies.flat import laid_out_as
 from turret.strategies.plan import Plan
 
@@ -33,11 +34,11 @@ def copies(gradients: Gradients, transforms: Sequence[Transform]) -> Gradients:
 
 
 def transform_average(
-    objective: CheckedObjective, plan: Plan, step: int, gradients: Gradients, large: bool
+    objective: CheckedObjective, plan: Plan, step: int, gradients: Gradients, large: bool, logs: TransformLogs
 ) -> Gradients:
     """Transform the averaged gradient, and check it wherever it may have stopped being finite."""
     if objective.grad_transforms:
-        gradients = transform(plan, objective.grad_transforms, gradients)
+        gradients = transform(plan, objective.grad_transforms, gradients, logs)
     if large or not are_built_in(objective.grad_transforms):
         on_gpu = any(gradient.is_cuda for gradient in gradients.values())
         index = None if magnitude(gradients.values(), on_gpu) < SAFE else first_nonfinite(gradients.items())
@@ -47,7 +48,7 @@ def transform_average(
     return gradients
 
 
-def transform(plan: Plan, transforms: Sequence[Transform], gradients: Gradients) -> Gradients:
+def transform(plan: Plan, transforms: Sequence[Transform], gradients: Gradients, logs: TransformLogs) -> Gradients:
     """The transformed `copies`: sparse, or laid out as their parameters, and in no memory that the user holds."""
     trusted = are_built_in(transforms)
     named: Mapping[str, torch.Tensor | None] = by_name(plan, gradients)
@@ -56,8 +57,11 @@ def transform(plan: Plan, transforms: Sequence[Transform], gradients: Gradients)
         given = {name: gradient for name, gradient in named.items() if gradient is not None}
         try:
             with torch.no_grad():
-                is_exact = isinstance(function, BuiltIn) and plan.exact and given
-                result = function(given, exact_norm) if is_exact else function(given)  # type: ignore[call-arg]
+                if isinstance(function, BuiltIn):
+                    result = function(given, exact_norm if plan.exact and given else None, logs.built_in)  # type: ignore[func-returns-value]
+                else:
+                    with logs.listening():
+                        result = function(given)
         except Exception as error:
             raise TurretError(f"The gradient transform `{label}` raised {describe(error)}") from error
         named = given if result is None else result

@@ -16,6 +16,7 @@ from turret.step.reports import exchange_reports
 from turret.step.second_opinion import SecondOpinion
 from turret.step.stats import Stats, StepControl
 from turret.step.towers import StepContext
+from turret.step.transform_logs import TransformLogs
 from turret.step.transforming import by_name, copies, transform_average
 
 
@@ -58,6 +59,7 @@ def update(
     if stats.writes:
         buffers.commit(stats.writes, stats.only_if)
     seed = seeding.base(objective.job.seed, "update", objective.name, at.repeat) + 2 * at.step
+    logs = stats.transform_logs = TransformLogs() if objective.checked.grad_transforms else None
     if whole:
         try:
             gradients = objective.group.agree(lambda: _transformed(objective, at, stats, gradients, seed))
@@ -68,6 +70,8 @@ def update(
         _step_and_share_effects(objective, gradients, seed + 1)
     else:
         strategy.step(gradients, seed + 1, stats.only_if)
+    if logs:
+        logs.send_to_host(strategy.measured)
     return stats
 
 
@@ -103,7 +107,8 @@ def _transformed(
             }
         gradients.update(copies(gradients, objective.checked.grad_transforms))  # which frees Turret's own
         seeding.seed_all(seed, objective.group.device)
-        return transform_average(objective.checked, objective.plan, at.step, gradients, _may_overflow(objective, stats))
+        large, logs = _may_overflow(objective, stats), stats.transform_logs or TransformLogs()
+        return transform_average(objective.checked, objective.plan, at.step, gradients, large, logs)
 
 
 def _step_and_share_effects(objective: ActiveObjective, gradients: Gradients | None, seed: int) -> None:

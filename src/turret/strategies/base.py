@@ -5,8 +5,9 @@ exchange of reports. Then all call `average` and `step`; or, at any point after 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from turret import seeding
 from turret.cluster.group import WorkerGroup
 from turret.errors import TurretError
 from turret.gradients.summation import Gradients, Number
+from turret.out_of_memory import as_turret_error
 from turret.strategies.fused import Fused
 from turret.strategies.placement import Placement
 from turret.strategies.plan import Plan
@@ -57,6 +59,7 @@ class Reducer(ABC):
         self.weights = Weights(group)
         self.hook_error: TurretError | None = None  # from after a step, which therefore counts
         self.offered: list[Gradients] = []
+        self.measured: dict[str, torch.Tensor] = {}  # by built-in transforms, if the latest `step` applied any
         self.divisor: torch.Tensor | None = None  # what the fused kernels have yet to divide by
 
     def before_last_backward(self, collect: Callable[[list[int]], Gradients]) -> None:  # noqa: B027
@@ -83,41 +86,57 @@ class Reducer(ABC):
 
     def factor_now(self, reduced: Reduced, whole: bool) -> Number:
         """What `average` has to multiply by. Where the kernels can do that instead, it saves a pass."""
-        deferrable = self.fused and not whole and not reduced.sparse and not isinstance(reduced.factor, torch.Tensor)
+        deferrable = self.all_fused and not (whole or reduced.sparse or isinstance(reduced.factor, torch.Tensor))
         self.divisor = self.fused.divisor(reduced.factor) if self.fused and deferrable else None
         return reduced.factor if self.divisor is None else 1.0
 
     def step(self, gradients: Gradients | None, seed: int | None, only_if: torch.Tensor | None = None) -> None:
-        """Step the optimizer. Only a `fused` one takes `only_if`. A TurretError is raised on all workers or none."""
+        """Step the optimizers. `only_if` needs them `all_fused`. A TurretError is raised on all workers or none."""
         assert gradients is not None
+        rest = gradients if self.all_fused else self.group.agree(partial(self.step_unfused, gradients, seed))
         if self.fused:
-            self.fused.step(gradients, self.divisor, only_if)
-        else:
-            self.group.agree(lambda: self.step_optimizer(gradients, seed))
+            self.fused.step(rest, self.divisor, only_if)
         self.offered = []
         self.group.clock.mark("optimizer")
 
-    def step_optimizer(self, gradients: Gradients, seed: int | None) -> None:
-        """Call the optimizer's own `step`."""
-        optimizer, parameters = self.plan.optimizer, self.plan.parameters
+    @property
+    def all_fused(self) -> bool:
+        return self.fused is not None and self.fused.steps_all
+
+    @property
+    def unfused(self) -> list[torch.optim.Optimizer]:
+        return [each for each in self.plan.optimizers if not (self.fused and each in self.fused.optimizers)]
+
+    def step_unfused(self, gradients: Gradients, seed: int | None) -> Gradients:
+        """Call the own `step` of each optimizer that has no kernel, and return the gradients of the others."""
+        parameters, optimizers = self.plan.parameters, self.unfused
+        rest = {index: g for index, g in gradients.items() if self.fused and index in self.fused.indices}
         # Someone else's optimizer may keep a gradient, whose memory the next update reuses.
-        copy = self.group.size > 1 and not is_torchs(optimizer)
+        copy = self.group.size > 1 and not all(map(is_torchs, optimizers))
         if seed is not None:
             seeding.seed_all(seed, self.group.device)
+        try:
+            with as_turret_error(f"Worker {self.group.index}"):
+                for index in gradients.keys() - rest.keys():
+                    parameters[index].grad = gradients[index].clone() if copy else gradients[index]
+            for optimizer in optimizers:
+                self._call_step(optimizer, is_first=optimizer is optimizers[0])
+        finally:
+            for index in gradients:
+                parameters[index].grad = None
+        return rest
+
+    def _call_step(self, optimizer: torch.optim.Optimizer, is_first: bool) -> None:
         stepped: list[bool] = []
         try:
-            for index, gradient in gradients.items():
-                parameters[index].grad = gradient.clone() if copy else gradient
             with noticing_step(optimizer) as stepped:
                 optimizer.step()
         except Exception as error:
             if not stepped:
+                half = "" if is_first else " The optimizers before it have stepped, so go on from a checkpoint."
                 name = type(optimizer).__name__
-                raise TurretError(f"{name}.step() raised {type(error).__name__}: {error}") from error
+                raise TurretError(f"{name}.step() raised {type(error).__name__}: {error}{half}") from error
             self.note_hook_error(error)
-        finally:
-            for index in gradients:
-                parameters[index].grad = None
 
     def note_hook_error(self, cause: Exception) -> None:
         self.hook_error = TurretError(
@@ -134,8 +153,8 @@ class Reducer(ABC):
         """Of each parameter: how much this worker keeps optimizer state for."""
         return [parameter.nbytes for parameter in self.plan.parameters]
 
-    def gather_state(self) -> None:  # noqa: B027
-        """Make the chief's optimizer whole, with what it gets on the host. What it has already stays. Collective."""
+    def gather_state(self, but: Collection[torch.optim.Optimizer]) -> None:  # noqa: B027
+        """Make the chief's other optimizers whole, on the host. What it has already stays. Collective."""
 
     def drop_gathered_state(self) -> None:  # noqa: B027
         """Undo `gather_state`."""

@@ -12,7 +12,7 @@ from turret.cluster.transport.collectives import wait_for_all
 from turret.gradients.summation import Gradients, merge, scale, tree_sum
 from turret.strategies.base import Reduced, Reducer
 from turret.strategies.flat import Layout, by_dtype, total_bytes
-from turret.strategies.fused import Fused, can_fuse
+from turret.strategies.fused import Fused
 from turret.strategies.plan import Plan
 
 
@@ -61,7 +61,7 @@ class BucketReducer(Reducer):
         self, group: WorkerGroup, plan: Plan, undo: ExitStack, owners: Mapping[int, int] | None = None
     ) -> None:
         """With `owners`, a gradient is summed only on its owner, unless the whole is asked for."""
-        super().__init__(group, plan, Fused(plan) if can_fuse(plan) else None)
+        super().__init__(group, plan, Fused.of(plan))
         self.buckets = _buckets(plan, group, owners)
         self._collectives = group.collectives()
         self._to_owners = owners is not None

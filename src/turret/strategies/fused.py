@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
-from torch.optim import SGD, Adam, AdamW
+from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from turret.gradients.summation import Gradients
 from turret.strategies.flat import laid_out_as
@@ -21,10 +21,10 @@ from turret.torch_internals import (
     fused_adamw_,
     fused_sgd_,
     has_patched_step,
-    step_hook_count,
 )
 
 MOMENTS = 3  # the most state tensors that a parameter has
+_WIDE = (torch.float32, torch.float64)
 
 Allocate = Callable[[int, int, torch.Tensor | None], torch.Tensor]
 # Takes gradients, and what to pass as `grad_scale` and `found_inf`.
@@ -51,25 +51,29 @@ class Sharded(NamedTuple):
     state: dict[torch.Tensor, Any]
 
 
-def can_fuse(plan: Plan, device: torch.device | None = None) -> bool:
-    """Whether the kernels do just what `optimizer.step()` would, on `device` or else where the parameters are."""
-    optimizer = plan.optimizer
-    if (
-        type(optimizer) not in (Adam, AdamW, SGD)
-        or step_hook_count(optimizer)
-        or has_patched_step(optimizer)
-        or plan.sparse
-    ):
+def fusable(plan: Plan, device: torch.device | None = None) -> list[Optimizer]:
+    """Those for which the kernels do just what `step()` would, on `device` or else where the parameters are."""
+
+    def fits(index: int) -> bool:
+        p = plan.parameters[index]
+        on_gpu = (device or p.device).type == "cuda"
+        return index not in plan.sparse and (p.dtype in _WIDE or (on_gpu and p.is_floating_point()))
+
+    if plan.has_step_hooks:  # which may use any gradient
+        return []
+    misfits = [optimizer for index, optimizer in enumerate(plan.optimizer_of) if not fits(index)]
+    return [optimizer for optimizer in plan.optimizers if _has_kernel(optimizer) and optimizer not in misfits]
+
+
+def _has_kernel(optimizer: Optimizer) -> bool:
+    if type(optimizer) not in (Adam, AdamW, SGD) or has_patched_step(optimizer):
         return False
     for group in optimizer.param_groups:
         if group["fused"] is False or group["differentiable"] or group.get("dampening"):
             return False
         if any(isinstance(value, torch.Tensor) for value in (group["lr"], *group.get("betas", ()))):
             return False
-    wide = (torch.float32, torch.float64)
-    return all(
-        p.dtype in wide or ((device or p.device).type == "cuda" and p.is_floating_point()) for p in plan.parameters
-    )
+    return True
 
 
 def release_counts(optimizer: torch.optim.Optimizer) -> None:
@@ -88,9 +92,10 @@ def _moments(group: dict[str, Any]) -> tuple[str, ...]:
 
 def state_to_come(plan: Plan, stepped_bytes: Sequence[int]) -> int:
     """The bytes of state that the optimizer has yet to make. An unknown kind is taken to need as much as Adam."""
-    optimizer, trained = plan.optimizer, dict(zip(map(id, plan.parameters), stepped_bytes, strict=True))
+    trained = dict(zip(map(id, plan.parameters), stepped_bytes, strict=True))
     return sum(
         trained[id(parameter)] * (len(_moments(group)) if type(optimizer) in (Adam, AdamW, SGD) else 2)
+        for optimizer in plan.optimizers
         for group in optimizer.param_groups
         for parameter in group["params"]
         if id(parameter) in trained and not optimizer.state.get(parameter)
@@ -100,23 +105,34 @@ def state_to_come(plan: Plan, stepped_bytes: Sequence[int]) -> int:
 class Fused:
     """An update is one `count`, then a call of a `kernel` for each piece that this worker steps."""
 
-    def __init__(self, plan: Plan, allocate: Allocate | None = None, shards: Sharded | None = None) -> None:
+    def __init__(
+        self, plan: Plan, optimizers: list[Optimizer], allocate: Allocate | None = None, shards: Sharded | None = None
+    ) -> None:
         """`allocate(parameter, moment, old)` gives the memory for a moment, holding `old` or zeros."""
-        self._optimizer = plan.optimizer
-        self._holder = shards or plan.optimizer
+        self.optimizers = optimizers
+        self.indices = frozenset(index for index, each in enumerate(plan.optimizer_of) if each in optimizers)
+        self.steps_all = len(optimizers) == len(plan.optimizers)
+        self._holders = [shards or optimizer for optimizer in plan.optimizer_of]  # of each parameter's `state`
         self._parameters: Sequence[torch.Tensor] = shards.pieces if shards else plan.parameters
         self._allocate = allocate or self._own_memory
-        groups = {id(p): group for group in plan.optimizer.param_groups for p in group["params"]}
+        groups = plan.groups_by_parameter()
         self._groups = [groups[id(parameter)] for parameter in plan.parameters]
+        self._own_groups = [group for optimizer in optimizers for group in optimizer.param_groups]
         self._counters = lru_cache(64)(self._find_counters)
         self._whole = lru_cache(64)(lambda reached: self.kernel([Piece(index) for index in reached]))
         self.divisor = lru_cache(16)(self._find_divisor)
         self._one = torch.ones((), device="cpu")
-        for index, parameter in enumerate(self._parameters):
-            state = self._holder.state.get(parameter, {})
+        for index in sorted(self.indices):
+            state = self._holders[index].state.get(self._parameters[index], {})
             for moment, name in enumerate(_moments({**self._groups[index], "momentum": 1, "amsgrad": True})):
                 if state.get(name) is not None:
                     state[name] = self._allocate(index, moment, state[name])
+
+    @classmethod
+    def of(cls, plan: Plan) -> "Fused | None":
+        """For whole parameters, if any of the plan's optimizers can be fused."""
+        optimizers = fusable(plan)
+        return cls(plan, optimizers) if optimizers else None
 
     def _own_memory(self, index: int, _moment: int, old: torch.Tensor | None) -> torch.Tensor:
         parameter = self._parameters[index]
@@ -124,7 +140,7 @@ class Fused:
 
     def make_state(self, reached: tuple[int, ...]) -> list[torch.Tensor]:
         """Make any that these parameters lack, and return their step counts."""
-        return self._counters(reached, tuple(map(_moments, self._optimizer.param_groups)))
+        return self._counters(reached, tuple(map(_moments, self._own_groups)))
 
     def count(self, reached: tuple[int, ...], only_if: torch.Tensor | None = None) -> None:
         """Begin an update of these parameters: make any missing state, and advance their step counts."""
@@ -137,21 +153,21 @@ class Fused:
             foreach_add_(counters, 1)
 
     def _find_counters(self, reached: tuple[int, ...], _kinds: object) -> list[torch.Tensor]:
-        counters, state = [], self._holder.state
+        counters, holders = [], self._holders
         missing = {  # all at once, so that running out of memory leaves no state half made
             (index, name): self._allocate(index, moment, None)
             for index in reached
             for moment, name in enumerate(_moments(self._groups[index]))
-            if state.get(self._parameters[index], {}).get(name) is None
+            if holders[index].state.get(self._parameters[index], {}).get(name) is None
         }
         for index in reached:
             parameter, group = self._parameters[index], self._groups[index]
             if "betas" in group:
-                own = state[parameter]
+                own = holders[index].state[parameter]
                 own["step"] = torch.as_tensor(own.get("step", 0), dtype=torch.float32, device=parameter.device)
                 counters.append(own["step"])
         for (index, name), moment in missing.items():
-            state[self._parameters[index]][name] = moment
+            holders[index].state[self._parameters[index]][name] = moment
         return counters
 
     def kernel(self, pieces: Sequence[Piece]) -> Kernel:
@@ -171,7 +187,7 @@ class Fused:
         return step
 
     def _call(self, pieces: list[Piece]) -> Kernel:
-        group, state = self._groups[pieces[0].parameter], self._holder.state
+        group, state = self._groups[pieces[0].parameter], self._holders[pieces[0].parameter].state
         owners = [self._parameters[piece.parameter] for piece in pieces]
         weights = [piece.of(owner.detach()) for piece, owner in zip(pieces, owners, strict=True)]
 

@@ -3,7 +3,7 @@
 from turret.cluster.group import WorkerGroup
 from turret.gradients.summation import Gradients, add_gradients, merge, scale, tree_sum
 from turret.strategies.base import Reduced, Reducer
-from turret.strategies.fused import Fused, can_fuse
+from turret.strategies.fused import Fused
 from turret.strategies.plan import Plan
 
 
@@ -11,7 +11,7 @@ class LocalReducer(Reducer):
     """Steps with the gradients where autograd left them."""
 
     def __init__(self, group: WorkerGroup, plan: Plan) -> None:
-        super().__init__(group, plan, Fused(plan) if can_fuse(plan) else None)
+        super().__init__(group, plan, Fused.of(plan))
 
     def average(self, reduced: Reduced, whole: bool) -> Gradients:
         sums, self.offered = self.offered, []

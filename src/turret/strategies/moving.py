@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.optim import Optimizer
 
 from turret.strategies.flat import laid_out_as
 from turret.trees import map_tensors
@@ -24,11 +23,6 @@ def map_state(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any
 def to_host(value: Any) -> Any:
     """With no tensor that is a view, which would travel with all its storage."""
     return map_state(lambda t: t.detach().to("cpu", copy=t.is_sparse or t.untyped_storage().nbytes() > t.nbytes), value)
-
-
-def groups_by_parameter(optimizer: Optimizer) -> dict[int, dict[str, Any]]:
-    """By a parameter's `id`."""
-    return {id(parameter): group for group in optimizer.param_groups for parameter in group["params"]}
 
 
 def beside(weights: torch.Tensor, state: dict[str, Any], group: dict[str, Any]) -> dict[str, Any]:

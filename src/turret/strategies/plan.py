@@ -2,13 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import nn
 
-from turret.errors import TurretError
+from turret.errors import TurretError, listed
 from turret.gradients.summation import Span, subtrees
 from turret.gradients.transforms import Transform
+from turret.torch_internals import step_hook_count
 
 
 def even_share(index: int, shares: int, count: int) -> range:
@@ -31,13 +33,26 @@ def names_in_groups(model: nn.Module, optimizer: torch.optim.Optimizer) -> list[
     return [[known[id(parameter)] for parameter in group] for group in groups]
 
 
+def check_disjoint(model: nn.Module, optimizers: Sequence[torch.optim.Optimizer]) -> None:
+    """Refuse optimizers of one objective that have a parameter in common."""
+    seen: set[str] = set()
+    for optimizer in optimizers if len(optimizers) > 1 else ():
+        own = [name for group in names_in_groups(model, optimizer) for name in group]
+        if twice := [name for name in own if name in seen]:
+            raise TurretError(
+                f"Two of the optimizers hold {listed(twice)}, which would be stepped twice. Give each parameter to one."
+            )
+        seen.update(own)
+
+
 @dataclass
 class Plan:
     """The parameters that an objective trains, in the model's order. Gradients go by index into them."""
 
-    optimizer: torch.optim.Optimizer
+    optimizers: list[torch.optim.Optimizer]  # no parameter is in two of them
     names: list[str]
     parameters: list[nn.Parameter]
+    optimizer_of: list[torch.optim.Optimizer]  # by parameter
     sparse: frozenset[int]  # sparse embeddings, which get no room in flat storage
     spans: list[list[Span]]  # by worker: the place in the summation tree of each sum that it offers
     exact: bool
@@ -47,8 +62,13 @@ class Plan:
         self.like: Sequence[torch.Tensor] = self.parameters  # what gradients are laid out as; on `meta` if sharded
 
     @classmethod
-    def of(cls, model: nn.Module, optimizer: torch.optim.Optimizer, workers: int, towers: int, exact: bool) -> "Plan":
-        members = {name for group in names_in_groups(model, optimizer) for name in group}
+    def of(
+        cls, model: nn.Module, optimizers: list[torch.optim.Optimizer], workers: int, towers: int, exact: bool
+    ) -> "Plan":
+        check_disjoint(model, optimizers)  # a callback may have added a group
+        members = {
+            name: optimizer for optimizer in optimizers for group in names_in_groups(model, optimizer) for name in group
+        }
         named = {name: p for name, p in model.named_parameters() if name in members and p.requires_grad}
         used_densely = {
             id(parameter)
@@ -58,7 +78,20 @@ class Plan:
         }
         sparse = frozenset(index for index, p in enumerate(named.values()) if id(p) not in used_densely)
         spans = [subtrees(even_share(w, workers, towers)) if exact else [(w, 1)] for w in range(workers)]
-        return cls(optimizer, list(named), list(named.values()), sparse, spans, exact)
+        return cls(optimizers, list(named), list(named.values()), [members[n] for n in named], sparse, spans, exact)
+
+    @property
+    def groups(self) -> list[dict[str, Any]]:
+        """All the optimizers' parameter groups."""
+        return [group for optimizer in self.optimizers for group in optimizer.param_groups]
+
+    def groups_by_parameter(self) -> dict[int, dict[str, Any]]:
+        """By a parameter's `id`."""
+        return {id(parameter): group for group in self.groups for parameter in group["params"]}
+
+    @property
+    def has_step_hooks(self) -> bool:
+        return any(map(step_hook_count, self.optimizers))
 
     @property
     def dense(self) -> list[int]:

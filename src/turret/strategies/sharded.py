@@ -1,6 +1,6 @@
 """Each parameter has an owner, which alone holds its optimizer state."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from turret import seeding
 from turret.cluster.group import WorkerGroup
@@ -16,12 +17,23 @@ from turret.errors import TurretError
 from turret.gradients.summation import Gradients
 from turret.strategies.base import Reduced, Reducer, Strategy
 from turret.strategies.buckets import BucketReducer
-from turret.strategies.moving import beside, groups_by_parameter, to_host
+from turret.strategies.moving import beside, to_host
 from turret.strategies.placement import Placement, Rule, place
 from turret.strategies.plan import Plan
 from turret.strategies.replicated import Replicated
 from turret.strategies.wrappers import why_not_separable
 from turret.torch_internals import foreach_copy_, step_hook_count, step_hooks_taken_off
+
+
+def why_not_sharded(plans: list[Plan]) -> str | None:
+    """Which optimizer has to be stepped whole, and why, if any does."""
+    for plan in plans:
+        for optimizer in plan.optimizers:
+            is_hooked = len(plan.optimizers) > 1 and step_hook_count(optimizer)
+            reason = "has hooks that run between the optimizers' steps" if is_hooked else why_not_separable(optimizer)
+            if reason:
+                return f"{type(optimizer).__name__} {reason}"
+    return None
 
 
 @dataclass(frozen=True)
@@ -58,14 +70,13 @@ class ShardedOptimizer(Strategy):
         return Placement(owners, sizes, workers)
 
     def in_use(self, plans: list[Plan], workers: int, warn: Callable[[str], None]) -> Strategy:
-        for plan in plans if workers > 1 else ():
-            if reason := why_not_separable(plan.optimizer):
-                warn(
-                    f"{type(plan.optimizer).__name__} {reason}, so sharding it would change the result. Every worker "
-                    "keeps all optimizer state instead, as under Replicated. To save that memory, use an optimizer "
-                    "that steps each parameter by itself, and do the rest in `grad_transforms`."
-                )
-                return Replicated()
+        if workers > 1 and (problem := why_not_sharded(plans)):
+            warn(
+                f"{problem}, so sharding it would change the result. Every worker keeps all optimizer state instead, "
+                "as under Replicated. To save that memory, use an optimizer that steps each parameter by itself, and "
+                "do the rest in `grad_transforms`."
+            )
+            return Replicated()
         return self if workers > 1 else Replicated()
 
     def deploy(self, group: WorkerGroup, model: nn.Module, plans: list[Plan], undo: ExitStack) -> list[Reducer]:
@@ -77,15 +88,17 @@ class ShardedOptimizer(Strategy):
 class ShardedReducer(BucketReducer):
     def __init__(self, group: WorkerGroup, plan: Plan, owners: list[int], undo: ExitStack) -> None:
         self._owner = owners
-        self._hooked = step_hook_count(plan.optimizer) > 0
-        self._foreign = [p for p, owner in zip(plan.parameters, owners, strict=True) if owner != group.index]
+        self._hooked = plan.has_step_hooks  # there is then only one optimizer
+        self._members = list(zip(plan.parameters, plan.optimizer_of, owners, strict=True))
+        self._foreign = [(p, optimizer) for p, optimizer, owner in self._members if owner != group.index]
         self.group, self.plan = group, plan
         self._deal_state()
         super().__init__(group, plan, undo, dict(enumerate(owners)))
 
     def _deal_state(self) -> None:
-        group, state, groups = self.group, self.plan.optimizer.state, groups_by_parameter(self.plan.optimizer)
-        for parameter, owner in zip(self.plan.parameters, self._owner, strict=True):
+        group, groups = self.group, self.plan.groups_by_parameter()
+        for parameter, optimizer, owner in self._members:
+            state = optimizer.state
             if owner and group.index == 0:
                 group.send(owner, to_host(state.get(parameter)))
             elif owner == group.index and (own := group.receive(0) if owner else state.get(parameter)):
@@ -97,12 +110,15 @@ class ShardedReducer(BucketReducer):
         return [size * is_own for size, is_own in zip(super().stepped_bytes(), owned, strict=True)]
 
     def drop_gathered_state(self) -> None:
-        for parameter in self._foreign:
-            self.plan.optimizer.state.pop(parameter, None)
+        for parameter, optimizer in self._foreign:
+            optimizer.state.pop(parameter, None)
 
-    def gather_state(self) -> None:
-        state, members = self.plan.optimizer.state, groups_by_parameter(self.plan.optimizer)
-        for parameter, owner in zip(self.plan.parameters, self._owner, strict=True):
+    def gather_state(self, but: Collection[Optimizer]) -> None:
+        members = self.plan.groups_by_parameter()
+        for parameter, optimizer, owner in self._members:
+            state = optimizer.state
+            if optimizer in but:
+                continue
             if owner and self.group.index == owner:
                 self.group.send(0, to_host(state.get(parameter)))
             elif owner and self.group.index == 0:
@@ -120,7 +136,7 @@ class ShardedReducer(BucketReducer):
             self._step_own(gradients, seed, only_if)
             return
         # Hooks run on every worker, with all gradients before the step and all new weights after it.
-        with step_hooks_taken_off(self.plan.optimizer) as (before, after):
+        with step_hooks_taken_off(self.plan.optimizers[0]) as (before, after):
             if seed is not None:
                 seeding.seed_all(seed, self.group.device)
             gradients = self.group.agree(
@@ -133,7 +149,7 @@ class ShardedReducer(BucketReducer):
                 self.note_hook_error(error.__cause__)  # type: ignore[arg-type]
 
     def _call_hooks(self, hooks: list[Callable[..., Any]], gradients: Gradients) -> Gradients:
-        optimizer, parameters = self.plan.optimizer, self.plan.parameters
+        optimizer, parameters = self.plan.optimizers[0], self.plan.parameters
         for index, gradient in gradients.items():
             parameters[index].grad = gradient
         try:

@@ -14,7 +14,7 @@ from turret.cluster.group import WorkerGroup
 from turret.gradients.summation import Gradients, Number, merge, scale, tree_sum
 from turret.strategies.base import Reduced, Reducer
 from turret.strategies.flat import CUT, laid_out_as, total_bytes, views_in
-from turret.strategies.fused import MOMENTS, Fused, Kernel, Piece, can_fuse
+from turret.strategies.fused import MOMENTS, Fused, Kernel, Piece, fusable
 from turret.strategies.plan import Plan
 from turret.torch_internals import foreach_copy_
 
@@ -27,7 +27,7 @@ def deploy(group: WorkerGroup, model: nn.Module, plans: list[Plan], undo: ExitSt
     sizes = [total_bytes(parameters)]
     for plan in plans:  # pages that nobody touches cost nothing, so slots and moments are sized generously
         room = total_bytes(plan.parameters)
-        sizes += [room * len(plan.all_spans), room * MOMENTS if can_fuse(plan) else 0]
+        sizes += [room * len(plan.all_spans), room * MOMENTS if fusable(plan) else 0]
     found = [memory for size in sizes if (memory := group.shared_memory(size)) is not None]
     if len(found) < len(sizes):
         return None
@@ -107,7 +107,7 @@ class SharedReducer(Reducer):
         moments: mmap.mmap,
         homes: list[tuple[nn.Parameter, torch.Tensor]],
     ) -> None:
-        room, fusing = total_bytes(plan.parameters), can_fuse(plan)
+        room, fusing = total_bytes(plan.parameters), fusable(plan)
         shared = [views_in(moments, at * room, plan.parameters) for at in range(MOMENTS)] if fusing else []
 
         def allocate(index: int, moment: int, old: torch.Tensor | None) -> torch.Tensor:
@@ -115,7 +115,7 @@ class SharedReducer(Reducer):
                 shared[moment][index].copy_(laid_out_as(plan.parameters[index].detach(), old))
             return shared[moment][index]
 
-        super().__init__(group, plan, Fused(plan, allocate) if fusing else None)
+        super().__init__(group, plan, Fused(plan, fusing, allocate) if fusing else None)
         self._homes, self._moments = homes, shared
         self._unsummed: tuple[Any, Number] | None = None  # `reached` and the factor, if `step` is to do the sums
         self._slots = [views_in(slots, at * room, plan.parameters) for at in range(len(plan.all_spans))]
@@ -178,7 +178,7 @@ class SharedReducer(Reducer):
     def average(self, reduced: Reduced, whole: bool) -> Gradients | None:
         """Usually nothing is summed yet: `step` does that piece by piece, while each is in cache."""
         factor = self.factor_now(reduced, whole)
-        self._unsummed = (reduced.reached, factor) if self.fused and not whole and not reduced.sparse else None
+        self._unsummed = (reduced.reached, factor) if self.all_fused and not whole and not reduced.sparse else None
         if self._unsummed:
             return None
         union, batches = self._batches(reduced.reached)
@@ -217,18 +217,17 @@ class SharedReducer(Reducer):
         self.group.clock.mark("optimizer")
 
     def _on_chief(self, gradients: Gradients, seed: int | None) -> tuple[int, ...]:
-        """Put the whole gradient where the workers step it, or else step it here."""
+        """Step the optimizers that have no kernel, and put the other gradients where the workers step them."""
         average = self._slots[0]
-        if self.fused:
-            for index, gradient in gradients.items():
-                if gradient is not average[index]:
-                    average[index].copy_(laid_out_as(average[index], gradient))
-        else:
+        if not self.all_fused:
             # Whole, because an unknown optimizer may couple its parameters, as through a global norm.
-            self.step_optimizer(gradients, seed)
+            gradients = self.step_unfused(gradients, seed)
             for parameter, home in self._homes:
                 if parameter.data_ptr() != home.data_ptr():  # `p.data = ...` left the shared copy
                     parameter.data = home.copy_(parameter.detach())
+        for index, gradient in gradients.items():
+            if gradient is not average[index]:
+                average[index].copy_(laid_out_as(average[index], gradient))
         self.group.clock.mark("optimizer")
         return tuple(gradients)
 
@@ -238,9 +237,10 @@ class SharedReducer(Reducer):
         self._moments.clear()  # `fused` has this list too, and may outlive its last use
         self._copies.cache_clear()
         self._batches.cache_clear()
-        if self.group.index:
-            self.plan.optimizer.state.clear()
-        elif self.fused:
-            for state in self.plan.optimizer.state.values():
-                state.update({name: value.clone() for name, value in state.items() if torch.is_tensor(value)})
+        for optimizer in self.plan.optimizers:
+            if self.group.index:
+                optimizer.state.clear()
+            elif optimizer not in self.unfused:
+                for state in optimizer.state.values():
+                    state.update({name: value.clone() for name, value in state.items() if torch.is_tensor(value)})
         self.fused = None

@@ -1,6 +1,6 @@
 """Where a worker's towers find the weights."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -52,8 +52,12 @@ class Weights:
     def note_change(self) -> None:
         """The weights are about to be changed."""
 
-    def gather(self) -> None:
-        """Make them whole on the chief. Collective."""
+    def bits_of_pieces(self, names: list[str]) -> list[int]:
+        """The `weighted_bits` of what this worker holds of each of these parameters, if they are sharded."""
+        raise NotImplementedError
+
+    def gather(self, but: Collection[str] = ()) -> None:
+        """Make them whole on the chief, `but` for these, which may hold NaN until `hide`. Collective."""
 
     def note_versions(self) -> None:
         """Take the parameters as they are now for unwritten."""

@@ -18,15 +18,15 @@ class Capture:
         self.wanted = wanted
         self.found: dict[str, Any] = {}
         self.seen: list[str] = []
-        self._stop = stop
+        self.stop = stop
         self._given = given or {}
 
     def __call__(self, name: str, value: Any) -> Any:
         self.seen.append(name)
         value = self._given.get(name, value)
         if name in self.wanted:
-            self.found[name] = value if self._stop and self._is_last(name) else map_tensors(_copy, value)
-            if self._stop and self._is_last(name):
+            self.found[name] = value if self.stop and self._is_last(name) else map_tensors(_copy, value)
+            if self.stop and self._is_last(name):
                 raise Finished
         return value
 

@@ -1,5 +1,6 @@
 """The calls that a tower makes. They are kept simple enough for `torch.compile` to trace."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -55,6 +56,15 @@ class Active:
 active = Active()
 
 
+class _Transforming(threading.local):
+    """Where a gradient transform's metrics go. It is per thread, since under Async a tower runs meanwhile."""
+
+    logs: list[tuple[str, Any, str, Any]] | None = None
+
+
+transforming = _Transforming()
+
+
 def context() -> Context:
     """The running tower's context. Outside a trainer, that of tower 0 of 1."""
     return active.context or Context()
@@ -69,9 +79,10 @@ def log(
     """
     if reduce not in REDUCTIONS:
         raise TurretError(f"turret.log({name!r}): `reduce` must be one of {REDUCTIONS}, but it is {reduce!r}.")
-    if active.logs is not None:
+    logs = active.logs if torch.compiler.is_compiling() or transforming.logs is None else transforming.logs
+    if logs is not None:
         # A copy, as in `log("a", loss); loss += b` the tensor changes before it is read.
-        active.logs.append((name, value.detach().clone() if isinstance(value, torch.Tensor) else value, reduce, weight))
+        logs.append((name, value.detach().clone() if isinstance(value, torch.Tensor) else value, reduce, weight))
 
 
 def expose(name: str, tensor: T) -> T:

@@ -1,6 +1,7 @@
 """Inference from a training tower, in this process."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from itertools import chain
 from typing import Any
 
@@ -48,7 +49,9 @@ class Predictor:
         device: torch.device | None,
         precision: str | None,
         context: Callable[[torch.device], Context],
+        eval_weights: Callable[[], AbstractContextManager[None]],
     ) -> None:
+        self._eval_weights = eval_weights
         self._model = model
         self._binding = binding
         self._inputs = inputs
@@ -64,6 +67,10 @@ class Predictor:
                 f"This predictor takes {listed(self._inputs, 40) or 'no inputs'}, but it was given "
                 f"{len(args)} by position and {listed(list(kwargs)) or 'none'} by name."
             )
+        with self._eval_weights():
+            return self._predict(given)
+
+    def _predict(self, given: dict[str, Any]) -> dict[str, Any]:
         device = self._device or next(self._model.parameters()).device
         given = {name: torch.tensor(v) if isinstance(v, np.ndarray) else v for name, v in given.items()}
         given = to_device(given, device, lambda tensor: tensor.to(device))

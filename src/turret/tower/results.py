@@ -44,7 +44,7 @@ def checked(output: Output, *, read_weight: bool) -> tuple[torch.Tensor, Number,
         weight = scalar("The weight of its turret.Loss", weight)
         if read_weight or not isinstance(weight, torch.Tensor):
             weight = checked_weight(float(weight))
-    return loss, weight, _checked_logs(output.logs, weight) if output.logs else []
+    return loss, weight, checked_logs(output.logs, weight) if output.logs else []
 
 
 def checked_weight(weight: float) -> float:
@@ -63,7 +63,7 @@ def scalar(what: str, value: Any) -> Number:
     raise TurretError(f"{what} is {sketch(value)}, but it must be one number. Reduce it first, or use turret.expose.")
 
 
-def _checked_logs(logs: list[tuple[str, Any, str, Any]], tower_weight: Number) -> list[Log]:
+def checked_logs(logs: list[tuple[str, Any, str, Any]], tower_weight: Number) -> list[Log]:
     entries = []
     for name, value, reduction, weight in logs:
         if not isinstance(name, str) or not name or name in RESERVED:

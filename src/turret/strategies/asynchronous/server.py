@@ -21,10 +21,11 @@ from turret.state.loss_scale import LossScale
 from turret.state.train_state import PRIMARY
 from turret.step.captured import Captured, CaptureRequest
 from turret.step.executor import ChiefHooks, Executor
-from turret.step.metrics import Row, check_reductions, reduce_rows
+from turret.step.metrics import Row, beside, check_reductions, reduce_rows
 from turret.step.objective import DataEndedError
 from turret.step.schedulers import Schedulers
 from turret.step.stats import first_nonfinite_loss, nonfinite_error
+from turret.step.transform_logs import TransformLogs
 from turret.step.transforming import by_name, copies, transform_average
 from turret.strategies.local import LocalReducer
 from turret.strategies.plan import Plan
@@ -62,6 +63,7 @@ class _Step:
     waiting: int
     rows: list[Row] = field(default_factory=list)
     gradients: list[tuple[dict[str, torch.Tensor], float]] = field(default_factory=list)
+    transformed: dict[str, list[float]] = field(default_factory=dict)  # what transforms logged, update by update
     staleness: int = 0
     skipped: int = 0
 
@@ -86,7 +88,7 @@ class Server:
     def _on_masters(self) -> Iterator[None]:
         def swap(old: Sequence[torch.Tensor], new: Sequence[torch.Tensor]) -> None:
             twins = dict(zip(old, new, strict=True))
-            for optimizer in within(self._plan.optimizer):
+            for optimizer in (each for outer in self._plan.optimizers for each in within(outer)):
                 for group in optimizer.param_groups:
                     group["params"] = [twins.get(parameter, parameter) for parameter in group["params"]]
                 for parameter in [parameter for parameter in optimizer.state if parameter in twins]:
@@ -102,7 +104,7 @@ class Server:
     def serving(self, step: int, captured: Captured | None, chief: ChiefHooks) -> Iterator[None]:
         """Serve from `step` until the chief pauses. Every step that is begun is finished, after an error too."""
         self._chief, self._captured, self._next, self._paused = chief, captured, step, False
-        self._schedulers = Schedulers(self._state, on_chief=True)
+        self._schedulers = Schedulers(self._job, self._state, on_chief=True)
         self.edits: tuple[int, list[int]] = step, []  # the last step begun, and those that follow it
         self._queue: deque[Ticket] = deque()
         self._steps: dict[int, _Step] = {}
@@ -225,7 +227,11 @@ class Server:
         if ticket.request and ticket.request.gradients:
             step.gradients.append(({name: g.clone() for name, g in by_name(plan, gradients).items()}, row.weight))
         gradients = copies(gradients, objective.grad_transforms)
-        gradients = transform_average(objective, plan, ticket.step, gradients, not row.magnitude < SAFE)
+        logs = TransformLogs()
+        gradients = transform_average(objective, plan, ticket.step, gradients, not row.magnitude < SAFE, logs)
+        logs.send_to_host({})
+        for name, value in logs.metrics().items():
+            step.transformed.setdefault(name, []).append(value)
         scale(gradients.values(), ticket.part.size / step.size)
         self._reducer.step(gradients, None)
         self._buffers = self._buffers | result.buffers
@@ -239,8 +245,9 @@ class Server:
         while self._steps and not self._steps[number := min(self._steps)].waiting:
             step = self._steps.pop(number)
             guarded(check_reductions, step.rows)
-            metrics = reduce_rows(sorted(step.rows))
-            metrics |= {"lr": hyper.learning_rate(self._plan.optimizer), "staleness": float(step.staleness)}
+            metrics = beside(reduce_rows(sorted(step.rows)), hyper.learning_rates(self._plan.optimizers))
+            metrics |= {"staleness": float(step.staleness)}
+            beside(metrics, {name: sum(values) / len(values) for name, values in step.transformed.items()})
             metrics |= {"skipped": float(step.skipped)} if step.skipped else {}
             if self._captured and step.gradients:
                 self._captured.gradients = average_gradients(*zip(*step.gradients, strict=True))

@@ -6,7 +6,6 @@ from turret.errors import TurretError, whole_number
 from turret.strategies.asynchronous.executor import AsyncExecutor
 from turret.strategies.base import Strategy
 from turret.strategies.plan import Plan
-from turret.torch_internals import step_hook_count
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,7 @@ class Async(Strategy):
         problems = {
             "`exact`, since its result depends on timing": plans[-1].exact,
             "`secondary` objectives, since it has no order of updates": len(plans) > 1,
-            "hooks on the optimizer's step, since it steps a copy of the weights": step_hook_count(plans[-1].optimizer),
+            "hooks on the optimizer's step, since it steps a copy of the weights": plans[-1].has_step_hooks,
         }
         for problem, present in problems.items():
             if present:

@@ -1,6 +1,6 @@
 """A model whose weights are dealt out among the workers, and can be made whole again on the chief's host."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from functools import partial
 
@@ -15,9 +15,10 @@ from turret.strategies.fully_sharded.released import placeholder, point
 from turret.strategies.fully_sharded.residence import Residence
 from turret.strategies.fully_sharded.shards import Block
 from turret.strategies.fully_sharded.units import Division, divide
-from turret.strategies.fused import can_fuse
+from turret.strategies.fused import fusable
 from turret.strategies.placement import place
 from turret.strategies.plan import Plan
+from turret.tensors import on_host
 
 HOST = torch.device("cpu")
 
@@ -39,6 +40,7 @@ class ShardedModel(Residence):
         self.is_whole = False  # on the chief
         self._spare: list[torch.Tensor] | None = [shard.parameter.data for shard in self.shards]  # whole, on the host
         self._has_changed = False
+        self._has_gaps = False  # whether `gather` has left some out
         self._deal(self._spare)
         undo.callback(self._close)
         for shard in self.shards:
@@ -63,10 +65,20 @@ class ShardedModel(Residence):
     def note_change(self) -> None:
         self._spare, self._has_changed = None, True
 
-    def gather(self) -> None:
+    def bits_of_pieces(self, names: list[str]) -> list[int]:
+        by_name = {shard.name: shard for shard in self.shards}
+        return on_host([by_name[name].bits() for name in names])
+
+    def gather(self, but: Collection[str] = ()) -> None:
         if self.group.exchange(self._spare is None)[0]:
-            collected = [shard.collect({"weights": shard.own}) for shard in self.shards]
-            self._spare = [each["weights"] for each in collected if each] or None
+            collected = [
+                {"weights": placeholder(shard.like, HOST)}
+                if shard.name in but
+                else shard.collect({"weights": shard.own})
+                for shard in self.shards
+            ]
+            self._spare = None if self.group.index else [each["weights"] for each in collected if each]
+            self._has_gaps = bool(but)
         if self.group.index == 0:
             self._show(self._spare or [])
 
@@ -88,13 +100,15 @@ class ShardedModel(Residence):
 
     def hide(self, *, for_now: bool = False) -> None:
         self.is_whole = False
-        if self._has_changed and not for_now:
-            self._spare = None
+        if self._has_gaps or (self._has_changed and not for_now):
+            self._spare, self._has_gaps = None, False
         for block in self.blocks:
             block.hide()
 
     def _close(self) -> None:
         """A worker that does not have the weights is left with NaN, which on the chief can be overwritten."""
+        if self._has_gaps:
+            self.hide()
         if not self.is_whole:
             lost = (placeholder(shard.like, HOST) for shard in self.shards)
             self._show(self._spare or [each if self.group.index else each.clone() for each in lost])
@@ -113,11 +127,14 @@ def _blocks(
 ) -> list[Block]:
     """Only Turret's own kernels can step a piece, so a parameter of any other optimizer gets one owner."""
     named, trained = list(model.named_parameters()), [set(plan.names) for plan in plans]
-    whole = {name for plan in plans if not can_fuse(plan, group.device) for name in plan.names}
+    whole: set[str] = set()
+    for plan in plans:
+        fused = fusable(plan, group.device)
+        whole.update(name for name, each in zip(plan.names, plan.optimizer_of, strict=True) if each not in fused)
     owners = place({name: p for name, p in named if name in whole}, group.size, "greedy").owners
     kinds: dict[tuple[int | None, torch.dtype, tuple[bool, ...]], dict[int, tuple[str, nn.Parameter]]] = {}
     for index, (name, parameter) in enumerate(named):
-        kind = division.parameters[index], parameter.dtype, tuple(name in names for names in trained)
+        kind = division.parameters[index], parameter.dtype, tuple(name in names for names in (*trained, whole))
         kinds.setdefault(kind, {})[index] = name, parameter
     blocks: list[Block] = []
     with as_turret_error(f"Worker {group.index}"):

@@ -1,11 +1,12 @@
 """One objective's updates on shards."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from turret.cluster.transport.collectives import wait
 from turret.gradients.norms import BLOCK, block_squares, count_blocks, quick_norm
@@ -17,8 +18,8 @@ from turret.strategies.flat import laid_out_as
 from turret.strategies.fully_sharded.model import HOST, ShardedModel
 from turret.strategies.fully_sharded.released import point
 from turret.strategies.fully_sharded.units import ROOT
-from turret.strategies.fused import Fused, Sharded, can_fuse
-from turret.strategies.moving import beside, groups_by_parameter, to_host
+from turret.strategies.fused import Fused, Sharded, fusable
+from turret.strategies.moving import beside, to_host
 from turret.strategies.plan import Plan
 from turret.strategies.wrappers import loose_state
 
@@ -28,8 +29,8 @@ class ShardReducer(Reducer):
 
     applies_built_ins = True
 
-    def __init__(self, model: ShardedModel, plan: Plan, leaves_out: bool, undo: ExitStack) -> None:
-        """`leaves_out` says whether the optimizer's groups lose other workers' parameters while it steps."""
+    def __init__(self, model: ShardedModel, plan: Plan, leaves_out: list[bool], undo: ExitStack) -> None:
+        """`leaves_out` says whether each optimizer's groups lose other workers' parameters while it steps."""
         super().__init__(model.group, plan, None)
         self.weights = self._model = model
         by_name = {shard.name: shard for shard in model.shards}
@@ -43,12 +44,17 @@ class ShardReducer(Reducer):
             for block in self._blocks
         ]
         plan.like = [shard.like for shard in self._shards]
-        self._fuses = can_fuse(plan, self.group.device)
-        self._keys: list[Any] = [shard.own if self._fuses else shard.parameter for shard in self._shards]
-        self._state: dict[Any, Any] = defaultdict(dict)
-        self._leaves_out = leaves_out
+        fusing = fusable(plan, self.group.device)
+        self._keys: list[Any] = [
+            shard.own if optimizer in fusing else shard.parameter
+            for shard, optimizer in zip(self._shards, plan.optimizer_of, strict=True)
+        ]
+        of_kernels: dict[Any, Any] = defaultdict(dict)
+        self._states = {each: of_kernels if each in fusing else defaultdict(dict) for each in plan.optimizers}
+        self._members = list(zip(self._shards, self._keys, plan.optimizer_of, strict=True))
+        self._leaves_out = dict(zip(plan.optimizers, leaves_out, strict=True))
         self._deal_state()
-        self.fused = Fused(plan, shards=Sharded(self._keys, self._state)) if self._fuses else None
+        self.fused = Fused(plan, fusing, shards=Sharded(self._keys, of_kernels)) if fusing else None
         self._stateless = set(range(len(self._shards)))  # as far as all workers know
         self._pieces: Gradients = {}  # of the average. A sparse one is whole, on every worker.
         self._reached: list[int] = []
@@ -56,31 +62,31 @@ class ShardReducer(Reducer):
             undo.callback(vars(part).clear)
 
     def _deal_state(self) -> None:
-        optimizer, groups = self.plan.optimizer, groups_by_parameter(self.plan.optimizer)
-        dealt = [shard.deal(optimizer.state.get(shard.parameter)) for shard in self._shards]
+        groups = self.plan.groups_by_parameter()
+        dealt = [shard.deal(optimizer.state.get(shard.parameter)) for shard, _, optimizer in self._members]
 
         def move() -> None:
             with as_turret_error(f"Worker {self.group.index}"):
-                for shard, key, own in zip(self._shards, self._keys, dealt, strict=True):
+                for (shard, key, optimizer), own in zip(self._members, dealt, strict=True):
                     if own:  # a copy, as the chief's may be a view of the whole
                         copy = {name: value.clone() if torch.is_tensor(value) else value for name, value in own.items()}
                         own.clear() if self.group.index else None
-                        self._state[key] = beside(shard.own, copy, groups[id(shard.parameter)])
+                        self._states[optimizer][key] = beside(shard.own, copy, groups[id(shard.parameter)])
 
         self.group.agree(move)
 
     def stepped_bytes(self) -> list[int]:
         return [shard.own.nbytes for shard in self._shards]
 
-    def gather_state(self) -> None:
-        state, members = self.plan.optimizer.state, groups_by_parameter(self.plan.optimizer)
-        for shard, key in zip(self._shards, self._keys, strict=True):
-            whole = shard.collect(self._state.get(key))
-            if whole and id(shard.parameter) in members and not state.get(shard.parameter):
-                state[shard.parameter] = whole
+    def gather_state(self, but: Collection[Optimizer]) -> None:
+        members = self.plan.groups_by_parameter()
+        for shard, key, optimizer in self._members:
+            whole = optimizer not in but and shard.collect(self._states[optimizer].get(key))
+            if whole and id(shard.parameter) in members and not optimizer.state.get(shard.parameter):
+                optimizer.state[shard.parameter] = whole
 
     def drop_gathered_state(self) -> None:
-        if state := self.plan.optimizer.state:
+        for state in filter(None, (optimizer.state for optimizer in self.plan.optimizers)):
             for parameter in self.plan.parameters:
                 state.pop(parameter, None)
 
@@ -167,57 +173,61 @@ class ShardReducer(Reducer):
         return squares.sum().sqrt()
 
     def step(self, gradients: Gradients | None, seed: int | None, only_if: torch.Tensor | None = None) -> None:
+        self.measured = {}
         if not self._all_built_in:
             self._deal_gradients(gradients or {})
         elif self.plan.transforms and self._reached:
             named = {self.plan.names[index]: piece for index, piece in self._pieces.items()}
             for transform in self.plan.transforms:
-                transform(named, self._norm)  # type: ignore[call-arg]
+                transform(named, self._norm, self.measured)  # type: ignore[call-arg]
             self._pieces = dict(zip(self._pieces, named.values(), strict=True))
         pieces = {index: piece for index, piece in self._pieces.items() if self._shards[index].is_held}
         self._pieces = {}
         if self.fused and not self._stateless.isdisjoint(self._reached):
-            self.group.agree(lambda: self._make_state(tuple(pieces)))
+            self.group.agree(lambda: self._make_state(pieces))
             self._stateless -= set(self._reached)
         self._model.note_change()
         self.drop_gathered_state()
         if self.fused:
-            for index in [index for index, piece in pieces.items() if piece.is_sparse]:
+            for index in [index for index, piece in pieces.items() if piece.is_sparse and index in self.fused.indices]:
                 shard = self._shards[index]
                 pieces[index] = shard.piece_of(laid_out_as(shard.like, pieces[index]), self.group.index)
         super().step(pieces, seed, only_if)
         self._model.share(self._blocks)
 
-    def _make_state(self, indices: tuple[int, ...]) -> None:
+    def _make_state(self, pieces: Gradients) -> None:
         assert self.fused is not None
         with as_turret_error(f"Worker {self.group.index}"):
-            self.fused.make_state(indices)
+            self.fused.make_state(tuple(index for index in pieces if index in self.fused.indices))
 
-    def step_optimizer(self, gradients: Gradients, seed: int | None) -> None:
-        with self._only_own():
-            super().step_optimizer(gradients, seed)
-
-    @contextmanager
-    def _only_own(self) -> Iterator[None]:
-        """For a while this worker's parameters are whole, and the optimizer has their state."""
-        optimizer, held = self.plan.optimizer, [shard for shard in self._shards if shard.is_held]
-        members, state = [group["params"] for group in optimizer.param_groups], optimizer.state
-        own = {id(shard.parameter) for shard in held}
+    def step_unfused(self, gradients: Gradients, seed: int | None) -> Gradients:
+        """For a while this worker's parameters are whole, and their optimizers have their state."""
+        held = [shard for shard, key, _ in self._members if shard.is_held and key is shard.parameter]
         for shard in held:
             point(shard.parameter, shard.own)
-        for group in optimizer.param_groups if self._leaves_out else ():
-            group["params"] = [parameter for parameter in group["params"] if id(parameter) in own]
-        self._state.update(loose_state(state))
-        optimizer.state = self._state  # type: ignore[assignment]
         try:
-            yield
+            with ExitStack() as undo:
+                for optimizer in self.unfused:
+                    undo.enter_context(self._only_own(optimizer, {id(shard.parameter) for shard in held}))
+                return super().step_unfused(gradients, seed)
         finally:
-            optimizer.state = state
-            state.update({key: self._state.pop(key) for key in loose_state(self._state)})
-            for group, parameters in zip(optimizer.param_groups, members, strict=True):
-                group["params"] = parameters
             for shard in held:
                 if shard.parameter.data_ptr() != shard.own.data_ptr():  # `p.data = ...`
                     shard.own.copy_(shard.parameter.detach())
             for block in self._blocks:
                 block.hide()
+
+    @contextmanager
+    def _only_own(self, optimizer: Optimizer, own: set[int]) -> Iterator[None]:
+        members, state = [group["params"] for group in optimizer.param_groups], optimizer.state
+        for group in optimizer.param_groups if self._leaves_out[optimizer] else ():
+            group["params"] = [parameter for parameter in group["params"] if id(parameter) in own]
+        optimizer.state = kept = self._states[optimizer]  # type: ignore[assignment]
+        kept.update(loose_state(state))
+        try:
+            yield
+        finally:
+            optimizer.state = state
+            state.update({key: kept.pop(key) for key in loose_state(kept)})
+            for group, parameters in zip(optimizer.param_groups, members, strict=True):
+                group["params"] = parameters

@@ -10,6 +10,7 @@ from turret.cluster.group import WorkerGroup
 from turret.strategies.flat import Layout, in_memory_order, laid_out_as
 from turret.strategies.fully_sharded.released import placeholder, point
 from turret.strategies.moving import to_host
+from turret.tensors import weighted_bits
 
 Values = dict[str, Any]  # what belongs to one parameter, such as its optimizer state
 
@@ -40,6 +41,15 @@ class Shard:
         if not self.block.is_split:
             return whole
         return in_memory_order(laid_out_as(self.like, whole))[slice(*self.holders.get(worker, (0, 0)))]
+
+    def bits(self) -> torch.Tensor:
+        """This worker's share of the parameter's `weighted_bits`."""
+        first, last = self.holders.get(self._group.index, (0, 0))
+        if self.like.is_contiguous() or not self.block.is_split:
+            return weighted_bits(self.own, first)
+        positions = torch.empty_like(self.like, dtype=torch.int64, device="cpu")
+        positions.copy_(torch.arange(self.like.numel(), device="cpu").view(self.like.shape))
+        return weighted_bits(self.own, in_memory_order(positions)[first:last])
 
     def deal(self, whole: Values | None) -> Values | None:
         """Each holder gets its piece of what the chief gives, on the host. Collective."""

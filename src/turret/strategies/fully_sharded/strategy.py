@@ -13,9 +13,9 @@ from turret.strategies.fully_sharded.model import ShardedModel
 from turret.strategies.fully_sharded.reducer import ShardReducer
 from turret.strategies.plan import Plan
 from turret.strategies.replicated import Replicated
-from turret.strategies.sharded import ShardedOptimizer
+from turret.strategies.sharded import ShardedOptimizer, why_not_sharded
 from turret.strategies.weights import Weights
-from turret.strategies.wrappers import can_leave_out, why_not_separable
+from turret.strategies.wrappers import can_leave_out
 from turret.torch_internals import step_hook_count
 
 
@@ -52,23 +52,22 @@ class FullySharded(Strategy):
     def in_use(self, plans: list[Plan], workers: int, warn: Callable[[str], None]) -> Strategy:
         if workers == 1:
             return Replicated()
-        for optimizer in (plan.optimizer for plan in plans):
-            hooked = "has hooks on its step, which may use any weight" if step_hook_count(optimizer) else None
-            reason = why_not_separable(optimizer)
-            if reason or hooked:
-                warn(
-                    f"{type(optimizer).__name__} {reason or hooked}, so sharding the weights would change the result. "
-                    f"Every worker keeps them whole, as under {'Replicated' if reason else 'ShardedOptimizer'}. "
-                    "To save that memory, use an optimizer that steps each parameter by itself, and do the rest in "
-                    "`grad_transforms` or a callback's `worker_edit`."
-                )
-                return Replicated() if any(why_not_separable(plan.optimizer) for plan in plans) else ShardedOptimizer()
+        hooked = next((each for plan in plans for each in plan.optimizers if step_hook_count(each)), None)
+        whole = why_not_sharded(plans)
+        if whole or hooked:
+            problem = whole or f"{type(hooked).__name__} has hooks on its step, which may use any weight"
+            warn(
+                f"{problem}, so sharding the weights would change the result. Every worker keeps them whole, as under "
+                f"{'Replicated' if whole else 'ShardedOptimizer'}. To save that memory, use an optimizer that steps "
+                "each parameter by itself, and do the rest in `grad_transforms` or a callback's `worker_edit`."
+            )
+            return Replicated() if whole else ShardedOptimizer()
         return self
 
     def deploy(self, group: WorkerGroup, model: nn.Module, plans: list[Plan], undo: ExitStack) -> list[Reducer]:
-        leave_out = group.exchange([] if group.index else [can_leave_out(plan.optimizer) for plan in plans])[0]
+        leave_out = group.exchange([] if group.index else [list(map(can_leave_out, p.optimizers)) for p in plans])[0]
         sharded = ShardedModel(group, model, self.units, plans, undo)
-        return [ShardReducer(sharded, plan, flag, undo) for plan, flag in zip(plans, leave_out, strict=True)]
+        return [ShardReducer(sharded, plan, flags, undo) for plan, flags in zip(plans, leave_out, strict=True)]
 
     def deploy_weights(self, group: WorkerGroup, model: nn.Module, undo: ExitStack) -> Weights:
         return ShardedModel(group, model, self.units, [], undo)

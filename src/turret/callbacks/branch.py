@@ -1,0 +1,28 @@
+"""Go on from a checkpoint of another run, with other settings."""
+
+import os
+from typing import TYPE_CHECKING
+
+from turret.callbacks.arguments import location
+from turret.callbacks.base import Callback
+from turret.errors import whole_number
+
+if TYPE_CHECKING:
+    from turret.trainer import Trainer
+
+
+class Branch(Callback):
+    """Start from the weights, optimizer state, step and history of a checkpoint of the run at `path`.
+
+    That is the one of `step`, or else the newest. This script's towers, batch size, seed, data, hyper-parameters and
+    scheduler hold from there on. A run that has a checkpoint of its own does not read `path`.
+    """
+
+    readonly = True
+
+    def __init__(self, path: str | os.PathLike[str], step: int | None = None) -> None:
+        self._path = location("path", path)
+        self._step = None if step is None else whole_number("step", step, least=0)
+
+    def on_attach(self, trainer: "Trainer") -> None:
+        trainer.branch_from(self._path, self._step)

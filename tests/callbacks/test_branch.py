@@ -1,0 +1,160 @@
+"""Going on from another run's checkpoint, with other settings."""
+
+import json
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.optim.lr_scheduler import CosineAnnealingLR, OneCycleLR
+from torch.utils.data import DataLoader, TensorDataset
+
+import turret
+from tests import oracle
+from tests.helpers import assert_close, assert_identical, classify, examples, mlp, noisy_mlp, on_every_layout, trainer
+from turret.callbacks import EMA, Branch, Checkpoint, EarlyStopping, Evaluate
+from turret.data.order import permutation
+
+
+def fit(steps, *callbacks, lr=0.01, length=10, build=noisy_mlp, **options):
+    model = build()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=lr)
+    scheduler = CosineAnnealingLR(optimizer, length) if length else None
+    saving = [Checkpoint(every=1, keep=None)] if "run_dir" in options else []
+    options = {"towers": 3, "exact": True, "callbacks": [*callbacks, *saving], **options}
+    with trainer(model, optimizer=optimizer, scheduler=scheduler, **options) as run:
+        run.fit(steps)
+    return run
+
+
+def contents(folder):
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
+
+
+@on_every_layout
+def test_with_no_change_it_is_the_old_run_which_is_not_touched(devices, strategy, tmp_path, warned):
+    thaw = turret.at(1, lambda run: run.model[0].requires_grad_(False))
+    old = fit(7, thaw, first := EMA(0.9), run_dir=tmp_path / "old")
+    before, layout = contents(tmp_path / "old"), {"devices": devices, "strategy": strategy, "run_dir": tmp_path / "new"}
+    fit(5, EMA(0.9), Branch(tmp_path / "old", 3), **layout)
+    new = fit(7, second := EMA(0.9), Branch(tmp_path / "gone", 1), **layout)
+    assert_identical(new.model, old.model)
+    assert_identical(new.optimizer, old.optimizer)
+    assert_identical(second, first)
+    assert dict(new.history) == dict(old.history)
+    assert (tmp_path / "new/metrics.jsonl").read_text() == (tmp_path / "old/metrics.jsonl").read_text()
+    assert contents(tmp_path / "old") == before and warned() == []
+
+
+@on_every_layout
+def test_the_scripts_towers_batch_rate_and_schedule_win(devices, strategy, tmp_path):
+    fit(4, build=mlp, run_dir=tmp_path)
+    changes = {"lr": 0.003, "length": 20, "towers": 5, "batch_size": 15, "devices": devices, "strategy": strategy}
+    run = fit(6, Branch(tmp_path, 2), build=mlp, **changes)
+
+    model, data = mlp(), examples()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01)
+    scheduler = CosineAnnealingLR(optimizer, 10)
+    oracle.train(model, classify, optimizer, data, batch_size=32, towers=3, steps=2, scheduler=scheduler)
+    rows = [*permutation(0, 0, 103)[64:].split(15), permutation(0, 1, 103)[:15]]
+    for step, each in enumerate(rows, 3):
+        optimizer.param_groups[0]["lr"] = 0.003 * (1 + torch.tensor(torch.pi * (step - 1) / 20).cos().item()) / 2
+        oracle.update(model, classify, optimizer, [field[each] for field in data], towers=5, step=step)
+    assert_close(run.model, model)
+    assert (run.epoch, run.examples, len(run.history["loss"])) == (1, 103 + 15, 6)
+
+
+class Numbers(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(torch.arange(30))
+
+
+KINDS = {
+    "tensors": lambda size: {"data": torch.arange(30), "batch_size": size},
+    "dataset": lambda size: {"data": TensorDataset(torch.arange(30)), "batch_size": size},
+    "loader": lambda size: {"data": DataLoader(TensorDataset(torch.arange(30)), size, shuffle=True)},
+    "stream": lambda size: {"data": Numbers(), "batch_size": size},
+}
+
+
+def seen_in(folder, *callbacks, limit, **options):
+    def tower(model, numbers):
+        seen.extend(numbers.tolist())
+        return model[0].bias.sum()
+
+    seen = []
+    trainer(tower=tower, run_dir=folder, callbacks=list(callbacks), self_check=False, **options).fit(**limit)
+    return seen
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@given(st.integers(1, 9), st.integers(1, 9), st.integers(1, 9))
+def test_each_example_of_the_pass_comes_once_through_two_branches_and_a_resume(kind, tmp_path_factory, a, b, c):
+    folder, data = tmp_path_factory.mktemp("runs"), KINDS[kind]
+    seen = seen_in(folder / "a", limit={"steps": 1}, **data(a))
+    seen += seen_in(folder / "b", Branch(folder / "a"), limit={"steps": 2}, **data(b))
+    seen += seen_in(folder / "c", Branch(folder / "b"), limit={"steps": 3}, **data(c))
+    seen += seen_in(folder / "c", limit={"epochs": 2}, **data(c))
+    assert seen == seen_in(None, limit={"epochs": 2}, **data(5))
+
+
+def test_other_data_starts_at_its_beginning_and_a_dropped_rest_ends_the_pass(tmp_path):
+    seen_in(tmp_path, limit={"steps": 3}, **KINDS["loader"](9))
+    other = DataLoader(TensorDataset(torch.arange(7)), 4)
+    assert seen_in(None, Branch(tmp_path), limit={"epochs": 1}, data=other) == list(range(7))
+    dropping = DataLoader(TensorDataset(torch.arange(30)), 8, drop_last=True)
+    assert seen_in(None, Branch(tmp_path), limit={"epochs": 2}, data=dropping) == list(range(24))
+
+
+def test_callbacks_start_afresh_and_towers_default_to_the_checkpoints(tmp_path):
+    def stopping():
+        return Evaluate(examples(8), 1), EarlyStopping(patience=2, min_delta=9)
+
+    assert fit(9, *stopping(), run_dir=tmp_path / "old").step == 3
+    run = fit(9, *stopping(), Branch(tmp_path / "old"), towers=None, run_dir=tmp_path / "new")
+    assert (run.step, run.towers) == (6, 3)
+    assert json.loads((tmp_path / "new/run.json").read_text())["branch of"] == str(tmp_path / "old")
+
+
+def test_the_groups_are_the_scripts_but_for_one_that_a_callback_added(tmp_path):
+    def add(run):
+        run.optimizer.add_param_group({"params": [run.model[2].bias], "lr": 0.5})
+
+    model = mlp()
+    optimizer = torch.optim.Adam(model[0].parameters())
+    trainer(model, optimizer=optimizer, run_dir=tmp_path, callbacks=[turret.at(1, add)]).fit(3)
+    model = mlp()
+    groups = [{"params": [model[0].bias], "betas": (0.5, 0.6)}, {"params": [model[0].weight, model[2].weight]}]
+    trainer(model, optimizer=(optimizer := torch.optim.Adam(groups, 0.2)), callbacks=[Branch(tmp_path)]).fit(4)
+    assert [(group["lr"], group["betas"][0]) for group in optimizer.param_groups] == [
+        (0.2, 0.5),
+        (0.2, 0.9),
+        (0.5, 0.9),
+    ]
+    assert [int(optimizer.state[parameter]["step"]) for parameter in model.parameters()] == [4, 4, 1, 3]
+
+
+def test_a_rate_that_jumps_back_to_an_unchanged_scripts_gets_a_warning(tmp_path, warned):
+    fit(3, turret.at(1, lambda run: run.optimizer.param_groups[0].update(lr=0.002)), length=None, run_dir=tmp_path)
+    assert fit(4, Branch(tmp_path), length=None, lr=0.002).history["lr"][-1] == 0.002 and warned() == []
+    assert fit(4, Branch(tmp_path), length=None).history["lr"][-1] == 0.01
+    assert "had moved `lr` to 0.002" in warned()[0]
+
+
+def test_mistakes_name_their_repair(tmp_path):
+    fit(3, run_dir=tmp_path)
+    for message, attempt in {
+        "one of: 1, 2, 3": lambda: fit(4, Branch(tmp_path, 7)),
+        "one of: 2": lambda: fit(4, Branch(tmp_path / "checkpoints/step-000000002", 3)),
+        "no checkpoint in": lambda: fit(4, Branch(tmp_path / "typo")),
+        "another `run_dir`": lambda: fit(4, Branch(tmp_path, 1), run_dir=tmp_path),
+        "one Branch": lambda: fit(4, Branch(tmp_path), Branch(tmp_path)),
+        "'AdamW'.*'SGD'.*callbacks.Restore": lambda: trainer(noisy_mlp(), callbacks=[Branch(tmp_path)]).fit(4),
+        "towers = 3.*callbacks.Branch": lambda: fit(4, towers=4, run_dir=tmp_path),
+    }.items():
+        with pytest.raises(turret.TurretError, match=message):
+            attempt()
+    optimizer = torch.optim.AdamW((model := noisy_mlp()).parameters())
+    short = OneCycleLR(optimizer, 0.1, total_steps=2)
+    with pytest.raises(turret.TurretError, match="length of the whole run"):
+        trainer(model, optimizer=optimizer, scheduler=short, callbacks=[Branch(tmp_path)]).fit(4)
