@@ -24,7 +24,7 @@ clean:
 	rm -rf .venv .venv-demo .venv-bench
 
 .venv-demo/ready: EXTRAS := examples
-.venv/ready: EXTRAS := test,examples,plot,tensorboard,huggingface,ray
+.venv/ready: EXTRAS := test,examples,plot,tensorboard,huggingface,ray,s3,mlflow,wandb
 .venv-bench/ready: EXTRAS := bench
 
 %/ready: pyproject.toml
