@@ -17,9 +17,9 @@ from turret.callbacks import base
 from turret.callbacks.base import Callback
 from turret.callbacks.checkpoint import Checkpoint
 from turret.chief import fitting, preparation
-from turret.chief.branching import Origin
 from turret.chief.frozen import FrozenWeights
 from turret.chief.objective import Objective, check_model, checked_objectives
+from turret.chief.origin import Origin
 from turret.chief.run import Retention, Run
 from turret.chief.storage import Storage
 from turret.chief.workers import Workers

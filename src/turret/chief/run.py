@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from turret.chief.branching import Origin
+from turret.chief.origin import Origin
 from turret.chief.ranks import as_chief, follow
 from turret.chief.saving import identity
 from turret.chief.storage import Storage

@@ -2,8 +2,9 @@
 
 from pathlib import Path
 
-from turret.chief.branching import Origin, branch
+from turret.chief.branching import branch
 from turret.chief.frozen import FrozenWeights
+from turret.chief.origin import Origin
 from turret.chief.saving import Saver, fitting, prepare_for
 from turret.chief.workers import Workers
 from turret.errors import logger
