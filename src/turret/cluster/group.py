@@ -310,9 +310,13 @@ class WorkerGroup:
                 connect = partial(collectives.nccl, device=self.device) if self.on_nccl else collectives.gloo
                 group = self._unless_lost(lambda: connect(store, self.index, self.size, loopback=self.one_host))
             shared = self.shared_memory(Trays.bytes_needed(self.size)) if self._all_on_cpu else None
-            trays = None if shared is None else Trays(shared, self.index, self.size, self.barrier)
+            trays = None if shared is None else Trays(shared, self.index, self.size, self._after_copying)
             self._collectives = Collectives(group, trays, on_gloo=not self.on_nccl)
         return self._collectives
+
+    def _after_copying(self) -> None:
+        self.clock.mark("exchange")
+        self.barrier()
 
     def _unless_lost(self, connect: Callable[[], T]) -> T:
         """Connecting cannot be interrupted and does not notice a dead peer, so another thread does it."""

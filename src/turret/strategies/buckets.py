@@ -56,7 +56,7 @@ class BucketReducer(Reducer):
 
     A bucket starts early once as many gradients have arrived in it as ever did before. That is only a guess: if
     one comes later still, all workers sum that bucket a second time. Under `exact` the order of additions is
-    Turret's own, and nothing starts early.
+    Turret's own, and nothing starts early. Nor does it on trays, where the worker does the adding itself.
     """
 
     def __init__(
@@ -67,11 +67,12 @@ class BucketReducer(Reducer):
         self.buckets = _buckets(plan, group, owners)
         self._collectives = group.collectives()
         self._to_owners = owners is not None
+        self._overlaps = not (plan.exact or (self._to_owners and self._collectives.trays))
         self._started: list[_Started] = []
         self._collect: Callable[[list[int]], Gradients] | None = None  # during the last backward pass
         self._arrived: list[int] = []  # by bucket, in that pass
         self._expected: list[int] | None = None
-        for number, bucket in enumerate(() if plan.exact else self.buckets[:-1]):  # the last ends with backward
+        for number, bucket in enumerate(self.buckets[:-1] if self._overlaps else ()):  # the last ends with backward
             for index in bucket.places:
                 hook = partial(self._on_gradient, number)
                 undo.callback(plan.parameters[index].register_post_accumulate_grad_hook(hook).remove)
@@ -103,7 +104,11 @@ class BucketReducer(Reducer):
         return [at for at in range(len(self._started)) if not sums[0].keys().isdisjoint(self.buckets[at].places)]
 
     def start(self) -> None:
-        while not self.plan.exact and (at := len(self._started)) < len(self.buckets):
+        if self._overlaps:
+            self._start_rest()
+
+    def _start_rest(self) -> None:
+        while (at := len(self._started)) < len(self.buckets):
             self._started.append(self._start(self.buckets[at], self.offered[0]))
 
     def _results(self) -> list[torch.Tensor]:
@@ -134,7 +139,11 @@ class BucketReducer(Reducer):
         return flat
 
     def average(self, reduced: Reduced, whole: bool) -> Gradients:
-        flats = list(map(self._sum_in_order, self.buckets)) if self.plan.exact else self._results()
+        if self.plan.exact:
+            flats = list(map(self._sum_in_order, self.buckets))
+        else:
+            self._start_rest()
+            flats = self._results()
         for number in sorted(set().union(*reduced.notes)):
             flats[number] += self._start(self.buckets[number], self.offered[0]).result()
         self.offered, pairs, me = [], list(zip(self.buckets, flats, strict=True)), self.group.index

@@ -91,7 +91,7 @@ def wait_for_all(works: list[Any]) -> None:
 class Collectives:
     """The operations that carry gradients and weights. A `start_` one returns the work to `wait` for.
 
-    With `trays`, `start_sharing` and `start_all_to_all` do all their work at once, so they wait for every worker.
+    With `trays`, those that take `sizes` do all their work at once, so they wait for every worker.
     """
 
     def __init__(self, group: Any, trays: Trays | None, *, on_gloo: bool) -> None:
@@ -107,8 +107,11 @@ class Collectives:
 
     def start_sums(self, flat: torch.Tensor, sizes: list[int]) -> list[Any]:
         """`flat` has a stretch for each worker. Sum each in place, on that worker alone."""
-        works = []
-        for worker, stretch in enumerate(flat.split_with_sizes(sizes)):
+        works, stretches = [], flat.split_with_sizes(sizes)
+        if self.trays:
+            self.trays.add_up(stretches)
+            return []
+        for worker, stretch in enumerate(stretches):
             if len(stretch):
                 options = dist.ReduceOptions()
                 options.rootRank = worker

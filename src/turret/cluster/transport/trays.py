@@ -1,7 +1,7 @@
 """Pass tensors among CPU workers on one host through shared memory, which spares each the latency of a socket."""
 
 import mmap
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
@@ -36,11 +36,24 @@ class Trays:
             for peer in self._peers:
                 pieces[peer].copy_(trays[peer, : len(pieces[peer])])
 
+    def add_up(self, stretches: Sequence[torch.Tensor]) -> None:
+        """Add to this worker's own stretch the same stretch of every other worker. Collective."""
+        me = self._index
+        for piece, arrived in self._deal(stretches, [stretches[me]] * len(stretches), max(map(len, stretches))):
+            piece.add_(arrived)
+
     def all_to_all(self, sent: Sequence[torch.Tensor], received: Sequence[torch.Tensor], longest: int) -> None:
         """Both go by worker. `longest` bounds every worker's stretches, and all give the same. Collective."""
+        received[self._index].copy_(sent[self._index])
+        for piece, arrived in self._deal(sent, received, longest):
+            piece.copy_(arrived)
+
+    def _deal(
+        self, sent: Sequence[torch.Tensor], targets: Sequence[torch.Tensor], longest: int
+    ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        """Each piece of each other worker's target, with what that worker has sent for it."""
         me, dtype = self._index, sent[0].dtype
         step = self._slot // dtype.itemsize
-        received[me].copy_(sent[me])
         for start in range(0, longest, step):
             trays = self._next(dtype)
             for peer in self._peers:
@@ -48,5 +61,5 @@ class Trays:
                 trays[me, peer * step : peer * step + len(piece)] = piece
             self._barrier()
             for peer in self._peers:
-                piece = received[peer][start : start + step]
-                piece.copy_(trays[peer, me * step : me * step + len(piece)])
+                piece = targets[peer][start : start + step]
+                yield piece, trays[peer, me * step : me * step + len(piece)]

@@ -145,7 +145,7 @@ class Traffic:
         if not self._exact and block.number not in self._sums:
             self._sums[block.number] = layout.empty(size)
             numbers(self._sums[block.number]).fill_(-0.0)
-        if self._exact or collectives.on_gloo:  # on Gloo, this moves half the bytes of a reduction
+        if self._exact or (collectives.on_gloo and not collectives.trays):  # half the bytes of Gloo's reduction
             sizes = [size * (worker in senders.by_worker) for worker in range(self._group.size)]
             received = layout.empty(sum(sizes))
             terms = list(received.view(len(senders.by_worker), size))
