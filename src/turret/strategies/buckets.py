@@ -28,13 +28,16 @@ def _buckets(plan: Plan, group: WorkerGroup, owners: Mapping[int, int] | None) -
     groups: list[list[int]] = []
     limit = _bucket_bytes(plan, group.device)
     for indices in by_dtype(plan.parameters, reversed(plan.dense)):
-        filled = limit
+        filled, small = limit, list[int]()
         for index in indices:
             size = plan.parameters[index].nbytes
-            if filled >= limit or size >= limit:  # a large one travels alone, which needs no copy
-                groups.append([])
-                filled = 0
-            groups[-1].append(index)
+            if size >= limit:  # it travels alone, which needs no copy, and the small ones around it still go together
+                groups.append([index])
+                continue
+            if filled >= limit:
+                filled, small = 0, []
+                groups.append(small)
+            small.append(index)
             filled += size
     return [
         Layout({index: plan.parameters[index] for index in indices}, group.device, group.size, owners)
