@@ -1,6 +1,7 @@
 """The Async strategy."""
 
 import math
+import os
 import time
 
 import pytest
@@ -11,6 +12,7 @@ import turret
 from tests import oracle
 from tests.helpers import adamw, assert_close, classify, examples, mlp, noisy_mlp, on_1_2_3, trainer
 from turret.cluster.group import WorkerGroup
+from turret.strategies.asynchronous.server import Server
 
 
 def one_by_one(model, optimizer, data, steps, towers):
@@ -141,3 +143,49 @@ def test_the_server_leaves_the_chiefs_random_numbers_alone():
         model, tower, torch.optim.RMSprop(model.parameters()), data, batch_size=16, devices=3, strategy="async"
     ) as run:
         assert run.fit(epochs=1)["disturbed"] == [0] * 20
+
+
+class Optimistic(torch.optim.Optimizer):
+    """It keeps each gradient until the next update, without a copy."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1})
+
+    @torch.no_grad()
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter -= 0.1 * (2 * parameter.grad - self.state[parameter].get("last", parameter.grad))
+            self.state[parameter]["last"] = parameter.grad
+
+
+def test_an_optimizer_may_keep_a_gradient_that_came_from_another_worker(monkeypatch):
+    def slow_chief(server, worker, receive):
+        time.sleep(0.005 * (worker == 0))
+        return take(server, worker, receive)
+
+    def tower(model, x, y):
+        turret.log("remote", float(os.getpid() != chief), reduce="sum")
+        return classify(model, x, y)
+
+    model, twin, chief, take = mlp(), mlp(), os.getpid(), Server.take
+    monkeypatch.setattr(Server, "take", slow_chief)
+    with trainer(model, tower, Optimistic(model.parameters()), towers=4, devices=3, strategy=turret.Async(0)) as run:
+        history = run.fit(steps=12)
+    one_by_one(twin, Optimistic(twin.parameters()), examples(), 12, 4)
+    assert sum(history["remote"]) > 0
+    assert_close(model, twin, 1e-4)
+
+
+def test_a_huge_bound_does_not_load_the_whole_run_ahead():
+    def numbers():
+        for number in range(4000):
+            loaded.append(number)
+            yield torch.ones(6)
+
+    def tower(model, x):
+        turret.log("loaded", len(loaded), reduce="max")
+        return model(x).sum() * 0
+
+    loaded = []
+    history = trainer(tower=tower, data=numbers(), batch_size=2, strategy=turret.Async(10**9)).fit(steps=200)
+    assert history["loaded"][0] < 100

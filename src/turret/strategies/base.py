@@ -62,6 +62,7 @@ class Reducer(ABC):
         self.plan = plan
         self.fused = fused
         self.weights = Weights(group)
+        self.reuses_gradients = group.size > 1 or plan.cuda_graphs  # whether the next update writes to their memory
         self.hook_error: TurretError | None = None  # from after a step, which therefore counts
         self.offered: list[Gradients] = []
         self.measured: dict[str, torch.Tensor] = {}  # by built-in transforms, if the latest `step` applied any
@@ -116,9 +117,8 @@ class Reducer(ABC):
         """Call the own `step` of each optimizer that has no kernel, and return the gradients of the others."""
         parameters, optimizers = self.plan.parameters, self.unfused
         rest = {index: g for index, g in gradients.items() if self.fused and index in self.fused.indices}
-        # A hook or someone else's optimizer may keep a gradient, whose memory the next update reuses.
-        may_keep = self.plan.has_step_hooks or not all(map(is_torchs, optimizers))
-        copy = may_keep and (self.group.size > 1 or self.plan.cuda_graphs)
+        # A hook or someone else's optimizer may keep a gradient.
+        copy = self.reuses_gradients and (self.plan.has_step_hooks or not all(map(is_torchs, optimizers)))
         if seed is not None:
             seeding.seed_all(seed, self.group.device)
         try:

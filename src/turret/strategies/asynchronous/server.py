@@ -32,6 +32,8 @@ from turret.strategies.plan import Plan
 from turret.strategies.wrappers import within
 from turret.tower.side_effects import Notice
 
+_STOCK = 16  # the most towers that are loaded ahead for each worker, however large `max_staleness` is
+
 
 class Ticket(NamedTuple):
     """One tower of one step."""
@@ -81,6 +83,7 @@ class Server:
         self._plan = replace(plan, parameters=[nn.Parameter(p.detach().clone()) for p in plan.parameters])
         with self._on_masters():
             self._reducer = LocalReducer(WorkerGroup(self._group.device), self._plan)
+        self._reducer.reuses_gradients = self._group.size > 1  # they arrive in the links' shared memory
         self._turn = threading.Condition()
         self._version = 0  # updates applied
 
@@ -149,11 +152,12 @@ class Server:
             return None
 
     def _stock(self) -> None:
-        """Queue all the towers that the bound lets others run while the chief runs one.
+        """Queue the towers that the bound lets others run while the chief runs one.
 
         Only the chief's own thread loads data, since seeding the loading would disturb its tower's draws.
         """
-        while len(self._queue) <= self._bound and not (self._paused or self._executor.fault):
+        enough = min(self._bound, _STOCK * self._group.size)
+        while len(self._queue) <= enough and not (self._paused or self._executor.fault):
             self._executor.guarded(self._open_step)
             self._turn.notify_all()
 
