@@ -36,6 +36,17 @@ def test_a_predictor_needs_no_labels_and_has_the_live_weights(devices):
     assert run.model.training and not pairs[0][0].requires_grad
 
 
+def test_a_name_that_is_exposed_twice_gives_its_first_value_whatever_else_is_wanted():
+    def twice(model, x, y):
+        turret.expose("input", x)
+        return tower(model, turret.expose("input", -x), y)
+
+    run = trainer(noisy_mlp(), twice)
+    for outputs in (["input"], ["input", "logits"]):
+        assert torch.equal(run.predictor(["x"], outputs)(X)["input"], X)
+        assert torch.equal(run.predict((X, Y), outputs)["input"], X)
+
+
 def test_an_exposed_name_given_as_an_input_replaces_that_tensor():
     run, hidden = trainer(noisy_mlp(), tower), torch.randn(5, 16)
     result = run.predictor(["x", "hidden"], ["logits", "hidden"], device="cpu")(X, hidden)

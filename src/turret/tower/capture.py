@@ -24,7 +24,7 @@ class Capture:
     def __call__(self, name: str, value: Any) -> Any:
         self.seen.append(name)
         value = self._given.get(name, value)
-        if name in self.wanted:
+        if name in self.wanted and not (self.stop and name in self.found):  # the first, whatever else is wanted
             self.found[name] = value if self.stop and self._is_last(name) else map_tensors(_copy, value)
             if self.stop and self._is_last(name):
                 raise Finished
