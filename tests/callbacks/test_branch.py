@@ -64,6 +64,21 @@ def test_the_scripts_towers_batch_rate_and_schedule_win(devices, strategy, tmp_p
     assert (run.epoch, run.examples, len(run.history["loss"])) == (1, 103 + 15, 6)
 
 
+@pytest.mark.parametrize("fused", [None, False])
+def test_it_can_turn_amsgrad_on(fused, tmp_path):
+    fit(2, build=mlp, length=0, run_dir=tmp_path)
+    optimizer = torch.optim.AdamW((model := mlp()).parameters(), lr=0.01, amsgrad=True, fused=fused)
+    trainer(model, optimizer=optimizer, towers=3, callbacks=[Branch(tmp_path)]).fit(3)
+
+    plain, data = torch.optim.AdamW((twin := mlp()).parameters(), lr=0.01), examples()
+    oracle.train(twin, classify, plain, data, batch_size=32, towers=3, steps=2)
+    plain.param_groups[0]["amsgrad"] = True
+    for state in plain.state.values():
+        state["max_exp_avg_sq"] = torch.zeros_like(state["exp_avg_sq"])
+    oracle.update(twin, classify, plain, [field[permutation(0, 0, 103)[64:96]] for field in data], towers=3, step=3)
+    assert_close(model, twin)
+
+
 class Numbers(torch.utils.data.IterableDataset):
     def __iter__(self):
         return iter(torch.arange(30))

@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+import torch
 from torch.optim import Optimizer
 
 from turret.chief.saving import Parts, group_title
@@ -19,6 +20,13 @@ _SCHEDULED = {"lr", "initial_lr", "max_lr", "min_lr", "momentum", "base_momentum
 def _arguments(optimizer: Optimizer) -> set[str]:
     constructors = (vars(kind).get("__init__") for kind in type(optimizer).__mro__)
     return {name for each in constructors if inspect.isfunction(each) for name in inspect.signature(each).parameters}
+
+
+def _begin_amsgrad(optimizer: Optimizer, group: dict[str, Any]) -> None:
+    """Adam makes this moment only at a parameter's first step, and the other run may have gone without it."""
+    for state in (optimizer.state.get(parameter, {}) for parameter in group["params"]):
+        if "exp_avg_sq" in state and "max_exp_avg_sq" not in state:
+            state["max_exp_avg_sq"] = torch.zeros_like(state["exp_avg_sq"])
 
 
 class ScriptedOptimizer:
@@ -81,5 +89,7 @@ class ScriptedOptimizer:
                     if type(group.get(name)) in (int, float) and group[name] != self._at_first(at, name)
                 }
                 hyper.assign(group, {name: value for name, value in values.items() if name not in counted})
+                if is_torchs(optimizer) and group.get("amsgrad"):
+                    _begin_amsgrad(optimizer, group)
         for optimizer, attributes in self._attributes:
             vars(optimizer).update(attributes)
