@@ -304,6 +304,17 @@ def test_it_captures_again_after_a_callback_has_changed(change, devices, warned)
     assert warned() == []
 
 
+def test_and_after_a_callback_has_changed_an_attribute_of_a_parameter():
+    def build():
+        def tower(model, x, y):
+            return classify(model, x, y) * getattr(model[0].weight, "gain", 1.0)
+
+        turn_up = turret.every(15, lambda run: setattr(run.model[0].weight, "gain", run.step / 10))
+        return {"model": mlp(), "tower": tower, "callbacks": [turn_up]}
+
+    assert assert_alike(build, steps=44) <= 24
+
+
 def test_and_after_a_scheduler_has_changed_a_rate_that_the_tower_reads():
     def build():
         def tower(model, x, y):

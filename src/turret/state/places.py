@@ -37,15 +37,20 @@ def module_roots(model: nn.Module) -> dict[Root, Any]:
     return {Root(f"model.{name}".rstrip("."), "module", name): module for name, module in modules.items()}
 
 
-def roots(job: Job, state: TrainState) -> dict[Root, Any]:
-    """Where the user's objects hang in a job."""
+def tower_roots(job: Job, state: TrainState) -> dict[Root, Any]:
+    """Where the objects hang that a forward or backward pass can use."""
     found = module_roots(state.model)
     for name, parameter in state.model.named_parameters():
         found[Root(f"model.{plain_name(name)}", "parameter", plain_name(name))] = vars(parameter)
         if hooks := gradient_hooks(parameter)[0]:
             found[Root(f"the hooks of {name}", "code", plain_name(name))] = hooks
+    return found | {Root("tower", "code", each.name): each.binding.function for each in job.objectives}
+
+
+def roots(job: Job, state: TrainState) -> dict[Root, Any]:
+    """Where all the user's objects hang in a job."""
+    found = tower_roots(job, state)
     for each in job.objectives:
-        found[Root("tower", "code", each.name)] = each.binding.function
         found[Root("grad_transforms", "code", each.name)] = each.grad_transforms
         found[Root("tower_grad_transforms", "code", each.name)] = each.tower_grad_transforms
     found |= {Root("optimizer", "optimizer", key): optimizer for key, optimizer in state.optimizers.items()}

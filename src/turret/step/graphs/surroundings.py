@@ -14,9 +14,9 @@ from turret.cluster import settings
 from turret.state import hyper
 from turret.state.buffers import Buffers
 from turret.state.job import Job
-from turret.state.places import Root, module_roots
+from turret.state.places import Root, tower_roots
 from turret.state.train_state import TrainState
-from turret.torch_internals import global_module_hooks, gradient_hooks, own_tensors, version
+from turret.torch_internals import global_module_hooks, own_tensors, version
 
 _LIMITS = reachable.QUICK._replace(items=10_000, objects=100_000)
 # Objects that keep their state in C, each with what reads it.
@@ -44,10 +44,8 @@ class Surroundings:
     """As they were at one moment. The values of tensors on a GPU are no part of them."""
 
     def __init__(self, job: Job, state: TrainState, buffers: Buffers) -> None:
-        roots = module_roots(state.model) | {Root("settings", "code", ""): state.settings}
-        roots |= {Root("tower", "code", each.name): each.binding.function for each in job.objectives}
-        hooks = [hook for parameter in state.model.parameters() for hook in gradient_hooks(parameter)[0]]
-        self._record = reachable.Record(roots | {Root("a gradient's hook", "code", ""): hooks}, _LIMITS)
+        roots = tower_roots(job, state) | {Root("settings", "code", ""): state.settings}
+        self._record = reachable.Record(roots, _LIMITS)
         nodes = self._record.nodes
         self._modules = [node.value for node in nodes if isinstance(node.value, nn.Module)]
         self._tensors = [node.value for node in nodes if type(node.value) is torch.Tensor and node.value.is_cuda]
