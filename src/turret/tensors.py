@@ -17,6 +17,11 @@ Edit = Callable[[int], Iterable[tuple[torch.Tensor, torch.Tensor]]]  # from a st
 _SAME_SIZE_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether a shape and strides describe it."""
+    return tensor.layout == torch.strided and not tensor.is_nested
+
+
 def buffers_of(model: nn.Module) -> dict[str, torch.Tensor | None]:
     """Every buffer by name, those that are None or left out of `state_dict` too."""
     return {

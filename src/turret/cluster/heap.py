@@ -12,20 +12,23 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _MMAP_CEILING = 32 << 20  # the most that glibc allows, and reaches by itself as large blocks are freed
 
 
+def _glibc() -> ctypes.CDLL | None:
+    """Unless the user wants the allocator left alone."""
+    return ctypes.CDLL(None) if os.environ.get("TURRET_MALLOC") != "0" and platform.libc_ver()[0] == "glibc" else None
+
+
 def keep_freed_memory(keep: bool) -> None:
     """Have glibc keep freed tensors' pages, which the next step would otherwise fault in again."""
-    if os.environ.get("TURRET_MALLOC") == "0" or platform.libc_ver()[0] != "glibc":
-        return
-    libc = ctypes.CDLL(None)
-    libc.mallopt(_M_MMAP_THRESHOLD, _MMAP_CEILING)
-    libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30 if keep else 2 * _MMAP_CEILING)
-    libc.malloc_trim(0)
+    if libc := _glibc():
+        libc.mallopt(_M_MMAP_THRESHOLD, _MMAP_CEILING)
+        libc.mallopt(_M_TRIM_THRESHOLD, 1 << 30 if keep else 2 * _MMAP_CEILING)
+        libc.malloc_trim(0)
 
 
 def trim() -> None:
     """Have glibc give up the pages of freed tensors, which it keeps if anything lies above them."""
-    if os.environ.get("TURRET_MALLOC") != "0" and platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).malloc_trim(0)
+    if libc := _glibc():
+        libc.malloc_trim(0)
 
 
 def is_large(model: nn.Module) -> bool:

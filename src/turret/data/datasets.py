@@ -225,7 +225,7 @@ class _DatasetReader(Reader):
         if self._ahead is not None:
             try:
                 return self._ahead.next()
-            except (RuntimeError, OSError, EOFError):  # another read starts new processes, at this batch
+            except loaders.FAILURES:  # another read starts new processes, at this batch
                 ahead, self._ahead, self._begun = self._ahead, None, False
                 ahead.close()
                 self._tasks = self._source.tasks(self._shard, self._number, self._next)

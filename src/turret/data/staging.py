@@ -6,10 +6,16 @@ from typing import Any
 import torch
 
 from turret.strategies.flat import padded_bytes
+from turret.tensors import is_dense
 from turret.torch_internals import foreach_copy_
 from turret.trees import to_device
 
 _BUFFERS = 8  # each is written again once its copy, which waits for no computation, has ended
+
+
+def _await(copied: torch.cuda.Event) -> None:
+    if not copied.query():
+        copied.synchronize()
 
 
 class _PinnedBuffer:
@@ -18,8 +24,7 @@ class _PinnedBuffer:
         self.copied = torch.cuda.Event()
 
     def holding(self, tensor: torch.Tensor) -> torch.Tensor:
-        if not self.copied.query():
-            self.copied.synchronize()
+        _await(self.copied)
         if len(self._memory) < tensor.nbytes:
             room = 1 << (tensor.nbytes - 1).bit_length()  # as torch rounds it, and ragged batches then soon fit
             self._memory = torch.empty(room, dtype=torch.uint8, device="cpu", pin_memory=True)
@@ -39,8 +44,8 @@ class Stager:
         return to_device(batch, self._device, self._move)
 
     def _move(self, tensor: torch.Tensor) -> torch.Tensor:
-        plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided and not tensor.is_nested
-        if not (plain and tensor.is_cpu and tensor.numel()) or tensor.requires_grad:
+        plain = type(tensor) is torch.Tensor and is_dense(tensor) and not tensor.requires_grad
+        if not (plain and tensor.is_cpu and tensor.numel()):
             return tensor.to(self._device, copy=True)
         buffer = next(self._buffers)
         return _sent(buffer.holding(tensor), self._stream, buffer.copied, self._device)
@@ -70,8 +75,7 @@ class Slots:
     def fill(self, tensors: list[torch.Tensor]) -> None:
         if self._from_host:
             pinned, views, copied = next(self._buffers)
-            if not copied.query():
-                copied.synchronize()
+            _await(copied)
             foreach_copy_(views, [tensors[at] for at in self._from_host])
             self._flat.copy_(_sent(pinned, self._stream, copied, self._device))
         if self._from_gpu:

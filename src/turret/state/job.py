@@ -76,7 +76,7 @@ class Job:
         """What to try when memory has run out."""
         towers = 'Raise `towers`, as towers="auto" does: each then holds fewer examples, and the batch stays the same.'
         leaner = self.strategy_in_use.leaner
-        if self.cuda_graphs:
+        if self.cuda_graphs and torch.cuda.is_initialized():
             leaner += " Without `cuda_graphs`, evaluation can use the memory that the graphs keep for training."
         return f"{towers} If that is not enough, the model's own share has to shrink. {leaner}" if in_tower else leaner
 

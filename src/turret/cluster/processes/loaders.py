@@ -28,6 +28,7 @@ from turret.errors import logger
 T = TypeVar("T")
 
 _AHEAD = 2  # batches, for a dataset that has no DataLoader to say
+FAILURES = (RuntimeError, OSError, EOFError)  # with which a loader's process may have died
 _REPLACEMENTS = 2  # for one batch
 _DEATH = re.compile(r"DataLoader worker \(pid")  # torch has no class for that
 _OPEN_FILES = "/proc/self/fd"
@@ -85,7 +86,7 @@ def replacing_dead(load: Callable[[], T], allowed: bool) -> T:
     for _ in range(_REPLACEMENTS * allowed):
         try:
             return load()
-        except (RuntimeError, OSError, EOFError) as error:
+        except FAILURES as error:
             if not _is_death(error):
                 raise
             logger.warning("A loader process has died, and is replaced: %s", str(error).partition("\n")[0])

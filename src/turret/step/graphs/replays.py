@@ -31,6 +31,7 @@ from turret.step.objective import ActiveObjective
 from turret.step.stats import Stats
 from turret.step.towers import StepContext
 from turret.step.update import update
+from turret.tensors import is_dense
 from turret.trees import branches
 
 FORMS = 8  # of an objective's batches, that get graphs
@@ -268,7 +269,7 @@ class Replays:
 
 def _form(data: Any) -> object:
     """All of a tower's input but its tensors' values. A TypeError for what a graph cannot take in."""
-    if type(data) is torch.Tensor and data.layout == torch.strided and not (data.requires_grad or data.is_nested):
+    if type(data) is torch.Tensor and is_dense(data) and not data.requires_grad:
         return data.shape, data.stride(), data.dtype, data.is_cpu
     if type(data) in SCALARS:
         return repr(data)

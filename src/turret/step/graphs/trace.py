@@ -13,6 +13,7 @@ from turret import torch_internals
 from turret.lines import Line, users_line
 from turret.step.graphs import hazards
 from turret.step.graphs.hazards import Hazard
+from turret.tensors import is_dense
 from turret.torch_internals import Observer, never_compiled, outside_modes
 from turret.trees import tensors_in
 
@@ -60,7 +61,7 @@ class Trace(Observer):
 
     def own(self, tree: Any) -> None:
         """Take these tensors for the update's own, whose addresses may differ from step to step."""
-        self._own.update(each.untyped_storage().data_ptr() for each in tensors_in(tree) if _is_plain(each))
+        self._own.update(each.untyped_storage().data_ptr() for each in tensors_in(tree) if is_dense(each))
 
     @contextmanager
     def listening(self, *, for_waits: bool) -> Iterator[None]:
@@ -126,7 +127,7 @@ class Trace(Observer):
         title = f"`{name.split('.')[1].strip('_')}`" if "." in name else f"`{name}`"
         if not hasattr(operator, "tags") or name.startswith(("c10d", "_c10d")):
             return hazards.uses(title)
-        if not all(map(_is_plain, tensors)):
+        if not all(map(is_dense, tensors)):
             return hazards.uses("a sparse or nested tensor")
         on_host = [tensor for tensor in tensors if tensor.is_cpu]
         if name.startswith(("aten._to_copy", "aten.copy_")) and (on_host or getattr(target, "type", "") == "cpu"):
@@ -161,7 +162,7 @@ class Trace(Observer):
             self.calls.append(Call(name, described, users_line()))
         result = run()
         for tensor in tensors_in(result):
-            if not _is_plain(tensor):
+            if not is_dense(tensor):
                 self.note(hazards.uses("a sparse or nested tensor"), users_line())
             elif tensor.is_cpu:
                 self._own_on_host[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
@@ -194,10 +195,6 @@ class Trace(Observer):
                 what = "a Python number" if now.name.startswith(("aten.", "compiled")) else now.name
                 return hazards.varies(what, old, new)._replace(line=now.line)
         return None
-
-
-def _is_plain(tensor: torch.Tensor) -> bool:
-    return tensor.layout == torch.strided and not tensor.is_nested
 
 
 def _flattened(values: Any) -> Iterator[Any]:

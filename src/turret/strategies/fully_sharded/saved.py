@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from turret import torch_internals
 from turret.strategies.fully_sharded.released import is_guarded, placeholder
 from turret.strategies.fully_sharded.shards import Block, Shard
+from turret.tensors import is_dense
 from turret.torch_internals import Hooks
 from turret.trees import map_tensors
 
@@ -48,7 +49,7 @@ def _origin(tensor: torch.Tensor) -> _Origin | None:
 
 def _notes(tensor: torch.Tensor) -> dict[str, Any]:
     """Those on its storage."""
-    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided or tensor.is_nested:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not is_dense(tensor):
         return {}
     return vars(tensor.untyped_storage())
 
