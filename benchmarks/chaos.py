@@ -157,8 +157,10 @@ class Saboteur:
                     wait_until(lambda: chief.pipe.poll() or step.value >= goes_on, "the chief to notice the death")
                     if chief.pipe.poll():
                         chief.receive()  # raises, unless the chief met a WorkerError
+                    elif sum(map(alive, replaced := family(chief.handle))) >= workers:
+                        kill(processes := replaced)
                     else:
-                        kill(processes := family(chief.handle))
+                        raise RuntimeError(f"The run went on with fewer than its {workers} workers.")
                 wait_until(lambda: not any(map(alive, processes)), "the other processes to end")
             finally:
                 kill(processes)

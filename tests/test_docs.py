@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 import turret
-from turret.step.update import update
+from turret.step.update import average, finish, run_towers, update
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -60,4 +60,5 @@ def test_every_public_name_is_documented():
 
 
 def test_the_architecture_page_shows_the_update_as_it_is():
-    assert f"```py\n{inspect.getsource(update)}" in (ROOT / "docs" / "architecture.md").read_text()
+    shown = "\n\n".join(map(inspect.getsource, (update, run_towers, average, finish)))
+    assert f"```py\n{shown}```" in (ROOT / "docs" / "architecture.md").read_text()

@@ -20,7 +20,10 @@ def test_it_has_them_on_gpus_too(seed):
 @pytest.mark.cuda
 @pytest.mark.parametrize("seed", [*range(200, 203), *map(slow, range(203, 220))])
 def test_and_with_cuda_graphs(seed):
-    assert runs.difference(runs.draw(seed, 2).with_graphs()) is None
+    configuration = runs.draw(seed, 2).with_graphs()
+    with runs.noting_replays() as replayed:
+        assert runs.difference(configuration) is None
+    assert replayed or not configuration.is_replayable
 
 
 def test_the_fuzzer_notices_a_change_that_is_not_saved(monkeypatch):

@@ -10,19 +10,13 @@ import sys
 import time
 import traceback
 
-from benchmarks.fuzz.runs import difference, draw
+from benchmarks.fuzz.runs import difference, draw, noting_replays
 from benchmarks.pool import PooledProcesses
 from benchmarks.tables import progress
 from turret.chief import connection
 
 # Every configuration is sound code, so any other warning is a fault.
-_EXPECTED = (
-    "would change the result",
-    "has no checkpoint",
-    "no tower has given a gradient",
-    "eagerly, because",
-    "eagerly for as long",
-)
+_EXPECTED = ("would change the result", "has no checkpoint", "no tower has given a gradient", "eagerly for as long")
 
 
 class _Warnings(logging.Handler):
@@ -44,15 +38,18 @@ def main() -> int:
     connection.WorkerProcesses = PooledProcesses.hire
     logging.getLogger("turret").addHandler(warned := _Warnings())
 
-    failed, began = [], time.monotonic()
+    failed, replays, began = [], [], time.monotonic()
     for seed in range(args.first, args.first + args.count):
         configuration = draw(seed, args.devices)
         configuration = configuration.with_graphs() if args.cuda_graphs else configuration
-        try:
-            problem = difference(configuration)
-        except Exception:
-            problem = traceback.format_exc(-2)
-        if not problem and (alarms := [text for text in warned.latest if not any(map(text.count, _EXPECTED))]):
+        with noting_replays() as replayed:
+            try:
+                problem = difference(configuration)
+            except Exception:
+                problem = traceback.format_exc(-2)
+        replays.append(len(replayed))
+        expected = _EXPECTED if configuration.is_replayable else (*_EXPECTED, "eagerly, because")
+        if not problem and (alarms := [text for text in warned.latest if not any(map(text.count, expected))]):
             problem = f"A false alarm: {alarms[0]}"
         warned.latest.clear()
         if problem:
@@ -61,6 +58,8 @@ def main() -> int:
         if (seed + 1) % 100 == 0:
             progress(f"up to seed {seed}: {len(failed)} differ")
     print(f"{len(failed)} of {args.count} configurations differ, in {time.monotonic() - began:.0f} s.", *failed)
+    if args.cuda_graphs:
+        print(f"{sum(map(bool, replays))} of them replayed, {sum(replays):,} updates in all.")
     return bool(failed)
 
 

@@ -117,6 +117,8 @@ def sometimes_nan(model: Network, x: Tensor, y: Tensor) -> Tensor:
 
 
 TOWERS = {"plain": plain, "weighted": weighted, "contrastive": contrastive, "sometimes NaN": sometimes_nan}
+# The layers and towers that a CUDA graph cannot replay.
+EAGER = {"synchronised batch norm", "experts", "memory", "recurrent", "contrastive", "sometimes NaN"}
 
 
 def examples(count: int = EXAMPLES) -> tuple[Tensor, Tensor]:

@@ -3,16 +3,18 @@
 import random
 import tempfile
 import warnings
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 
 import turret
 from benchmarks.fuzz import parts
 from turret import callbacks
+from turret.step.graphs.recording import Recording
 
 STEPS = 12
 ENDS = ("limit", "stop at the start", "stop at the end", "tower raises", "raises at the start", "raises at the end")
@@ -49,12 +51,25 @@ class Configuration(NamedTuple):
     cuda_graphs: bool = False  # in the disturbed run
 
     def with_graphs(self) -> "Configuration":
-        """And with four times the steps between events, so that there are some to replay."""
+        """And with four times the steps between events, so that there are some to replay.
+
+        Three in four lose the parts that rule graphs out.
+        """
         edits = [edit._replace(every=4 * edit.every) for edit in self.edits]
         legs = [
             leg._replace(step=4 * leg.step, strategy=leg.strategy.replace("fully_sharded", "auto")) for leg in self.legs
         ]
-        return self._replace(cuda_graphs=True, edits=edits, legs=legs)
+        graphed = self._replace(cuda_graphs=True, edits=edits, legs=legs)
+        if self.seed % 4 == 0:
+            return graphed
+        layers = [name for name in self.layers if name not in parts.EAGER]
+        legs = [leg._replace(end=leg.end.replace("tower raises", "raises at the start")) for leg in legs]
+        return graphed._replace(layers=layers, legs=legs, tower="plain" if self.tower in parts.EAGER else self.tower)
+
+    @property
+    def is_replayable(self) -> bool:
+        reads_step = any(leg.end == "tower raises" for leg in self.legs)
+        return self.cuda_graphs and not reads_step and parts.EAGER.isdisjoint([*self.layers, self.tower])
 
 
 def draw(seed: int, most_devices: int) -> Configuration:
@@ -179,6 +194,19 @@ class _Run:
             "history": history,
             "averages": self.ema.state_dict()["averages"],
         }
+
+
+@contextmanager
+def noting_replays() -> Iterator[list[int]]:
+    """The steps that this process replays."""
+
+    def replay(recording: Recording, batch: Any, at: Any, control: Any) -> Any:
+        steps.append(at.step)
+        return original(recording, batch, at, control)
+
+    steps, original = list[int](), Recording.replay
+    with mock.patch.object(Recording, "replay", replay):
+        yield steps
 
 
 def difference(configuration: Configuration) -> str | None:

@@ -44,6 +44,7 @@ def fit(folder, killed_at, **options):
         history = run.fit(steps=20)
     assert marker.exists() == (killed_at is not None)
     assert 1 <= len(profile.seconds) <= options["devices"]  # the replacement may not have joined yet
+    assert profile.seconds[0]["forward"] > 0
     with ema.swapped():
         return dict(history), copy.deepcopy(model)
 

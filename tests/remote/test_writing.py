@@ -236,17 +236,20 @@ def test_fit_raises_if_it_cannot_upload_and_the_next_one_makes_up_for_it(monkeyp
 
 @pytest.mark.parametrize("at", ["writer.json", "/model", "late.txt"])
 def test_a_call_that_hangs_ends_fit(at, monkeypatch):
-    over = threading.Event()
+    """Which checkpoint is uploaded first depends on timing, since a newer one may supersede it."""
+    over, hung = threading.Event(), []
 
     def fault(method, name):
         if method == "put" and at in name:
+            hung.append(name)
             over.wait(60)
             raise OSError("too late")
 
     Flaky.fault = fault
     late = turret.on("train_end", lambda run: (run.run_dir / "late.txt").write_text("written last"))
     try:
-        assert at in fails(training(URL, late), monkeypatch, 2 if at == "late.txt" else 10**9, "no answer for 0.3 s")
+        message = fails(training(URL, late), monkeypatch, 2 if at == "late.txt" else 10**9, "no answer for 0.3 s")
+        assert any(name in message for name in hung)
     finally:
         over.set()
 

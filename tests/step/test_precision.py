@@ -98,8 +98,17 @@ def test_compiled_towers_gather_across_workers():
 
 
 @pytest.mark.cuda
-def test_a_float16_loss_can_take_the_first_loss_scale():
+def test_a_float16_loss_can_take_the_first_loss_scale(monkeypatch):
+    """A real GPU refuses to fill float16 with that scale, where the stand-in makes it infinite."""
+
+    def spy(loss, seed):
+        seeds.append(seed.item())
+        backward(loss, seed)
+
+    seeds, backward = [], turret.torch_internals.backward
+    monkeypatch.setattr(turret.torch_internals, "backward", spy)
     run = trainer(tower=lambda model, x, y: model(x).mean(), precision="fp16")
     before = run.model[2].bias.detach().clone()
     run.fit(1)
     torch.testing.assert_close(run.model[2].bias.detach().cpu(), before - 0.1 / 3, atol=1e-4, rtol=0)
+    assert seeds[0] == 65536
