@@ -96,6 +96,8 @@ def _variables(function: FunctionType) -> dict[str, Any]:
 def fields(value: Any) -> dict[Any, Any] | None:
     """A shallow copy of the fields of anything but a sequence. None for what is not entered."""
     kind = type(value)
+    if kind is torch.Tensor or kind is nn.Parameter:  # a subclass keeps its own workings there
+        return dict(vars(value))
     if issubclass(kind, dict):
         return dict(value)
     if kind is FunctionType:
@@ -321,7 +323,7 @@ def walk(
         kind = type(value)
         if not code and issubclass(kind, _CODE):
             continue
-        own: Any = list(value) if issubclass(kind, _SEQUENCES) else None if kind is torch.Tensor else fields(value)
+        own: Any = list(value) if issubclass(kind, _SEQUENCES) else fields(value)
         if _holds_objects(value) and value.nbytes <= limits.bytes:
             own = get(value, WHOLE)
         yield Node(path, value, own, among_many)

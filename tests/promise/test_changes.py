@@ -134,6 +134,26 @@ EDITS = {
 }
 
 
+@pytest.mark.parametrize("holder", ["parameter", "buffer", "tensor"])
+def test_an_attribute_on_any_tensor_holds_too(holder, tmp_path, warned):
+    def build():
+        (model := net()).register_buffer("buffer", torch.ones(()))
+        model.parameter, model.tensor = nn.Parameter(torch.ones(())), torch.ones(())
+        return model
+
+    def tower(model, x, y):
+        return model.parameter * mse(model, x, y) * getattr(getattr(model, holder), "gain", 1.0)
+
+    def turn_down(model):
+        getattr(model, holder).gain = 0.5
+
+    for steps in 4, 6:
+        change = turret.at(2, lambda run: turn_down(run.model))
+        model = fit(build(), tower, steps=steps, devices=2, run_dir=tmp_path, callbacks=[change])
+    assert_close(model, by_hand(build(), tower, after=lambda step, model, _: step == 2 and turn_down(model)))
+    assert warned() == []
+
+
 @on_cpu_layouts
 @pytest.mark.parametrize("edit", EDITS)
 def test_a_change_to_the_model_or_the_optimizer_holds_too(devices, strategy, edit, tmp_path, warned):

@@ -304,13 +304,15 @@ def test_it_captures_again_after_a_callback_has_changed(change, devices, warned)
     assert warned() == []
 
 
-def test_and_after_a_callback_has_changed_an_attribute_of_a_parameter():
+@pytest.mark.parametrize("holder", ["weight", "running_mean", "plain"])
+def test_and_after_a_callback_has_changed_an_attribute_of_a_tensor(holder):
     def build():
         def tower(model, x, y):
-            return classify(model, x, y) * getattr(model[0].weight, "gain", 1.0)
+            return classify(model, x, y) * getattr(getattr(model[1], holder), "gain", 1.0)
 
-        turn_up = turret.every(15, lambda run: setattr(run.model[0].weight, "gain", run.step / 10))
-        return {"model": mlp(), "tower": tower, "callbacks": [turn_up]}
+        (model := noisy_mlp())[1].plain = torch.ones(())
+        turn_up = turret.every(15, lambda run: setattr(getattr(run.model[1], holder), "gain", run.step / 10))
+        return {"model": model, "tower": tower, "callbacks": [turn_up]}
 
     assert assert_alike(build, steps=44) <= 24
 

@@ -28,7 +28,7 @@ _PARTS = 10_000  # of a value, among which aliases are looked for
 
 class Root(NamedTuple):
     title: str  # for a message
-    kind: str  # "module", "parameter", "optimizer", "code", "data", "stream" or "kept"
+    kind: str  # "module", "parameter" (or buffer), "optimizer", "code", "data", "stream" or "kept"
     owner: str  # a module's, a parameter's or an objective's name
 
 
@@ -44,6 +44,8 @@ def tower_roots(job: Job, state: TrainState) -> dict[Root, Any]:
         found[Root(f"model.{plain_name(name)}", "parameter", plain_name(name))] = vars(parameter)
         if hooks := gradient_hooks(parameter)[0]:
             found[Root(f"the hooks of {name}", "code", plain_name(name))] = hooks
+    for name, buffer in state.model.named_buffers():
+        found[Root(f"model.{plain_name(name)}", "parameter", plain_name(name))] = vars(buffer)
     return found | {Root("tower", "code", each.name): each.binding.function for each in job.objectives}
 
 
