@@ -15,7 +15,7 @@ from collections import UserDict, deque
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
-from itertools import islice
+from itertools import islice, takewhile
 from operator import is_
 from types import CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
@@ -351,6 +351,14 @@ class Record:
         kinds = (*_ARRAYS, *frames.kinds())
         arrays = (node for node in self.nodes if contents and issubclass(type(node.value), kinds))
         self._contents = [(node, _Content.of(node.value, limits, node.among_many)) for node in arrays]
+
+    def follow(self, roots: Mapping[Any, dict[str, Any]]) -> None:
+        """These dicts have taken the place of the roots with their names. One with a new name was empty."""
+        unseen = dict(roots)
+        for at, node in enumerate(takewhile(lambda node: len(node.path) == 1, self.nodes)):
+            if node.path[0] in unseen:
+                self.nodes[at] = node._replace(value=unseen.pop(node.path[0]))
+        self.nodes[:0] = [Node((name,), value, {}, False) for name, value in unseen.items()]
 
     def differences(self) -> list[Difference]:
         """What has changed since."""

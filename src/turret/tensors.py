@@ -2,7 +2,8 @@
 
 import ctypes
 import zlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,30 @@ def buffers_of(model: nn.Module) -> dict[str, torch.Tensor | None]:
     }
 
 
+def with_attributes_of(old: torch.Tensor | None, new: torch.Tensor) -> torch.Tensor:
+    """`new`, which takes a buffer's place. Both then share the attributes that the user has set on that one."""
+    if type(old) is type(new) is torch.Tensor:
+        new.__dict__ = vars(old)
+    return new
+
+
+@contextmanager
+def keeping_attributes(model: nn.Module) -> Iterator[None]:
+    """Around what may replace the model's buffers."""
+    before = buffers_of(model)
+    try:
+        yield
+    finally:
+        for name, buffer in buffers_of(model).items():
+            if buffer is not None:
+                with_attributes_of(before.get(name), buffer)
+
+
+def move(model: nn.Module, device: torch.device) -> None:
+    with keeping_attributes(model):
+        model.to(device)
+
+
 def set_tensors(model: nn.Module, tensors: Mapping[str, torch.Tensor | None], device: torch.device) -> None:
     """Set parameters and buffers by name; in place where they fit, which keeps ties and memory order."""
     modules, parameters = dict(model.named_modules()), dict(model.named_parameters())
@@ -43,7 +68,7 @@ def set_tensors(model: nn.Module, tensors: Mapping[str, torch.Tensor | None], de
         elif isinstance(old, nn.Parameter) and new is not None:
             old.data = new.detach().to(device, copy=True)
         else:
-            slots[name] = None if new is None else new.detach().to(device, copy=True)
+            slots[name] = None if new is None else with_attributes_of(old, new.detach().to(device, copy=True))
 
 
 def form(tensor: torch.Tensor) -> tuple[object, ...]:

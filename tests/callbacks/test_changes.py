@@ -10,7 +10,7 @@ from torch import nn
 
 import turret
 from tests import oracle
-from tests.helpers import assert_close, assert_identical, examples, on_every_layout, trainer
+from tests.helpers import assert_close, assert_identical, classify, examples, mlp, on_every_layout, trainer
 
 STEPS = 8
 DATA = examples(dtype=torch.float64)  # batch norm over two examples magnifies float32's rounding
@@ -184,3 +184,47 @@ def test_changes_keep_exact(devices, strategy):
     assert_close(several[0], expected(everything, 3)[0])
     assert_identical(several[0], alone[0])
     assert_identical(several[1], alone[1])
+
+
+def tagged(tensor):
+    tensor.gain = 0.5
+    return tensor
+
+
+def resize_and_tag(model):
+    model.table.data = model.table.new_ones(5)
+    tagged(model.table)
+
+
+TAGS = {
+    "in place": lambda model: tagged(model.table),
+    "another tensor": lambda model: setattr(model, "table", tagged(torch.ones_like(model.table))),
+    "another size": resize_and_tag,
+    "from the host": lambda model: setattr(model, "table", tagged(torch.ones(4))),
+}
+
+
+@on_every_layout
+@pytest.mark.parametrize("tag", TAGS)
+def test_an_attribute_on_a_buffer_reaches_every_tower_and_a_resume(devices, strategy, tag, tmp_path, warned):
+    def tower(model, x, y):
+        turret.log("gain", getattr(model.table, "gain", 1.0))
+        return classify(model, x, y)
+
+    def edit(run):
+        with run.whole_model():
+            TAGS[tag](run.model)
+
+    for steps in 3, 4:
+        (model := mlp()).register_buffer("table", torch.ones(3))
+        options = {"devices": devices, "strategy": strategy, "run_dir": tmp_path, "callbacks": [turret.at(2, edit)]}
+        with trainer(model, tower, **options) as run:
+            history = run.fit(steps)
+    assert history["gain"] == pytest.approx([1, 1, 0.5, 0.5]) and warned() == []
+
+
+def test_a_resume_says_that_it_lacks_a_new_tensor_with_attributes(tmp_path, warned):
+    for steps in 3, 4:
+        edit = turret.at(2, lambda run: setattr(run.model, "table", tagged(torch.ones(3))))
+        trainer(run_dir=tmp_path, callbacks=[edit]).fit(steps)
+    assert ["had changed `model.table`" in warning for warning in warned()] == [True]

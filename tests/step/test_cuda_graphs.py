@@ -310,7 +310,7 @@ def test_and_after_a_callback_has_changed_an_attribute_of_a_tensor(holder):
         def tower(model, x, y):
             return classify(model, x, y) * getattr(getattr(model[1], holder), "gain", 1.0)
 
-        (model := noisy_mlp())[1].plain = torch.ones(())
+        (model := noisy_mlp())[1].plain = torch.ones((), device="cuda")
         turn_up = turret.every(15, lambda run: setattr(getattr(run.model[1], holder), "gain", run.step / 10))
         return {"model": model, "tower": tower, "callbacks": [turn_up]}
 

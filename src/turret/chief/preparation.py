@@ -20,6 +20,7 @@ from turret.state.placing import leave_meta, place
 from turret.state.train_state import TrainState
 from turret.step.towers import StepContext, Towers
 from turret.step.transforming import are_built_in
+from turret.tensors import move
 from turret.torch_internals import global_step_hook_count
 from turret.tower import modes
 
@@ -114,7 +115,7 @@ def prepare_to_follow(job: Job, state: TrainState, device: torch.device) -> None
 
 def _initialise(job: Job, state: TrainState, device: torch.device) -> None:
     """Run each tower once, in eval mode, which leaves running statistics alone."""
-    state.model.to(device)
+    move(state.model, device)
     at = StepContext(1, 1, seeding.base(job.seed, "initialise"))
     for objective in job.objectives:
         towers = Towers(job, state, WorkerGroup(device), objective.binding, Buffers(nn.Module()))

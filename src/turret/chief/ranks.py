@@ -12,6 +12,7 @@ from turret.errors import TurretError
 from turret.runs.history import History
 from turret.seeding import CPU
 from turret.state.changes import Changes
+from turret.tensors import move
 
 
 class _Trained(NamedTuple):
@@ -62,7 +63,7 @@ def follow(workers: Workers) -> Any:
     if trained:
         on_host = workers.job.strategy.shards_weights
         if on_host:
-            workers.state.model.to(CPU)
+            move(workers.state.model, CPU)
         trained.everything.apply(workers.state, CPU if on_host else workers.devices[0])
         workers.job.towers, workers.state.history = trained.towers, trained.history
         for name, owner in _mirrored(workers).items():

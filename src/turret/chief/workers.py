@@ -23,7 +23,7 @@ from turret.step.evaluation import Request
 from turret.step.executor import Executor
 from turret.step.scoring import Scoring
 from turret.strategies.weights import Weights
-from turret.tensors import Edit, buffers_of, on_host, set_tensors, weighted_bits
+from turret.tensors import Edit, buffers_of, keeping_attributes, on_host, set_tensors, weighted_bits
 
 _LOST = (
     "The weights were sharded among workers that have ended, so the model now holds NaN. With a `run_dir`, fit goes "
@@ -297,8 +297,9 @@ class Workers(Connection):
             return
         self.assignments.note()
         if strays := {name: b for name, b in buffers_of(model).items() if b is not None and b.device != device}:
-            set_tensors(model, dict.fromkeys(strays), device)
-            set_tensors(model, dict(strays), device)
+            with keeping_attributes(model):
+                set_tensors(model, dict.fromkeys(strays), device)
+                set_tensors(model, dict(strays), device)
         snapshot.look()
         self._check_whole()
         if self._replaced or snapshot.restructured():

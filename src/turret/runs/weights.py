@@ -15,7 +15,7 @@ from turret.runs.checkpoints import Saved
 from turret.runs.places import Url, place
 from turret.runs.remote.downloads import RemoteRun
 from turret.runs.tensors import read_part
-from turret.tensors import buffers_of
+from turret.tensors import buffers_of, with_attributes_of
 from turret.torch_internals import buffer_slots
 
 WAY_ON = "To start a new run from these weights, use callbacks.Restore with another `run_dir`."
@@ -87,7 +87,8 @@ def assign(model: nn.Module, weights: dict[str, Any]) -> None:
             if isinstance(new, torch.Tensor) and (
                 old is None or (not nn.parameter.is_lazy(old) and old.shape != new.shape)
             ):
-                buffer_slots(module)[name] = new.to(next(model.parameters(), new).device, copy=True)
+                copy = new.to(next(model.parameters(), new).device, copy=True)
+                buffer_slots(module)[name] = with_attributes_of(old, copy)
     own = model.state_dict(keep_vars=True)
     for name in own:
         own[name] = weights[plain_name(name)]

@@ -25,7 +25,17 @@ from turret.reachable import ORDER, QUICK, SCALARS, THOROUGH, WHOLE, Absent, Dif
 from turret.runs import codec
 from turret.seeding import CPU
 from turret.state.job import Job
-from turret.state.places import Alias, Assignment, Root, carry_out, data_roots, module_roots, roots, with_aliases
+from turret.state.places import (
+    Alias,
+    Assignment,
+    Root,
+    buffer_roots,
+    carry_out,
+    data_roots,
+    module_roots,
+    roots,
+    with_aliases,
+)
 from turret.state.train_state import TrainState
 from turret.strategies.wrappers import note_scripted
 from turret.tensors import checksum, placed, with_places
@@ -84,6 +94,8 @@ class Assignments:
 
     def note(self) -> None:
         record, self._record = self._record, None
+        if record and self.needed:  # the callback may have assigned another tensor to a buffer
+            record.follow(buffer_roots(self._state.model))
         differences = handles.remember_opened(record, only_loading=False) if record else []
         differences = self._without_reading(record, differences) if record and differences else []
         if not differences:
@@ -286,9 +298,13 @@ def _bytes_to_save(assignment: Assignment) -> float:
     if sum(len(node.fields or ()) for node in nodes) >= _SAVED_ITEMS or size > _SAVED_BYTES:
         return math.inf
     linked = {id(reachable.find({0: assignment.value}, (0, *alias.keys))) for alias in assignment.aliases}
-    is_new = any(isinstance(array, nn.Parameter) and id(array) not in linked for array in arrays)
+    new = [array for array in arrays if isinstance(array, torch.Tensor) and id(array) not in linked]
+    is_new = any(isinstance(array, nn.Parameter) for array in new)
     if (is_new and assignment.key != WHOLE) or any(isinstance(key, torch.Tensor) for key in keys):
         return math.inf  # it would come back as a copy
+    is_written = assignment.key == WHOLE and isinstance(assignment.value, torch.Tensor)
+    if not is_written and any(not name.startswith("_") for tensor in new for name in vars(tensor)):
+        return math.inf  # it would come back without its attributes
     try:
         codec.encode(assignment.value, "", {})
     except CheckpointError:

@@ -10,7 +10,7 @@ from torch import nn
 
 from turret.reachable import SCALARS, Absent
 from turret.state.buffer_blocks import Block, LargeBuffer, noticing_aliases
-from turret.tensors import buffers_of, form, is_packed
+from turret.tensors import buffers_of, form, is_packed, with_attributes_of
 from turret.torch_internals import BatchNorm, InstanceNorm, buffer_slots, version
 
 _SMALL = 1 << 14  # bytes. Small buffers of one dtype are copied, compared and sent as one.
@@ -107,7 +107,7 @@ class Buffers:
             if tensor is None or tensor.layout != torch.strided:
                 continue
             if not is_packed(tensor) or tensor.is_inference():  # neither kind can be written
-                holder[name] = tensor = tensor.clone()
+                holder[name] = tensor = with_attributes_of(tensor, tensor.clone())
             may_be_statistics = id(holder) in self._norms or (tensor.dim() == 1 and len(tensor) <= _CHANNELS)
             if tensor.nbytes >= _SMALL and self._undo and not may_be_statistics:
                 watched[id(tensor)] = (

@@ -37,6 +37,12 @@ def module_roots(model: nn.Module) -> dict[Root, Any]:
     return {Root(f"model.{name}".rstrip("."), "module", name): module for name, module in modules.items()}
 
 
+def buffer_roots(model: nn.Module) -> dict[Root, Any]:
+    """The attributes on each buffer."""
+    buffers = {plain_name(name): buffer for name, buffer in model.named_buffers()}
+    return {Root(f"model.{name}", "parameter", name): vars(buffer) for name, buffer in buffers.items()}
+
+
 def tower_roots(job: Job, state: TrainState) -> dict[Root, Any]:
     """Where the objects hang that a forward or backward pass can use."""
     found = module_roots(state.model)
@@ -44,8 +50,7 @@ def tower_roots(job: Job, state: TrainState) -> dict[Root, Any]:
         found[Root(f"model.{plain_name(name)}", "parameter", plain_name(name))] = vars(parameter)
         if hooks := gradient_hooks(parameter)[0]:
             found[Root(f"the hooks of {name}", "code", plain_name(name))] = hooks
-    for name, buffer in state.model.named_buffers():
-        found[Root(f"model.{plain_name(name)}", "parameter", plain_name(name))] = vars(buffer)
+    found |= buffer_roots(state.model)
     return found | {Root("tower", "code", each.name): each.binding.function for each in job.objectives}
 
 

@@ -17,7 +17,7 @@ from turret.state.train_state import TrainState
 from turret.strategies.flat import ALIGNMENT
 from turret.strategies.fully_sharded.released import placeholder, point
 from turret.strategies.moving import beside
-from turret.tensors import form, is_packed, same_bits
+from turret.tensors import form, is_packed, move, same_bits, with_attributes_of
 from turret.torch_internals import buffer_slots, forget_jit_optimizations
 
 
@@ -29,7 +29,7 @@ def place(job: Job, state: TrainState, device: torch.device, *, on_chief: bool =
             f"{listed([view.name for view in found])} shares a parameter's memory, which FullySharded gives up. "
             "Use the parameter itself there, or a clone()."
         )
-    model.to(CPU if strategy.shards_weights else device)
+    move(model, CPU if strategy.shards_weights else device)
     for parameter in model.parameters() if on_chief or not strategy.shards_weights else ():
         if not is_packed(parameter) or (job.exact and parameter.is_cpu and parameter.data_ptr() % ALIGNMENT):
             parameter.data = parameter.data.clone()
@@ -45,7 +45,7 @@ def settle(job: Job, state: TrainState) -> None:
     """After training: the optimizers' state beside the weights, and those on the host if they may not fit elsewhere."""
     if job.strategy.shards_weights:
         found = weight_views.find(job, state)
-        state.model.to(CPU)
+        move(state.model, CPU)
         weight_views.follow(found)
     if job.strategy_in_use.shards_state:
         move_state(state)
@@ -97,7 +97,7 @@ def leave_meta(model: nn.Module) -> None:
             real = nn.Parameter(placeholder(parameter, CPU), parameter.requires_grad)
             vars(real).update(vars(parameter))
             torch.utils.swap_tensors(parameter, real)
-    buffers = {buffer: torch.zeros_like(buffer, device=CPU) for buffer in model.buffers() if buffer.is_meta}
+    buffers = {b: with_attributes_of(b, torch.zeros_like(b, device=CPU)) for b in model.buffers() if b.is_meta}
     for slots in map(buffer_slots, model.modules()) if buffers else ():
         slots.update({name: buffers[buffer] for name, buffer in slots.items() if buffer in buffers})
 
@@ -105,7 +105,7 @@ def leave_meta(model: nn.Module) -> None:
 @contextmanager
 def buffers_on_host(model: nn.Module) -> Iterator[None]:
     """For a while the model has copies of its buffers. What is written to those is kept."""
-    copies = {buffer: buffer.cpu() for buffer in model.buffers() if not buffer.is_cpu}
+    copies = {buffer: with_attributes_of(buffer, buffer.cpu()) for buffer in model.buffers() if not buffer.is_cpu}
     places = [
         (slots, name, b) for slots in map(buffer_slots, model.modules()) for name, b in slots.items() if b in copies
     ]

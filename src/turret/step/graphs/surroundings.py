@@ -72,7 +72,8 @@ class Surroundings:
         }
 
     def _differences(self) -> list[reachable.Difference]:
-        return [each for each in self._record.differences() if not getattr(each.owner, "is_cuda", False)]
+        found = self._record.differences()
+        return [each for each in found if not (each.key == reachable.WHOLE and getattr(each.owner, "is_cuda", False))]
 
     def changed_object(self) -> Change | None:
         for path, key, owner, *_ in self._differences():

@@ -18,7 +18,7 @@ from turret.strategies.fully_sharded.units import Division, divide
 from turret.strategies.fused import fusable
 from turret.strategies.placement import place
 from turret.strategies.plan import Plan
-from turret.tensors import on_host
+from turret.tensors import move, on_host
 
 HOST = torch.device("cpu")
 
@@ -45,7 +45,7 @@ class ShardedModel(Residence):
         undo.callback(self._close)
         for shard in self.shards:
             point(shard.parameter, shard.placeholder)
-        model.to(group.device)
+        move(model, group.device)
         self.hide()
         self.note_versions()
         self.attach(dict(enumerate(model.modules())), division.modules, undo)
@@ -117,7 +117,7 @@ class ShardedModel(Residence):
         if not self.is_whole:
             self._show(self._spare or [self._lost(shard.like) for shard in self.shards])
             self.is_lost = self._spare is None
-        self._model.to(HOST)
+        move(self._model, HOST)
         self._spare = None
         vars(self.traffic).clear()
         for block in self.blocks:  # they are in cycles with their shards, and would wait for the collector
