@@ -2,7 +2,9 @@
 
 import os
 import signal
+import threading
 import time
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -64,9 +66,25 @@ def test_worker_that_crashes_shows_where_and_its_peers_are_ended():
 
 @pytest.mark.own_workers
 def test_worker_killed_while_it_starts_is_named():
-    kill = turret.on("train_start", lambda run: workers_of(run)[0].kill())
+    @partial(turret.on, "train_start")
+    def kill(run):  # once the chief is waiting for it
+        (worker := workers_of(run)[0]).send_signal(signal.SIGSTOP)
+        threading.Timer(2, worker.kill).start()
+
     with trainer(devices=2, callbacks=[kill]) as run, pytest.raises(turret.WorkerError, match=r"Worker 1 .* SIGKILL"):
         run.fit(5)
+
+
+@pytest.mark.own_workers
+def test_worker_that_is_dead_before_it_is_needed_is_replaced():
+    @partial(turret.on, "train_start")
+    def kill(run):
+        workers_of(run)[0].kill()
+        time.sleep(1)
+
+    with trainer(devices=2, callbacks=[kill]) as run:
+        assert len(run.fit(5)["loss"]) == 5
+        assert [is_alive(worker) for worker in workers_of(run)] == [True]
 
 
 def test_worker_killed_in_evaluation_is_named():

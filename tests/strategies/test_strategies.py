@@ -69,7 +69,7 @@ def test_replicated_reduces_during_backward_and_once_per_update(monkeypatch):
     with trainer(model, tower, towers=4, devices=2, strategy="replicated") as run:
         run.add_callback(turret.at(1, lambda run: events.clear(), readonly=True))
         run.fit(steps=2)
-    assert events == ["first layer", "sum", "sum", "first layer", "sum"]  # a bucket for each layer
+    assert events == ["first layer", "sum", "first layer", "sum"]  # the large weight alone, and then all the rest
 
 
 @pytest.mark.parametrize(
