@@ -199,6 +199,43 @@ def test_a_slow_dataset_moves_to_a_loader_process_if_there_is_room_and_draws_the
     assert moved[:, ::2].tolist() == stayed[:, ::2].tolist()
 
 
+class Awkward(Ids):
+    """A loader process cannot hand its examples over, or fails to load them after a few."""
+
+    loads = 0
+
+    def __init__(self, size, how):
+        super().__init__(size)
+        self.how = how
+
+    def __getitem__(self, index):
+        time.sleep(0.01)
+        self.loads += 1
+        if self.how == "load" and self.loads > 8 and get_worker_info():
+            raise RuntimeError("Cannot re-initialize CUDA in forked subprocess")
+        return torch.tensor(index, device="cuda:0" if self.how == "gpu" else "cpu")
+
+
+@pytest.mark.timeout(120)
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("how", ["load", pytest.param("gpu", marks=pytest.mark.cuda)])
+def test_a_slow_dataset_that_fails_in_a_loader_process_moves_back(how, devices):
+    batches = batches_of(Awkward(24, how), batch_size=2, epochs=2, devices=devices)
+    assert batches == batches_of(Ids(24), batch_size=2, epochs=2)
+
+
+@pytest.mark.timeout(120)
+@pytest.mark.parametrize("devices", [1, 2])
+@pytest.mark.parametrize("spoil", [lambda batch: batch * torch.ones((), requires_grad=True), lambda b: (b, lambda: 0)])
+def test_a_batch_that_a_loader_process_cannot_hand_over_is_an_error(spoil, devices):
+    data = DataLoader(Ids(8), 4, num_workers=1, collate_fn=lambda rows: spoil(torch.tensor(rows)))
+    with (
+        watched(data, devices=devices) as run,
+        pytest.raises(turret.TurretError, match=r"(?s)hand over.*num_workers=0"),
+    ):
+        run.fit(epochs=1)
+
+
 def test_a_slow_dataset_with_an_open_file_stays_in_its_process():
     data = Slow(6)
     with open(__file__) as data.file:

@@ -45,6 +45,7 @@ class DatasetSource(Source):
         self.told: list[int] | None = None  # if other objectives read the dataset too: the epoch that it was last told
         self.batch_size = batch_size
         self.opened = False
+        self.may_move = loader is None and not _only_stores(dataset)  # to a loader process, if it is slow
         self.drops_last = bool(getattr(getattr(loader, "batch_sampler", None), "drop_last", False))
         self.length = len(dataset) if hasattr(dataset, "__len__") else None
         if loader is None:
@@ -201,7 +202,7 @@ class _DatasetReader(Reader):
         self._begun = False
         self._slow = 0
         self._unopened = None if _only_stores(source.dataset) else handles.watch(source.dataset)
-        self._may_move = source.loader is None and not _only_stores(source.dataset)
+        self._may_move = source.may_move
 
     def read(self) -> Batch | None:
         try:
@@ -224,12 +225,17 @@ class _DatasetReader(Reader):
                 self._ahead = loaders.Loaders(self._tasks, self._table, dataset, loader)
         if self._ahead is not None:
             try:
-                return self._ahead.next()
-            except loaders.FAILURES:  # another read starts new processes, at this batch
-                ahead, self._ahead, self._begun = self._ahead, None, False
-                ahead.close()
-                self._tasks = self._source.tasks(self._shard, self._number, self._next)
-                raise
+                batch = self._ahead.next()
+            except Exception as error:
+                self._take_back(self._ahead)
+                if loader is not None or loaders.is_death(error):
+                    self._begun = False  # another read starts new processes
+                    raise
+            else:
+                if loader is not None or batch is None or all(part.failure is None for part in batch.parts):
+                    return batch
+                self._take_back(self._ahead)
+            self._source.may_move = False  # the move may be the cause, as for a dataset that uses a GPU
         task = next(self._tasks, None)
         if task is None:
             return None
@@ -241,6 +247,12 @@ class _DatasetReader(Reader):
             if loaders.has_room(_bytes_in(batch) * self._shard.group.size) and shippable.is_self_contained(dataset):
                 self._ahead = loaders.Loaders(self._tasks, self._table, dataset, None)
         return batch._replace(reload=partial(self._table.__getitem__, task))
+
+    def _take_back(self, ahead: loaders.Loaders) -> None:
+        """End the loader processes, and go back to the batch in hand."""
+        self._ahead = None
+        ahead.close()
+        self._tasks = self._source.tasks(self._shard, self._number, self._next)
 
     def close(self) -> None:
         ahead, unopened, self._ahead, self._unopened = self._ahead, self._unopened, None, None

@@ -5,6 +5,7 @@ import fcntl
 import gc
 import multiprocessing
 import os
+import pickle
 import re
 import shutil
 import signal
@@ -17,18 +18,18 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, TypeVar
 
 from torch.utils.data import DataLoader, get_worker_info
 
 from turret import torch_internals
 from turret.cluster.processes.lifeline import die_with, leave_no_sockets
-from turret.errors import logger
+from turret.errors import TurretError, logger
 
 T = TypeVar("T")
 
 _AHEAD = 2  # batches, for a dataset that has no DataLoader to say
-FAILURES = (RuntimeError, OSError, EOFError)  # with which a loader's process may have died
 _REPLACEMENTS = 2  # for one batch
 _DEATH = re.compile(r"DataLoader worker \(pid")  # torch has no class for that
 _OPEN_FILES = "/proc/self/fd"
@@ -86,21 +87,19 @@ def replacing_dead(load: Callable[[], T], allowed: bool) -> T:
     for _ in range(_REPLACEMENTS * allowed):
         try:
             return load()
-        except FAILURES as error:
-            if not _is_death(error):
+        except Exception as error:
+            if not is_death(error):
                 raise
             logger.warning("A loader process has died, and is replaced: %s", str(error).partition("\n")[0])
     return load()
 
 
-def _is_death(error: Exception) -> bool:
-    """One that dies while it hands over a batch breaks the connection before torch knows of it."""
+def is_death(error: Exception) -> bool:
+    """Whether a loader process has died. If it was handing over a batch, the connection breaks before torch knows."""
     modules = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)}
-    return (
-        bool(_DEATH.match(str(error)))
-        if isinstance(error, RuntimeError)
-        else "torch.multiprocessing.reductions" in modules
-    )
+    if isinstance(error, RuntimeError):
+        return bool(_DEATH.match(str(error)))
+    return isinstance(error, OSError | EOFError) and "torch.multiprocessing.reductions" in modules
 
 
 def forks(loader: DataLoader[Any]) -> bool:
@@ -121,7 +120,7 @@ class Loaders:
                 table,
                 batch_size=None,
                 sampler=tasks,
-                collate_fn=_unchanged,
+                collate_fn=_pickled,
                 num_workers=like.num_workers if like is not None else 1,
                 prefetch_factor=like.prefetch_factor if like is not None else _AHEAD,
                 timeout=like.timeout if like is not None else 0,
@@ -145,7 +144,8 @@ class Loaders:
 
     def next(self) -> Any:
         """The next result in order, or None at the end."""
-        return next(self._results, None)
+        result = next(self._results, None)
+        return None if result is None else pickle.loads(result)
 
     def close(self) -> None:
         try:
@@ -154,8 +154,15 @@ class Loaders:
             self._closed.set()
 
 
-def _unchanged(item: Any) -> Any:
-    return item
+def _pickled(item: Any) -> bytes:
+    """Left to the queue, an item that cannot be pickled would be dropped, and its reader would wait for ever."""
+    try:
+        return bytes(ForkingPickler.dumps(item))
+    except Exception as error:
+        raise TurretError(
+            f"A loader process cannot hand over its batch: {error}\n"
+            "Load only what can be pickled, with tensors detached and on the CPU, or set num_workers=0."
+        ) from error
 
 
 def _files_being_read() -> dict[int, tuple[os.stat_result, int]]:
