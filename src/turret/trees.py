@@ -65,6 +65,12 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
     return [tensor for child in found[1] for tensor in tensors_in(child)] if found else []
 
 
+def moves_its_own_way(node: Any) -> bool:
+    """Whether it has a `.to` that may do more than copy its tensors. That of a Hugging Face batch does not."""
+    library = str(getattr(getattr(node, "to", None), "__module__", "")).partition(".")[0]
+    return hasattr(node, "to") and not (isinstance(node, Mapping) and library == "transformers")
+
+
 def to_device(tree: Any, device: torch.device, move: Callable[[torch.Tensor], torch.Tensor]) -> Any:
     """The tree on `device`, each tensor taken there by `move`. What has a `.to` of its own decides what goes."""
     if isinstance(tree, torch.Tensor):

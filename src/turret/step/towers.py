@@ -1,7 +1,7 @@
 """Run one worker's towers on a batch, and trade the results with the other workers."""
 
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -33,7 +33,7 @@ from turret.tower.gathering import Contribution, Gatherer, Meeting
 from turret.tower.results import Output
 from turret.tower.scheduler import Abandoned, TowerScheduler
 from turret.tower.side_effects import Notice, SideEffects
-from turret.trees import map_tensors
+from turret.trees import map_tensors, moves_its_own_way
 
 # Each round of messages, a worker is at a meeting of towers, or it has finished: with towers or with none.
 _MEETING, _FINISHED, _IDLE = range(3)
@@ -200,6 +200,11 @@ class Towers:
         finally:
             if part.tower in self.gatherers:
                 torch.autograd.set_multithreading_enabled(threads)
+
+    def trimmed(self, part: Part) -> Part:
+        """Without the keys that the tower does not take."""
+        is_plain = isinstance(part.data, Mapping) and not moves_its_own_way(part.data)
+        return part._replace(data=self._binding.taken(part.data)) if is_plain else part
 
     def staged(self, data: Any) -> Any:
         """A tower's input as it gets it."""

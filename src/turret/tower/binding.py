@@ -98,7 +98,7 @@ class Binding:
         if isinstance(batch, tuple | list):
             args = batch
         elif isinstance(batch, Mapping):
-            kwargs = {key: batch[key] for key in batch if self.any_name or key in self.names}
+            kwargs = self.taken(batch)
         else:
             args = (batch,)
         given = self._positional[: len(args)]
@@ -109,6 +109,10 @@ class Binding:
             advice = " A dict binds by name; to take it whole, write **batch." if isinstance(batch, Mapping) else ""
             raise self._mismatch(batch, f"It has nothing for `{'`, `'.join(lacking)}`.{advice}")
         return args, (kwargs | {name: Missing(name) for name in lacking} if lacking else kwargs)
+
+    def taken(self, batch: Mapping[Any, Any]) -> dict[Any, Any]:
+        """The items that reach the tower."""
+        return {key: batch[key] for key in batch if self.any_name or key in self.names}
 
     def _mismatch(self, batch: Any, problem: str) -> TurretError:
         return TurretError(

@@ -14,8 +14,12 @@ _WITHOUT = "Replace that, or leave `cuda_graphs` off."
 # By the name of a library's file or function, where the line is not the user's to change.
 _FOR_LIBRARIES = {
     "masking_utils.py": 'Load the model with attn_implementation="eager", which builds its mask without looking at it.',
+    "_ignore_bidirectional_mask_sdpa": "Pass a four-dimensional `attention_mask`: 0 to attend, very negative not to.",
+    "find_packed_sequence_indices": "Pass an `attention_mask`, even if it is all ones.",
+    "cache_utils.py": "Call the model with use_cache=False.",
     "_detect_is_causal_mask": "Pass `is_causal` along with the mask.",
 }
+_FOR_TORCHMETRICS = "Log the metric's functional form, with validate_args=False, or leave the metric to `Evaluate`."
 
 
 class Hazard(NamedTuple):
@@ -24,7 +28,8 @@ class Hazard(NamedTuple):
     line: Line | None = None
 
     def __str__(self) -> str:
-        return f"{self.what}{f', at {quoted(self.line)}' if self.line else ''}. {self.advice}"
+        advice = _FOR_TORCHMETRICS if self.line and "/torchmetrics/" in self.line[0] else self.advice
+        return f"{self.what}{f', at {quoted(self.line)}' if self.line else ''}. {advice}"
 
 
 def advice_here() -> str | None:

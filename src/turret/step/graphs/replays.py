@@ -3,7 +3,7 @@
 Batches of one form get a plain update, which may fill caches, two under watch, and then a capture under watch.
 """
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
@@ -32,7 +32,7 @@ from turret.step.stats import Stats
 from turret.step.towers import StepContext
 from turret.step.update import update
 from turret.tensors import is_dense
-from turret.trees import branches
+from turret.trees import branches, moves_its_own_way
 
 FORMS = 8  # of an objective's batches, that get graphs
 CHECK_EVERY = 100  # updates, of which one is made under watch
@@ -84,6 +84,7 @@ class Replays:
         if len(self._eager) == len(self._forms):
             return eager
         self._note_shown(is_shown)
+        batch = batch._replace(parts=list(map(objective.towers.trimmed, batch.parts)))
         form = None if careful or is_shown or objective.name in self._eager else self._form_of(objective, batch)
         if form and form.recording and len(form.unchecked) < CHECK_EVERY - 1:
             return partial(self._replay, objective, batch, form)
@@ -273,7 +274,6 @@ def _form(data: Any) -> object:
         return data.shape, data.stride(), data.dtype, data.is_cpu
     if type(data) in SCALARS:
         return repr(data)
-    moves_itself = hasattr(data, "to") and not isinstance(data, Mapping)
-    if not moves_itself and (found := branches(data)):
+    if not moves_its_own_way(data) and (found := branches(data)):
         return type(data), *found[0], *map(_form, found[1])
     raise TypeError
