@@ -11,9 +11,11 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_leaves
 
 ops, cuda = torch.ops.standin, torch.cuda
 GPUS = int(os.environ.get("STANDIN_GPUS", 1))
+BLOCKING = os.environ.get("STANDIN_BLOCKING") == "1"  # whether starting a collective waits until all peers start theirs
 
 
 class Counters(NamedTuple):
@@ -22,10 +24,12 @@ class Counters(NamedTuple):
     used: int  # bytes
     peak: int
     capturing: int
+    collectives: int  # NCCL's
+    collective_bytes: int  # of the largest tensor of each
 
 
 def counters():
-    return Counters(*ops.counters())
+    return Counters(*ops.counters(), NCCL.calls, NCCL.bytes)
 
 
 def _wait(what):
@@ -136,12 +140,27 @@ class NCCL(Gloo):
     """Gloo on loopback, with NCCL's constructor and its demand for tensors on one GPU."""
 
     Options = staticmethod(lambda: SimpleNamespace(config=SimpleNamespace()))
+    calls = bytes = 0
 
     def __init__(self, store, rank, size, _options=None):
         options = self._Options()
         options._devices = [Gloo.create_device(interface="lo")]
         super().__init__(store, rank, size, options)
         self.device = None
+
+    def __getattr__(self, name):
+        def start(*args):
+            on_host = self.on_host(list(args))
+            NCCL.calls += 1
+            NCCL.bytes += max(each.nbytes for each in tree_leaves(on_host) if isinstance(each, torch.Tensor))
+            if BLOCKING:
+                try:
+                    self.group.barrier().wait()
+                except RuntimeError as error:
+                    raise dist.DistBackendError(f"NCCL error: remote process exited: {error}") from error
+            return getattr(self.group, name)(*on_host)
+
+        return start
 
     def get_error(self):
         return torch._C._distributed_c10d.ErrorType.SUCCESS

@@ -263,6 +263,26 @@ void run(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     }));
 }
 
+// A GPU takes lists in one launch, or a few, if they have one dtype, and tensors at one position are laid out alike.
+// Only a copy may change the dtype. Any other call is a loop.
+void run_foreach(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const bool copy = op.schema().name() == "aten::_foreach_copy_";
+  auto arguments = torch::jit::last(*stack, op.schema().arguments().size());
+  const auto first = arguments[0].toTensorVector();
+  bool together = true;
+  for (const IValue& value : arguments) {
+    if (value.isTensor()) together &= value.toTensor().is_cpu() || value.toTensor().dtype() == first[0].dtype();
+    const auto list = value.isTensorList() ? value.toTensorVector() : std::vector<Tensor>();
+    for (size_t at = 0; at < list.size() && at < first.size(); at++)
+      together = together && list[at].is_cuda() && list[at].is_non_overlapping_and_dense() &&
+                 list[at].dtype() == (copy ? list : first)[0].dtype() && list[at].sizes() == first[at].sizes() &&
+                 list[at].strides() == first[at].strides();
+  }
+  const int64_t before = launches;
+  op.callBoxedForDispatchKey(DispatchKey::CompositeExplicitAutograd, *stack);  // torch's own loop over the tensors
+  if (together) launches = std::min<int64_t>(launches, before + 1);
+}
+
 void end_capture() {  // a capture records work and does none
   std::scoped_lock held(lock);
   at::AutoDispatchBelowADInplaceOrView below;
@@ -311,7 +331,9 @@ TORCH_LIBRARY(standin, m) {
          {std::pair{DispatchKey::CPU, DispatchKey::CUDA}, {DispatchKey::SparseCPU, DispatchKey::SparseCUDA}}) {
       auto* library = new torch::Library(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
       for (auto& op : dispatcher.getAllOpNames())
-        if (op.name.starts_with("aten::") &&
+        if (op.name.starts_with("aten::_foreach_") && key == DispatchKey::CUDA)
+          library->impl(c10::toString(op).c_str(), torch::CppFunction::makeFromBoxedFunction<&run_foreach>());
+        else if (op.name.starts_with("aten::") &&
             (dispatcher.findOp(op)->hasKernelForDispatchKey(host) ||
              (op.name == "aten::copy_" && op.overload_name.empty() && key == DispatchKey::CUDA)))
           library->impl(c10::toString(op).c_str(), torch::CppFunction::makeFromBoxedFunction<&run>());
