@@ -298,11 +298,20 @@ def gloo_group(
     return group
 
 
-def nccl_group(store: dist.Store, rank: int, size: int, timeout: timedelta) -> Any:
+def nccl_group(store: dist.Store, rank: int, size: int, timeout: timedelta, *, blocking: bool) -> Any:
     options = dist.ProcessGroupNCCL.Options()
     options._timeout = timeout
-    options.config.blocking = 0  # or an abort could wait for a call that waits for the dead
+    options.config.blocking = int(blocking)
     return dist.ProcessGroupNCCL(store, rank, size, options)
+
+
+def all_gather(group: Any, whole: torch.Tensor, own: torch.Tensor) -> Any:
+    """Into one tensor. A group's public method takes a list, and copies into it."""
+    return group._allgather_base(whole, own)
+
+
+def reduce_scatter(group: Any, own: torch.Tensor, whole: torch.Tensor) -> Any:
+    return group._reduce_scatter_base(own, whole)
 
 
 # Within it, a subclass's `__torch_function__` is not called.
@@ -328,6 +337,20 @@ def hide_from_compiler(kind: type[torch.Tensor]) -> None:
         config.nontraceable_tensor_subclasses.add(kind)
         if config.skip_tensor_guards_with_matching_dict_tags:
             setattr(config, "skip_tensor_guards_with_matching_dict_tags", False)  # noqa: B010
+
+
+def is_compiler_on() -> bool:
+    """Whether `torch.compile` would take up the next function that is called."""
+    return bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())
+
+
+def has_compiled_parts(module: nn.Module) -> bool:
+    return any(is_compiled_in_place(each) or "_orig_mod" in each._modules for each in module.modules())
+
+
+def is_in_functorch() -> bool:
+    """Whether a transform such as `vmap` is running."""
+    return torch._C._are_functorch_transforms_active()
 
 
 def is_in_backward() -> bool:

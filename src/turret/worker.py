@@ -38,6 +38,7 @@ from turret.strategies.base import Strategy
 from turret.strategies.fused import release_counts
 from turret.strategies.weights import Weights
 from turret.tensors import Edit
+from turret.tower import modes
 from turret.verify.trial import losses_alone
 
 # The first byte of a command. Workers confirm one with the user's objects, since they may fail to unpickle it.
@@ -175,6 +176,10 @@ class Worker:
         assert self.executor is not None
         self.executor.compare()
 
+    def check_replays(self) -> None:
+        assert self.executor is not None
+        self.executor.check_replays()
+
     def compare_data(self, source: Source | int) -> None:
         """Of a dataset that the other workers open anew. A number stands for that objective's."""
         source = self.job.objectives[source].source if isinstance(source, int) else source
@@ -198,6 +203,7 @@ class Worker:
         self._undo.callback(weight_views.follow, found)
         self.executor = (job.strategy.executor or SynchronousExecutor)(job, state, self.group, self.feeds, self._undo)
         weight_views.follow(found)
+        self._undo.enter_context(modes.weights_in_place(modes.recurrent_layers(state.model)))  # in callbacks too
 
     def set_edits(self, edits: list[Edit]) -> None:
         assert self.executor is not None
@@ -282,6 +288,11 @@ class Worker:
         """On the chief: where the data stands, with as much of the streams' state as it knows without the others."""
         known = self.state.positions
         return {name: feed.position_since(known.get(name)) for name, feed in self.feeds.items()}
+
+    def synchronize(self) -> None:
+        """Wait until every GPU has done its work. A worker may then be killed without harm to the others' results."""
+        torch.cuda.synchronize(self.group.device)
+        self.group.barrier()
 
     def stop(self) -> None:
         """Make model and optimizers ordinary again."""

@@ -7,6 +7,7 @@ import signal
 import sys
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -17,7 +18,6 @@ from tests.cluster import jobs
 from tests.cluster.processes import is_alive, wait_until, workers_of
 from tests.helpers import adamw, classify, examples, noisy_mlp, slow, trainer
 from turret.callbacks import EMA, Checkpoint, Evaluate, Restore
-from turret.cluster.transport import collectives
 
 pytestmark = pytest.mark.timeout(300)
 
@@ -352,6 +352,40 @@ def test_what_an_aborted_collective_leaves_is_never_stepped_with(careful, tmp_pa
 
 @pytest.mark.cuda
 @pytest.mark.standin
+def test_nccls_error_at_the_start_of_a_collective_is_a_lost_worker(tmp_path, monkeypatch, warned):
+    def refusing(self, name):
+        if run.step == 5 and next(once, False):
+            return Mock(side_effect=torch.distributed.DistBackendError("NCCL error: remote process exited"))
+        return original(self, name)
+
+    original, once = torch.distributed.ProcessGroupNCCL.__getattr__, iter([True])
+    monkeypatch.setattr(torch.distributed.ProcessGroupNCCL, "__getattr__", refusing)
+    with jobs.exact(devices=2, run_dir=tmp_path, restarts=1) as run:
+        run.fit(jobs.STEPS)
+    (calm := jobs.exact(devices=1)).fit(jobs.STEPS)
+    jobs.assert_same(jobs.outcome(run), jobs.outcome(calm))
+    assert "after step 5, with nothing lost" in warned()[0]
+
+
+@pytest.mark.cuda
+@pytest.mark.standin
+def test_the_others_hear_of_an_abort_before_it_can_wait_for_them(monkeypatch):
+    def abort(self):
+        seen.append((group.collectives().has_aborted, hang_up.called))
+        original(self)
+
+    original, seen = torch.distributed.ProcessGroupNCCL.abort, []
+    with trainer(devices=2) as run:
+        run.fit(1)
+        group = run._workers.group
+        monkeypatch.setattr(group.transport, "hang_up", hang_up := Mock(wraps=group.transport.hang_up))
+        monkeypatch.setattr(torch.distributed.ProcessGroupNCCL, "abort", abort)
+        group.abandon()
+    assert seen[0] == (True, True)
+
+
+@pytest.mark.cuda
+@pytest.mark.standin
 def test_nothing_is_saved_that_was_copied_during_an_abort(tmp_path):
     class Aborting(turret.Callback):
         def state_dict(self):
@@ -367,15 +401,25 @@ def test_nothing_is_saved_that_was_copied_during_an_abort(tmp_path):
 
 @pytest.mark.cuda
 @pytest.mark.standin
-def test_nccl_is_told_to_leave_errors_to_turret_and_nothing_else_is(monkeypatch):
+@pytest.mark.own_workers
+@pytest.mark.parametrize("restarts", [0, 1])
+def test_nccl_leaves_errors_to_turret_and_can_be_aborted_where_the_job_goes_on(restarts, monkeypatch, tmp_path):
     def noting(store, rank, size, options):
-        seen.append((os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"], options.config.blocking))
+        seen.append(({os.environ[f"TORCH_NCCL_{name}"] for name in names}, options.config.blocking))
         return real(store, rank, size, options)
 
+    names = (
+        "ASYNC_ERROR_HANDLING",
+        "DUMP_ON_TIMEOUT",
+        "ENABLE_MONITORING",
+        "RETHROW_CUDA_ERRORS",
+        "WAIT_TIMEOUT_DUMP_MILSEC",
+    )
     real, seen = torch.distributed.ProcessGroupNCCL, []
     noting.Options = real.Options
     monkeypatch.setattr(torch.distributed, "ProcessGroupNCCL", noting)
     monkeypatch.setenv("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1")  # as torchrun and Ray do
     before = dict(os.environ)
-    collectives.nccl(torch.distributed.HashStore(), 0, 1, torch.device("cuda:0"), loopback=True)
-    assert (seen, dict(os.environ)) == ([("0", 0)], before)
+    with trainer(devices=2, restarts=restarts, run_dir=tmp_path) as run:
+        run.fit(steps=1)
+    assert (seen, dict(os.environ)) == ([({"0"}, int(not restarts))], before)

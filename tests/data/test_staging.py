@@ -8,14 +8,15 @@ from torch.utils.data import DataLoader, TensorDataset
 import turret
 from tests import oracle
 from tests.helpers import assert_close, classify, examples, gpus, mlp, sgd, trainer
+from turret.data import staging
 
 pytestmark = [pytest.mark.cuda, pytest.mark.parametrize("devices", [1, 2])]
 X, Y = examples(48)
 
 
-def assert_trains(tower, data, devices):
+def assert_trains(tower, data, devices, **options):
     model, twin = mlp(), mlp()
-    with trainer(model, tower, data=data, towers=2, devices=devices) as run:
+    with trainer(model, tower, data=data, towers=2, devices=devices, **options) as run:
         run.fit(steps=6)
     optimizer = sgd(twin)
     for step, batch in enumerate(zip(X.split(8), Y.split(8), strict=True), 1):
@@ -108,3 +109,36 @@ def test_what_a_hugging_face_batch_leaves_behind_is_moved_too(devices):
     x = examples(8)[0]
     with trainer(tower=tower, data=DataLoader(list(x), 8, collate_fn=collate), devices=devices) as run:
         assert run.fit(steps=1)["loss"] == pytest.approx([tower(mlp(), **collate(list(x))).item()])
+
+
+def as_images(x, pinned=False):
+    images = torch.empty(len(x), 6, 96, 96, memory_format=torch.channels_last, pin_memory=pinned)
+    return images.copy_(x[:, :, None, None])
+
+
+def collate_pinned(rows):
+    x, y = map(torch.stack, zip(*rows, strict=True))
+    return as_images(x, pinned=True), y
+
+
+@pytest.mark.parametrize("cuda_graphs", [False, True])
+@pytest.mark.parametrize("kind", ["batches", "pinned"])
+def test_channels_stay_last(devices, kind, cuda_graphs):
+    def tower(model, images, y):
+        assert images.is_contiguous(memory_format=torch.channels_last)
+        return classify(model, images[:, :, 7, 7], y)
+
+    batches = zip(map(as_images, X.split(8)), Y.split(8), strict=True)
+    data = batches if kind == "batches" else DataLoader(TensorDataset(X, Y), 8, collate_fn=collate_pinned)
+    assert_trains(tower, data, devices, cuda_graphs=cuda_graphs)
+
+
+def test_a_pinned_batch_is_not_copied_on_the_host(devices, monkeypatch):
+    def holding(self, tensor):
+        assert tensor.dim() == 1
+        return original(self, tensor)
+
+    original = staging._PinnedBuffer.holding
+    monkeypatch.setattr(staging._PinnedBuffer, "holding", holding)
+    data = DataLoader(TensorDataset(X, Y), 8, collate_fn=collate_pinned)
+    assert_trains(lambda model, images, y: classify(model, images[:, :, 7, 7], y), data, devices)

@@ -12,8 +12,9 @@ from hypothesis import strategies as st
 from torch.utils.data import DataLoader, DistributedSampler
 
 import turret
+from tests import oracle
 from tests.data.watching import Ids, batches_of, flat, parts_of, watched
-from tests.helpers import on_1_2_3
+from tests.helpers import assert_close, classify, examples, mlp, on_1_2_3, sgd, trainer
 from turret.data.fields import Fields
 from turret.data.order import permutation
 from turret.data.source import split
@@ -223,3 +224,17 @@ def test_a_pandas_column_is_refused_rather_than_repeated_on_every_tower():
         watched((torch.zeros(5), table["label"]), batch_size=2)
     with pytest.raises(turret.TurretError, match="to_numpy"):
         watched(table, batch_size=2)
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_images_keep_their_channels_last(devices):
+    def tower(model, images, y):
+        assert images.is_contiguous(memory_format=torch.channels_last)
+        return classify(model, images[:, :, 1, 1], y)
+
+    (x, y), model, twin = examples(), mlp(), mlp()
+    images = x[:, :, None, None].expand(-1, -1, 2, 2).contiguous(memory_format=torch.channels_last)
+    with trainer(model, tower, data=(images, y), batch_size=32, towers=2, devices=devices) as run:
+        run.fit(3)
+    oracle.train(twin, classify, sgd(twin), (x, y), batch_size=32, towers=2, steps=3)
+    assert_close(model, twin)

@@ -6,7 +6,20 @@ from torch import nn
 
 import turret
 from tests import oracle
-from tests.helpers import adamw, assert_close, assert_identical, classify, examples, gpus, mlp, noisy_mlp, sgd, trainer
+from tests.helpers import (
+    GPU_LAYOUTS,
+    ON_STANDIN,
+    adamw,
+    assert_close,
+    assert_identical,
+    classify,
+    examples,
+    gpus,
+    mlp,
+    noisy_mlp,
+    sgd,
+    trainer,
+)
 
 pytestmark = pytest.mark.cuda
 
@@ -65,3 +78,31 @@ def test_a_predictor_on_the_cpu_follows_weights_on_a_gpu():
 def test_running_out_of_memory_suggests_more_towers():
     with pytest.raises(turret.TowerError, match="Raise `towers`"):
         trainer(tower=lambda model, x, y: x.new_empty(1 << 45).sum(), devices=gpus(1)).fit(steps=1)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.rnn = nn.RNN(6, 3)
+
+    def forward(self, x):
+        self.rnn.flatten_parameters()
+        return self.rnn(x[None])[0][0]
+
+
+@pytest.mark.parametrize(("devices", "strategy"), GPU_LAYOUTS)
+def test_flatten_parameters_in_a_tower_or_a_callback_changes_nothing(devices, strategy, monkeypatch):
+    def moving(rnn):  # as it does under cuDNN
+        for parameter in rnn.parameters():
+            parameter.data = parameter.data.clone()
+
+    if ON_STANDIN:
+        monkeypatch.setattr(nn.RNNBase, "flatten_parameters", moving)
+    model, twin = Recurrent(), Recurrent()
+    look = turret.every(2, lambda run: run.model.rnn.flatten_parameters(), readonly=True)
+    with trainer(model, towers=2, devices=devices, strategy=strategy, callbacks=[look]) as run:
+        run.fit(steps=6)
+        run.evaluate(examples())
+    oracle.train(twin, classify, sgd(twin), examples(), batch_size=32, towers=2, steps=6)
+    assert_close(model, twin, 1e-3)

@@ -2,9 +2,7 @@
 
 import inspect
 import itertools
-import os
 import random
-import re
 
 import numpy as np
 import pytest
@@ -14,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import turret
 from tests.helpers import classify, examples, mlp, noisy_mlp, slow
-from tests.step.test_cuda_graphs import STEPS, assert_alike, eager_calls, outcome
+from tests.step.test_cuda_graphs import STEPS, assert_alike, outcome
 from turret.strategies.flat import Layout
 
 pytestmark = pytest.mark.cuda
@@ -216,23 +214,6 @@ def test_so_is_an_option_that_rules_graphs_out(options, words, warned):
 
 def ignoring(model, x, y, _extra):
     return classify(model, x, y)
-
-
-@pytest.mark.parametrize("devices", [1, slow(2)])
-def test_a_change_that_first_shows_late_names_the_steps_in_doubt(devices, tmp_path, warned):
-    flag = str(tmp_path / "flag")
-
-    def tower(model, x, y):
-        return classify(model, x, y) * (2.0 if os.path.exists(flag) else 1.0)  # here
-
-    hook = turret.every(150, lambda run: open(flag, "w").close(), readonly=True)
-    outcome(lambda: {"model": mlp(), "tower": tower}, 260, cuda_graphs=True, devices=devices, callbacks=[hook])
-    (message,) = warned()
-    first, last = map(int, re.search(r"Steps (\d+) to (\d+) may be wrong", message).groups())
-    assert 100 < first <= 151 < last < first + 100
-    assert "(1.0, then 2.0)" in message
-    assert "# here" in message
-    assert eager_calls() >= 260 - last
 
 
 def test_a_tower_that_uses_the_trainer_runs_eagerly(warned):

@@ -233,7 +233,7 @@ class Connection:
         group = self.group
         if group.size > 1 and self._watchdog is None:
             self._watchdog = Watchdog(group, self._processes)
-        group.busy = True
+        group.busy, group.survives = True, self.job.survives
         try:
             yield
         except BaseException as error:

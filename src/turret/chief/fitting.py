@@ -14,7 +14,7 @@ from turret.chief.loop import Loop
 from turret.chief.run import Run
 from turret.chief.saving import Saver, prepare_for
 from turret.cluster.processes import signals
-from turret.errors import WorkerError, listed, logger
+from turret.errors import TowerError, WorkerError, listed, logger
 from turret.state import eval_weights
 from turret.text import printable
 from turret.tower import modes
@@ -115,6 +115,8 @@ def _resume(run: Run, steps: int | None, epochs: int | None) -> None:
         saved, has_branched = run.origin.find(), True
         prepare_for(saved, workers, run.towers_given)
         branch(saved, workers, Saver(workers))
+    elif run.state.stale:
+        raise TowerError(run.state.stale)
     elif workers.interrupted:
         workers.interrupted = False
         lost = ", and the optimizer state of the other workers is lost" if run.job.strategy.shards_state else ""

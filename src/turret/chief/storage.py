@@ -7,7 +7,7 @@ from turret.chief.frozen import FrozenWeights
 from turret.chief.origin import Origin
 from turret.chief.saving import Saver, fitting, prepare_for
 from turret.chief.workers import Workers
-from turret.errors import logger
+from turret.errors import TowerError, logger
 from turret.runs.directory import RunDirectory
 from turret.runs.places import Url
 from turret.runs.remote.directory import MirroredDirectory
@@ -33,7 +33,7 @@ class Storage:
         If there is none, go on from the `origin` of a branch, and return True.
         """
         workers, directory = self._workers, self.directory
-        if self._level and directory.untouched and not workers.interrupted:
+        if self._level and directory.untouched and not (workers.interrupted or self._state.stale):
             return False
         self._level = False
         saved = directory.newest()
@@ -45,8 +45,10 @@ class Storage:
         if saved:
             with fitting(saved):
                 self._saver.restore(saved)
-            self._state.history = directory.rewind(saved)
+            self._state.history, self._state.stale = directory.rewind(saved), None
             logger.info("Resumed from %s.", saved.path)
+        elif self._state.stale:
+            raise TowerError(self._state.stale)
         elif self._state.step:
             directory.adopt(self._state.history)
         else:
@@ -70,6 +72,9 @@ class Storage:
     def save(self, keep: int | None, best: int | None) -> None:
         """Copy the state, and leave the writing to the background."""
         assert self._saver is not None
+        self._workers.check_replays()
+        if self._state.stale:
+            raise TowerError(self._state.stale)
         self.directory.await_save()
         copy = self._saver.copy()
         self._workers.check_intact()

@@ -86,6 +86,8 @@ class Workers(Connection):
 
     def _keep_progress(self, executor: Executor) -> None:
         if self.job.recoverable and executor.is_whole:
+            if self._can_check_replays():
+                executor.check_replays(alone=True)
             self.state.positions = self.worker.positions_alone()
             self.assignments.include(executor.buffers.changed_attributes())
             self._captured = executor.captured if self.state.finished_updates else None
@@ -137,6 +139,9 @@ class Workers(Connection):
             self._gather_progress()
             if not self._weights.is_whole:
                 self._call("gather_weights")
+            self.check_replays()
+            if self.group.size > 1 and self.group.device.type == "cuda":
+                self._call("synchronize")
         finally:
             if self.worker.executor:
                 self._call("stop")
@@ -404,6 +409,16 @@ class Workers(Connection):
         if self.worker.executor and self.group.size > 1 and self.job.self_check:
             self.sync()
             self._call("compare")
+
+    def check_replays(self) -> None:
+        """Raise if a step that CUDA graphs have replayed may be stale."""
+        if self._can_check_replays():
+            self._call("check_replays")
+
+    def _can_check_replays(self) -> bool:
+        """Once a callback has changed the model's structure, the towers differ from their graphs in any case."""
+        replays = self.job.cuda_graphs and self.worker.executor is not None
+        return replays and not (self._snapshot and self._snapshot.restructured())
 
     @contextmanager
     def _in_callback(self) -> Iterator[None]:

@@ -47,6 +47,7 @@ class WorkerGroup:
         self.size = size
         self.clock = Clock(device)
         self.one_host = True
+        self.survives = False  # on the chief: whether the job goes on after a death
         self.lost = False  # set from another thread when a worker dies
         self.beats = 0  # rises whenever the workers are seen to make progress
         self.busy = False  # whether this worker is carrying out a command, and so should make progress
@@ -122,9 +123,11 @@ class WorkerGroup:
         """Wake whatever waits for the others, and tell them. Safe on any thread."""
         self.lost, under_way, transport = True, self._collectives, self._transport
         if under_way:
-            under_way.abort()
+            under_way.distrust()
         if transport:
-            transport.hang_up()
+            transport.hang_up()  # first, since NCCL's abort may wait until the others abort too
+        if under_way:
+            under_way.abort()
 
     def go_alone(self) -> None:
         """On the chief: give up the others. While it is `finishing`, it is from now on its only peer."""
@@ -306,12 +309,14 @@ class WorkerGroup:
     def collectives(self) -> Collectives:
         """NCCL if every worker has a GPU to itself, else Gloo. Collective on the first call."""
         if self._collectives is None:
+            connect = collectives.gloo
+            if self.on_nccl:
+                connect = partial(collectives.nccl, device=self.device, blocking=not self.exchange(self.survives)[0])
             with self.transport.meeting_point(lasting=self.on_nccl) as store:  # NCCL keeps polling its store
-                connect = partial(collectives.nccl, device=self.device) if self.on_nccl else collectives.gloo
                 group = self._unless_lost(lambda: connect(store, self.index, self.size, loopback=self.one_host))
             shared = self.shared_memory(Trays.bytes_needed(self.size)) if self._all_on_cpu else None
             trays = None if shared is None else Trays(shared, self.index, self.size, self._after_copying)
-            self._collectives = Collectives(group, trays, on_gloo=not self.on_nccl)
+            self._collectives = Collectives(group, self.index, trays, on_gloo=not self.on_nccl)
         return self._collectives
 
     def _after_copying(self) -> None:

@@ -9,6 +9,7 @@ import torch
 from torch.utils.data import default_collate
 
 from turret.errors import TurretError
+from turret.tensors import is_dense
 from turret.trees import branches
 
 Rows = torch.Tensor  # indices of examples
@@ -113,6 +114,9 @@ class Fields:
 
 def _array_taker(array: torch.Tensor | np.ndarray) -> Take:
     if isinstance(array, torch.Tensor):
+        if array.dim() > 3 and is_dense(array) and not array.is_contiguous() and array.movedim(1, -1).is_contiguous():
+            take = _array_taker(array.movedim(1, -1))
+            return lambda rows: take(rows).movedim(-1, 1)  # its channels stay last
         if array.is_cpu:
             return lambda rows: array.index_select(0, rows)
         return lambda rows: array.index_select(0, rows.clone().pin_memory().to(array.device, non_blocking=True))

@@ -6,16 +6,25 @@ from typing import Any
 import torch
 
 from turret.strategies.flat import padded_bytes
-from turret.tensors import is_dense
+from turret.tensors import is_dense, is_packed
 from turret.torch_internals import foreach_copy_
 from turret.trees import to_device
 
 _BUFFERS = 8  # each is written again once its copy, which waits for no computation, has ended
+_WORTH_SENDING_DIRECTLY = 1 << 18  # bytes. A smaller pinned tensor is copied sooner than its transfer is waited for.
 
 
 def _await(copied: torch.cuda.Event) -> None:
     if not copied.query():
         copied.synchronize()
+
+
+def _laid_out_like(tensor: torch.Tensor, memory: torch.Tensor) -> torch.Tensor:
+    """A view of the first bytes of `memory`, with the strides that `tensor.to` would give, such as channels last."""
+    flat = memory[: tensor.nbytes].view(tensor.dtype)
+    if tensor.is_contiguous():
+        return flat.view(tensor.shape)
+    return flat.as_strided(tensor.shape, torch.empty_like(tensor, device="meta").stride())
 
 
 class _PinnedBuffer:
@@ -28,7 +37,7 @@ class _PinnedBuffer:
         if len(self._memory) < tensor.nbytes:
             room = 1 << (tensor.nbytes - 1).bit_length()  # as torch rounds it, and ragged batches then soon fit
             self._memory = torch.empty(room, dtype=torch.uint8, device="cpu", pin_memory=True)
-        return self._memory[: tensor.nbytes].view(tensor.dtype).view(tensor.shape).copy_(tensor.detach())
+        return _laid_out_like(tensor, self._memory).copy_(tensor.detach())
 
 
 class Stager:
@@ -47,6 +56,10 @@ class Stager:
         plain = type(tensor) is torch.Tensor and is_dense(tensor) and not tensor.requires_grad
         if not (plain and tensor.is_cpu and tensor.numel()):
             return tensor.to(self._device, copy=True)
+        if tensor.nbytes >= _WORTH_SENDING_DIRECTLY and tensor.is_pinned() and is_packed(tensor):
+            moved = _sent(tensor, self._stream, copied := torch.cuda.Event(), self._device)
+            _await(copied)  # its owner may write the next batch into it
+            return moved
         buffer = next(self._buffers)
         return _sent(buffer.holding(tensor), self._stream, buffer.copied, self._device)
 
@@ -63,8 +76,7 @@ class Slots:
         *starts, size = accumulate(map(padded_bytes, on_host), initial=0)
 
         def views(flat: torch.Tensor) -> list[torch.Tensor]:
-            pairs = zip(on_host, starts, strict=True)
-            return [flat[start : start + each.nbytes].view(each.dtype).view(each.shape) for each, start in pairs]
+            return [_laid_out_like(each, flat[start:]) for each, start in zip(on_host, starts, strict=True)]
 
         self._flat = torch.empty(size, dtype=torch.uint8, device=device)
         places = iter(views(self._flat))

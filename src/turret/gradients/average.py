@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import torch
 
 from turret.errors import TurretError
+from turret.gradients.half import is_half, sum_dtype
 
 
 def average_gradients(
@@ -26,11 +27,13 @@ def average_gradients(
     if not 0 < total < math.inf or min(shares) < 0:
         raise TurretError(f"`weights` must be finite, not negative, and not all 0, but they are {shares}.")
     sums: dict[str, torch.Tensor] = {}
+    dtypes: dict[str, torch.dtype] = {}
     for tower, share in zip(gradients, shares, strict=True):
         for name, gradient in tower.items():
             if gradient is None or share == 0:
                 continue
-            term = gradient * (share / total)
+            term = gradient.to(sum_dtype(gradient.dtype, len(gradients))) * (share / total)
+            dtypes[name] = torch.promote_types(dtypes.get(name, gradient.dtype), gradient.dtype)
             if name in sums:
                 if term.shape != sums[name].shape:
                     shapes = f"{tuple(sums[name].shape)} and {tuple(term.shape)}"
@@ -38,4 +41,5 @@ def average_gradients(
                 term = term.to(sums[name].device)
                 term = term + sums[name] if sums[name].is_sparse else sums[name] + term
             sums[name] = term
-    return {name: value.coalesce() if value.is_sparse else value for name, value in sums.items()}
+    means = {name: value.coalesce() if value.is_sparse else value for name, value in sums.items()}
+    return {name: mean.to(dtypes[name]) if is_half(dtypes[name]) else mean for name, mean in means.items()}

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 
 import torch
 
+from turret.gradients.half import by_dtype
 from turret.gradients.summation import Number, numbers
 from turret.torch_internals import foreach_norm
 
@@ -14,8 +15,9 @@ SAFE = 1e30  # below this magnitude, adding up the towers cannot overflow float3
 def magnitude(gradients: Iterable[torch.Tensor], on_gpu: bool) -> Number:
     """A number that is below SAFE only if all is finite."""
     if on_gpu:
-        values = [value for value in map(numbers, gradients) if value.numel()]
-        return torch.stack(foreach_norm(values, math.inf)).max() if values else 0.0
+        groups = by_dtype(value for value in map(numbers, gradients) if value.numel()).values()
+        largest = [torch.stack(foreach_norm(values, math.inf)) for values in groups]
+        return (largest[0] if len(largest) == 1 else torch.cat(largest)).max() if largest else 0.0
     total = 0.0
     for gradient in gradients:
         if gradient.dtype is torch.float32 and not gradient.is_sparse:

@@ -5,6 +5,7 @@ from itertools import groupby
 
 import torch
 
+from turret.gradients.half import by_dtype, is_half
 from turret.gradients.summation import numbers
 from turret.tensors import is_packed
 from turret.torch_internals import foreach_norm
@@ -15,8 +16,10 @@ Norm = Callable[[dict[str, torch.Tensor]], torch.Tensor]  # of gradients by name
 
 
 def quick_norm(gradients: dict[str, torch.Tensor]) -> torch.Tensor:
-    wide = [value.float() if value.element_size() < 4 else value for value in map(numbers, gradients.values())]
-    return torch.linalg.vector_norm(torch.stack(foreach_norm(wide)))
+    norms: list[torch.Tensor] = []
+    for dtype, values in by_dtype(map(numbers, gradients.values())).items():
+        norms += foreach_norm(values, dtype=torch.float32 if is_half(dtype) else None)
+    return torch.linalg.vector_norm(torch.stack(norms))
 
 
 def exact_norm(gradients: dict[str, torch.Tensor]) -> torch.Tensor:

@@ -9,6 +9,7 @@ from typing import Generic, TypeVar
 
 import torch
 
+from turret.gradients import half
 from turret.torch_internals import foreach_add_, foreach_mul_, sparse_parts
 
 T = TypeVar("T")
@@ -107,19 +108,23 @@ def add_gradients(left: Gradients, right: Gradients) -> Gradients:
 
 def add_pieces(pieces: Iterable[tuple[int, torch.Tensor]]) -> Gradients:
     """Sum towers' gradients, by parameter index, in the order given. Sparse plus dense is dense."""
-    dense: Gradients = {}
-    sparse: dict[int, list[torch.Tensor]] = {}
+    by_index: dict[int, list[torch.Tensor]] = {}
     for index, piece in pieces:
-        if piece.is_sparse:
-            sparse.setdefault(index, []).append(piece)
-        else:
-            dense[index] = dense[index] + piece if index in dense else piece
-    joined = {}
-    for index, found in sparse.items():
-        indices, values = zip(*map(sparse_parts, found), strict=True)
-        rows = torch.cat(indices, 1), torch.cat(values)
-        joined[index] = torch.sparse_coo_tensor(*rows, found[0].shape, check_invariants=False).coalesce()
-    return merge(dense, joined)
+        by_index.setdefault(index, []).append(piece)
+    return {index: _sum_of_pieces(found) for index, found in by_index.items()}
+
+
+def _sum_of_pieces(pieces: list[torch.Tensor]) -> torch.Tensor:
+    dtype = half.sum_dtype(pieces[0].dtype, len(pieces))
+    dense = [piece for piece in pieces if not piece.is_sparse]
+    total = sum(dense[1:], dense[0].to(dtype)) if dense else None
+    if sparse := [sparse_parts(piece) for piece in pieces if piece.is_sparse]:
+        indices, values = zip(*sparse, strict=True)
+        rows = torch.cat(indices, 1), torch.cat(values).to(dtype)
+        joined = torch.sparse_coo_tensor(*rows, pieces[0].shape, check_invariants=False).coalesce()
+        total = joined if total is None else total.add_(joined)
+    assert total is not None
+    return total.to(pieces[0].dtype)
 
 
 def merge(dense: Gradients, others: Gradients) -> Gradients:
@@ -133,15 +138,11 @@ def scale(gradients: Iterable[torch.Tensor], factor: Number) -> None:
         if factor != 1 and (values := list(map(numbers, gradients))):
             foreach_mul_(values, factor)
         return
-    by_dtype: dict[torch.dtype, list[torch.Tensor]] = {}
-    for value in map(numbers, gradients):
-        by_dtype.setdefault(value.dtype, []).append(value)
-    for dtype, values in by_dtype.items():
-        if dtype.itemsize >= 4:
+    for dtype, values in half.by_dtype(map(numbers, gradients)).items():
+        if half.is_half(dtype):
+            half.multiply(values, factor.float())
+        else:
             foreach_mul_(values, factor.to(dtype))
-        else:  # in place, the factor would be rounded to 16 bits
-            for value in values:
-                value.copy_(value.float().mul_(factor))
 
 
 def numbers(gradient: torch.Tensor) -> torch.Tensor:

@@ -84,7 +84,7 @@ class Job:
         optimizers = [state.optimizers[key] for key in objective.optimizer_keys]
         plan = Plan.of(state.model, optimizers, workers, self.towers, self.exact)
         plan.transforms, plan.recoverable = objective.grad_transforms, self.recoverable
-        plan.cuda_graphs = self.cuda_graphs
+        plan.cuda_graphs, plan.autocasts = self.cuda_graphs, self.precision is not None
         return plan
 
     def plans(self, state: TrainState, workers: int) -> list[Plan]:

@@ -46,6 +46,7 @@ class TrainState:
     owed: dict[str, list[Any]] = field(default_factory=dict)  # by event: callbacks that an error has kept from it
     warned: set[str] = field(default_factory=set)  # what about
     warned_unreached: bool = False
+    stale: str | None = None  # why the model must be neither saved nor trained on, if replays may have spoilt it
     built_in_metrics: dict[str, float] = field(default_factory=dict)  # what transforms have given the latest step
     users_metrics: set[str] = field(default_factory=set)  # those names that the user's code has turned out to log
     schedulers: dict[str, list[Any]] = field(default_factory=dict)  # of each optimizer that has any

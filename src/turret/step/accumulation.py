@@ -17,12 +17,14 @@ from torch import nn
 from turret import torch_internals
 from turret.errors import TurretError
 from turret.gradients.finite import SAFE, first_nonfinite, magnitude
+from turret.gradients.half import recast, sum_dtype
 from turret.gradients.summation import Gradients, Number, Partials, add_gradients, add_pieces, scale
 from turret.gradients.transforms import Transform
 from turret.step.captured import Captured, toward_host
 from turret.step.metrics import Row, is_large
 from turret.step.transform_logs import TransformLogs
 from turret.step.transforming import by_name, copies, transform
+from turret.strategies.base import Collect
 from turret.strategies.plan import Plan
 from turret.tower.gathering import Gatherer
 from turret.tower.results import Log, Output, checked, scalar
@@ -81,6 +83,10 @@ class Accumulator:
         self._transforms = transforms
         self._on_gpu = any(parameter.is_cuda for parameter in plan.parameters)
         self._every = range(len(plan.parameters))
+        # The dtypes of the parameters whose sum is kept in float32. Under `exact`, sums are pairwise, and need not be.
+        dtypes = {index: plan.parameters[index].dtype for index in plan.dense if not plan.exact}
+        self._narrow = {index: dtype for index, dtype in dtypes.items() if sum_dtype(dtype, len(towers)) != dtype}
+        self._wide = dict.fromkeys(self._narrow, torch.float32)
         trained = set(plan.names)
         self._others = [p for name, p in model.named_parameters() if p.requires_grad and name not in trained]
         self._arriving: Pass | None = None  # the one in hand, if its gradients are added as they arrive
@@ -104,7 +110,7 @@ class Accumulator:
         self,
         output: Output,
         gatherer: Gatherer | None = None,
-        overlap: Callable[[Callable[[list[int]], Gradients]], None] | None = None,
+        overlap: Callable[[Collect], None] | None = None,
     ) -> Row:
         """Add one tower's gradient, and return its numbers. `overlap` is told how to collect the sums as they form."""
         loss, weight, logs = checked(output, read_weight=self._careful)
@@ -137,7 +143,7 @@ class Accumulator:
         return Row(own.tower, weight, value, own.size, len(own.reached), logs)
 
     def finish(self) -> Sums:
-        dense = self._partials.finish(self._towers) if self._partials else [self._sum]
+        dense = self._partials.finish(self._towers) if self._partials else [self._narrowed(self._sum)]
         pieces = [piece for tower in sorted(self._pieces) for piece in self._pieces[tower]] if self._pieces else []
         sums = Sums(dense, pieces, self._handed)
         del self._sum, self._pieces
@@ -183,7 +189,11 @@ class Accumulator:
         gradients = {index: self._sum.pop(index) for index in indices if index in self._sum}
         own.size += (size := self._magnitude(gradients.values()))
         self._note_handed(gradients, size)
-        return gradients
+        return self._narrowed(gradients)
+
+    def _narrowed(self, sums: Gradients) -> Gradients:
+        """In their parameters' dtypes."""
+        return dict(item for chunk in recast(sums, self._narrow) for item in chunk.items()) if self._narrow else sums
 
     def _note_handed(self, gradients: Gradients, size: Number) -> None:
         bad = first_nonfinite(gradients.items()) if self._careful and not size < SAFE else None
@@ -244,11 +254,12 @@ class Accumulator:
         self._add(own, gradients)
 
     def _add(self, own: Pass, gradients: Gradients) -> None:
-        self._weigh(own, gradients)
-        if self._partials:
-            self._partials.add((own.tower, 1), gradients)
-        else:
-            self._sum = add_gradients(self._sum, gradients) if self._sum else gradients
+        for chunk in recast(gradients, self._wide) if self._wide else [gradients]:
+            self._weigh(own, chunk)
+            if self._partials:
+                self._partials.add((own.tower, 1), chunk)
+            else:
+                self._sum = add_gradients(self._sum, chunk) if self._sum else chunk
 
     def _weigh(self, own: Pass, gradients: Gradients) -> None:
         """Scale them, and set aside those that are sparse, or may be."""
@@ -274,7 +285,7 @@ def _is_reentrant(outputs: tuple[torch.Tensor, ...]) -> bool:
         if node is not None and node not in seen:
             seen.add(node)
             if isinstance(node, torch.autograd.function.BackwardCFunction) and not type(node).__name__.startswith(
-                ("_Joined", "CompiledFunction")
+                ("_Joined", "_CastWeight", "CompiledFunction")
             ):
                 return True  # any custom function may run a backward pass of its own
             pending += [following for following, _ in node.next_functions]

@@ -100,6 +100,9 @@ class Executor:
     def compare(self) -> None:
         """Raise unless the workers hold the same state. Collective."""
 
+    def check_replays(self, *, alone: bool = False) -> None:
+        """Raise if a step that CUDA graphs have replayed may be stale. Collective, unless this worker is `alone`."""
+
     def resume(self, request: CaptureRequest | None) -> None:
         """Take over from the user's code, which may have left something in `.grad`."""
         self.fault, self.captured = None, request and Captured(request)
@@ -195,6 +198,10 @@ class SynchronousExecutor(Executor):
             self.group.catch_up()
             agreement.check(self.state, self.group, self.buffers.by_name(), self.weights_shared)
 
+    def check_replays(self, *, alone: bool = False) -> None:
+        if self._replays:
+            self._replays.check(alone=alone)
+
     def train(self, step: int, request: CaptureRequest | None, chief: ChiefHooks | None) -> None:
         self.resume(request)
         if self._replays:
@@ -239,15 +246,11 @@ class SynchronousExecutor(Executor):
             may_be_torn = self.group.finishing
             if error is self.group.shared_error:
                 self.is_whole = not may_be_torn
-            elif not may_be_torn and self.objectives[0].keeps_everything and self._is_loss(error):
+            elif not may_be_torn and self.objectives[0].keeps_everything and isinstance(error, PeerLostError):
                 self._salvage()
             raise
         finally:
             self.group.finishing = False
-
-    def _is_loss(self, error: Exception) -> bool:
-        """NCCL refuses a call after an abort with an error of its own."""
-        return isinstance(error, PeerLostError) or (isinstance(error, torch.distributed.DistError) and self.group.lost)
 
     def _salvage(self) -> None:
         """A worker has been lost: come back, alone, to the end of the last update that counts."""

@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from turret import tape
 from turret.cluster.group import WorkerGroup
 from turret.cluster.transport.collectives import wait
 from turret.cluster.transport.parcels import Label, Parcel
@@ -124,9 +123,6 @@ def exchange_reports(
     sums = objective.sums.finish()
     own_reached, nonfinite = sums.reached(), sums.nonfinite(rows) if careful else None
     note = strategy.offer(sums.dense)
-    # A worker without parts may first have to take part in the towers' gathering. On a tape, nothing would start yet.
-    if batch.parts and not tape.current:
-        strategy.start()
     writes = buffers.writes(compare=group.size > 1) if rows and rows[0].tower == batch.first and buffers else None
     plain_rows, numbers = take_numbers(rows, objective.on_gpu)
     tensors = _Tensors(group, numbers, sums.pieces, writes) if numbers or sums.pieces or writes else None
@@ -146,7 +142,8 @@ def exchange_reports(
         objective.plan.recoverable and bool(towers.drafts or at.captured),
         control and tuple(control),
     )
-    told: Any = Report._make(zip(*towers.report(tuple(own), tally), strict=True))  # an item per worker in each field
+    reports = towers.report(tuple(own), tally, strategy.start)
+    told: Any = Report._make(zip(*reports, strict=True))  # an item per worker in each field
     strategy.start()
     control = _heed(objective, told.control[0], told.batch_checksum, told.signal)
     if any(told.has_news):

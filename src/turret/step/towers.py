@@ -35,8 +35,9 @@ from turret.tower.scheduler import Abandoned, TowerScheduler
 from turret.tower.side_effects import Notice, SideEffects
 from turret.trees import map_tensors, moves_its_own_way
 
-# Each round of messages, a worker is at a meeting of towers, or it has finished: with towers or with none.
-_MEETING, _FINISHED, _IDLE = range(3)
+# In each round of messages, a worker is at a meeting of towers, is about to start the gradients' collectives, or has
+# finished: with towers or with none.
+_MEETING, _STARTING, _FINISHED, _IDLE = range(4)
 _OUTSIDE = vars(Active())
 
 # CUDA's words for a fault of the GPU itself, rather than of the code.
@@ -121,9 +122,11 @@ class Towers:
         self._copies_inputs = job.precision == "fp16" or any(p.dtype is torch.float16 for p in self._trained)
         self._read_only = {} if trained is None else dict(state.model.named_parameters())
         self._modules = list(state.model.modules())
+        self._recurrent = modes.recurrent_layers(state.model)
         self._stage = Stager(group.device) if group.device.type == "cuda" else None
         self._context = WatchedContext if job.cuda_graphs and self._stage and trained is not None else Context
         self._abandoned = False
+        self._collectives_due = False  # whether any worker has announced them, in the latest run
         self._jit_optimizes = is_jit_optimizing()
 
     def watch_side_effects(self, *, is_early: bool = False) -> None:
@@ -137,13 +140,14 @@ class Towers:
     def run(self, parts: list[Part], at: StepContext, body: Callable[[Part], object]) -> None:
         """Call `body` for each part, each time with the saved buffers. The first error is kept as `failure`."""
         self._parts, self._at, self.failure, self.gatherers = parts, at, None, {}
-        self.gathered, self._abandoned, self.drafts, effects = False, False, {}, self._side_effects
+        self.gathered = self._abandoned = self._collectives_due = False
+        self.drafts, effects = {}, self._side_effects
         if effects and effects.needs_begin:
             self._group.catch_up()
             effects.begin()
         self._scheduler = TowerScheduler([partial(self._attend, body, part) for part in parts], self, self._convene)
         stamps = self.weights.stamps(self._read_only.values())
-        with self.weights.computing(self):
+        with self.weights.computing(self), modes.weights_in_place(self._recurrent):
             try:
                 for task in self._scheduler.own_tasks():
                     task()
@@ -291,7 +295,19 @@ class Towers:
         assert self._replay is not None
         return Meeting([own if each.tower == own.tower else each for each in next(self._replay)])
 
+    def announce_collectives(self) -> None:
+        """From the last backward pass, before it starts the first collective.
+
+        Starting one can block the host until every worker has started it too. So from here on, no worker waits for a
+        message until it has started all of them: see `report`.
+        """
+        self._group.clock.mark("backward")
+        self._collectives_due = True
+        self.weights.exchange((_STARTING, (None, None)))
+
     def _convene(self, own: list[Contribution]) -> Meeting:
+        if self._collectives_due:
+            raise Abandoned
         parcel = Parcel.of([each.tensor for each in own], self._group)
         heads = [(each.tower, each.label, each.differentiable) for each in own]
         met = self._meeting(self.weights.exchange((_MEETING, (heads, parcel.label))), parcel)
@@ -303,7 +319,9 @@ class Towers:
         """Every tower's contribution, or None if the towers are not all at the same call. Collective."""
         heads, labels = zip(*(content if kind == _MEETING else ([], []) for kind, content in told), strict=True)
         present = [head for worker in heads for head in worker]
-        if any(kind == _FINISHED for kind, _ in told) or len({label for _, label, _ in present}) > 1:
+        kinds = {kind for kind, _ in told}
+        self._collectives_due |= _STARTING in kinds
+        if not kinds <= {_MEETING, _IDLE} or len({label for _, label, _ in present}) > 1:
             return None
         self.gathered = True
         tensors = parcel.deliver(labels, self._group)
@@ -312,21 +330,27 @@ class Towers:
             self.meetings.append(met)
         return met
 
-    def report(self, content: Any, tally: Tally | None = None) -> list[Any]:
-        """Every worker's `content`. If any tower failed, raise on every worker. Collective."""
+    def report(self, content: Any, tally: Tally | None = None, start: Callable[[], None] = lambda: None) -> list[Any]:
+        """Every worker's `content`. If any tower failed, raise on every worker. Collective.
+
+        If a worker has announced collectives, all `start` those first.
+        """
         if self._group.size == 1 and not (self.failure or self.notices or self._abandoned):
             return [content]
         failure = self.failure and pickle.dumps(self.failure)
         trouble = (failure, self.notices, self._abandoned)
         message = (_FINISHED if self._parts else _IDLE, (trouble if any(trouble) else None, content))
         self.notices = []
-        told = self.weights.exchange(message, tally)
-        contents = [content for kind, (trouble, content) in told if kind != _MEETING and not trouble]
-        if len(contents) == len(told):
-            return contents
-        while any(kind == _MEETING for kind, _ in told):
-            self._meeting(told, Parcel.of([], self._group))  # a worker without towers still has to take part
+        while True:
+            if self._collectives_due:
+                start()
             told = self.weights.exchange(message, tally)
+            contents = [content for kind, (trouble, content) in told if kind >= _FINISHED and not trouble]
+            if len(contents) == len(told):
+                return contents
+            if all(kind >= _FINISHED for kind, _ in told):
+                break
+            self._meeting(told, Parcel.of([], self._group))  # a worker without towers still has to take part
         troubles = {worker: trouble for worker, (_, (trouble, _)) in enumerate(told) if trouble}
         for _, notices, _ in troubles.values() if self._group.index == 0 else ():
             for notice in notices:

@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Callable
+from functools import partial
 
 from turret import seeding
 from turret.cluster.transport import shipping
@@ -30,7 +31,8 @@ def update(
     second_opinion: SecondOpinion | None,
 ) -> Stats:
     """Run on every worker. In an ordinary update, the host reads no value from a GPU."""
-    stats = run_towers(objective, batch, at, control, careful, needs_rows=bool(second_opinion))
+    rows = run_towers(objective, batch, at, careful)
+    stats = exchange_reports(objective, batch, at, rows, control(), careful, needs_rows=bool(second_opinion))
     if stats.ok is False:
         return stats
     if second_opinion:  # once in a run
@@ -39,15 +41,8 @@ def update(
     return finish(objective, at, stats, average(objective, at, stats))
 
 
-def run_towers(
-    objective: ActiveObjective,
-    batch: Batch,
-    at: StepContext,
-    control: Callable[[], StepControl | None],
-    careful: bool,
-    needs_rows: bool = False,
-) -> Stats:
-    """Sum weight · gradient over this worker's towers, and reach the verdict with the other workers."""
+def run_towers(objective: ActiveObjective, batch: Batch, at: StepContext, careful: bool) -> list[Row]:
+    """Sum weight · gradient over this worker's towers, and return each one's numbers."""
     towers, buffers, sums, strategy = objective.towers, objective.buffers, objective.sums, objective.reducer
     rows: list[Row] = []
 
@@ -55,7 +50,8 @@ def run_towers(
         output = towers.call(part)  # with its seeds, context and autocast
         if part.tower == batch.first and buffers:
             buffers.keep()
-        overlap = strategy.before_last_backward if part is batch.parts[-1] and not at.watcher else None
+        is_last = part is batch.parts[-1] and not at.watcher  # its backward pass may start collectives
+        overlap = partial(strategy.before_last_backward, towers.announce_collectives) if is_last else None
         rows.append(row := sums.backward(output, towers.gatherers.get(part.tower), overlap))
         objective.group.clock.mark("backward")
         return row
@@ -63,7 +59,7 @@ def run_towers(
     buffers.save()
     sums.begin(objective.reference(batch), objective.loss_scale.scale, careful, at.captured)
     towers.run(batch.parts, at, run_tower)  # one after another, or interleaved if they gather
-    return exchange_reports(objective, batch, at, rows, control(), careful, needs_rows)
+    return rows
 
 
 def average(objective: ActiveObjective, at: StepContext, stats: Stats) -> Gradients | None:

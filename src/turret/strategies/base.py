@@ -1,7 +1,7 @@
 """The protocol between the update and a strategy.
 
-For each update, every worker calls `offer` with its sums of gradients, and then `start`, perhaps twice, around the
-exchange of reports. Then all call `average` and `step`; or, at any point after `offer`, all call `discard`.
+For each update, every worker calls `offer` with its sums of gradients, and then `start`: all before the exchange of
+reports, or all after it. Then all call `average` and `step`; or, at any point after the reports, all call `discard`.
 """
 
 from abc import ABC, abstractmethod
@@ -24,6 +24,8 @@ from turret.strategies.plan import Plan
 from turret.strategies.weights import Weights
 from turret.strategies.wrappers import is_torchs
 from turret.torch_internals import noticing_step
+
+Collect = Callable[[list[int]], Gradients]  # hands over this worker's sums so far, of the parameters named
 
 
 def union_of(reached: Sequence[tuple[int, ...]]) -> set[int]:
@@ -68,8 +70,8 @@ class Reducer(ABC):
         self.measured: dict[str, torch.Tensor] = {}  # by built-in transforms, if the latest `step` applied any
         self.divisor: torch.Tensor | None = None  # what the fused kernels have yet to divide by
 
-    def before_last_backward(self, collect: Callable[[list[int]], Gradients]) -> None:  # noqa: B027
-        """During the coming backward pass, `collect` hands over this worker's sums so far, of those named."""
+    def before_last_backward(self, announce: Callable[[], None], collect: Collect) -> None:  # noqa: B027
+        """The coming backward pass may start collectives, if it calls `announce` once before the first."""
 
     def take(self, tower: int, gradients: Gradients, last: bool) -> None:
         """During a backward pass: a tower's weighted gradients of one of `batches`; after its `last`, none."""

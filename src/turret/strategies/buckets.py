@@ -9,8 +9,9 @@ import torch
 
 from turret.cluster.group import WorkerGroup
 from turret.cluster.transport.collectives import wait_for_all
+from turret.gradients.half import sum_dtype
 from turret.gradients.summation import Gradients, merge, scale, tree_sum
-from turret.strategies.base import Reduced, Reducer
+from turret.strategies.base import Collect, Reduced, Reducer
 from turret.strategies.flat import Layout, by_dtype, total_bytes
 from turret.strategies.fused import Fused
 from turret.strategies.plan import Plan
@@ -48,10 +49,11 @@ def _buckets(plan: Plan, group: WorkerGroup, owners: Mapping[int, int] | None) -
 class _Started(NamedTuple):
     flat: torch.Tensor
     works: list[Any]
+    dtype: torch.dtype  # the gradients' own
 
     def result(self) -> torch.Tensor:
         wait_for_all(self.works)
-        return self.flat
+        return self.flat.to(self.dtype)
 
 
 class BucketReducer(Reducer):
@@ -72,7 +74,7 @@ class BucketReducer(Reducer):
         self._to_owners = owners is not None
         self._overlaps = not (plan.exact or (self._to_owners and self._collectives.trays))
         self._started: list[_Started] = []
-        self._collect: Callable[[list[int]], Gradients] | None = None  # during the last backward pass
+        self._collect: Collect | None = None  # during the last backward pass
         self._arrived: list[int] = []  # by bucket, in that pass
         self._expected: list[int] | None = None
         for number, bucket in enumerate(self.buckets[:-1] if self._overlaps else ()):  # the last ends with backward
@@ -80,8 +82,9 @@ class BucketReducer(Reducer):
                 hook = partial(self._on_gradient, number)
                 undo.callback(plan.parameters[index].register_post_accumulate_grad_hook(hook).remove)
 
-    def before_last_backward(self, collect: Callable[[list[int]], Gradients]) -> None:
-        self._collect, self._arrived = collect, [0] * len(self.buckets)
+    def before_last_backward(self, announce: Callable[[], None], collect: Collect) -> None:
+        self._announce, self._collect, self._arrived = announce, collect, [0] * len(self.buckets)
+        self._is_announced = False
 
     def _on_gradient(self, number: int, _parameter: torch.Tensor) -> None:
         if self._collect is None:
@@ -90,13 +93,16 @@ class BucketReducer(Reducer):
         while self._expected and (at := len(self._started)) < len(self.buckets) - 1:
             if self._arrived[at] < self._expected[at]:
                 break
+            if not self._is_announced:
+                self._is_announced = True
+                self._announce()
             self._started.append(self._start(self.buckets[at], self._collect(list(self.buckets[at].places))))
 
     def _start(self, bucket: Layout, gradients: Gradients) -> _Started:
-        flat = bucket.pack(gradients)
+        flat = bucket.pack(gradients).to(sum_dtype(bucket.dtype, self.group.size))
         if self._to_owners:
-            return _Started(flat, self._collectives.start_sums(flat, bucket.sizes))
-        return _Started(flat, [self._collectives.start_sum(flat)])
+            return _Started(flat, self._collectives.start_sums(flat, bucket.sizes), bucket.dtype)
+        return _Started(flat, [self._collectives.start_sum(flat)], bucket.dtype)
 
     def offer(self, sums: list[Gradients]) -> list[int]:
         """Returns the buckets that started too early."""
@@ -119,8 +125,6 @@ class BucketReducer(Reducer):
         return [each.result() for each in started]
 
     def discard(self) -> None:
-        if self.offered:
-            self.start()
         self._results()
         super().discard()
 

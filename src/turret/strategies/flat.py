@@ -24,7 +24,7 @@ class Place(NamedTuple):
 
 
 def padded_bytes(tensor: torch.Tensor) -> int:
-    return -(-tensor.nbytes // ALIGNMENT) * ALIGNMENT
+    return _round_up(tensor.nbytes, ALIGNMENT)
 
 
 def total_bytes(tensors: Iterable[torch.Tensor]) -> int:
@@ -60,28 +60,59 @@ def in_memory_order(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_strided((tensor.numel(),), (1,))
 
 
+def _round_up(number: int, step: int) -> int:
+    return -(-number // step) * step
+
+
+def _in_equal_stretches(lengths: list[int], workers: int) -> tuple[list[int], int]:
+    """The start of each tensor, and the length of all stretches, whose edges cut a tensor only at multiples of CUT."""
+    aligned = ALIGNMENT // 2  # elements, so that a copy in 16 bits is aligned too
+    step = CUT if max(lengths) > CUT else aligned
+    stretch = _round_up(max(-(-sum(lengths) // workers), 1), step)
+    while True:
+        starts, end = [], 0
+        for length in lengths:
+            edge = _round_up(end, stretch)
+            starts.append(end + (edge - end) % CUT if end + length > edge else end)
+            end = _round_up(starts[-1] + length, aligned)
+        if end <= stretch * workers and stretch >= min(max(lengths), CUT):
+            return starts, stretch * workers
+        stretch += step
+
+
 class Layout:
     """Where some parameters of one dtype lie in a flat tensor, and which stretch of it belongs to each worker."""
 
     def __init__(
-        self, like: Gradients, device: torch.device, workers: int, owners: Mapping[int, int] | None = None
+        self,
+        like: Gradients,
+        device: torch.device,
+        workers: int,
+        owners: Mapping[int, int] | None = None,
+        *,
+        equal: bool = False,
     ) -> None:
-        """With `owners`, no parameter is split. Otherwise the stretches are about equal."""
+        """With `owners`, no parameter is split. Otherwise the stretches are about equal, or padded to be `equal`."""
         indices = sorted(like, key=owners.__getitem__) if owners else list(like)
         self.dtype, self.device = like[indices[0]].dtype, device
-        *starts, self.length = accumulate((padded_bytes(like[i]) // self.dtype.itemsize for i in indices), initial=0)
+        if equal:
+            starts, self.length = _in_equal_stretches([like[index].numel() for index in indices], workers)
+        else:
+            lengths = (padded_bytes(like[index]) // self.dtype.itemsize for index in indices)
+            *starts, self.length = accumulate(lengths, initial=0)
         self.nbytes = self.length * self.dtype.itemsize
         self.places = {
             index: Place(like[index].shape, like[index].stride(), start)
             for index, start in zip(indices, starts, strict=True)
         }
-        if len(indices) == 1:  # so that the tensor itself will do as the flat one
+        if len(indices) == 1 and not equal:  # so that the tensor itself will do as the flat one
             self.length = like[indices[0]].numel()
         if owners:
             firsts = ([p.start for i, p in self.places.items() if owners[i] >= worker] for worker in range(workers))
             self.edges = [min(found, default=self.length) for found in firsts] + [self.length]
         else:
-            self.edges = [self._cut_near(self.length * worker // workers) for worker in range(workers)] + [self.length]
+            edges = [self.length * worker // workers for worker in range(workers)]
+            self.edges = [*(edges if equal else map(self._cut_near, edges)), self.length]
         self.sizes = [stop - start for start, stop in pairwise(self.edges)]
 
     def _cut_near(self, position: int) -> int:
@@ -91,8 +122,8 @@ class Layout:
         below = start + (position - start) // CUT * CUT
         return min(below, min(below + CUT, end), key=lambda cut: abs(cut - position))
 
-    def empty(self, length: int | None = None) -> torch.Tensor:
-        return torch.empty(self.length if length is None else length, dtype=self.dtype, device=self.device)
+    def empty(self, length: int | None = None, dtype: torch.dtype | None = None) -> torch.Tensor:
+        return torch.empty(self.length if length is None else length, dtype=dtype or self.dtype, device=self.device)
 
     def views(self, flat: torch.Tensor) -> Gradients:
         return {index: flat.as_strided(*place) for index, place in self.places.items()}
@@ -112,7 +143,7 @@ class Layout:
     def pack(self, tensors: Gradients) -> torch.Tensor:
         """Move what there is out of `tensors`. The rest becomes -0.0, which leaves any sum's bits alone."""
         present = [index for index in self.places if index in tensors]
-        if len(self.places) == 1 and present:
+        if len(self.places) == 1 and present and tensors[present[0]].numel() == self.length:
             place, tensor = self.places[present[0]], tensors[present[0]]
             if (tensor.stride(), tensor.device, tensor.storage_offset()) == (place.stride, self.device, 0):
                 return in_memory_order(tensors.pop(present[0]))

@@ -56,9 +56,11 @@ class Plan:
     sparse: frozenset[int]  # sparse embeddings, which get no room in flat storage
     spans: list[list[Span]]  # by worker: the place in the summation tree of each sum that it offers
     exact: bool
+    towers: int
     transforms: Sequence[Transform] = ()  # of the averaged gradient
     recoverable: bool = False  # whether the chief has to hold all state, whenever another worker dies
     cuda_graphs: bool = False
+    autocasts: bool = False  # whether a `precision` is set
 
     def __post_init__(self) -> None:
         self.like: Sequence[torch.Tensor] = self.parameters  # what gradients are laid out as; on `meta` if sharded
@@ -80,7 +82,8 @@ class Plan:
         }
         sparse = frozenset(index for index, p in enumerate(named.values()) if id(p) not in used_densely)
         spans = [subtrees(even_share(w, workers, towers)) if exact else [(w, 1)] for w in range(workers)]
-        return cls(optimizers, list(named), list(named.values()), [members[n] for n in named], sparse, spans, exact)
+        optimizer_of = [members[name] for name in named]
+        return cls(optimizers, list(named), list(named.values()), optimizer_of, sparse, spans, exact, towers)
 
     @property
     def groups(self) -> list[dict[str, Any]]:

@@ -1,13 +1,14 @@
 """Set the modes that a tower runs in, for a while."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import torch
 from torch import nn
 
 from turret.strategies.fully_sharded.released import is_guarded
 from turret.strategies.weights import Weights
+from turret.torch_internals import patch
 
 PRECISIONS = {None: None, "bf16": torch.bfloat16, "fp16": torch.float16}
 _UNCHANGED = nullcontext()
@@ -16,6 +17,23 @@ _UNCHANGED = nullcontext()
 def autocast(precision: str | None, device: torch.device, *, cache: bool = True) -> AbstractContextManager[object]:
     """Interleaved towers clear each other's `cache` of cast weights, which changes the rounding."""
     return torch.autocast(device.type, PRECISIONS[precision], cache_enabled=cache) if precision else _UNCHANGED
+
+
+def recurrent_layers(model: nn.Module) -> set[int]:
+    """Their ids."""
+    return {id(module) for module in model.modules() if isinstance(module, nn.RNNBase)}
+
+
+def weights_in_place(recurrent: set[int]) -> AbstractContextManager[object]:
+    """Within it, `flatten_parameters` does nothing for these `recurrent_layers`.
+
+    Under cuDNN it moves the weights to new memory, which changes no result, while the strategy steps the old memory.
+    """
+    if not recurrent:
+        return _UNCHANGED
+    flatten, undo = nn.RNNBase.flatten_parameters, ExitStack()
+    undo.callback(patch(nn.RNNBase, "flatten_parameters", lambda rnn: None if id(rnn) in recurrent else flatten(rnn)))
+    return undo
 
 
 def flags(model: nn.Module) -> list[tuple[nn.Module, bool]]:

@@ -21,6 +21,18 @@ FOREVER = timedelta(days=365)
 CONNECTING = timedelta(minutes=30)
 _NEVER_SENT = 1 << 20  # a tag
 
+# Turret turns all of this off, since it handles NCCL's errors itself, and still has to save after one.
+_TORCHS_ERROR_HANDLING = (
+    # It ends the process, or aborts collectives unannounced, so that later kernels take their garbage for a result.
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING",
+    # These end the process too.
+    "TORCH_NCCL_ENABLE_MONITORING",
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS",
+    # After an error, torch's threads would sleep for minutes while they wait for a dump.
+    "TORCH_NCCL_DUMP_ON_TIMEOUT",
+    "TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC",
+)
+
 
 class PeerLostError(WorkerError):
     """The connection to another worker broke."""
@@ -43,16 +55,14 @@ def sever(group: Any) -> None:
                 group.recv([torch.empty(1, device="cpu")], peer, _NEVER_SENT).wait(timedelta(milliseconds=1))
 
 
-def nccl(store: dist.Store, index: int, size: int, device: torch.device, *, loopback: bool) -> Any:
-    """Connect an NCCL group."""
-    # torchrun and Ray have torch end the process at an error. Even its milder handling would abort the collectives
-    # unannounced, and the kernels behind them would then take their garbage for a result.
-    variables = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0"}
+def nccl(store: dist.Store, index: int, size: int, device: torch.device, *, loopback: bool, blocking: bool) -> Any:
+    """Connect an NCCL group. Unless it is `blocking`, each call costs a thread, and can safely be aborted."""
+    variables = dict.fromkeys(_TORCHS_ERROR_HANDLING, "0")
     if loopback and "NCCL_SOCKET_IFNAME" not in os.environ:
         variables["NCCL_SOCKET_IFNAME"] = "lo"
     torch.cuda.set_device(device)
     with variables_set(variables):
-        group = torch_internals.nccl_group(store, index, size, FOREVER)
+        group = torch_internals.nccl_group(store, index, size, FOREVER, blocking=blocking)
         group.allreduce([torch.zeros(1, device=device)]).wait()  # NCCL reads the store at its first use
     return group
 
@@ -75,11 +85,21 @@ class _Taped:
 
 
 def _start(collective: Callable[..., Any], *arguments: Any) -> Any:
-    return _Taped(tape.current, partial(collective, *arguments)) if tape.current else collective(*arguments)
+    def launch() -> Any:
+        try:
+            return collective(*arguments)
+        except dist.DistError as error:  # NCCL has noticed a death before Turret has, or has been aborted
+            raise PeerLostError(f"Lost the connection to another worker: {error}") from error
+
+    return _Taped(tape.current, launch) if tape.current else launch()
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def _are_equal(sizes: list[int]) -> bool:
+    return min(sizes) == max(sizes) > 0
 
 
 def wait_for_all(works: list[Any]) -> None:
@@ -91,11 +111,13 @@ def wait_for_all(works: list[Any]) -> None:
 class Collectives:
     """The operations that carry gradients and weights. A `start_` one returns the work to `wait` for.
 
-    With `trays`, those that take `sizes` do all their work at once, so they wait for every worker.
+    Those that take `sizes` are one collective if the sizes are equal, and otherwise may be one for each worker. With
+    `trays` they do all their work at once, so they wait for every worker.
     """
 
-    def __init__(self, group: Any, trays: Trays | None, *, on_gloo: bool) -> None:
+    def __init__(self, group: Any, index: int, trays: Trays | None, *, on_gloo: bool) -> None:
         self.trays = trays
+        self._index = index
         self._group = group
         self.on_gloo = on_gloo
         self.has_aborted = False  # whether collectives may have ended without their results
@@ -106,11 +128,14 @@ class Collectives:
         return _start(self._group.allreduce, [_real(tensor)])
 
     def start_sums(self, flat: torch.Tensor, sizes: list[int]) -> list[Any]:
-        """`flat` has a stretch for each worker. Sum each in place, on that worker alone."""
+        """`flat` has a stretch for each worker. Sum each in place, on that worker alone: a reduce-scatter."""
         works, stretches = [], flat.split_with_sizes(sizes)
         if self.trays:
             self.trays.add_up(stretches)
             return []
+        if not self.on_gloo and _are_equal(sizes):  # Gloo's reduce-scatter is an all-reduce
+            own = stretches[self._index]
+            return [_start(torch_internals.reduce_scatter, self._group, _real(own), _real(flat))]
         for worker, stretch in enumerate(stretches):
             if len(stretch):
                 options = dist.ReduceOptions()
@@ -135,11 +160,13 @@ class Collectives:
         wait(_start(self._group.gather, [] if rows is None else [list(rows)], [own], options))
 
     def start_sharing(self, flat: torch.Tensor, sizes: list[int]) -> list[Any]:
-        """`flat` has a stretch for each worker. Give every worker each worker's own."""
+        """`flat` has a stretch for each worker. Give every worker each worker's own: an all-gather."""
         stretches = flat.split_with_sizes(sizes)
         if self.trays:
             self.trays.share(stretches)
             return []
+        if _are_equal(sizes):
+            return [_start(torch_internals.all_gather, self._group, _real(flat), _real(stretches[self._index]))]
         return [self.start_broadcast(stretch, worker) for worker, stretch in enumerate(stretches) if len(stretch)]
 
     def start_all_to_all(
@@ -178,11 +205,13 @@ class Collectives:
         """Whether NCCL has met an error, after which its kernels wait until they are aborted."""
         return not self.on_gloo and self._group.get_error().name != "SUCCESS"
 
-    def abort(self) -> None:
-        """Release whatever waits for a peer, on the host or on the GPU. Safe on any thread."""
-        if self._intact is None:
-            sever(self._group)
-        else:
+    def distrust(self) -> None:
+        """From now on, no result of NCCL's counts. Safe on any thread."""
+        if self._intact is not None:
             self.has_aborted = True
             self._intact.numpy().fill(False)
-            self._group.abort()
+
+    def abort(self) -> None:
+        """Release whatever waits for a peer, on the host or on the GPU. Safe on any thread."""
+        self.distrust()
+        sever(self._group) if self.on_gloo else self._group.abort()

@@ -4,11 +4,13 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
+import torch
+
 from turret.data.source import Batch, Part
 from turret.data.staging import Slots
 from turret.errors import TurretError
 from turret.gradients.summation import Gradients
-from turret.out_of_memory import let_go
+from turret.out_of_memory import is_out_of_memory, let_go
 from turret.state import hyper
 from turret.step import update
 from turret.step.graphs import hazards
@@ -17,7 +19,7 @@ from turret.step.graphs.surroundings import Surroundings
 from turret.step.graphs.trace import Trace
 from turret.step.graphs.watch import Watch
 from turret.step.objective import ActiveObjective
-from turret.step.reports import exchange_control
+from turret.step.reports import exchange_control, exchange_reports
 from turret.step.stats import Stats, StepControl
 from turret.step.towers import StepContext
 from turret.tape import Tape
@@ -88,7 +90,8 @@ class Recording:
         exchanges = group.beats
         try:
             try:
-                stats = update.run_towers(objective, batch, at, lambda: control, careful=False)
+                rows = update.run_towers(objective, batch, at, careful=False)
+                stats = exchange_reports(objective, batch, at, rows, control, careful=False, needs_rows=False)
                 self._record_rest(at, stats)
             except RuntimeError as error:  # after the reports, the others hear of it at their next `agree`
                 if group.size > 1 and group.beats == exchanges:
@@ -100,7 +103,6 @@ class Recording:
                 raise
             let_go(error)
             self.tape.recover()
-            objective.reducer.offered = []
             objective.reducer.discard()
             return watch.trace.hazard or hazards.fails(error)
         return watch.hazard(stats, earlier)
@@ -131,6 +133,32 @@ class Recording:
             return in_hand.stats
         objective.reducer.divisor = self._divisor
         return update.finish(objective, at, in_hand.stats, dict(self._gradients))
+
+
+def hazard_now(
+    objective: ActiveObjective, batch: Batch, at: StepContext, surroundings: Surroundings, earlier: Trace
+) -> Hazard | None:
+    """How this worker's towers have come to differ from their `earlier` trace, if they have.
+
+    They are captured once more, and the graphs thrown away. So no kernel runs, and no other worker is needed.
+    """
+    group, towers = objective.group, objective.towers
+    watch = Watch(objective, surroundings, lambda _: None, capturing=True)
+    batch, scratch = watch.staged(batch), Tape(group.device, torch.cuda.graph_pool_handle())
+    drafts = towers.drafts
+    try:
+        with objective.buffers.preserved(), group.clock.paused(), torch.enable_grad(), scratch.recording():
+            update.run_towers(objective, batch, at._replace(watcher=watch), careful=False)
+            objective.sums.finish()
+    finally:
+        for parameter in objective.plan.parameters:
+            parameter.grad = None
+        surroundings.restore()
+        scratch.erase()
+    failure, towers.failure, towers.drafts = towers.failure, None, drafts
+    if failure and not watch.trace.hazard:
+        return None if is_out_of_memory(failure) else hazards.fails(failure)
+    return watch.trace.hazard or watch.trace.difference(earlier)
 
 
 def _inputs(batch: Batch) -> list[Any]:

@@ -1,6 +1,9 @@
 """Decide how each update is made: eagerly, eagerly under watch, or by a replay. All workers decide alike.
 
 Batches of one form get a plain update, which may fill caches, two under watch, and then a capture under watch.
+
+A replay is stale if the tower has changed in a way that Turret cannot see. So a replayed step is unchecked until
+the tower is traced again: in a watched update, or by `check`, before a save and before graphs are dropped.
 """
 
 from collections.abc import Callable, Hashable
@@ -8,7 +11,7 @@ from contextlib import AbstractContextManager, ExitStack, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, count
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -20,10 +23,11 @@ from turret.out_of_memory import is_out_of_memory, let_go
 from turret.reachable import SCALARS
 from turret.state.buffers import Buffers
 from turret.state.job import Job
+from turret.state.loss_scale import LossScale
 from turret.state.train_state import TrainState
 from turret.step.graphs import hazards
 from turret.step.graphs.hazards import Hazard
-from turret.step.graphs.recording import Control, Recording
+from turret.step.graphs.recording import Control, Recording, hazard_now
 from turret.step.graphs.surroundings import Surroundings
 from turret.step.graphs.trace import Trace
 from turret.step.graphs.watch import Watch
@@ -35,7 +39,7 @@ from turret.tensors import is_dense
 from turret.trees import branches, moves_its_own_way
 
 FORMS = 8  # of an objective's batches, that get graphs
-CHECK_EVERY = 100  # updates, of which one is made under watch
+_FIRST_INTERVAL, _LONGEST_INTERVAL = 100, 3200  # updates from one watched one to the next. It doubles each time.
 _WATCHED = 2
 _REMEMBERED = 64  # forms
 _WORTHWHILE = 20  # replays, which pay for a capture
@@ -52,7 +56,9 @@ class _Form:
     watched: int = 0
     trace: Trace | None = None
     recording: Recording | None = None
-    unchecked: list[int] = field(default_factory=list)  # the steps that were replayed since the last watched one
+    interval: int = _FIRST_INTERVAL
+    unchecked: list[int] = field(default_factory=list)  # the steps that were replayed since the tower was last traced
+    latest: tuple[ActiveObjective, Batch, StepContext] | None = None  # of the last of those
 
 
 class Replays:
@@ -73,9 +79,14 @@ class Replays:
         self._wasted = 0  # how often in a row they were dropped before they had paid
         self._rest = 0  # updates until the next try
         self._shown = 0  # updates in a row that a callback has looked into
+        self._has_looked = True  # whether the surroundings were compared just before the latest replay
+        self._missed: str | None = None  # what has changed among replays, with no comparison before them
+        self._stale: TowerError | None = None
 
     def way(self, objective: ActiveObjective, batch: Batch, is_shown: bool, careful: bool, eager: Way) -> Way:
         """How to make this update, which `eager` makes without graphs. Collective."""
+        if self._stale:
+            raise self._group.together(self._stale)
         if objective.name not in self._eager and (hazard := hazards.of_options(objective)):
             self._give_up(objective, hazard)
         if objective.name in self._unlocated and not careful:
@@ -86,8 +97,9 @@ class Replays:
         self._note_shown(is_shown)
         batch = batch._replace(parts=list(map(objective.towers.trimmed, batch.parts)))
         form = None if careful or is_shown or objective.name in self._eager else self._form_of(objective, batch)
-        if form and form.recording and len(form.unchecked) < CHECK_EVERY - 1:
+        if form and form.recording and len(form.unchecked) < form.interval - 1:
             return partial(self._replay, objective, batch, form)
+        self._look_back()
         self.may_have_changed = True
         if form and not form.recording and form.watched >= _WATCHED:
             return partial(self._capture, objective, batch, form)
@@ -106,12 +118,14 @@ class Replays:
     def _form_of(self, objective: ActiveObjective, batch: Batch) -> _Form | None:
         """None for an update that is not even to be watched. Collective."""
         around = self._surroundings
-        change = around.change() if around and (self.may_have_changed or around.has_optimizer) else None
-        self.may_have_changed = False
+        self._has_looked = not around or self.may_have_changed or around.has_optimizer
+        change = self._missed or (around.change() if around and self._has_looked else None)
+        self.may_have_changed, self._missed = False, None
         told = self._group.exchange((self._number_of(batch), change))
         key = tuple(number for number, _ in told)
         scale = objective.loss_scale.scale, objective.loss_scale.unit
         if self._scales.setdefault(objective.name, scale) != scale:
+            self.check()
             self._scales[objective.name] = scale
             self._forget(objective.name)
         if change := next((change for _, change in told if change), None):
@@ -150,8 +164,9 @@ class Replays:
         return number
 
     def _start_again(self, change: str) -> None:
+        self.check()
         self._wasted = 0 if self._replays >= _WORTHWHILE else self._wasted + 1
-        self._rest, self._replays, self._surroundings = min(2**self._wasted - 1, CHECK_EVERY), 0, None
+        self._rest, self._replays, self._surroundings = min(2**self._wasted - 1, _FIRST_INTERVAL), 0, None
         self._forget_all()
         if self._wasted == 3:
             self._warn(
@@ -165,9 +180,64 @@ class Replays:
     ) -> Stats:
         assert form.recording is not None
         form.unchecked.append(at.step)
+        form.latest = objective, batch, at
         self._replays += 1
         self.may_have_changed = not objective.steps_blindly  # the user's optimizer, hooks or transforms
-        return form.recording.replay(batch, at, control)
+        stats = form.recording.replay(batch, at, control)
+        if stats.control.pause:
+            self._look_back()
+        return stats
+
+    def _look_back(self) -> None:
+        """Before the user's code runs. What has changed so far did so among replays, so `check` must not undo it."""
+        if self._surroundings and not (self._has_looked or self.may_have_changed):
+            self._has_looked = True
+            if change := self._surroundings.change():
+                self._surroundings, self._missed = self._look(), change
+
+    def check(self, *, alone: bool = False) -> None:
+        """Raise if a step that has been replayed may be stale. The graphs have to be captured again afterwards.
+
+        Collective, unless this worker is `alone`, and so can vouch only for its own towers.
+        """
+        forms = [form for own in self._forms.values() for form in own.values()]
+        if not any(form.unchecked for form in forms):
+            return
+        self._look_back()
+        for form in forms:  # which makes room
+            _erase(form)
+        for form in (form for form in forms if form.unchecked):
+            hazard = self._hazard_now(form)
+            if hazard := hazard if alone else self._agreed(hazard):
+                self._refuse(form, hazard)
+            form.unchecked, form.latest = [], None
+
+    def _hazard_now(self, form: _Form) -> Hazard | None:
+        """With all as it was in the replays: what callbacks have changed since is put back for a while."""
+        assert form.latest and form.trace and self._surroundings
+        objective, batch, at = form.latest
+        loss_scale = self._state.loss_scales[objective.name]
+        self._state.loss_scales[objective.name] = LossScale(*self._scales[objective.name])
+        try:
+            with self._surroundings.as_they_were():
+                if self._surroundings.change():  # which cannot be put back, so a difference would prove nothing
+                    return None
+                return hazard_now(objective, batch, at, self._look(), form.trace)
+        finally:
+            self._state.loss_scales[objective.name] = loss_scale
+
+    def _refuse(self, form: _Form, hazard: Hazard) -> NoReturn:
+        assert form.latest
+        objective = form.latest[0]
+        steps = [step for each in self._forms[objective.name].values() for step in each.unchecked]
+        self._state.stale = (
+            f"Steps {min(steps)} to {max(steps)} may be wrong, so they are in no checkpoint, and the model is not to "
+            f"be used. With cuda_graphs=True they replayed `{objective.checked.title}` as it was before, but now "
+            f"{hazard} Then run the script again: with a `run_dir`, it goes on from the last checkpoint."
+        )
+        self._stale = TowerError(self._state.stale, step=min(steps))
+        self._forget_all()
+        raise self._group.together(self._stale)
 
     def _watch(self, objective: ActiveObjective, batch: Batch, form: _Form, at: StepContext, control: Control) -> Stats:
         self._surroundings = self._look()
@@ -175,12 +245,16 @@ class Replays:
         watch = Watch(objective, self._surroundings, seed, for_waits=not form.recording)
         stats = update(objective, watch.staged(batch), at._replace(watcher=watch), control, False, None)
         hazard = self._agreed(watch.hazard(stats, form.trace))
+        if form.unchecked:
+            if hazard:
+                self._refuse(form, hazard)
+            form.interval, form.unchecked, form.latest = min(2 * form.interval, _LONGEST_INTERVAL), [], None
         if hazard and not (hazard.line or self._recordings(objective)):
             self._unlocated[objective.name] = hazard, watch.probe
             self._stop_replaying(objective.name)
         elif hazard:
-            self._give_up(objective, hazard, at.step)
-        form.trace, form.watched, form.unchecked = form.trace or watch.trace, form.watched + 1, []
+            self._give_up(objective, hazard)
+        form.trace, form.watched = form.trace or watch.trace, form.watched + 1
         return stats
 
     def _locate(self, objective: ActiveObjective, eager: Way, at: StepContext, control: Control) -> Stats:
@@ -229,15 +303,13 @@ class Replays:
         return [form.recording for form in chain.from_iterable(forms) if form.recording]
 
     def _stop_replaying(self, name: str) -> None:
+        self.check()
         self._eager.add(name)
         self._forget(name)
 
     def _forget(self, name: str) -> None:
         while self._forms[name]:
-            form = self._forms[name].popitem()[1]
-            if form.recording:
-                form.recording.tape.erase()
-            form.recording = None
+            _erase(self._forms[name].popitem()[1])
 
     def _forget_all(self) -> None:
         for name in self._forms:
@@ -248,24 +320,19 @@ class Replays:
         found = [Hazard._make(each) for each in self._group.exchange(hazard and tuple(hazard)) if each]
         return max(found, key=lambda each: each.line is not None, default=None)
 
-    def _give_up(self, objective: ActiveObjective, hazard: Hazard, step: int | None = None) -> None:
-        """With a `step`, the hazard has shown in that one, and may have been there in replays before it."""
-        title, forms = objective.checked.title, self._forms[objective.name]
-        doubtful = [each for form in forms.values() for each in form.unchecked] if step else []
+    def _give_up(self, objective: ActiveObjective, hazard: Hazard) -> None:
         self._stop_replaying(objective.name)
-        if doubtful:
-            self._warn(
-                f"late {objective.name} {step}",
-                f"Steps {min(doubtful)} to {max(doubtful)} may be wrong: they replayed `{title}` as it was before, but "
-                f"at step {step} it has changed. To make them again, go back to a checkpoint from before them. It runs "
-                f"eagerly from now on, because {hazard}",
-            )
-        else:
-            self._warn(f"eager {objective.name}", f"`{title}` runs eagerly, because {hazard}")
+        self._warn(f"eager {objective.name}", f"`{objective.checked.title}` runs eagerly, because {hazard}")
 
     def _warn(self, about: str, message: str) -> None:
         if self._group.index == 0:
             warn_once(self._state.warned, f"cuda_graphs {about}", f"cuda_graphs: {message}")
+
+
+def _erase(form: _Form) -> None:
+    if form.recording:
+        form.recording.tape.erase()
+    form.recording = None
 
 
 def _form(data: Any) -> object:

@@ -2,7 +2,8 @@
 
 import itertools
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,6 +20,7 @@ from turret.state.train_state import TrainState
 from turret.torch_internals import global_module_hooks, own_tensors, version
 
 _LIMITS = reachable.QUICK._replace(items=10_000, objects=100_000)
+_MODES = "a module's train or eval mode"
 # Objects that keep their state in C, each with what reads it.
 _STATES: dict[type, Callable[[Any], object]] = {
     random.Random: lambda generator: generator.getstate(),
@@ -61,7 +63,7 @@ class Surroundings:
     def _read_frame(self) -> dict[str, Any]:
         tensors = [*self._tensors, *(tensor for module in self._modules for tensor in own_tensors(module))]
         return {
-            "a module's train or eval mode": [module.training for module in self._modules],
+            _MODES: [module.training for module in self._modules],
             "where a tensor is in memory": list(map(_place, tensors)),
             "which buffers are written": self._buffers.settle(),
             "one of torch's settings": settings.current(),
@@ -94,6 +96,27 @@ class Surroundings:
     def restore(self) -> None:
         """Undo what towers have set."""
         reachable.undo(self._differences())
+
+    @contextmanager
+    def as_they_were(self) -> Iterator[None]:
+        """For a while, put back all that can be."""
+        differences, modes = self._differences(), [module.training for module in self._modules]
+        changes = [each for each in differences if each.key != reachable.WHOLE or each.old is not reachable.Absent]
+        now = [_copied(each.new) if each.new is each.owner else each.new for each in changes]
+        try:
+            reachable.undo(changes)
+            for module, training in zip(self._modules, self._frame[_MODES], strict=True):
+                module.training = training
+            yield
+        finally:
+            for each, value in reversed(list(zip(changes, now, strict=True))):
+                reachable.assign(each.owner, each.key, value)
+            for module, training in zip(self._modules, modes, strict=True):
+                module.training = training
+
+
+def _copied(array: Any) -> Any:
+    return array.detach().clone() if isinstance(array, torch.Tensor) else array.copy()
 
 
 def _state(value: Any) -> object:

@@ -14,7 +14,7 @@ from turret.strategies.flat import Layout
 from turret.strategies.fully_sharded.released import placeholder, point
 from turret.strategies.fully_sharded.residence import Residence
 from turret.strategies.fully_sharded.shards import Block
-from turret.strategies.fully_sharded.units import Division, divide
+from turret.strategies.fully_sharded.units import Division, divide, without_small_parts
 from turret.strategies.fused import fusable
 from turret.strategies.placement import place
 from turret.strategies.plan import Plan
@@ -34,7 +34,7 @@ class ShardedModel(Residence):
         told, strides = group.exchange(own)[0]  # type: ignore[misc]
         division = Division._make(told)
         self.blocks = group.agree(partial(_blocks, group, model, division, strides, plans))
-        super().__init__(group, self.blocks, exact=any(plan.exact for plan in plans))
+        super().__init__(group, self.blocks, any(plan.exact for plan in plans), plans[0].towers if plans else 1)
         self._model = model
         self.shards = sorted((shard for block in self.blocks for shard in block.shards), key=lambda s: s.index)
         self.is_whole = False  # on the chief
@@ -136,17 +136,21 @@ def _blocks(
         fused = fusable(plan, group.device)
         whole.update(name for name, each in zip(plan.names, plan.optimizer_of, strict=True) if each not in fused)
     owners = place({name: p for name, p in named if name in whole}, group.size, "greedy").owners
-    kinds: dict[tuple[int | None, torch.dtype, tuple[bool, ...]], dict[int, tuple[str, nn.Parameter]]] = {}
-    for index, (name, parameter) in enumerate(named):
-        kind = division.parameters[index], parameter.dtype, tuple(name in names for names in (*trained, whole))
-        kinds.setdefault(kind, {})[index] = name, parameter
+    kinds = [(p.dtype, tuple(name in names for names in (*trained, whole))) for name, p in named]
+    # Autocast leaves a norm's weights in float32, and they should not keep the matrices from travelling in 16 bits.
+    autocasts = any(plan.autocasts for plan in plans)
+    finer = [(kind, autocasts and p.dim() < 2) for kind, (_, p) in zip(kinds, named, strict=True)]
+    units = without_small_parts(division.parameters, finer, [p.nbytes for _, p in named], group.size)
+    by_block: dict[tuple[int | None, tuple[torch.dtype, object]], dict[int, tuple[str, nn.Parameter]]] = {}
+    for index, key in enumerate(zip(units, kinds, strict=True)):
+        by_block.setdefault(key, {})[index] = named[index]
     blocks: list[Block] = []
     with as_turret_error(f"Worker {group.index}"):
-        for (unit, dtype, _), members in kinds.items():
+        for (unit, (dtype, _)), members in by_block.items():
             like = {
                 i: torch.empty_strided(p.shape, strides[i], dtype=dtype, device="meta") for i, (_, p) in members.items()
             }
             own = {index: owners[name] for index, (name, _) in members.items() if name in owners}
-            layout = Layout(like, group.device, group.size, own)
+            layout = Layout(like, group.device, group.size, own, equal=not own)
             blocks.append(Block(len(blocks), unit, members, layout, not own, group))
     return blocks

@@ -105,7 +105,7 @@ class ShardReducer(Reducer):
 
     def average(self, reduced: Reduced, whole: bool) -> Gradients | None:
         dense, me = set(reduced.union()), self.group.index
-        sums = self._model.traffic.sums(sum(leaves for _, leaves in self.plan.all_spans))
+        sums = self._model.traffic.sums()
         pieces = {self._indices[at]: piece for at, piece in sums.items() if self._indices[at] in dense}
         scale(pieces.values(), self.factor_now(reduced, whole or bool(self.plan.transforms)))
         for index, gradient in reduced.sparse.items():

@@ -20,6 +20,7 @@ from turret.cluster.group import WorkerGroup
 from turret.cluster.transport.tree import Tally
 from turret.errors import TurretError
 from turret.strategies.fully_sharded import saved
+from turret.strategies.fully_sharded.casts import Uses, as_cast_of, autocast_dtype
 from turret.strategies.fully_sharded.released import Guarded, is_guarded, keepers
 from turret.strategies.fully_sharded.shards import Block, Shard
 from turret.strategies.fully_sharded.traffic import Fetch, Traffic
@@ -27,6 +28,7 @@ from turret.strategies.fully_sharded.units import ROOT
 from turret.strategies.weights import Weights
 from turret.tensors import same_bits
 from turret.torch_internals import as_plain_tensors
+from turret.trees import map_tensors
 
 _COMPARED_RUNS = 2  # at first, on a CPU, weights are compared, since NumPy writes to them unnoticed
 
@@ -63,9 +65,8 @@ class _Forecast:
 class Residence(Weights):
     sharded = True
 
-    def __init__(self, group: WorkerGroup, blocks: list[Block], exact: bool) -> None:
+    def __init__(self, group: WorkerGroup, blocks: list[Block], exact: bool, towers: int) -> None:
         super().__init__(group)
-        self.traffic = Traffic(group, blocks, exact)
         self._exact = exact
         self._prefetches = group.collectives().trays is None  # otherwise the worker does the copying itself
         self._units: dict[int, list[Block]] = {}
@@ -75,17 +76,22 @@ class Residence(Weights):
         self._shards = {id(s.parameter): s for block in blocks if block.unit is not None for s in block.shards}
         self._bytes = {unit: sum(block.layout.nbytes for block in own) for unit, own in self._units.items()}
         self.largest_unit = max(self._bytes.values(), default=0)
+        self.traffic = Traffic(group, blocks, exact, towers, self.largest_unit)
         self._saved = saved.SavedWeights(self._shards, self._flat)
         self._here: dict[int, dict[int, Fetch]] = {}  # by unit and block, whole or on its way
-        self._shown: set[int] = set()  # the units whose parameters point at what is here
+        self._shown: dict[int, bool] = {}  # the units whose parameters point at what is here: whether under autocast
         self._open = Counter[int]()  # how many calls are using each unit
         self._orders: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()  # by user
+        self._uses_by_user: weakref.WeakKeyDictionary[Any, Uses] = weakref.WeakKeyDictionary()
         self._forecast: _Forecast | None = None  # while computing
+        self._uses = Uses()  # of the latest user
+        self._compiled: set[int] = set()  # the units that have a compiled module
         self._keeps_writes = False
         self._runs = 0
 
     def attach(self, modules: dict[int, nn.Module], units: dict[int, int], undo: ExitStack) -> None:
         """Learn of each call of these modules, and of any other use of a weight. Both go by a module's position."""
+        self._compiled = {unit for at, unit in units.items() if torch_internals.has_compiled_parts(modules[at])}
         for at, unit in units.items():
             frame = _compilable_for(ascii([type(modules[at]), *(p.shape for p in modules[at].parameters())]))
             undo.callback(torch_internals.wrap_call(modules[at], partial(self._wrapped, unit, frame)))
@@ -99,7 +105,7 @@ class Residence(Weights):
         def wrapped(*args: Any, **kwargs: Any) -> Any:
             if self._forecast is None:
                 return call(*args, **kwargs)
-            self._enter(unit)
+            self._enter(unit, torch_internals.is_compiler_on())
             try:
                 return frame(call, args, kwargs)
             finally:
@@ -119,16 +125,35 @@ class Residence(Weights):
                 assert unit is not None
                 self._enter(unit)
                 stack.callback(self._leave, unit)
-            if any(map(is_guarded, weights)):  # they are frozen, under autocast
-                args, kwargs = self._saved.cast_frozen(function, (args, kwargs))
+            if dtype := autocast_dtype(function, kwargs, self.group.device):
+                args, kwargs = map_tensors(partial(self._cast, dtype), (args, kwargs))
+            else:
+                for shard in shards:
+                    self._keep_own_dtype(shard.block)
+            if any(map(is_guarded, weights)):
                 stack.enter_context(as_plain_tensors())
             return function(*args, **kwargs)
+
+    def _cast(self, dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:
+        """Make the cast that autocast is about to make of a guarded weight, unless that has travelled in `dtype`."""
+        if not is_guarded(tensor) or tensor.dtype is not torch.float32:
+            return tensor
+        self._uses.note_cast(shard := self._shards[id(tensor)], dtype)
+        return as_cast_of(tensor, self._values(shard, dtype))
+
+    @torch_internals.outside_modes
+    def _values(self, shard: Shard, dtype: torch.dtype) -> torch.Tensor:
+        values = self._fetched(shard.block, dtype).as_strided(*shard.place)
+        if values.dtype is not dtype:
+            saved.mark(values := values.to(dtype), shard.block, shard)
+        return values
 
     @contextmanager
     def computing(self, user: object) -> Iterator[None]:
         torch_internals.hide_from_compiler(Guarded)
         units = sorted(self._units.keys() - {ROOT})
         self._forecast = _Forecast(self._orders.get(user, units + units[-2::-1]))
+        self._uses = self._uses_by_user.setdefault(user, Uses())
         try:
             yield
         finally:
@@ -176,25 +201,57 @@ class Residence(Weights):
             return list(map(torch_internals.version, parameters))
 
     @torch_internals.outside_modes
-    def _enter(self, unit: int) -> None:
+    def _enter(self, unit: int, is_compiled: bool = False) -> None:
         self._need(unit)
         self._open[unit] += 1
-        if unit not in self._shown:
-            self._shown.add(unit)
-            casts = torch.is_autocast_enabled(self.group.device.type) and torch.is_grad_enabled() and unit != ROOT
+        if unit in self._shown:
+            return
+        autocasts = torch.is_autocast_enabled(self.group.device.type) and unit != ROOT
+        if not autocasts or is_compiled or unit in self._compiled:  # a guarded weight would break the compiler's graph
             for block in self._units[unit]:
-                block.show(self._here[unit][block.number].result(), guarding_frozen=casts)
+                self._keep_own_dtype(block)
+        self._shown[unit] = autocasts and torch.is_grad_enabled()
+        for block in self._units[unit]:
+            self._show_block(block)
+
+    def _show_block(self, block: Block) -> None:
+        """Weights stay guarded while their uses are to be noted, and frozen ones so that `saved` knows their casts."""
+        assert block.unit is not None
+        flat = self._here[block.unit][block.number].result()
+        if flat.dtype is block.layout.dtype:
+            block.show(flat, guarding_all=self._uses.are_all_casts(block), guarding_frozen=self._shown[block.unit])
+
+    @torch_internals.outside_modes
+    def _keep_own_dtype(self, block: Block) -> None:
+        """This block, of a unit that is here, is needed in its own dtype: now, and whenever it is fetched again."""
+        assert block.unit is not None
+        if not self._uses.are_all_casts(block):
+            return
+        self._uses.note_other_use(block)
+        if (fetch := self._here[block.unit][block.number]).flat.dtype is not block.layout.dtype:
+            fetch.result()
+            self._fetch([block])
+        if block.unit in self._shown:
+            self._show_block(block)
 
     @torch_internals.never_compiled
     def _leave(self, unit: int) -> None:
         self._open[unit] -= 1
 
-    def _flat(self, block: Block) -> torch.Tensor:
+    def _flat(self, block: Block, dtype: torch.dtype) -> torch.Tensor:
         if self._forecast is None:
             raise TurretError("Under FullySharded, a backward pass through a tower's result has to run in that tower.")
         assert block.unit is not None
         self._need(block.unit)
-        return self._here[block.unit][block.number].result()
+        return self._fetched(block, dtype)
+
+    def _fetched(self, block: Block, dtype: torch.dtype) -> torch.Tensor:
+        """In `dtype`, or else in its own."""
+        assert block.unit is not None
+        fetches = self._here[block.unit]
+        if dtype is block.layout.dtype or fetches[block.number].flat.dtype not in (dtype, block.layout.dtype):
+            self._keep_own_dtype(block)
+        return fetches[block.number].result()
 
     def _need(self, unit: int) -> None:
         """Have this unit and the next on their way. More come along, up to twice the size of the largest unit."""
@@ -214,8 +271,11 @@ class Residence(Weights):
         self._release([each for each in self._here if each not in wanted])
         if not is_urgent:  # small units are fetched many at a time
             return
-        blocks = [block for each in wanted if each not in self._here for block in self._units[each]]
-        for block, fetch in zip(blocks, self.traffic.request(blocks), strict=True):
+        self._fetch([block for each in wanted if each not in self._here for block in self._units[each]])
+
+    def _fetch(self, blocks: list[Block]) -> None:
+        fetches = self.traffic.request([(block, self._uses.travel_dtype(block)) for block in blocks])
+        for block, fetch in zip(blocks, fetches, strict=True):
             assert block.unit is not None
             saved.mark(fetch.flat, block)
             self._here.setdefault(block.unit, {})[block.number] = fetch
@@ -229,11 +289,10 @@ class Residence(Weights):
 
     def _release(self, units: list[int]) -> None:
         for unit in units:
-            fetches, was_shown = self._here.pop(unit), unit in self._shown
-            self._shown.discard(unit)
+            fetches, was_shown = self._here.pop(unit), self._shown.pop(unit, None) is not None
             for block in self._units[unit]:
                 flat = fetches[block.number].result()
-                if was_shown:
+                if was_shown and flat.dtype is block.layout.dtype:  # otherwise its parameters have stayed hidden
                     with as_plain_tensors():
                         for shard in block.shards:
                             self._look_for_write(shard, flat)

@@ -4,28 +4,20 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 
 from turret import torch_internals
 from turret.strategies.fully_sharded.released import is_guarded, placeholder
 from turret.strategies.fully_sharded.shards import Block, Shard
 from turret.tensors import is_dense
 from turret.torch_internals import Hooks
-from turret.trees import map_tensors
-
-# Autocast casts every argument of these.
-_CASTING = {
-    *(F.linear, F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
-    *(torch.addmm, torch.mm, torch.bmm, torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__),
-}
 
 
 class _Origin(NamedTuple):
-    """What a storage holds: a whole block, or a copy of one of its parameters in `dtype`."""
+    """What a storage holds, in `dtype`: a whole block, or a copy of one of its parameters."""
 
     block: Block
+    dtype: torch.dtype
     shard: Shard | None = None
-    dtype: torch.dtype | None = None
 
 
 class _Recipe(NamedTuple):
@@ -33,8 +25,9 @@ class _Recipe(NamedTuple):
     view: tuple[Any, ...]  # for `as_strided`
 
 
-def mark(flat: torch.Tensor, block: Block) -> None:
-    vars(flat.untyped_storage())["origin"] = _Origin(block)
+def mark(tensor: torch.Tensor, block: Block, shard: Shard | None = None) -> None:
+    """Note that its memory holds this block, or just this parameter of it."""
+    vars(tensor.untyped_storage())["origin"] = _Origin(block, tensor.dtype, shard)
 
 
 def block_under(tensor: torch.Tensor) -> Block | None:
@@ -57,8 +50,8 @@ def _notes(tensor: torch.Tensor) -> dict[str, Any]:
 class SavedWeights:
     """`pack` and `unpack` are hooks for saved tensors."""
 
-    def __init__(self, shards: dict[int, Shard], fetch: Callable[[Block], torch.Tensor]) -> None:
-        """`shards` go by their parameter's `id`."""
+    def __init__(self, shards: dict[int, Shard], fetch: Callable[[Block, torch.dtype], torch.Tensor]) -> None:
+        """`shards` go by their parameter's `id`. `fetch` gives a block in the dtype asked for, or else in its own."""
         self._shards, self._fetch = shards, fetch
 
     @torch_internals.outside_modes
@@ -68,12 +61,12 @@ class SavedWeights:
     def _recipe(self, tensor: torch.Tensor) -> _Recipe | None:
         if is_guarded(tensor):
             shard = self._shards[id(tensor)]
-            return _Recipe(_Origin(shard.block), shard.place)
+            return _Recipe(_Origin(shard.block, tensor.dtype), shard.place)
         origin = _origin(tensor)
         if origin is None and tensor.element_size() == 2 and type(tensor) is torch.Tensor and not tensor.is_sparse:
             cast = self._shards.get(id(torch_internals.cast_leaf(tensor)))
-            origin = _Origin(cast.block, cast, tensor.dtype) if cast and cast.like.is_contiguous() else None
-        if origin and tensor.dtype == (origin.dtype or origin.block.layout.dtype) and not tensor.is_conj():
+            origin = _Origin(cast.block, tensor.dtype, cast) if cast and cast.like.is_contiguous() else None
+        if origin and tensor.dtype == origin.dtype and not tensor.is_conj():
             return _Recipe(origin, (tensor.shape, tensor.stride(), tensor.storage_offset()))
         return None
 
@@ -100,9 +93,10 @@ class SavedWeights:
     @torch_internals.outside_modes
     def unpack(self, packed: Any) -> torch.Tensor:
         if type(packed) is _Recipe:
-            block, shard, dtype = packed.origin
-            flat = self._fetch(block)
-            return (flat.as_strided(*shard.place).to(dtype) if shard else flat).as_strided(*packed.view)
+            (block, dtype, shard), (shape, stride, offset) = packed
+            flat = self._fetch(block, dtype)
+            base = (flat.as_strided(*shard.place) if shard else flat).to(dtype)
+            return base.as_strided(shape, stride, base.storage_offset() + offset)
         tensor, version = packed
         if torch_internals.version(tensor) != version:  # torch does not look, once there are hooks
             raise RuntimeError(
@@ -110,20 +104,3 @@ class SavedWeights:
                 f"a tensor of shape {tuple(tensor.shape)}. Use the operation that returns a new tensor."
             )
         return tensor
-
-    def cast_frozen(self, function: Callable[..., Any], arguments: Any) -> Any:
-        """Make the casts that autocast is about to make. No graph would tell `pack` where those come from."""
-
-        def cast(tensor: torch.Tensor) -> torch.Tensor:
-            if not is_guarded(tensor) or tensor.dtype != torch.float32:
-                return tensor
-            shard, dtype = self._shards[id(tensor)], torch.get_autocast_dtype(tensor.device.type)
-            if not torch.is_autocast_enabled(tensor.device.type):
-                return tensor
-            with torch_internals.as_plain_tensors():
-                copy = tensor.to(dtype)
-            if dtype != torch.float32:
-                vars(copy.untyped_storage())["origin"] = _Origin(shard.block, shard, dtype)
-            return copy
-
-        return map_tensors(cast, arguments) if function in _CASTING else arguments

@@ -112,10 +112,10 @@ class Block:
         )
         self.shards = [Shard(name, parameter, self, index, group) for index, (name, parameter) in members.items()]
 
-    def show(self, flat: torch.Tensor, *, guarding_frozen: bool = False) -> None:
+    def show(self, flat: torch.Tensor, *, guarding_all: bool = False, guarding_frozen: bool = False) -> None:
         for shard in self.shards:
-            parameter = shard.parameter
-            point(parameter, flat.as_strided(*shard.place), guarded=guarding_frozen and not parameter.requires_grad)
+            guarded = guarding_all or (guarding_frozen and not shard.parameter.requires_grad)
+            point(shard.parameter, flat.as_strided(*shard.place), guarded=guarded)
 
     def hide(self) -> None:
         if self.lasting is not None:

@@ -15,6 +15,7 @@ from turret.cluster.group import WorkerGroup
 from turret.cluster.transport.collectives import wait_for_all
 from turret.cluster.transport.tree import Tally
 from turret.errors import TurretError
+from turret.gradients.half import sum_dtype
 from turret.gradients.summation import Gradients, Partials, add_gradients, numbers, subtrees, tree_sum
 from turret.out_of_memory import as_turret_error
 from turret.strategies.fully_sharded.shards import Block
@@ -24,7 +25,7 @@ from turret.torch_internals import is_in_backward
 class Request(NamedTuple):
     """It travels as a plain tuple."""
 
-    fetches: list[int]  # blocks
+    fetches: list[tuple[int, str]]  # a block, and the name of the dtype in which it is to travel
     deliveries: list[tuple[int, int, list[int]]]  # a block, a tower, and the parameters that have a gradient
 
 
@@ -37,6 +38,11 @@ class Fetch(NamedTuple):
         return self.flat
 
 
+class _UnderWay(NamedTuple):
+    complete: Callable[[], object]  # it needs no new memory
+    nbytes: int  # that it holds until then
+
+
 class _Senders(NamedTuple):
     """Those who deliver one block in one collective, each with its tower and its parameters."""
 
@@ -46,11 +52,13 @@ class _Senders(NamedTuple):
 
 
 class Traffic:
-    def __init__(self, group: WorkerGroup, blocks: list[Block], exact: bool) -> None:
-        self._group, self._blocks, self._exact = group, blocks, exact
+    def __init__(self, group: WorkerGroup, blocks: list[Block], exact: bool, towers: int, leeway: int) -> None:
+        """Collectives that hold up to `leeway` bytes may go on past the next round, so that no tower waits for them."""
+        self._group, self._blocks, self._exact, self._towers = group, blocks, exact, towers
         self._collectives = group.collectives()
+        self._leeway = 0 if self._collectives.trays else leeway
         self._queue: list[tuple[tuple[int, int, list[int]], torch.Tensor]] = []  # gradients for the next round
-        self._under_way: list[Callable[[], object]] = []  # each completes a collective, and needs no new memory
+        self._under_way: list[_UnderWay] = []
         self._sums: dict[int, torch.Tensor] = {}  # by block: this worker's stretch
         self._partials = Partials()  # under `exact` instead, by parameter
 
@@ -60,16 +68,17 @@ class Traffic:
 
     def queue(self, block: Block, tower: int, gradients: Gradients) -> None:
         """Move a tower's gradients of one block into the next round."""
-        self.settle()
+        self._settle(self._leeway)
         self._queue.append(((block.number, tower, list(gradients)), block.layout.pack(gradients)))
 
-    def request(self, blocks: Sequence[Block] = ()) -> list[Fetch]:
-        """From a tower: begin to fetch these blocks, and to deliver what is queued."""
+    def request(self, blocks: Sequence[tuple[Block, torch.dtype]] = ()) -> list[Fetch]:
+        """From a tower: begin to fetch these blocks, each in its dtype, and to deliver what is queued."""
         self._group.clock.mark("backward" if is_in_backward() else "forward")
-        own = Request([block.number for block in blocks], [head for head, _ in self._queue])
+        wanted = [(block.number, str(dtype).removeprefix("torch.")) for block, dtype in blocks]
+        own = Request(wanted, [head for head, _ in self._queue])
         fetches = self._serve([request for request, _ in self._group.exchange((tuple(own), None))])
         self._group.clock.mark("exchange")
-        return [fetches[block.number] for block in blocks]
+        return [fetches[each] for each in wanted]
 
     def exchange(self, message: Any, tally: Tally | None = None) -> list[Any]:
         """Serve the others until each has a message too, and return those. Collective."""
@@ -83,38 +92,40 @@ class Traffic:
                 if error is not self._group.shared_error:  # otherwise a tower that asked has got it too, and reports it
                     raise
 
-    def settle(self) -> None:
-        """Complete the collectives of earlier rounds, but for this worker's own fetches."""
-        while self._under_way:
-            self._under_way.pop(0)()
+    def _settle(self, leeway: int = -1) -> None:
+        """Complete earlier rounds' collectives, but for this worker's own fetches and the latest `leeway` bytes."""
+        while self._under_way and sum(each.nbytes for each in self._under_way) > leeway:
+            self._under_way.pop(0).complete()
 
-    def sums(self, towers: int) -> Gradients:
+    def sums(self) -> Gradients:
         """This worker's pieces of the sums of all that has been delivered, by parameter. Then it starts afresh."""
-        self.settle()
-        sums, partials = self._sums, self._partials
+        self._settle()
+        sums, partials, towers = self._sums, self._partials, range(self._towers)
         self.discard()
         if self._exact:
-            return tree_sum(subtrees(range(towers)), partials.finish(range(towers)), add_gradients)
+            return tree_sum(subtrees(towers), partials.finish(towers), add_gradients)
+        for at in sums:
+            sums[at] = sums[at].to(self._blocks[at].layout.dtype)
         return {s.index: s.piece_in(own) for at, own in sums.items() for s in self._blocks[at].shards if s.is_held}
 
     def discard(self) -> None:
-        self.settle()
+        self._settle()
         self._queue, self._sums, self._partials = [], {}, Partials()
 
-    def _serve(self, told: Sequence[Any]) -> dict[int, Fetch]:
-        self.settle()
+    def _serve(self, told: Sequence[Any]) -> dict[tuple[int, str], Fetch]:
+        self._settle(self._leeway)
         requests = {worker: Request._make(each) for worker, each in enumerate(told) if each}
         own = requests.get(self._group.index)
-        fetched = list(dict.fromkeys(number for request in requests.values() for number in request.fetches))
+        fetched = list(dict.fromkeys(each for request in requests.values() for each in request.fetches))
         senders = self._senders(requests)
         flats, starts = self._group.agree(partial(self._allocate, fetched, senders))
         fetches = {}
-        for number, flat in zip(fetched, flats, strict=True):
-            layout = self._blocks[number].layout
-            layout.stretch(flat, self._group.index).copy_(self._blocks[number].own)
-            fetches[number] = Fetch(flat, self._collectives.start_sharing(flat, layout.sizes))
-            if not (own and number in own.fetches):
-                self._under_way.append(fetches[number].result)
+        for wanted, flat in zip(fetched, flats, strict=True):
+            block = self._blocks[wanted[0]]
+            block.layout.stretch(flat, self._group.index).copy_(block.own)
+            fetches[wanted] = Fetch(flat, self._collectives.start_sharing(flat, block.layout.sizes))
+            if not (own and wanted in own.fetches):
+                self._under_way.append(_UnderWay(fetches[wanted].result, flat.nbytes))
         self._under_way += [start() for start in starts]
         return fetches
 
@@ -133,26 +144,29 @@ class Traffic:
         return list(found.values())
 
     def _allocate(
-        self, fetched: list[int], senders: list[_Senders]
-    ) -> tuple[list[torch.Tensor], list[Callable[[], Callable[[], None]]]]:
+        self, fetched: list[tuple[int, str]], senders: list[_Senders]
+    ) -> tuple[list[torch.Tensor], list[Callable[[], _UnderWay]]]:
         with as_turret_error(f"Worker {self._group.index}"):
-            return [self._blocks[number].layout.empty() for number in fetched], list(map(self._prepare, senders))
+            flats = [self._blocks[number].layout.empty(dtype=getattr(torch, dtype)) for number, dtype in fetched]
+            return flats, list(map(self._prepare, senders))
 
-    def _prepare(self, senders: _Senders) -> Callable[[], Callable[[], None]]:
-        """Find the memory for a delivery. Returns what starts it, which returns what completes it."""
+    def _prepare(self, senders: _Senders) -> Callable[[], _UnderWay]:
+        """Find the memory for a delivery. Returns what starts it."""
         block, me, collectives = senders.block, self._group.index, self._collectives
         layout, size = block.layout, block.layout.sizes[me]
         if not self._exact and block.number not in self._sums:
-            self._sums[block.number] = layout.empty(size)
+            self._sums[block.number] = layout.empty(size, sum_dtype(layout.dtype, self._towers))
             numbers(self._sums[block.number]).fill_(-0.0)
         if self._exact or (collectives.on_gloo and not collectives.trays):  # half the bytes of Gloo's reduction
             sizes = [size * (worker in senders.by_worker) for worker in range(self._group.size)]
             received = layout.empty(sum(sizes))
             terms = list(received.view(len(senders.by_worker), size))
             start = partial(collectives.start_all_to_all, senders.own, layout.sizes, received, sizes)
+            held = layout.nbytes + received.nbytes
         else:
             flat = layout.pack({}) if senders.own is None else senders.own
-            terms = [layout.stretch(flat, me)]
+            flat = flat.to(sum_dtype(layout.dtype, self._group.size))
+            terms, held = [layout.stretch(flat, me)], flat.nbytes
             start = partial(collectives.start_sums, flat, layout.sizes)
         copies = [layout.empty(size) for _ in terms] if self._exact else []  # a view would keep all that was received
 
@@ -164,7 +178,7 @@ class Traffic:
                 return
             for (tower, indices), term, copy in zip(senders.by_worker.values(), terms, copies, strict=True):
                 copy.copy_(term)
-                held = (shard for shard in block.shards if shard.is_held and shard.index in indices)
-                self._partials.add((tower, 1), {shard.index: shard.piece_in(copy) for shard in held})
+                shards = (shard for shard in block.shards if shard.is_held and shard.index in indices)
+                self._partials.add((tower, 1), {shard.index: shard.piece_in(copy) for shard in shards})
 
-        return lambda: partial(complete, start(), start)  # which keeps its tensors alive
+        return lambda: _UnderWay(partial(complete, start(), start), held)  # which keeps its tensors alive

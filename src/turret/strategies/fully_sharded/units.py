@@ -1,6 +1,7 @@
 """Divide a model into units, whose weights are fetched together."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -48,3 +49,24 @@ def divide(model: nn.Module, classes: Sequence[type] | None) -> Division:
     used = set(parameters)
     modules = {at: numbers[id(each)] for at, each in enumerate(model.modules()) if numbers.get(id(each), -1) in used}
     return Division(modules, parameters)
+
+
+def without_small_parts(
+    units: list[int | None], kinds: Sequence[Hashable], sizes: list[int], workers: int
+) -> list[int | None]:
+    """Each parameter's unit, after the root has taken the small parts that would need collectives of their own.
+
+    A part is a unit's parameters of one kind, such as its adapters. Those that move add at most a quarter to the
+    weights that a worker holds.
+    """
+    parts: dict[int, Counter[Hashable]] = {}
+    for unit, kind, size in zip(units, kinds, sizes, strict=True):
+        if unit is not None:
+            parts.setdefault(unit, Counter())[kind] += size
+    small = set()
+    for unit, own in parts.items():
+        room = own.total() / workers / 4
+        for kind, size in own.most_common()[:0:-1]:
+            if (room := room - size) >= 0:
+                small.add((unit, kind))
+    return [ROOT if (unit, kind) in small else unit for unit, kind in zip(units, kinds, strict=True)]
