@@ -24,7 +24,8 @@ GOALS = [
     Goal("`exact=True` against the default", "turret-exact", "turret", _each(0.95, 0.95, 0.95, 0.95)),
     Goal("Replicated against tuned DDP", "turret-replicated", "tuned-ddp", _each(1.0, 1.0, 1.0, 1.0)),
     Goal("`ShardedOptimizer` against ZeRO", "turret-sharded", "zero", _each(1.0, 1.0, 1.0, 1.0)),
-    Goal("`FullySharded` against FSDP2", "turret-fully-sharded", "fsdp2", _each(1.5, 1.3, 1.1, 1.1)),
+    Goal("`FullySharded` against FSDP2", "turret-fully-sharded", "fsdp2", _each(2.5, 1.9, 1.1, 1.2)),
+    Goal("The same without shared memory", "turret-fully-sharded-sockets", "fsdp2", _each(1.0, 1.0, 1.0, 1.0)),
     Goal("Two workers against tuned DDP, both with the allocator setting", "turret", "tuned-ddp-malloc", {}),
     Goal("Two workers against tuned DDP, both without it", "turret-no-malloc", "tuned-ddp", {}),
 ]

@@ -73,6 +73,11 @@ CONTENDERS = {
     "turret-sharded": Contender("Turret, sharded optimizer", "turret", variants=({"strategy": "sharded_optimizer"},)),
     "zero": Contender("ZeRO", "zero", variants=(*tuned_ddp(), *tuned_ddp(malloc=True), tuned_ddp(mmap=True)[0])),
     "turret-fully-sharded": Contender("Turret, fully sharded", "turret", variants=({"strategy": "fully_sharded"},)),
+    "turret-fully-sharded-sockets": Contender(
+        "Turret, fully sharded, no shared memory",
+        "turret",
+        variants=({"strategy": "fully_sharded", "shared_memory": False},),
+    ),
     "fsdp2": Contender(
         "FSDP2",
         "fsdp2",

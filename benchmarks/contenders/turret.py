@@ -1,6 +1,7 @@
 """Turret, given the plain optimizer and the tensors."""
 
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -9,7 +10,10 @@ from benchmarks.job import LEARNING_RATE, Job, Pause, tower
 from benchmarks.workloads import SEED
 
 
-def train(job: Job, pause: Pause, **options: Any) -> None:
+def train(job: Job, pause: Pause, shared_memory: bool = True, **options: Any) -> None:
+    """Without `shared_memory`, all that the workers exchange goes through sockets, as between hosts."""
+    if not shared_memory:
+        mock.patch("turret.cluster.transport.memory.Segment", side_effect=OSError("no shared memory")).start()
     model = job.workload.model()
     with turret.Trainer(
         model,

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import turret
 from tests.helpers import adamw, assert_identical, counters, trainer
-from turret.strategies.flat import CUT, Layout
+from turret.strategies.flat import CUT, FINE_CUT, Layout
 
 WIDTH = 64
 DATA = (torch.randn(32, WIDTH, generator=torch.Generator().manual_seed(0)),)
@@ -142,14 +142,15 @@ def test_adapters_take_no_collectives_of_their_own():
     assert traffic(model, 2, precision="bf16")[0] <= 2 * 14 + 6
 
 
+@pytest.mark.parametrize("cut", [CUT, FINE_CUT])
 @given(st.lists(st.integers(0, 40) | st.integers(0, 5 * CUT), min_size=1, max_size=6), st.integers(2, 9))
-def test_equal_stretches_hold_each_element_once_and_cut_only_at_multiples(lengths, workers):
+def test_equal_stretches_hold_each_element_once_and_cut_only_at_multiples(cut, lengths, workers):
     like = {index: torch.empty(length, device="meta") for index, length in enumerate(lengths)}
-    layout = Layout(like, torch.device("cpu"), workers, equal=True)
+    layout = Layout(like, torch.device("cpu"), workers, equal_at=cut)
     assert len(set(layout.sizes)) == 1
-    assert layout.length <= sum(lengths) + workers * (2 * CUT + 32 * len(lengths))
+    assert layout.length <= sum(lengths) + workers * (2 * cut + FINE_CUT * len(lengths))
     assert all(a.start + a.shape.numel() <= b.start for a, b in pairwise(layout.places.values()))
     for index, length in enumerate(lengths):
         pieces = [own[index] for own in map(layout.pieces, range(workers)) if index in own]
         assert [0, *(last for _, last in pieces)] == [*(first for first, _ in pieces), length]
-        assert all(first % CUT == 0 for first, _ in pieces)
+        assert all(first % cut == 0 for first, _ in pieces)

@@ -13,6 +13,7 @@ from turret.torch_internals import foreach_copy_
 
 ALIGNMENT = 64  # bytes. Vector kernels round differently at other addresses.
 CUT = BLOCK  # elements. A kernel gives a piece the bits of the whole only if it starts at a multiple.
+FINE_CUT = ALIGNMENT // 2  # elements, where bits do not matter. It keeps even a copy in 16 bits aligned.
 
 
 class Place(NamedTuple):
@@ -64,18 +65,17 @@ def _round_up(number: int, step: int) -> int:
     return -(-number // step) * step
 
 
-def _in_equal_stretches(lengths: list[int], workers: int) -> tuple[list[int], int]:
-    """The start of each tensor, and the length of all stretches, whose edges cut a tensor only at multiples of CUT."""
-    aligned = ALIGNMENT // 2  # elements, so that a copy in 16 bits is aligned too
-    step = CUT if max(lengths) > CUT else aligned
-    stretch = _round_up(max(-(-sum(lengths) // workers), 1), step)
+def _in_equal_stretches(lengths: list[int], workers: int, cut: int) -> tuple[list[int], int]:
+    """The start of each tensor, and the length of all stretches, whose edges are multiples of `cut` into a tensor."""
+    step = cut if max(lengths) > cut else FINE_CUT
+    stretch = _round_up(max(-(-sum(lengths) // workers), min(max(lengths), cut), 1), step)
     while True:
         starts, end = [], 0
         for length in lengths:
             edge = _round_up(end, stretch)
-            starts.append(end + (edge - end) % CUT if end + length > edge else end)
-            end = _round_up(starts[-1] + length, aligned)
-        if end <= stretch * workers and stretch >= min(max(lengths), CUT):
+            starts.append(end + (edge - end) % cut if end + length > edge else end)
+            end = _round_up(starts[-1] + length, FINE_CUT)
+        if end <= stretch * workers:
             return starts, stretch * workers
         stretch += step
 
@@ -90,13 +90,16 @@ class Layout:
         workers: int,
         owners: Mapping[int, int] | None = None,
         *,
-        equal: bool = False,
+        equal_at: int | None = None,
     ) -> None:
-        """With `owners`, no parameter is split. Otherwise the stretches are about equal, or padded to be `equal`."""
+        """With `owners`, no parameter is split. Otherwise the stretches are about equal, and cut at multiples of CUT.
+
+        With `equal_at` they are cut at multiples of that, and padded to one length, as an all-gather needs.
+        """
         indices = sorted(like, key=owners.__getitem__) if owners else list(like)
         self.dtype, self.device = like[indices[0]].dtype, device
-        if equal:
-            starts, self.length = _in_equal_stretches([like[index].numel() for index in indices], workers)
+        if equal_at:
+            starts, self.length = _in_equal_stretches([like[index].numel() for index in indices], workers, equal_at)
         else:
             lengths = (padded_bytes(like[index]) // self.dtype.itemsize for index in indices)
             *starts, self.length = accumulate(lengths, initial=0)
@@ -105,14 +108,14 @@ class Layout:
             index: Place(like[index].shape, like[index].stride(), start)
             for index, start in zip(indices, starts, strict=True)
         }
-        if len(indices) == 1 and not equal:  # so that the tensor itself will do as the flat one
+        if len(indices) == 1 and not equal_at:  # so that the tensor itself will do as the flat one
             self.length = like[indices[0]].numel()
         if owners:
             firsts = ([p.start for i, p in self.places.items() if owners[i] >= worker] for worker in range(workers))
             self.edges = [min(found, default=self.length) for found in firsts] + [self.length]
         else:
             edges = [self.length * worker // workers for worker in range(workers)]
-            self.edges = [*(edges if equal else map(self._cut_near, edges)), self.length]
+            self.edges = [*(edges if equal_at else map(self._cut_near, edges)), self.length]
         self.sizes = [stop - start for start, stop in pairwise(self.edges)]
 
     def _cut_near(self, position: int) -> int:

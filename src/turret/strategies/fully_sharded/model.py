@@ -10,7 +10,7 @@ from torch import nn
 from turret.cluster.group import WorkerGroup
 from turret.cluster.transport.collectives import wait_for_all
 from turret.out_of_memory import as_turret_error
-from turret.strategies.flat import Layout
+from turret.strategies.flat import CUT, FINE_CUT, Layout
 from turret.strategies.fully_sharded.released import placeholder, point
 from turret.strategies.fully_sharded.residence import Residence
 from turret.strategies.fully_sharded.shards import Block
@@ -21,6 +21,7 @@ from turret.strategies.plan import Plan
 from turret.tensors import move, on_host
 
 HOST = torch.device("cpu")
+_MOST_PADDED = 1.05
 
 
 class ShardedModel(Residence):
@@ -151,6 +152,15 @@ def _blocks(
                 i: torch.empty_strided(p.shape, strides[i], dtype=dtype, device="meta") for i, (_, p) in members.items()
             }
             own = {index: owners[name] for index, (name, _) in members.items() if name in owners}
-            layout = Layout(like, group.device, group.size, own, equal=not own)
+            layout = _layout(like, group, own, any(plan.exact for plan in plans))
             blocks.append(Block(len(blocks), unit, members, layout, not own, group))
     return blocks
+
+
+def _layout(like: dict[int, torch.Tensor], group: WorkerGroup, owners: dict[int, int], exact: bool) -> Layout:
+    """With equal stretches, unless parameters have owners, or the coarse cuts of `exact` would need much padding."""
+    uneven = Layout(like, group.device, group.size, owners)
+    if owners:
+        return uneven
+    equal = Layout(like, group.device, group.size, equal_at=CUT if exact else FINE_CUT)
+    return uneven if exact and equal.length > _MOST_PADDED * uneven.length else equal

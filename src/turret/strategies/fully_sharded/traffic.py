@@ -52,11 +52,11 @@ class _Senders(NamedTuple):
 
 
 class Traffic:
-    def __init__(self, group: WorkerGroup, blocks: list[Block], exact: bool, towers: int, leeway: int) -> None:
-        """Collectives that hold up to `leeway` bytes may go on past the next round, so that no tower waits for them."""
+    def __init__(self, group: WorkerGroup, blocks: list[Block], exact: bool, towers: int, room: int) -> None:
+        """A tower waits for an earlier round only if what is queued and under way would pass `room` bytes."""
         self._group, self._blocks, self._exact, self._towers = group, blocks, exact, towers
         self._collectives = group.collectives()
-        self._leeway = 0 if self._collectives.trays else leeway
+        self._room = 0 if self._collectives.trays else room
         self._queue: list[tuple[tuple[int, int, list[int]], torch.Tensor]] = []  # gradients for the next round
         self._under_way: list[_UnderWay] = []
         self._sums: dict[int, torch.Tensor] = {}  # by block: this worker's stretch
@@ -68,7 +68,7 @@ class Traffic:
 
     def queue(self, block: Block, tower: int, gradients: Gradients) -> None:
         """Move a tower's gradients of one block into the next round."""
-        self._settle(self._leeway)
+        self._settle(self._room - self.queued_bytes - 2 * block.layout.nbytes)  # the gradients, and their copy
         self._queue.append(((block.number, tower, list(gradients)), block.layout.pack(gradients)))
 
     def request(self, blocks: Sequence[tuple[Block, torch.dtype]] = ()) -> list[Fetch]:
@@ -92,9 +92,9 @@ class Traffic:
                 if error is not self._group.shared_error:  # otherwise a tower that asked has got it too, and reports it
                     raise
 
-    def _settle(self, leeway: int = -1) -> None:
-        """Complete earlier rounds' collectives, but for this worker's own fetches and the latest `leeway` bytes."""
-        while self._under_way and sum(each.nbytes for each in self._under_way) > leeway:
+    def _settle(self, spared: int = -1) -> None:
+        """Complete earlier rounds' collectives, but for this worker's own fetches and the latest `spared` bytes."""
+        while self._under_way and sum(each.nbytes for each in self._under_way) > spared:
             self._under_way.pop(0).complete()
 
     def sums(self) -> Gradients:
@@ -113,7 +113,7 @@ class Traffic:
         self._queue, self._sums, self._partials = [], {}, Partials()
 
     def _serve(self, told: Sequence[Any]) -> dict[tuple[int, str], Fetch]:
-        self._settle(self._leeway)
+        self._settle(self._room // 2 - self.queued_bytes)
         requests = {worker: Request._make(each) for worker, each in enumerate(told) if each}
         own = requests.get(self._group.index)
         fetched = list(dict.fromkeys(each for request in requests.values() for each in request.fetches))
