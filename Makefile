@@ -8,9 +8,9 @@ demo: .venv-demo/ready
 
 test: SKIPPED := and not slow
 test test-all: lint
-	.venv/bin/python -m compileall -q src benchmarks  # for the many processes that tests start
+	.venv/bin/python -m compileall -q src benchmarks tests  # for the many processes that tests start
 	.venv/bin/pytest -n 2 --dist worksteal -q -m "not cuda $(SKIPPED)"
-	.venv/bin/python -m tests.standin -m pytest -n 2 --dist worksteal -q -m "cuda $(SKIPPED)"
+	STANDIN_BLOCKING=1 .venv/bin/python -m tests.standin -m pytest -n 2 --dist worksteal -q -m "cuda $(SKIPPED)"
 
 lint: .venv/ready
 	.venv/bin/ruff check .

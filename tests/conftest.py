@@ -1,16 +1,20 @@
-"""Settings for all tests, and a pool that spares most of them the seconds that a worker takes to start."""
+"""Settings for all tests, whose workers are forked and pooled, since a fresh one takes seconds to start."""
 
 import gc
 import logging
 import os
+import sys
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 from benchmarks.pool import PooledProcesses
+from tests import rotation
+from tests.forking import ForkedPopen
 from tests.helpers import ON_STANDIN
 from turret.chief import connection
+from turret.cluster.processes import process
 
 settings.register_profile(
     "quick", max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -29,6 +33,15 @@ os.environ.update(
 )
 for _name in ("MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_ID", "MLFLOW_EXPERIMENT_NAME", "MLFLOW_RUN_ID", "WANDB_RUN_ID"):
     os.environ.pop(_name, None)
+
+
+if sys.platform == "linux" and (ON_STANDIN or not torch.cuda.is_available()):  # CUDA does not survive a fork
+    process.Popen = ForkedPopen
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects
+def pytest_collection_modifyitems(items):
+    rotation.thin_out(items)
 
 
 def pytest_collection_finish():

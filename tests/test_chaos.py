@@ -16,6 +16,7 @@ def test_killed_and_resized_run_equals_the_calm_one_bit_for_bit(tmp_path):
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 @pytest.mark.timeout(400)
+@pytest.mark.slow
 def test_kills_and_resizes_within_one_fit_change_no_bit(device, tmp_path):
     outcome = survival.run(tmp_path, kills=3, resizes=1, seed=0, most=3 if device == "cpu" else 2, device=device)
 

@@ -54,6 +54,7 @@ def test_demo_reaches_97_percent_on_two_workers_and_shows_its_progress():
 
 
 @pytest.mark.skipif(not FASHION.is_dir(), reason="needs Debian's dataset-fashion-mnist")
+@pytest.mark.slow
 def test_fashion_mnist_reaches_90_percent_on_two_cpu_workers():
     assert accuracy(run("--data", FASHION, "--steps", 700, "--devices", 2)) >= 90
 
@@ -61,6 +62,7 @@ def test_fashion_mnist_reaches_90_percent_on_two_cpu_workers():
 @pytest.mark.skipif(not FASHION.is_dir(), reason="needs Debian's dataset-fashion-mnist")
 @pytest.mark.cuda
 @pytest.mark.standin
+@pytest.mark.slow
 def test_it_does_so_on_two_gpus_too_with_no_wait_in_an_ordinary_step(monkeypatch, capsys):
     def counting(model, image, label):
         turret.log(f"waits {turret.context().tower}", counters().waits)

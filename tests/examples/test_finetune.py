@@ -30,6 +30,7 @@ def run(folder, *options, **variables):
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=400, env=os.environ | variables)
 
 
+@pytest.mark.slow
 def test_two_workers_match_the_plain_loop_and_save_a_pretrained_model(tmp_path):
     assert_like_the_plain_loop(tmp_path, "--devices", "2")
 

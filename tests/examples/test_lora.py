@@ -133,6 +133,7 @@ def assert_small_checkpoints(folder):
         assert needed < sum(path.stat().st_size for path in checkpoint.iterdir()) < 1.1 * needed
 
 
+@pytest.mark.slow
 def test_two_workers_match_hugging_faces_trainer_and_export_the_best_adapter(example, tokenizer, tmp_path):
     """One test, so that the real model is trained once however the tests are dealt out."""
     done = run(tmp_path, "--devices 2 --steps 3 --every 10 --dropout 0")

@@ -46,6 +46,7 @@ def test_it_equals_the_one_process_loop_through_a_resume(devices, example, tmp_p
     assert warned() == []
 
 
+@pytest.mark.slow
 def test_the_script_learns_and_gives_no_warning():
     command = [sys.executable, SCRIPT, "--steps", "60", "--devices", "2"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=200, check=True)

@@ -48,6 +48,7 @@ def undisturbed(folder):
     return essence(on_disk(folder)), run.model
 
 
+@pytest.mark.slow
 def test_kills_during_uploads_change_no_bit(cloud, tmp_path):
     relay, stored = cloud
     lives = [  # the machine, its workers, the step at which it starts, the upload that it dies in, and what is whole

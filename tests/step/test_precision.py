@@ -62,6 +62,7 @@ def test_float16_weights_survive_large_token_counts():
     assert_close(model.float(), twin, 3e-3)
 
 
+@pytest.mark.slow
 def test_a_compiled_tower_is_not_compiled_again_for_each_step_or_tower():
     def tower(model, x, y):
         here = turret.context()

@@ -550,7 +550,19 @@ def test_verify_works_before_and_during_training(devices):
     assert reports == [True, True]
 
 
-def test_units_are_the_children_of_lists_or_the_classes_named():
+def test_small_units_are_joined_and_not_divided():
+    def stage(width):
+        return nn.Sequential(*(nn.Linear(width, width, bias=False) for _ in range(3)))
+
+    with torch.device("meta"):
+        small = nn.Sequential(stage(64), nn.LayerNorm(64), stage(64), nn.Linear(64, 3, bias=False), stage(64))
+        large = nn.Sequential(stage(1024), stage(1024))
+    assert divide(small, None).parameters == [1, 1, 1, 1, 1, 3, 3, 3, 3, 5, 5, 5]
+    assert divide(large, None).parameters == [2, 3, 4, 6, 7, 8]
+
+
+def test_units_are_the_children_of_lists_or_the_classes_named(monkeypatch):
+    monkeypatch.setattr("turret.strategies.fully_sharded.units._SMALL", 0)
     model = nn.Sequential(nn.Embedding(5, 6), tied(), nn.Embedding(5, 3, sparse=True))
     by_default, by_class = (divide(model, classes).parameters for classes in (None, [Deep]))
     assert by_default == [1, 2, 2, 2, 2, 0, 3, 4, 4, 5, 5, 6, None]

@@ -13,6 +13,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
+from subprocess import Popen
 
 import torch
 
@@ -56,7 +57,7 @@ class WorkerProcess:
         self._read = 0
         own, theirs = _socket_pair()
         self._control = Connection(own.detach())
-        started: Future[subprocess.Popen[bytes]] = Future()
+        started: Future[Popen[bytes]] = Future()
         arguments = theirs, entry, modules, on_news, started
         self._keeper = threading.Thread(target=self._keep, args=arguments, name=KEEPER, daemon=True)
         self._keeper.start()
@@ -68,7 +69,7 @@ class WorkerProcess:
         entry: Callable[[WorkerGroup], None],
         modules: list[str],
         on_news: Callable[["WorkerProcess"], None],
-        started: Future[subprocess.Popen[bytes]],
+        started: Future[Popen[bytes]],
     ) -> None:
         """Linux ties the life of a process to the thread that started it."""
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM, child.STACK_SIGNAL])
@@ -91,7 +92,7 @@ class WorkerProcess:
         self.is_dead = True
         on_news(self)
 
-    def _start(self, control: int, entry: Callable[[WorkerGroup], None]) -> subprocess.Popen[bytes]:
+    def _start(self, control: int, entry: Callable[[WorkerGroup], None]) -> Popen[bytes]:
         arguments = {
             "chief": os.getpid(),
             "device": str(self.device),
@@ -100,7 +101,7 @@ class WorkerProcess:
             "entry": (entry.__module__, entry.__name__),
         }
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]  # such as -O
-        return subprocess.Popen(
+        return Popen(
             [sys.executable, *flags, "-u", "-c", _BOOT, json.dumps(list(map(str, sys.path))), json.dumps(arguments)],
             stdin=subprocess.DEVNULL,
             pass_fds=(control, self._notes.fileno()),

@@ -20,6 +20,7 @@ from turret.errors import WorkerError
 FOREVER = timedelta(days=365)
 CONNECTING = timedelta(minutes=30)
 _NEVER_SENT = 1 << 20  # a tag
+_SHORT = 4 << 20  # bytes, up to which Gloo's latency costs more than a copy
 
 # Turret turns all of this off, since it handles NCCL's errors itself, and still has to save after one.
 _TORCHS_ERROR_HANDLING = (
@@ -111,7 +112,7 @@ def wait_for_all(works: list[Any]) -> None:
 class Collectives:
     """The operations that carry gradients and weights. A `start_` one returns the work to `wait` for.
 
-    Those that take `sizes` are one collective if the sizes are equal, and otherwise may be one for each worker. With
+    Those that take `sizes` are one call of NCCL if the sizes are equal, and otherwise may be one for each worker. With
     `trays` they do all their work at once, so they wait for every worker.
     """
 
@@ -165,8 +166,11 @@ class Collectives:
         if self.trays:
             self.trays.share(stretches)
             return []
-        if _are_equal(sizes):
-            return [_start(torch_internals.all_gather, self._group, _real(flat), _real(stretches[self._index]))]
+        own = stretches[self._index]
+        if _are_equal(sizes) and not self.on_gloo:
+            return [_start(torch_internals.all_gather, self._group, _real(flat), _real(own))]
+        if _are_equal(sizes) and flat.is_cpu and flat.nbytes <= _SHORT:  # Gloo's all-gather is slower than either way
+            return self.start_all_to_all(own.repeat(len(sizes)), sizes, flat, sizes)
         return [self.start_broadcast(stretch, worker) for worker, stretch in enumerate(stretches) if len(stretch)]
 
     def start_all_to_all(

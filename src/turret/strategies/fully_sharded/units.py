@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 ROOT = 0  # the unit of all that is in no other. It is whole for as long as a worker's towers run.
+_SMALL = 8 << 20  # bytes. Up to this, a collective's latency matters more than the memory that dividing would save.
 
 
 class Division(NamedTuple):
@@ -18,12 +19,12 @@ class Division(NamedTuple):
 
 
 def divide(model: nn.Module, classes: Sequence[type] | None) -> Division:
-    """With no `classes`, the units are the children of each ModuleList and Sequential."""
+    """With no `classes`, the units are the children of each ModuleList and Sequential, with small ones joined."""
     numbers: dict[int, int] = {}  # by a module's id
     homes: dict[int, set[int | None]] = {}  # by a parameter's id
     visited = set()
 
-    def visit(module: nn.Module, unit: int) -> None:
+    def visit(module: nn.Module, unit: int, is_divisible: bool) -> None:
         if (id(module), unit) in visited:
             return
         visited.add((id(module), unit))
@@ -32,23 +33,48 @@ def divide(model: nn.Module, classes: Sequence[type] | None) -> Division:
         for parameter in module.parameters(recurse=False):
             is_plain = type(parameter) is nn.Parameter and (parameter.is_floating_point() or parameter.is_complex())
             homes.setdefault(id(parameter), set()).add(unit if is_plain and not stays else None)
+        is_divisible = is_divisible and (numbers.get(id(module)) is None or _bytes_of(module) > _SMALL)
         for child in module.children():
             if classes:
                 is_unit = isinstance(child, tuple(classes))
             else:  # a norm within a block is not worth a fetch of its own
                 is_small = unit != ROOT and all(parameter.dim() < 2 for parameter in child.parameters())
-                is_unit = isinstance(module, nn.ModuleList | nn.Sequential) and not is_small
-            visit(child, numbers.setdefault(id(child), len(numbers) + 1) if is_unit else unit)
+                is_unit = is_divisible and isinstance(module, nn.ModuleList | nn.Sequential) and not is_small
+            visit(child, numbers.setdefault(id(child), len(numbers) + 1) if is_unit else unit, is_divisible)
 
-    visit(model, ROOT)
+    visit(model, ROOT, True)
     found = [homes[id(parameter)] for parameter in model.parameters()]
     parameters = [None if None in units else ROOT if len(units) > 1 else units.pop() for units in found]
+    if not classes:
+        joined = _joined(parameters, [parameter.nbytes for parameter in model.parameters()])
+        parameters = [unit and joined[unit] for unit in parameters]
+        numbers = {key: joined.get(unit, unit) for key, unit in numbers.items()}
     for module in model.modules():
         if isinstance(module, nn.TransformerEncoder) and id(module.layers[0]) in numbers:
             numbers[id(module)] = numbers[id(module.layers[0])]  # it looks at that layer's weights to choose its path
     used = set(parameters)
     modules = {at: numbers[id(each)] for at, each in enumerate(model.modules()) if numbers.get(id(each), -1) in used}
     return Division(modules, parameters)
+
+
+def _bytes_of(module: nn.Module) -> int:
+    return sum(parameter.nbytes for parameter in module.parameters())
+
+
+def _joined(units: list[int | None], sizes: list[int]) -> dict[int, int]:
+    """By unit: the first of its run of neighbours, which together are small, and hardly larger than the largest."""
+    totals = Counter[int]()
+    for unit, size in zip(units, sizes, strict=True):
+        if unit:
+            totals[unit] += size
+    most, joined, first = min(1.125 * max(totals.values(), default=0), _SMALL), {}, None
+    for unit in sorted(totals):
+        if first and totals[first] + totals[unit] <= most:
+            totals[first] += totals[unit]
+        else:
+            first = unit
+        joined[unit] = first
+    return joined
 
 
 def without_small_parts(
