@@ -1,7 +1,7 @@
 PYTHON ?= python3
 TORCH := torch==2.13.0
 
-.PHONY: demo test test-all lint bench bench-gpu clean
+.PHONY: demo test test-all lint gpu-check bench bench-gpu clean
 
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/classify.py --devices 2
@@ -16,6 +16,16 @@ lint: .venv/ready
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+
+# It installs nothing. Where the installed torch sees no GPU, it takes that of `make test`, if that is there.
+gpu-check:
+	@python=$(PYTHON); \
+	if [ -f .venv/ready ] && ! $$python -c 'import torch; assert torch.cuda.is_available()' 2>/dev/null; then \
+		python=.venv/bin/python; \
+	fi; \
+	$$python -c 'import torch' 2>/dev/null || { \
+		echo "$$python has no torch. Name one that has, as in: make gpu-check PYTHON=venv/bin/python"; exit 1; }; \
+	PYTHONPATH="$(CURDIR)/src" STANDIN_BLOCKING=1 $$python -m tests.standin -m benchmarks.gpu.check $(ARGS)
 
 bench: .venv-bench/ready
 	.venv-bench/bin/python -m benchmarks.compare $(ARGS)

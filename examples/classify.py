@@ -37,12 +37,19 @@ def tower(model: nn.Module, image: Tensor, label: Tensor) -> Tensor:
     return F.cross_entropy(logits, label)
 
 
+def devices_of(text: str) -> int | str | list[str]:
+    return int(text) if text.isdigit() else text.split(",") if "," in text else text
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--data", help="a folder of IDX files, such as Fashion-MNIST (default: 8x8 digits)")
     parser.add_argument("--steps", type=int, default=1000)
     parser.add_argument("--towers", type=int, default=2, help="slices per batch; at least one per device")
-    parser.add_argument("--devices", type=int, help="default: every GPU, else one CPU worker")
+    parser.add_argument("--devices", default="auto", help="a count, or a list such as cuda:0,cuda:1 (every GPU)")
+    parser.add_argument("--strategy", default="auto", help="such as fully_sharded")
+    parser.add_argument("--precision", choices=["bf16", "fp16"])
+    parser.add_argument("--cuda-graphs", action="store_true")
     parser.add_argument("--run-dir", help="keep metrics and checkpoints here, and resume from them")
     args = parser.parse_args()
 
@@ -62,7 +69,10 @@ def main() -> None:
         batch_size=128,
         scheduler=scheduler,
         towers=args.towers,
-        devices="auto" if args.devices is None else args.devices,
+        devices=devices_of(args.devices),
+        strategy=args.strategy,
+        precision=args.precision,
+        cuda_graphs=args.cuda_graphs,
         callbacks=[stopwatch],
         run_dir=args.run_dir,
     ) as trainer:

@@ -12,9 +12,15 @@ def test_a_disturbed_run_has_the_bits_of_an_undisturbed_one(seed):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("seed", [*range(100, 110), *map(slow, range(110, 120))])
+@pytest.mark.parametrize("seed", [*range(100, 106), *map(slow, range(106, 120))])
 def test_it_has_them_on_gpus_too(seed):
     assert runs.difference(runs.draw(seed, 2)) is None
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("seed", [*range(300, 304), *map(slow, range(304, 320))])
+def test_without_exact_it_has_the_same_losses(seed):
+    assert runs.difference(runs.draw(seed, 2)._replace(exact=False)) is None
 
 
 @pytest.mark.cuda

@@ -34,13 +34,14 @@ def main() -> int:
     parser.add_argument("--count", type=int, default=100)
     parser.add_argument("--devices", type=int, default=3, help="the most workers")
     parser.add_argument("--cuda-graphs", action="store_true", help="in the disturbed runs, which are then longer")
+    parser.add_argument("--inexact", action="store_true", help="turn `exact` off in them, and compare only losses")
     args = parser.parse_args()
     connection.WorkerProcesses = PooledProcesses.hire
     logging.getLogger("turret").addHandler(warned := _Warnings())
 
     failed, replays, began = [], [], time.monotonic()
     for seed in range(args.first, args.first + args.count):
-        configuration = draw(seed, args.devices)
+        configuration = draw(seed, args.devices)._replace(exact=not args.inexact)
         configuration = configuration.with_graphs() if args.cuda_graphs else configuration
         with noting_replays() as replayed:
             try:

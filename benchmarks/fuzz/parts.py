@@ -17,6 +17,7 @@ import turret
 
 FEATURES, WIDTH, CLASSES = 12, 128, 4  # at this width, the number of threads changes the bits of a product
 EXAMPLES, BATCH = 110, 24
+FEW_LEFT = (97, 98)  # numbers of examples whose last batch leaves towers, and so workers, without one
 
 
 class Experts(nn.Module):
@@ -121,14 +122,14 @@ TOWERS = {"plain": plain, "weighted": weighted, "contrastive": contrastive, "som
 EAGER = {"synchronised batch norm", "experts", "memory", "recurrent", "contrastive", "sometimes NaN"}
 
 
-def examples(count: int = EXAMPLES) -> tuple[Tensor, Tensor]:
+def examples(count: int) -> tuple[Tensor, Tensor]:
     generator = torch.Generator().manual_seed(count)
     return torch.randn(count, FEATURES, generator=generator), torch.randint(CLASSES, (count,), generator=generator)
 
 
 class Augmented(Dataset):
-    def __init__(self) -> None:
-        self.x, self.y = examples()
+    def __init__(self, count: int) -> None:
+        self.x, self.y = examples(count)
         self.noise = 0.1
 
     def __len__(self) -> int:
@@ -139,11 +140,11 @@ class Augmented(Dataset):
 
 
 class Shuffling(IterableDataset):
-    def __init__(self) -> None:
-        self.x, self.y = examples()
+    def __init__(self, count: int) -> None:
+        self.x, self.y = examples(count)
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        return ((self.x[at], self.y[at]) for at in torch.randperm(EXAMPLES))
+        return ((self.x[at], self.y[at]) for at in torch.randperm(len(self.y)))
 
 
 def centred(batch: list[tuple[Tensor, Tensor]]) -> dict[str, Any]:
@@ -158,15 +159,15 @@ def shard(tower: int, towers: int) -> list[tuple[Tensor, Tensor]]:
     return list(zip((x + tower).split(6), y.split(6), strict=True))
 
 
-# Each gives `data` and `batch_size`.
-DATA: dict[str, Callable[[], tuple[Any, int | None]]] = {
-    "tensors": lambda: (examples(), BATCH),
-    "dataset": lambda: (Augmented(), BATCH),
-    "loader": lambda: (DataLoader(Augmented(), BATCH, sampler=WeightedRandomSampler([1.0] * EXAMPLES, EXAMPLES)), None),
-    "stream": lambda: (Shuffling(), BATCH),
-    "loader of a stream": lambda: (DataLoader(Shuffling(), BATCH, collate_fn=centred), None),
-    "batches": lambda: (list(zip(*(field.split(BATCH) for field in examples()), strict=True)), None),
-    "per tower": lambda: (turret.PerTower(shard), None),
+# From a number of examples, each gives `data` and `batch_size`.
+DATA: dict[str, Callable[[int], tuple[Any, int | None]]] = {
+    "tensors": lambda n: (examples(n), BATCH),
+    "dataset": lambda n: (Augmented(n), BATCH),
+    "loader": lambda n: (DataLoader(Augmented(n), BATCH, sampler=WeightedRandomSampler([1.0] * n, n)), None),
+    "stream": lambda n: (Shuffling(n), BATCH),
+    "loader of a stream": lambda n: (DataLoader(Shuffling(n), BATCH, collate_fn=centred), None),
+    "batches": lambda n: (list(zip(*(field.split(BATCH) for field in examples(n)), strict=True)), None),
+    "per tower": lambda _: (turret.PerTower(shard), None),
 }
 
 

@@ -17,6 +17,7 @@ from turret import callbacks
 from turret.step.graphs.recording import Recording
 
 STEPS = 12
+LOSS_TOLERANCE = 0.01  # without `exact`
 ENDS = ("limit", "stop at the start", "stop at the end", "tower raises", "raises at the start", "raises at the end")
 
 
@@ -48,7 +49,9 @@ class Configuration(NamedTuple):
     extras: list[str]
     edits: list[Edit]
     legs: list[Leg]
+    examples: int = parts.EXAMPLES
     cuda_graphs: bool = False  # in the disturbed run
+    exact: bool = True  # likewise. Without it, collectives start during the backward pass.
 
     def with_graphs(self) -> "Configuration":
         """And with four times the steps between events, so that there are some to replay.
@@ -77,7 +80,7 @@ def draw(seed: int, most_devices: int) -> Configuration:
     pick, towers = chance.choice, chance.randint(2, 5)
     ends = [(pick(ENDS), step) for step in sorted(chance.sample(range(1, STEPS), chance.randint(1, 3)))]
     strategies = ["auto", "replicated", "sharded_optimizer", "fully_sharded"]
-    return Configuration(
+    configuration = Configuration(
         seed,
         towers,
         chance.sample(list(parts.LAYERS), chance.randint(1, 3)),
@@ -94,6 +97,8 @@ def draw(seed: int, most_devices: int) -> Configuration:
             for end, step in [*ends, ("limit", STEPS)]
         ],
     )
+    needs_two = any("batch norm" in name for name in configuration.layers)  # examples in each tower
+    return configuration if needs_two else configuration._replace(examples=pick([parts.EXAMPLES, *parts.FEW_LEFT]))
 
 
 class DisturbanceError(Exception):
@@ -141,7 +146,8 @@ class _Run:
         torch.manual_seed(c.seed)
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):  # of TorchScript
             model = parts.Network(c.layers)
-        optimizer, (data, batch_size) = parts.OPTIMIZERS[c.optimizer](model.parameters()), parts.DATA[c.data]()
+        optimizer = parts.OPTIMIZERS[c.optimizer](model.parameters())
+        data, batch_size = parts.DATA[c.data](c.examples)
         self.disturber, self.failing_steps, self.ema = _Disturber(), list[int](), callbacks.EMA(0.9)
         hooks = [turret.every(e.every, partial(_edit, e.name, data), event=e.event) for e in c.edits]
         hooks.insert(len(hooks) // 2, self.disturber)
@@ -165,7 +171,7 @@ class _Run:
             devices=[f"cuda:{at % gpus}" if gpus else "cpu" for at in range(devices)],
             towers=c.towers,
             strategy=strategy,
-            exact=True,
+            exact=c.exact,
             cuda_graphs=c.cuda_graphs,
             precision=c.precision,
             nonfinite="skip",
@@ -211,7 +217,7 @@ def noting_replays() -> Iterator[list[int]]:
 
 def difference(configuration: Configuration) -> str | None:
     """How the disturbed run differs from the undisturbed one, if it does."""
-    reference = _Run(configuration._replace(cuda_graphs=False), 1, "auto", None)
+    reference = _Run(configuration._replace(cuda_graphs=False, exact=True), 1, "auto", None)
     reference.trainer.fit(reference.steps)
     with tempfile.TemporaryDirectory() as run_dir:
         run = None
@@ -227,9 +233,10 @@ def difference(configuration: Configuration) -> str | None:
                 run.trainer.close()
     assert run is not None
     try:
-        torch.testing.assert_close(
-            run.outcome(), reference.outcome(), rtol=0, atol=0, equal_nan=True, check_device=False
-        )
+        actual, expected, tolerance = run.outcome(), reference.outcome(), 0.0
+        if not configuration.exact:  # Adam makes much of a rounding error in a weight that hardly matters
+            actual, expected, tolerance = actual["history"]["loss"], expected["history"]["loss"], LOSS_TOLERANCE
+        torch.testing.assert_close(actual, expected, rtol=tolerance, atol=0, equal_nan=True, check_device=False)
     except AssertionError as error:
         return str(error)
     return None

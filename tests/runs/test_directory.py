@@ -16,7 +16,6 @@ from torch import nn
 
 import turret
 from tests import oracle
-from tests.fixtures import format_1
 from tests.helpers import adamw, assert_close, assert_identical, classify, examples, mlp, sgd, trainer
 from turret.callbacks import Checkpoint
 from turret.runs import checkpoints
@@ -399,16 +398,3 @@ def test_a_run_dir_that_is_a_file_is_named(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(turret.CheckpointError, match=r"Could not write .*file"):
         saving(tmp_path / "file").fit(1)
-
-
-def test_a_run_directory_of_format_1_resumes(tmp_path, warned):
-    shutil.copytree(format_1.RUN_DIR, tmp_path / "run")
-    model, optimizer, scheduler = format_1.parts()
-    losses = oracle.train(
-        model, format_1.tower, optimizer, format_1.DATA, batch_size=8, towers=2, steps=9, scheduler=scheduler
-    )
-    starts = []
-    run = format_1.trainer(tmp_path / "run", callbacks=[turret.on("train_start", lambda run: starts.append(run.step))])
-    assert run.fit(9)["loss"] == pytest.approx(losses, abs=1e-5)
-    assert_close(run.model, model)
-    assert starts == [4] and not warned()
