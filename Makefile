@@ -6,11 +6,14 @@ TORCH := torch==2.13.0
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/classify.py --devices 2
 
+# Three test processes keep two cores busy, since many tests wait for another process.
+PYTEST := -m pytest -n 3 --dist worksteal -q
 test: SKIPPED := and not slow
-test test-all: lint
+test test-all: .venv/ready
+	.venv/bin/python -m tests.standin -c pass & $(MAKE) lint; status=$$?; wait; exit $$status  # the first builds it
 	.venv/bin/python -m compileall -q src benchmarks tests  # for the many processes that tests start
-	.venv/bin/pytest -n 2 --dist worksteal -q -m "not cuda $(SKIPPED)"
-	STANDIN_BLOCKING=1 .venv/bin/python -m tests.standin -m pytest -n 2 --dist worksteal -q -m "cuda $(SKIPPED)"
+	.venv/bin/python $(PYTEST) -m "not cuda $(SKIPPED)"
+	STANDIN_BLOCKING=1 .venv/bin/python -m tests.standin $(PYTEST) -m "cuda $(SKIPPED)"
 
 lint: .venv/ready
 	.venv/bin/ruff check .

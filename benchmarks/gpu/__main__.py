@@ -59,7 +59,6 @@ class Race:
         """A row for each contender, and whether all did the same work."""
         first = self.turn("loop", 2)
         steps = max(2, round(seconds * first.rate))
-        steps = round(steps, -2) or steps  # whole hundreds hold their share of Turret's eager steps
         progress(f"{rounds} rounds of {steps} steps")
         moved = (first.weights - weights_of(self.model)).norm()
         rates, peaks, errors = {name: list[float]() for name in contenders}, dict[str, int](), dict[str, float]()

@@ -175,6 +175,7 @@ def test_tiny_model_reaches_90_percent_on_digits(script, capsys):
     assert correct(capsys.readouterr().out) >= 0.9 * 360
 
 
+@pytest.mark.slow
 def test_weights_do_not_depend_on_the_number_of_devices(script, tmp_path):
     options = ["--overlay", "--steps", "10", "--run-dir"]
     output = run(*options, tmp_path / "two", "--devices", 2)

@@ -331,7 +331,7 @@ TORCH_LIBRARY(standin, m) {
          {std::pair{DispatchKey::CPU, DispatchKey::CUDA}, {DispatchKey::SparseCPU, DispatchKey::SparseCUDA}}) {
       auto* library = new torch::Library(torch::Library::IMPL, "aten", key, __FILE__, __LINE__);
       for (auto& op : dispatcher.getAllOpNames())
-        if (op.name.starts_with("aten::_foreach_") && key == DispatchKey::CUDA)
+        if (op.name.starts_with("aten::_foreach_") && key == DispatchKey::CUDA && op.name != "aten::_foreach_mm")
           library->impl(c10::toString(op).c_str(), torch::CppFunction::makeFromBoxedFunction<&run_foreach>());
         else if (op.name.starts_with("aten::") &&
             (dispatcher.findOp(op)->hasKernelForDispatchKey(host) ||

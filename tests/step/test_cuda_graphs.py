@@ -440,7 +440,7 @@ def counts(build, **options):
 
 @pytest.mark.standin
 @pytest.mark.parametrize("exact", [False, True])
-@pytest.mark.parametrize(("devices", "towers"), [(1, 1), (1, 4), (2, 2), slow(2, 8)])
+@pytest.mark.parametrize(("devices", "towers"), [(1, 1), slow(1, 4), (2, 2), slow(2, 8)])
 def test_launches_do_not_depend_on_the_model(devices, towers, exact):
     options = {"devices": devices, "towers": towers, "exact": exact}
     found = [counts(build, **options) for build in (cnn, gpt, lambda: gpt(layers=12))]

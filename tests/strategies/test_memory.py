@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import turret
-from tests.helpers import adamw, assert_close, assert_identical, classify, counters, examples, trainer
+from tests.helpers import adamw, assert_close, assert_identical, classify, counters, examples, slow, trainer
 from turret.callbacks import Checkpoint, Evaluate
 
 pytestmark = [pytest.mark.cuda, pytest.mark.standin, pytest.mark.timeout(300)]
@@ -165,7 +165,7 @@ def test_state_that_does_not_fit_after_fit_stays_on_the_host_and_training_goes_o
     assert_identical(resumed, run(1, 5, exact=True))
 
 
-@pytest.mark.parametrize(("devices", "strategy"), [(1, "auto"), (2, "replicated"), (2, "fully_sharded")])
+@pytest.mark.parametrize(("devices", "strategy"), [slow(1, "auto"), slow(2, "replicated"), (2, "fully_sharded")])
 @pytest.mark.parametrize("streams", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["tensors", "stream"])
 def test_auto_doubles_the_towers_until_later_steps_fit_too_and_then_keeps_them(devices, strategy, streams, tmp_path):
     def tower(model, x, y):
