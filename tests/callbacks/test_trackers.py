@@ -102,6 +102,7 @@ def test_a_resume_goes_on_in_one_run_and_no_bit_changes(devices, strategy, uri, 
     assert not warned()
 
 
+@pytest.mark.slow
 def test_steps_that_are_made_again_after_a_kill_are_there_once(uri, tmp_path, warned):
     with started([sys.executable, tracked.__file__, uri], tmp_path / "log") as script:
         children = set()

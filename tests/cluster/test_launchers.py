@@ -84,6 +84,7 @@ def test_torchrun_repeats_and_resumes_what_callbacks_change(tmp_path):
         jobs.assert_same(torch.load(tmp_path / f"rank-{rank}.pt"), expected)
 
 
+@pytest.mark.slow
 def test_torchrun_does_the_daily_work_as_one_process_does(tmp_path):
     command = on_own_host(*TORCHRUN, "--standalone", "--nproc-per-node=2", SCRIPTS / "daily.py")
     run(command, tmp_path, TURRET_CACHE=tmp_path / "cache")
@@ -112,6 +113,7 @@ def test_ranks_of_a_process_group_train_and_notice_one_that_leaves_or_dies(tmp_p
             assert seen[f"{strategy}, left"] == ("left" if rank else "lost")
 
 
+@pytest.mark.slow
 def test_job_on_two_hosts_goes_on_from_the_step_at_which_one_is_killed(tmp_path):
     strategies = ["auto", "sharded_optimizer"]
     (tmp_path / "hold").touch()

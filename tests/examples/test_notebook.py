@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import nbformat
+import pytest
 from nbclient import NotebookClient
 
 NOTEBOOK = Path(__file__).parents[2] / "examples" / "notebook.ipynb"
@@ -26,6 +27,7 @@ def printed(cell):
     return "".join(output.text for output in cell.outputs if output.get("name") == "stdout")
 
 
+@pytest.mark.slow
 def test_notebook_trains_on_two_workers_and_matches_one(tmp_path):
     notebook = nbformat.read(NOTEBOOK, as_version=4)
     inspect = nbformat.v4.new_code_cell(INSPECT)

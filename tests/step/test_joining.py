@@ -82,6 +82,7 @@ def _growth_in_outputs(devices, as_stream):
     return growth / (3 * tree["tensor"].nbytes)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not psutil.LINUX, reason="reads /proc")
 @pytest.mark.parametrize(("devices", "as_stream"), [(1, False), (2, True)])
 def test_predict_holds_its_output_once(devices, as_stream):

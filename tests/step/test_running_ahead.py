@@ -104,6 +104,7 @@ def test_each_fault_gives_the_same_bits(fault, layout):
 some_faults = st.dictionaries(st.integers(1, 8), st.sampled_from(FAULTS), max_size=4)
 
 
+@pytest.mark.slow
 @settings(max_examples=20)
 @given(some_faults, some_faults, st.sampled_from(GPU_LAYOUTS), st.sampled_from([None, "fp16"]), st.booleans())
 def test_any_mix_of_faults_gives_the_same_bits(faults, critic_faults, layout, precision, skips):

@@ -11,7 +11,7 @@ from benchmarks.fuzz import parts
 
 def train(steps, **options):
     torch.manual_seed(0)
-    model, (data, _) = parts.Network(["recurrent", "memory"]), parts.DATA["loader"]()
+    model, (data, _) = parts.Network(["recurrent", "memory"]), parts.DATA["loader"](parts.EXAMPLES)
     edits = [
         turret.every(3, partial(parts.EDITS[name], data=data)) for name in ("data", "a list", "a tensor", "moments")
     ]
