@@ -54,7 +54,6 @@ def test_compare_finds_that_turret_and_its_peers_do_the_same_work():
     ids=["zero", "fsdp2"],
 )
 @pytest.mark.slow
-@pytest.mark.slow
 def test_compare_finds_that_sharding_and_its_peer_do_the_same_work(contenders, ratio):
     rows = compare(f"--workloads tiny --contenders {contenders} --rounds 1 --seconds 0.001")
 

@@ -20,7 +20,7 @@ def test_it_has_them_on_gpus_too(seed):
 @pytest.mark.cuda
 @pytest.mark.parametrize("seed", [*range(300, 304), *map(slow, range(304, 320))])
 def test_without_exact_it_has_the_same_losses(seed):
-    assert runs.difference(runs.draw(seed, 2)._replace(exact=False)) is None
+    assert runs.difference(runs.draw(seed, 2).inexact()) is None
 
 
 @pytest.mark.cuda

@@ -41,7 +41,8 @@ def main() -> int:
 
     failed, replays, began = [], [], time.monotonic()
     for seed in range(args.first, args.first + args.count):
-        configuration = draw(seed, args.devices)._replace(exact=not args.inexact)
+        configuration = draw(seed, args.devices)
+        configuration = configuration.inexact() if args.inexact else configuration
         configuration = configuration.with_graphs() if args.cuda_graphs else configuration
         with noting_replays() as replayed:
             try:

@@ -69,6 +69,10 @@ class Configuration(NamedTuple):
         legs = [leg._replace(end=leg.end.replace("tower raises", "raises at the start")) for leg in legs]
         return graphed._replace(layers=layers, legs=legs, tower="plain" if self.tower in parts.EAGER else self.tower)
 
+    def inexact(self) -> "Configuration":
+        """Under autocast, torch fails on a scripted graph that has first run unoptimized, as under `exact`."""
+        return self._replace(exact=False, precision=None if "scripted" in self.layers else self.precision)
+
     @property
     def is_replayable(self) -> bool:
         reads_step = any(leg.end == "tower raises" for leg in self.legs)

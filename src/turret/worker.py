@@ -177,8 +177,8 @@ class Worker:
         self.executor.compare()
 
     def check_replays(self) -> None:
-        assert self.executor is not None
-        self.executor.check_replays()
+        assert self.executor and self.executor.replays
+        self.executor.replays.check()
 
     def compare_data(self, source: Source | int) -> None:
         """Of a dataset that the other workers open anew. A number stands for that objective's."""

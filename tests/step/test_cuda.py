@@ -106,3 +106,13 @@ def test_flatten_parameters_in_a_tower_or_a_callback_changes_nothing(devices, st
         run.evaluate(examples())
     oracle.train(twin, classify, sgd(twin), examples(), batch_size=32, towers=2, steps=6)
     assert_close(model, twin, 1e-3)
+
+
+def test_a_look_at_a_sharded_optimizer_leaves_its_step_counts_running():
+    model, twin = mlp(), mlp()
+    optimizer, expected = adamw(model), adamw(twin)
+    look = turret.at(2, lambda run: run.optimizer.state_dict())
+    with trainer(model, optimizer=optimizer, devices=2, strategy="sharded_optimizer", callbacks=[look]) as run:
+        run.fit(steps=6)
+    oracle.train(twin, classify, expected, examples(), batch_size=32, towers=2, steps=6)
+    assert_close(optimizer, expected, 1e-4)

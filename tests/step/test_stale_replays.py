@@ -4,6 +4,7 @@ import os
 import re
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -31,7 +32,9 @@ def flagged(folder, at, callbacks=(), who=None, **options):
             open(flag, "w").close()
 
     options = {"towers": 2, "batch_size": 32, "cuda_graphs": True, "exact": True, **options}
-    return trainer(mlp(), tower, data=examples(640), callbacks=[turret.every(at, write), *callbacks], **options)
+    return trainer(
+        mlp(), tower, data=examples(640), callbacks=[turret.every(at, write, readonly=True), *callbacks], **options
+    )
 
 
 def saved(folder):
@@ -78,7 +81,7 @@ def test_without_a_checkpoint_the_next_fit_does_not_save_them(tmp_path):
 
 
 def test_nor_does_the_chief_after_a_death(tmp_path):
-    kill = turret.every(16, lambda run: workers_of(run)[0].kill() if run.step == 16 and next(once, 0) else None)
+    kill = turret.at(16, lambda run: next(once, False) and workers_of(run)[0].kill(), readonly=True)
     once = iter([True])
     with flagged(tmp_path, 12, [Checkpoint(10), kill], devices=2, run_dir=tmp_path / "run", restarts=1) as run:
         run.fit(19)
@@ -88,10 +91,29 @@ def test_nor_does_the_chief_after_a_death(tmp_path):
     assert_identical(run.model, expected.model)
 
 
-def test_a_change_that_turret_sees_does_not_hide_them(tmp_path):
-    change = turret.every(15, lambda run: setattr(run.model, "phase", run.step))
+HIDING = {
+    "an attribute": lambda model: setattr(model, "phase", 1),
+    "a weight's memory": lambda model: setattr(model[0].bias, "data", model[0].bias.data.clone()),
+    "a module": lambda model: model.__setitem__(1, nn.ReLU()),
+}
+
+
+@pytest.mark.parametrize(("name", "every"), [*((name, 15) for name in HIDING), ("an attribute", 1)])
+def test_a_change_that_turret_sees_does_not_hide_them(name, every, tmp_path):
+    change = turret.every(every, lambda run: HIDING[name](run.model) if run.step == 15 else None)
     with pytest.raises(turret.TowerError, match="to 15 may be wrong"):
         flagged(tmp_path, 12, [change]).fit(30)
+
+
+def test_nor_does_a_lack_of_memory_for_the_check():
+    def tower(model, x, y):
+        if torch.cuda.is_current_stream_capturing() and next(captures):
+            raise torch.OutOfMemoryError("CUDA out of memory.")
+        return classify(model, x, y)
+
+    captures = iter(range(9))
+    with pytest.raises(turret.TowerError, match=r"may be wrong.*out of memory"):
+        trainer(tower=tower, data=examples(640), batch_size=32, cuda_graphs=True).fit(10)
 
 
 def test_nor_is_a_change_among_the_replays_taken_for_a_callbacks():
@@ -108,6 +130,7 @@ def test_nor_is_a_change_among_the_replays_taken_for_a_callbacks():
 CHANGES = {
     "an attribute": lambda model: setattr(model[3], "p", 0.1),
     "an array": lambda model: model.factors.mul_(2),
+    "that, and what Turret cannot see": lambda model: (setattr(model[3], "p", 0.1), model.table.fill(2)),
     "a mode": lambda model: model[3].eval(),
     "a module": lambda model: model.__setitem__(2, nn.ReLU()),
     "what is trained": lambda model: model[0].requires_grad_(False),
@@ -115,19 +138,40 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("devices", [1, slow(2)])
-@pytest.mark.parametrize("name", CHANGES)
-def test_what_a_callback_changes_just_before_a_save_or_the_end_is_no_error(name, devices, tmp_path):
+@pytest.mark.parametrize(
+    ("name", "every"), [*((name, 10) for name in CHANGES), *((name, 1) for name in CHANGES if "cannot" not in name)]
+)
+def test_what_a_callback_changes_just_before_a_save_or_the_end_is_no_error(name, every, devices, tmp_path):
+    def change(run):
+        if run.step % 10 == 0:
+            CHANGES[name](run.model)
+
     def build():
         model, folder = noisy_mlp(), tmp_path / str(len(list(tmp_path.iterdir())))
-        model.factors = torch.ones(2)
+        model.factors, model.table = torch.ones(2), np.ones(20_000)
         return {
             "model": model,
-            "tower": lambda model, x, y: classify(model, x, y) * model.factors[0],
-            "callbacks": [turret.every(10, lambda run: CHANGES[name](run.model)), Checkpoint(10)],
+            "tower": lambda model, x, y: classify(model, x, y) * model.factors[0] * float(model.table[0]),
+            "callbacks": [turret.every(every, change), Checkpoint(10)],
             "run_dir": folder,
         }
 
     assert_alike(build, devices=devices)
+
+
+def test_nor_is_it_after_a_stop_that_pauses_nobody():
+    class Stop(turret.Callback):
+        pauses, readonly = False, True
+
+        def on_step_end(self, run):
+            if run.step == 12:
+                run.stop()
+
+    class Change(turret.Callback):
+        def on_pause(self, run):
+            run.model[3].p = 0.1
+
+    assert_alike(lambda: {"model": noisy_mlp(), "callbacks": [Stop(), Change()]})
 
 
 def test_updates_are_watched_less_and_less_often():

@@ -59,6 +59,7 @@ USES = {
     "twice": lambda layer, x: layer(x) * layer(x.flip(0)),
     "checkpointed": lambda layer, x: checkpoint(layer, x, use_reentrant=False),
     "transposed": lambda layer, x: x @ layer.weight.T,
+    "unnoticed": lambda layer, x: layer(x) + x.new_tensor(layer.weight).sum(1),
     "under vmap": lambda layer, x: torch.vmap(layer)(x),
     "late, in a penalty": late(lambda layer, x: layer(x) + layer.weight.square().mean()),
     "late, in a custom function": late(lambda layer, x: layer(x) + Square.apply(layer.weight)),
@@ -77,6 +78,7 @@ def reconstruct(model, x):
 
 
 @pytest.mark.parametrize("devices", [2, pytest.param(2, marks=pytest.mark.cuda, id="gpu-2")])
+@pytest.mark.filterwarnings("ignore:To copy construct")
 @pytest.mark.parametrize("name", [*USES, "partly frozen", "convolutions", "a gradient penalty"])
 def test_weights_that_travel_in_bf16_give_the_bits_of_one_device(name, devices):
     def penalised(model, x):

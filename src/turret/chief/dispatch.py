@@ -44,6 +44,7 @@ class Dispatcher:
         run, due = self._run, list(self._listening(event)) if due is None else due
         if not due:
             return
+        run.workers.check_replays_before({id(callback) for callback in due if not callback.readonly})
         outer, run.event = run.event, event
         known = len(self._callbacks)
         try:

@@ -72,6 +72,7 @@ class Storage:
     def save(self, keep: int | None, best: int | None) -> None:
         """Copy the state, and leave the writing to the background."""
         assert self._saver is not None
+        self._workers.sync()
         self._workers.check_replays()
         if self._state.stale:
             raise TowerError(self._state.stale)

@@ -86,8 +86,8 @@ class Workers(Connection):
 
     def _keep_progress(self, executor: Executor) -> None:
         if self.job.recoverable and executor.is_whole:
-            if self._can_check_replays():
-                executor.check_replays(alone=True)
+            if executor.replays and self._can_check_replays():
+                executor.replays.check(alone=True)
             self.state.positions = self.worker.positions_alone()
             self.assignments.include(executor.buffers.changed_attributes())
             self._captured = executor.captured if self.state.finished_updates else None
@@ -207,7 +207,7 @@ class Workers(Connection):
             self._call("gather_optimizer_state", self._not_to_gather())
             self._in_shards = False
             if to_device:
-                move_state(self.state)
+                move_state(self.state, but_counts=True)
             if snapshot and unchanged:
                 snapshot.note_optimizer_states()
 
@@ -415,10 +415,16 @@ class Workers(Connection):
         if self._can_check_replays():
             self._call("check_replays")
 
+    def check_replays_before(self, callbacks: set[int]) -> None:
+        """These callbacks, by `id`, are about to run, and may change things."""
+        executor = self.worker.executor
+        if executor and executor.replays and not self.group.busy and executor.replays.wants_check_before(callbacks):
+            self.check_replays()
+
     def _can_check_replays(self) -> bool:
         """Once a callback has changed the model's structure, the towers differ from their graphs in any case."""
-        replays = self.job.cuda_graphs and self.worker.executor is not None
-        return replays and not (self._snapshot and self._snapshot.restructured())
+        replays = self.worker.executor and self.worker.executor.replays
+        return bool(replays and replays.unchecked) and not (self._snapshot and self._snapshot.restructured())
 
     @contextmanager
     def _in_callback(self) -> Iterator[None]:

@@ -54,8 +54,11 @@ def settle(job: Job, state: TrainState) -> None:
             conform_state(optimizer)
 
 
-def move_state(state: TrainState) -> None:
-    """Put the optimizers' state beside the weights, if there is room for all of it."""
+def move_state(state: TrainState, *, but_counts: bool = False) -> None:
+    """Put the optimizers' state beside the weights, if there is room for all of it.
+
+    While training, step counts have to stay where they are, since the fused kernels hold those very tensors.
+    """
     try:
         moved = [
             (own, beside(parameter, own, group))
@@ -71,7 +74,7 @@ def move_state(state: TrainState) -> None:
         warn_once(state.warned, "state on host", f"{problem} `fit` can go on from there; optimizer.step() cannot.")
         return
     for own, new in moved:
-        own.update(new)
+        own.update({name: value for name, value in new.items() if not (but_counts and name == "step")})
 
 
 @contextmanager

@@ -59,6 +59,7 @@ class Executor:
 
     weights_current = True  # whether the model holds a step's weights when it is recorded
     commits_attributes = True  # whether those that a tower changes along with buffers reach the other workers
+    replays: Replays | None = None  # with CUDA graphs
 
     def __init__(
         self, job: Job, state: TrainState, group: WorkerGroup, feeds: dict[str, Feed], undo: ExitStack
@@ -99,9 +100,6 @@ class Executor:
 
     def compare(self) -> None:
         """Raise unless the workers hold the same state. Collective."""
-
-    def check_replays(self, *, alone: bool = False) -> None:
-        """Raise if a step that CUDA graphs have replayed may be stale. Collective, unless this worker is `alone`."""
 
     def resume(self, request: CaptureRequest | None) -> None:
         """Take over from the user's code, which may have left something in `.grad`."""
@@ -183,7 +181,7 @@ class SynchronousExecutor(Executor):
         probed = [o for o in self.objectives if o.name in state.unchecked and job.self_check and group.index == 0]
         self._probes = {objective.name: Probes(objective) for objective in probed}
         replays = job.cuda_graphs and group.device.type == "cuda" and not self.weights.sharded
-        self._replays = Replays(job, state, group, self.buffers, undo) if replays else None
+        self.replays = Replays(job, state, group, self.buffers, undo) if replays else None
 
     def deploy(self, undo: ExitStack) -> dict[str, Reducer]:
         job, group, plans = self.job, self.group, self.job.plans(self.state, self.group.size)
@@ -198,14 +196,8 @@ class SynchronousExecutor(Executor):
             self.group.catch_up()
             agreement.check(self.state, self.group, self.buffers.by_name(), self.weights_shared)
 
-    def check_replays(self, *, alone: bool = False) -> None:
-        if self._replays:
-            self._replays.check(alone=alone)
-
     def train(self, step: int, request: CaptureRequest | None, chief: ChiefHooks | None) -> None:
         self.resume(request)
-        if self._replays:
-            self._replays.may_have_changed = True
         self._chief = chief
         self._schedulers = Schedulers(self.job, self.state, on_chief=chief is not None)
         self._may_run_ahead = (
@@ -251,6 +243,8 @@ class SynchronousExecutor(Executor):
             raise
         finally:
             self.group.finishing = False
+            if self.replays:
+                self.replays.note_pause()
 
     def _salvage(self) -> None:
         """A worker has been lost: come back, alone, to the end of the last update that counts."""
@@ -289,8 +283,8 @@ class SynchronousExecutor(Executor):
             captured = self.captured and Captured(self.captured.request)
             second_opinion = SecondOpinion(objective, batch) if checks else None
             way: Way = partial(update, objective, batch, careful=careful, second_opinion=second_opinion)
-            if self._replays:
-                way = self._replays.way(objective, batch, bool(captured), careful, way)
+            if self.replays:
+                way = self.replays.way(objective, batch, bool(captured), careful, way)
             self._in_hand = objective
             stats = way(StepContext(step, epoch, key, repeat, captured), control)
             self._in_hand = None
@@ -300,9 +294,10 @@ class SynchronousExecutor(Executor):
             objective.roll_back()
             if not (stats.retry or self._lower_loss_scale(objective, stats)):
                 loss_scale.scale = scale_before
-                if stats.error and job.nonfinite == "raise":
-                    raise self.group.together(stats.error)
-                break
+                if not (stats.error and self.weights.stop_casting()):
+                    if stats.error and job.nonfinite == "raise":
+                        raise self.group.together(stats.error)
+                    break
             careful = True
             self._rejoin()
 

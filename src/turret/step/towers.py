@@ -147,7 +147,7 @@ class Towers:
             effects.begin()
         self._scheduler = TowerScheduler([partial(self._attend, body, part) for part in parts], self, self._convene)
         stamps = self.weights.stamps(self._read_only.values())
-        with self.weights.computing(self), modes.weights_in_place(self._recurrent):
+        with self.weights.computing(self, trains=bool(self._trained)), modes.weights_in_place(self._recurrent):
             try:
                 for task in self._scheduler.own_tasks():
                     task()

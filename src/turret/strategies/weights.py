@@ -23,12 +23,19 @@ class Weights:
     def __init__(self, group: WorkerGroup) -> None:
         self.group = group
 
-    def computing(self, user: object) -> AbstractContextManager[object]:
+    def computing(self, user: object, *, trains: bool = False) -> AbstractContextManager[object]:
         """Around all of a worker's towers on one batch. An `exchange` has to follow.
 
         Sharded weights are prefetched in the order in which this `user` last needed them.
         """
         return _NOTHING
+
+    def stop_casting(self) -> bool:
+        """After an update that was not finite: whether to take it again, since weights had travelled in 16 bits.
+
+        Their parameters then held NaN, and some code, such as TorchScript, reads a parameter without telling anyone.
+        """
+        return False
 
     def in_tower(self) -> AbstractContextManager[object]:
         """Around one tower's forward and backward pass, on its thread."""

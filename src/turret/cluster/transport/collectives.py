@@ -90,7 +90,7 @@ def _start(collective: Callable[..., Any], *arguments: Any) -> Any:
         try:
             return collective(*arguments)
         except dist.DistError as error:  # NCCL has noticed a death before Turret has, or has been aborted
-            raise PeerLostError(f"Lost the connection to another worker: {error}") from error
+            raise PeerLostError(f"A collective failed, as it does when another worker has died: {error}") from error
 
     return _Taped(tape.current, launch) if tape.current else launch()
 

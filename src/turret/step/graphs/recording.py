@@ -10,7 +10,7 @@ from turret.data.source import Batch, Part
 from turret.data.staging import Slots
 from turret.errors import TurretError
 from turret.gradients.summation import Gradients
-from turret.out_of_memory import is_out_of_memory, let_go
+from turret.out_of_memory import let_go
 from turret.state import hyper
 from turret.step import update
 from turret.step.graphs import hazards
@@ -156,9 +156,7 @@ def hazard_now(
         surroundings.restore()
         scratch.erase()
     failure, towers.failure, towers.drafts = towers.failure, None, drafts
-    if failure and not watch.trace.hazard:
-        return None if is_out_of_memory(failure) else hazards.fails(failure)
-    return watch.trace.hazard or watch.trace.difference(earlier)
+    return watch.trace.hazard or (hazards.fails(failure) if failure else watch.trace.difference(earlier))
 
 
 def _inputs(batch: Batch) -> list[Any]:

@@ -3,7 +3,7 @@
 Batches of one form get a plain update, which may fill caches, two under watch, and then a capture under watch.
 
 A replay is stale if the tower has changed in a way that Turret cannot see. So a replayed step is unchecked until
-the tower is traced again: in a watched update, or by `check`, before a save and before graphs are dropped.
+the tower is traced again: in a watched update, or by `check`, as before a save.
 """
 
 from collections.abc import Callable, Hashable
@@ -40,6 +40,7 @@ from turret.trees import branches, moves_its_own_way
 
 FORMS = 8  # of an objective's batches, that get graphs
 _FIRST_INTERVAL, _LONGEST_INTERVAL = 100, 3200  # updates from one watched one to the next. It doubles each time.
+_FREQUENT = 500  # updates between two calls of a callback
 _WATCHED = 2
 _REMEMBERED = 64  # forms
 _WORTHWHILE = 20  # replays, which pay for a capture
@@ -64,7 +65,7 @@ class _Form:
 class Replays:
     def __init__(self, job: Job, state: TrainState, group: WorkerGroup, buffers: Buffers, undo: ExitStack) -> None:
         undo.callback(self._forget_all)
-        self.may_have_changed = False  # whether the user's code has run since the surroundings were compared
+        self._may_have_changed = False  # whether the user's code has run since the surroundings were compared
         self._state = state
         self._group = group
         self._look = partial(Surroundings, job, state, buffers)
@@ -81,6 +82,7 @@ class Replays:
         self._shown = 0  # updates in a row that a callback has looked into
         self._has_looked = True  # whether the surroundings were compared just before the latest replay
         self._missed: str | None = None  # what has changed among replays, with no comparison before them
+        self._harmless: set[int] = set()  # the callbacks that have run since the surroundings last changed
         self._stale: TowerError | None = None
 
     def way(self, objective: ActiveObjective, batch: Batch, is_shown: bool, careful: bool, eager: Way) -> Way:
@@ -90,7 +92,7 @@ class Replays:
         if objective.name not in self._eager and (hazard := hazards.of_options(objective)):
             self._give_up(objective, hazard)
         if objective.name in self._unlocated and not careful:
-            self.may_have_changed = True
+            self._may_have_changed = True
             return partial(self._locate, objective, eager)
         if len(self._eager) == len(self._forms):
             return eager
@@ -100,7 +102,7 @@ class Replays:
         if form and form.recording and len(form.unchecked) < form.interval - 1:
             return partial(self._replay, objective, batch, form)
         self._look_back()
-        self.may_have_changed = True
+        self._may_have_changed = True
         if form and not form.recording and form.watched >= _WATCHED:
             return partial(self._capture, objective, batch, form)
         first_try = partial(self._watch, objective, batch, form) if form else eager
@@ -118,9 +120,9 @@ class Replays:
     def _form_of(self, objective: ActiveObjective, batch: Batch) -> _Form | None:
         """None for an update that is not even to be watched. Collective."""
         around = self._surroundings
-        self._has_looked = not around or self.may_have_changed or around.has_optimizer
+        self._has_looked = not around or self._may_have_changed or around.has_optimizer
         change = self._missed or (around.change() if around and self._has_looked else None)
-        self.may_have_changed, self._missed = False, None
+        self._may_have_changed, self._missed = False, None
         told = self._group.exchange((self._number_of(batch), change))
         key = tuple(number for number, _ in told)
         scale = objective.loss_scale.scale, objective.loss_scale.unit
@@ -165,6 +167,7 @@ class Replays:
 
     def _start_again(self, change: str) -> None:
         self.check()
+        self._harmless.clear()
         self._wasted = 0 if self._replays >= _WORTHWHILE else self._wasted + 1
         self._rest, self._replays, self._surroundings = min(2**self._wasted - 1, _FIRST_INTERVAL), 0, None
         self._forget_all()
@@ -182,28 +185,47 @@ class Replays:
         form.unchecked.append(at.step)
         form.latest = objective, batch, at
         self._replays += 1
-        self.may_have_changed = not objective.steps_blindly  # the user's optimizer, hooks or transforms
+        self._may_have_changed = not objective.steps_blindly  # the user's optimizer, hooks or transforms
         stats = form.recording.replay(batch, at, control)
-        if stats.control.pause:
+        if stats.control.pause:  # now, since what a scheduler's function changes next is in time for the next step
             self._look_back()
         return stats
 
+    def note_pause(self) -> None:
+        """The workers have stopped, for whatever reason, and the user's code may run."""
+        self._look_back()
+        self._may_have_changed = True
+
     def _look_back(self) -> None:
         """Before the user's code runs. What has changed so far did so among replays, so `check` must not undo it."""
-        if self._surroundings and not (self._has_looked or self.may_have_changed):
+        if self._surroundings and not (self._has_looked or self._may_have_changed):
             self._has_looked = True
             if change := self._surroundings.change():
                 self._surroundings, self._missed = self._look(), change
+
+    @property
+    def unchecked(self) -> int:
+        """How many replayed updates may yet turn out to be stale."""
+        return sum(len(form.unchecked) for own in self._forms.values() for form in own.values())
+
+    def wants_check_before(self, callbacks: set[int]) -> bool:
+        """On the chief: whether to `check` before these callbacks run, since not all that they change can be put back.
+
+        That costs captures, so frequent callbacks are trusted for as long as they have changed nothing.
+        """
+        are_trusted = callbacks <= self._harmless and self.unchecked < _FREQUENT
+        self._harmless |= callbacks
+        return bool(callbacks) and not are_trusted
 
     def check(self, *, alone: bool = False) -> None:
         """Raise if a step that has been replayed may be stale. The graphs have to be captured again afterwards.
 
         Collective, unless this worker is `alone`, and so can vouch only for its own towers.
         """
-        forms = [form for own in self._forms.values() for form in own.values()]
-        if not any(form.unchecked for form in forms):
+        if not self.unchecked:
             return
         self._look_back()
+        forms = [form for own in self._forms.values() for form in own.values()]
         for form in forms:  # which makes room
             _erase(form)
         for form in (form for form in forms if form.unchecked):

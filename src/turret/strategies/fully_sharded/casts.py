@@ -27,13 +27,14 @@ def autocast_dtype(function: Callable[..., Any], kwargs: dict[str, Any], device:
 class Uses:
     """What some towers have done with the weights so far. A wrong guess at what they will do next costs one fetch."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, may_cast: bool) -> None:
+        self._may_cast = may_cast
         self._casts: dict[tuple[int, torch.dtype], set[int]] = {}  # by block and dtype: the parameters cast to it
         self._dtypes: dict[int, torch.dtype] = {}  # by block, once all its parameters have been cast
         self._uncast: set[int] = set()  # the blocks that have been used in any other way
 
     def are_all_casts(self, block: Block) -> bool:
-        return block.layout.dtype is torch.float32 and block.number not in self._uncast
+        return self._may_cast and block.layout.dtype is torch.float32 and block.number not in self._uncast
 
     def travel_dtype(self, block: Block) -> torch.dtype:
         return self._dtypes.get(block.number, block.layout.dtype)

@@ -84,7 +84,8 @@ class Residence(Weights):
         self._orders: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()  # by user
         self._uses_by_user: weakref.WeakKeyDictionary[Any, Uses] = weakref.WeakKeyDictionary()
         self._forecast: _Forecast | None = None  # while computing
-        self._uses = Uses()  # of the latest user
+        self._uses = Uses(may_cast=False)  # of the latest user
+        self._may_cast = True  # whether weights may travel in 16 bits. Only training can make up for a NaN from that.
         self._compiled: set[int] = set()  # the units that have a compiled module
         self._keeps_writes = False
         self._runs = 0
@@ -149,11 +150,11 @@ class Residence(Weights):
         return values
 
     @contextmanager
-    def computing(self, user: object) -> Iterator[None]:
+    def computing(self, user: object, *, trains: bool = False) -> Iterator[None]:
         torch_internals.hide_from_compiler(Guarded)
         units = sorted(self._units.keys() - {ROOT})
         self._forecast = _Forecast(self._orders.get(user, units + units[-2::-1]))
-        self._uses = self._uses_by_user.setdefault(user, Uses())
+        self._uses = self._uses_by_user.setdefault(user, Uses(may_cast=trains and self._may_cast))
         try:
             yield
         finally:
@@ -161,6 +162,13 @@ class Residence(Weights):
             self._forecast, self._open = None, Counter()
             self._release(list(self._here))
             self._runs += 1
+
+    def stop_casting(self) -> bool:
+        if not (self._may_cast and self.traffic.has_cast):
+            return False
+        self._may_cast = False
+        self._uses_by_user.clear()
+        return True
 
     @contextmanager
     def in_tower(self) -> Iterator[None]:

@@ -57,6 +57,7 @@ class Traffic:
         self._group, self._blocks, self._exact, self._towers = group, blocks, exact, towers
         self._collectives = group.collectives()
         self._room = 0 if self._collectives.trays else room
+        self.has_cast = False  # whether any worker has fetched a block in another dtype than its own
         self._queue: list[tuple[tuple[int, int, list[int]], torch.Tensor]] = []  # gradients for the next round
         self._under_way: list[_UnderWay] = []
         self._sums: dict[int, torch.Tensor] = {}  # by block: this worker's stretch
@@ -122,6 +123,7 @@ class Traffic:
         fetches = {}
         for wanted, flat in zip(fetched, flats, strict=True):
             block = self._blocks[wanted[0]]
+            self.has_cast |= flat.dtype is not block.layout.dtype
             block.layout.stretch(flat, self._group.index).copy_(block.own)
             fetches[wanted] = Fetch(flat, self._collectives.start_sharing(flat, block.layout.sizes))
             if not (own and wanted in own.fetches):
