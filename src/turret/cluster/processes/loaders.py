@@ -91,7 +91,12 @@ def replacing_dead(load: Callable[[], T], allowed: bool) -> T:
             if not is_death(error):
                 raise
             logger.warning("A loader process has died, and is replaced: %s", str(error).partition("\n")[0])
-    return load()
+    try:
+        return load()
+    except (OSError, EOFError) as error:
+        if is_death(error):  # in torch's words, as when it notices first
+            raise RuntimeError(f"DataLoader worker (pid unknown) died as it handed over a batch: {error}") from error
+        raise
 
 
 def is_death(error: Exception) -> bool:
