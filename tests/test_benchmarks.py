@@ -15,7 +15,7 @@ from benchmarks.gpu import __main__ as gpu
 from benchmarks.gpu.workloads import padded_text
 from benchmarks.job import Job, any_order, latest
 from benchmarks.workloads import GPT, WORKLOADS
-from tests.helpers import slow
+from tests.helpers import ON_STANDIN, slow
 
 JOB = Job(WORKLOADS["tiny"], "cpu", stops=[8, 16, 100])
 
@@ -147,6 +147,8 @@ def small_gpt(monkeypatch):
     model = partial(GPT, layers=1, width=16, heads=2, tokens=8, vocabulary=64, tied=True)
     small = replace(gpu.WORKLOADS["gpt124m"], architecture=model, data=partial(padded_text, 8, 64, 256))
     monkeypatch.setitem(gpu.WORKLOADS, "gpt124m", small)
+    if ON_STANDIN:  # where convolutions in bf16 can take seconds each
+        monkeypatch.setitem(gpu.WORKLOADS, "resnet18", replace(gpu.WORKLOADS["resnet18"], bf16=False))
     monkeypatch.setattr(torch.backends.cudnn, "benchmark", False)  # to be put back
 
 

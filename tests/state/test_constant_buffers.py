@@ -60,6 +60,7 @@ def test_no_operator_touches_it_once_it_has_proved_constant(devices, strategy, f
 
 @pytest.mark.cuda
 @pytest.mark.standin
+@pytest.mark.own_workers  # those of the pool may hold the garbage of earlier tests
 @pytest.mark.parametrize("devices", [1, 2])
 def test_it_takes_its_own_size_on_a_gpu(devices):
     def tower(model, x, y):

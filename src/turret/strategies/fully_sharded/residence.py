@@ -76,7 +76,9 @@ class Residence(Weights):
         self._shards = {id(s.parameter): s for block in blocks if block.unit is not None for s in block.shards}
         self._bytes = {unit: sum(block.layout.nbytes for block in own) for unit, own in self._units.items()}
         self.largest_unit = max(self._bytes.values(), default=0)
-        self.traffic = Traffic(group, blocks, exact, towers, room=2 * self.largest_unit)
+        # Beside a large root, whose gradient needs its own room, one more unit's may be under way.
+        largest_inner = max((size for unit, size in self._bytes.items() if unit != ROOT), default=0)
+        self.traffic = Traffic(group, blocks, exact, towers, room=min(2 * self.largest_unit, 3 * largest_inner))
         self._saved = saved.SavedWeights(self._shards, self._flat)
         self._here: dict[int, dict[int, Fetch]] = {}  # by unit and block, whole or on its way
         self._shown: dict[int, bool] = {}  # the units whose parameters point at what is here: whether under autocast
