@@ -9,11 +9,15 @@ demo: .venv-demo/ready
 # Three test processes keep two cores busy, since many tests wait for another process.
 PYTEST := -m pytest -n 3 --dist worksteal -q
 test: SKIPPED := and not slow
-test test-all: .venv/ready
+test test-all: .venv/ready .venv/timm
 	.venv/bin/python -m tests.standin -c pass & $(MAKE) lint; status=$$?; wait; exit $$status  # the first builds it
 	.venv/bin/python -m compileall -q src benchmarks tests  # for the many processes that tests start
 	.venv/bin/python $(PYTEST) -m "not cuda $(SKIPPED)"
 	STANDIN_BLOCKING=1 .venv/bin/python -m tests.standin $(PYTEST) -m "cuda $(SKIPPED)"
+
+# Apart, and without torchvision, which does not import beside torch's CPU build. transformers would try to.
+.venv/timm: | .venv/ready
+	.venv/bin/pip install --quiet --no-deps --target $@ timm
 
 lint: .venv/ready
 	.venv/bin/ruff check .

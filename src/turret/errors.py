@@ -42,6 +42,16 @@ class CheckpointError(TurretError):
     """A run directory could not be read or written, or does not fit this trainer."""
 
 
+# What `Trainer(allow=...)` takes: each word stands for one cause of refusal. docs/checks.md describes them.
+ALLOWANCES = ("buffer", "change", "dataset", "metric", "parameter", "replay", "state", "stream", "threads")
+
+
+def refusal(word: str, message: str) -> str:
+    """The text of an error that `allow` can lift."""
+    assert word in ALLOWANCES
+    return f'{message} To go on in spite of this, pass allow=("{word}",).'
+
+
 def warn_once(given: set[str], about: str, message: str) -> None:
     """Warn, unless `given` says that a warning `about` this has been given."""
     if about not in given:

@@ -10,8 +10,13 @@ from typing import Any
 import numpy as np
 import torch
 
+from turret.objects import opaque
+
 CPU = torch.device("cpu")
 _MASK = 2**32 - 1  # torch's CPU generator ignores higher bits
+
+# By `id`: each generator of the running job's own, with a number that sets its seeds apart from those of the others.
+own_generators: dict[int, tuple[Any, int]] = {}
 
 
 @lru_cache(maxsize=256)
@@ -26,20 +31,29 @@ def tower_key(seed: int, step: int, objective: str, repeat: int, towers: int) ->
 
 
 def seed_all(key: int, device: torch.device = CPU) -> None:
-    """Seed torch, NumPy and `random`."""
+    """Seed torch, NumPy, `random` and the `own_generators`."""
     key &= _MASK
     torch.default_generator.manual_seed(key)  # 200 times quicker than torch.manual_seed
     np.random.seed(key ^ _MASK)  # with one seed, NumPy and torch would draw the same bits
     random.seed(key)
+    for generator, salt in own_generators.values():
+        if device.type != "cpu" or getattr(generator, "device", CPU).type == "cpu":  # a loader process has no GPU
+            opaque.seed(generator, (key + salt) & _MASK)
     if device is not CPU and device.type == "cuda":
         torch.cuda.init()
         torch.cuda.default_generators[device.index].manual_seed(key)
 
 
+def positions() -> tuple[Any, ...]:
+    """Just after `seed_all`: something that changes with the first draw from a global generator on the CPU."""
+    return torch.get_rng_state()[:24].tolist(), np.random.get_state()[2], random.getstate()[1][-1]
+
+
 def get_state(device: torch.device) -> tuple[Any, ...]:
     """The states of the generators that `seed_all` seeds."""
     cuda = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
-    return torch.get_rng_state(), np.random.get_state(), random.getstate(), cuda
+    own = [(generator, opaque.state(generator)) for generator, _ in own_generators.values()]
+    return torch.get_rng_state(), np.random.get_state(), random.getstate(), cuda, own
 
 
 def set_state(state: tuple[Any, ...], device: torch.device) -> None:
@@ -49,6 +63,8 @@ def set_state(state: tuple[Any, ...], device: torch.device) -> None:
     random.setstate(state[2])
     if state[3] is not None:
         torch.cuda.set_rng_state(state[3], device)
+    for generator, own in state[4]:
+        opaque.load(generator, own)
 
 
 @contextmanager

@@ -121,6 +121,17 @@ def checksum(value: Any) -> int:
     return zlib.crc32(ascii(value).encode()) if isinstance(value, int | float | str | bytes) else 0
 
 
+def sampled_checksum(tree: Any) -> int:
+    """A `checksum` that reads only some thousand elements of each tensor, from all over it."""
+    if isinstance(tree, torch.Tensor):
+        is_read = is_dense(tree) and tree.is_cpu
+        return (
+            checksum(tree.reshape(-1)[:: (tree.numel() >> 11) | 1] if tree.numel() > 4096 else tree) if is_read else 0
+        )
+    found = branches(tree)
+    return checksum(tuple(map(sampled_checksum, found[1])) if found else tree)
+
+
 def weighted_bits(values: torch.Tensor, positions: int | torch.Tensor = 0) -> torch.Tensor:
     """Σ bits · (2 · position + 1) modulo 2⁶⁴: a checksum that is the same on any device, and adds up over pieces.
 

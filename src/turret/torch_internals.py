@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import timedelta
 from functools import partial, wraps
 from typing import Any, TypeVar
@@ -140,6 +140,13 @@ def own_tensors(module: nn.Module) -> list[Any]:
 def module_parts(module: nn.Module) -> dict[str, Any]:
     """Its own parameters, buffers and children."""
     return dict((*module._parameters.items(), *module._buffers.items(), *module._modules.items()))
+
+
+def module_layout(modules: list[nn.Module]) -> tuple[list[Any], list[int]]:
+    """The children and parameters of each, and how many of those and of buffers it has."""
+    parts = [each for module in modules for own in (module._modules, module._parameters) for each in own.values()]
+    ordinary = [each for each in parts if each is None or isinstance(each, nn.Module | nn.Parameter)]
+    return ordinary, [len(own) for module in modules for own in (module._modules, module._parameters, module._buffers)]
 
 
 MODULE_HOOKS = tuple(name for name in vars(nn.Module()) if name.startswith(("_forward_", "_backward_")))
@@ -385,6 +392,24 @@ def patch(kind: type, name: str, value: Any) -> Callable[[], None]:
     before = vars(kind).get(name)
     setattr(kind, name, value)
     return partial(delattr, kind, name) if before is None else partial(setattr, kind, name, before)
+
+
+def around_module_calls(around: Callable[[nn.Module], AbstractContextManager[object]]) -> Callable[[], None]:
+    """Have each call of a module that no other module makes run within `around(module)`. Returns what undoes that."""
+    call, depth = nn.Module._call_impl, 0
+
+    def wrapped(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal depth
+        if torch.compiler.is_compiling() or depth:
+            return call(module, *args, **kwargs)
+        depth += 1
+        try:
+            with around(module):
+                return call(module, *args, **kwargs)
+        finally:
+            depth -= 1
+
+    return patch(nn.Module, "_call_impl", wrapped)
 
 
 Hooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]  # to pack a saved tensor, and to unpack it

@@ -3,7 +3,7 @@
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
@@ -28,7 +28,7 @@ from turret.cluster import devices as device_choice
 from turret.cluster import launchers
 from turret.cluster.devices import Devices
 from turret.data.kinds import holds_examples, source_beside
-from turret.errors import TowerError, TurretError, number, one_of, whole_number
+from turret.errors import ALLOWANCES, TowerError, TurretError, number, one_of, whole_number
 from turret.gradients.transforms import Transform
 from turret.runs.history import History
 from turret.runs.places import local_folder, place
@@ -82,6 +82,7 @@ class Trainer:
         progress: bool = True,
         self_check: bool = True,
         cuda_graphs: bool = False,
+        allow: Collection[str] = (),
     ) -> None:
         launch = launchers.detect()
         check_model(model, may_be_meta=bool(launch and launch.rank))
@@ -90,6 +91,10 @@ class Trainer:
         flags = {"exact": exact, "compile": compile, "cuda_graphs": cuda_graphs}
         for name, flag in (flags | {"progress": progress, "self_check": self_check}).items():
             one_of(name, flag, (True, False))
+        if isinstance(allow, str) or not isinstance(allow, Collection):
+            raise TurretError(f'`allow` must be a tuple of words, as in allow=("stream",), but it is {allow!r}.')
+        for word in allow:
+            one_of("allow", word, ALLOWANCES)
         seeks_towers = isinstance(towers, str) and towers == "auto"
         towers = None if seeks_towers else towers
         places = [launch.device(devices)] if launch else device_choice.resolve(devices)
@@ -118,6 +123,7 @@ class Trainer:
             keeps_checkpoints=run_dir is not None,
             survives=run_dir is not None and bool(restarts or launch),
             cuda_graphs=cuda_graphs,
+            allow=frozenset(allow),
         )
         self._objectives = (*secondary, primary)
         keyed = [
@@ -229,7 +235,7 @@ class Trainer:
                 preparation.prepare(self._job, self._state, device, self._workers.size)
             if self._job.strategy_in_use.shards_weights:
                 device = torch.device("cpu")
-            with self._workers.whole_model(), self._workers.assignments.paused():
+            with self._workers.whole_model(), self._workers.script.paused():
                 return verify(self._job, self._state, device, self._workers.losses if self._workers.size > 1 else None)
 
         return self._run.call("verify", check)

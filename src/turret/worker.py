@@ -6,6 +6,7 @@ from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +20,18 @@ from turret.cluster.transport import shipping
 from turret.cluster.transport.shipping import Shipment
 from turret.data.feed import Feed, Position
 from turret.data.source import Part, Source, describe
-from turret.errors import TurretError, listed, logger
+from turret.errors import TurretError
+from turret.objects.assignments import Assignment, Place, carry_out
+from turret.objects.contents import fingerprint
+from turret.objects.fields import Absent, find, get
+from turret.objects.fields import Path as ObjectPath
 from turret.runs import files
 from turret.seeding import CPU
-from turret.state import agreement, weight_views
+from turret.state import agreement, generators, imports, weight_views
 from turret.state.buffers import Buffers
 from turret.state.changes import Changes
 from turret.state.job import Job
-from turret.state.places import Assignment, carry_out, roots
+from turret.state.places import roots
 from turret.state.placing import place
 from turret.state.train_state import TrainState
 from turret.step.captured import Captured, CaptureRequest
@@ -57,6 +62,7 @@ class Worker:
         self.feeds: dict[str, Feed] = {}
         self.in_common: list[Any] | None = None  # under a launcher: the data that every rank has its own copy of
         self._undo = ExitStack()
+        self._views: list[weight_views.WeightView] = []
         self._profiler: torch.profiler.profile | None = None
 
     def serve(self) -> Shipment:
@@ -103,19 +109,27 @@ class Worker:
 
     def forget_job(self) -> None:
         """On the other workers: make room for the next."""
+        imports.forget()
+        seeding.own_generators = {}
         if hasattr(self, "job"):
             large = heap.is_large(self.state.model)
             del self.job, self.state
             if large:
                 heap.collect()
 
+    def compare_imports(self, marks: imports.Marks) -> list[Place]:
+        """On the chief, the places where any worker's imported modules differ from its own."""
+        told = self.group.gather(imports.differing(marks) if self.group.index else [])
+        return [place for places in told for place in places]
+
     def receive_job(
-        self, job: Job, state: TrainState, torch_settings: dict[str, Any], in_code: list[Assignment]
+        self, job: Job, state: TrainState, torch_settings: dict[str, Any], patches: list[Assignment]
     ) -> None:
         self.job, self.state = job, state
         self.group.signal = 0
         settings.apply(torch_settings)
-        carry_out(in_code, roots(job, state))
+        imports.adopt(patches)
+        generators.install(job, state)
 
     def mirror_job(
         self,
@@ -130,6 +144,8 @@ class Worker:
 
         def mirror() -> None:
             if self.group.index:
+                self.state.generators = everything.progress["generators"]
+                generators.install(self.job, self.state)
                 self._compare(self.job.facts(self.group.device), facts, "")
                 self.job.strategy_in_use = strategy
                 place(self.job, self.state, self.group.device, on_chief=False)
@@ -159,9 +175,28 @@ class Worker:
 
     def assign(self, assignments: list[Assignment]) -> list[str]:
         """Repeat what callbacks did to the user's objects. The chief gets the names of what could not be found."""
-        failed = carry_out(assignments, roots(self.job, self.state)) if assignments else []
+        where = roots(self.job, self.state) if assignments else {}
+        imports.note_changes(assignments)
+        for each, objective in product(assignments, self.job.objectives):
+            objective.source.pass_start.spare(find(where, each.path), each.key)
+        failed = carry_out(assignments, where)
         told = self.group.gather([str(each) for each in failed if each.root.kind != "kept"])
         return sorted({name for names in told for name in names})
+
+    def seed_generators(self, salts: dict[ObjectPath, int | None]) -> None:
+        self.state.generators = salts
+        generators.install(self.job, self.state)
+
+    def fingerprints(self, places: list[Place]) -> list[int]:
+        """On the chief, those of what worker 1 has at these places."""
+        where = roots(self.job, self.state)
+        owners = [(find(where, path), key) for path, key in places] if self.group.index == 1 else []
+        told = self.group.gather([0 if owner is Absent else fingerprint(get(owner, key)) for owner, key in owners])
+        return told[1] if told else []
+
+    def follow_views(self) -> None:
+        """Have views of the weights that callbacks have stored follow those when the strategy moves them back."""
+        self._views = weight_views.find(self.job, self.state)
 
     def imported(self) -> list[str]:
         """On the chief, the modules that worker 1 has."""
@@ -199,10 +234,10 @@ class Worker:
         self._undo.callback(heap.keep_freed_memory, False)
         if heap.is_large(state.model):
             self._undo.callback(heap.collect)  # the executor and its reducers
-        found = weight_views.find(job, state)
-        self._undo.callback(weight_views.follow, found)
+        self._views = weight_views.find(job, state)
+        self._undo.callback(lambda: weight_views.follow(self._views))
         self.executor = (job.strategy.executor or SynchronousExecutor)(job, state, self.group, self.feeds, self._undo)
-        weight_views.follow(found)
+        weight_views.follow(self._views)
         self._undo.enter_context(modes.weights_in_place(modes.recurrent_layers(state.model)))  # in callbacks too
 
     def set_edits(self, edits: list[Edit]) -> None:
@@ -254,24 +289,15 @@ class Worker:
     def gather_progress(self) -> None:
         """Bring the chief's `state.positions` and `state.carried` up to date, with every worker's."""
         assert self.executor is not None
-        told = self.group.gather(
-            (self.group.agree(self._positions), self.executor.buffers.missed(), self.state.carried)
-        )
+        told = self.group.gather((self.group.agree(self._positions), self.state.carried))
         if not told:
             return
         self.state.positions = told[0][0]
-        for positions, _, carried in told[1:]:
+        for positions, carried in told[1:]:
             for name, by_tower in carried.items():
                 self.state.carried[name].update(by_tower)
             for name, position in positions.items():
                 self.state.positions[name]["streams"] = self.state.positions[name]["streams"] | position["streams"]
-        if names := sorted({name for _, names, _ in told for name in names}):
-            logger.warning(
-                "%s had seemed constant, but was written in a way that torch does not record, such as through a raw "
-                "pointer or the array that it was made from. Towers and workers may have seen different values "
-                "since. Write it with torch's operations, as in buffer.copy_(values).",
-                listed(names),
-            )
 
     def _positions(self) -> dict[str, Position]:
         assert self.executor is not None
@@ -301,6 +327,7 @@ class Worker:
             if self.group.index or not feed.source.on_chief:
                 self.feeds.pop(name).close()
         self._undo.close()
+        self._views = []
         self.group.clock.stop()
         if self._profiler:
             self._profiler.stop()

@@ -28,7 +28,8 @@ from tests.promise.plain import (
     one_warning,
     trainer,
 )
-from turret import reachable
+from turret.objects import contents
+from turret.objects.record import Record
 
 
 class Shift:
@@ -366,13 +367,12 @@ def test_a_change_that_the_data_cannot_see_leaves_its_pass_alone():
     assert passes == [1]
 
 
-def test_a_late_write_to_large_data_at_an_epochs_end_is_found(monkeypatch):
+def test_a_late_write_to_large_data_at_an_epochs_end_is_found():
     def run(devices):
         data = Augmented()
         late = turret.on("epoch_end", lambda run: run.epoch == 5 and data.padding.fill(1))
         return fit(net(), data=data, batch_size=8, steps_per_epoch=1, steps=8, devices=devices, callbacks=[late])
 
-    monkeypatch.setattr("turret.state.assignments._PATIENCE", 1e9)
     assert_close(run(2), run(1))
 
 
@@ -483,16 +483,16 @@ def test_a_frame_that_no_checkpoint_holds_is_named_on_a_resume(tmp_path, warned)
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 def test_a_large_memory_map_is_not_read_until_it_is_written(tmp_path, monkeypatch):
-    monkeypatch.setattr(reachable, "_MAPPED", 0)
+    monkeypatch.setattr(contents, "MAPPED", 0)
     maps = {(mode,): mapped(tmp_path / mode, mode, 100_000) for mode in ("c", "r+")}
     os.utime(tmp_path / "r+", (0, 0))
     with monkeypatch.context() as patch:
-        patch.delattr(reachable, "checksum")
-        record = reachable.Record(maps, reachable.THOROUGH)
-        assert record.differences() == []
+        patch.delattr(contents, "checksum")
+        record = Record(maps).take_digests()
+        assert record.differences(thorough=True) == []
     for each in maps.values():
         each[50_000] = 3.0
-    assert [each.path for each in record.differences()] == [(name,) for name in maps]
+    assert [each.path for each in record.differences(thorough=True)] == [(name,) for name in maps]
 
 
 def decaying(model, x, y):

@@ -120,9 +120,11 @@ class _Function(Callback):
         when: Callable[[int], bool],
         readonly: bool,
         wants: Sequence[str],
+        is_rare: bool = False,
     ) -> None:
         setattr(self, f"on_{event}", function)
         self._when = when
+        self.is_rare = is_rare  # so that each call is worth a look at large data
         self.readonly = readonly
         self.wants = wants
         check(self)
@@ -156,7 +158,7 @@ def at(
     """Call `fn(trainer)` at these steps, counted from 1; at these epochs for "epoch_end"."""
     chosen = {whole_number("steps", step) for step in (steps if isinstance(steps, Iterable) else [steps])}
     one_of("event", event, COUNTED_EVENTS)
-    return _Function(event, fn, chosen.__contains__, readonly, wants)
+    return _Function(event, fn, chosen.__contains__, readonly, wants, is_rare=True)
 
 
 def on(event: str, fn: Callable[..., object], *, readonly: bool = False, wants: Sequence[str] = ()) -> Callback:

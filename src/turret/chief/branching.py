@@ -41,6 +41,7 @@ def branch(saved: Saved, workers: Workers, saver: Saver) -> None:
         goes_on = [name for name in owners if name.startswith("transform") or getattr(owners[name], "branches", False)]
         rest["objects"] = {name: rest["objects"][name] for name in goes_on if name in rest["objects"]}
         rest["owed"] = {event: [name for name in due if name in goes_on] for event, due in rest.get("owed", {}).items()}
+        rest["callbacks"], rest["callbacks' optimizers"] = [], {}
         rest["scripted"], rest["unchecked"] = {}, list(state.loss_scales)
         saver.load(saved, parts)
         for each in scripted:
@@ -94,6 +95,7 @@ def _move_to_new_data(job: Job, rest: dict[str, Any], old: dict[str, Any], new: 
         if not is_same_data:
             own = [(kind, objective.name) for kind in ("data", "stream")]
             rest["assignments"] = [each for each in rest.get("assignments", ()) if each["path"][0][1:] not in own]
+            rest["pass starts"] = [each for each in rest.get("pass starts", ()) if each["path"][0][1:] not in own]
         if not (is_same_data and size == source.batch_size and all(old[k] == new[k] for k in ("towers", "seed"))):
             carried = None  # it belongs to the examples that each tower has just had
     if carried is None:

@@ -1,7 +1,8 @@
 """The chief's hold on the workers: start or join them, give them the job, and command them."""
 
 import os
-from collections.abc import Iterator
+import threading
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -10,6 +11,8 @@ import torch
 from turret import seeding
 from turret.chief.faulty import FaultyDevices
 from turret.chief.preparation import check_combination, check_shipping, prepare, prepare_to_follow
+from turret.chief.script import Script
+from turret.chief.script_saving import ScriptSaver
 from turret.cluster import devices as device_choice
 from turret.cluster import settings
 from turret.cluster.group import WorkerGroup
@@ -24,13 +27,14 @@ from turret.cluster.transport.collectives import PeerLostError
 from turret.cluster.transport.shipping import Shipment
 from turret.data import handles
 from turret.data.source import Source
-from turret.errors import TurretError, WorkerError, logger, warn_once
-from turret.state import plain_attributes
-from turret.state.assignments import Assignments
+from turret.errors import TurretError, WorkerError, listed, logger, refusal
+from turret.objects.assignments import ON_CHIEF, Assignment
+from turret.objects.walking import is_writer
+from turret.state import generators, imports, plain_attributes
 from turret.state.changes import Changes
 from turret.state.job import Job
 from turret.state.optimizers import export
-from turret.state.places import Assignment, settings_in_code
+from turret.state.places import roots
 from turret.state.placing import withheld
 from turret.state.train_state import TrainState
 from turret.strategies.fully_sharded.released import is_guarded
@@ -40,6 +44,22 @@ from turret.worker import INTERPRETER, PARTING, ROUTINE, USERS_OBJECTS, Worker, 
 
 # Connections that a fork has inherited. Freeing their Gloo groups there would wait for threads that it lacks.
 _inherited: list["Connection"] = []
+
+_threads: list[threading.Thread] = []  # that of each public method that is running in this process
+
+
+@contextmanager
+def _one_thread_at_a_time(method: str, allow: Collection[str]) -> Iterator[None]:
+    _threads.append(own := threading.current_thread())
+    try:
+        if "threads" not in allow and any(each is not own and each.is_alive() for each in _threads):
+            problem = f"`{method}` was called while another trainer runs on another thread of this process."
+            raise TurretError(
+                refusal("threads", f"{problem} They would share its random generators. Give each a process.")
+            )
+        yield
+    finally:
+        _threads.remove(own)
 
 
 class Connection:
@@ -53,9 +73,8 @@ class Connection:
         self.launch = launch
         self.worker = Worker(WorkerGroup(devices[0]))
         self.worker.job, self.worker.state = job, state
-        self.assignments = Assignments(
-            job, state, needed=len(devices) > 1 or launch is not None or job.keeps_checkpoints
-        )
+        self.script = Script(job, state, needed=len(devices) > 1 or launch is not None or job.keeps_checkpoints)
+        self.script_saver = ScriptSaver(job, state, self.script)
         self._processes: WorkerProcesses | None = None
         self._watchdog: Watchdog | None = None
         self._heartbeat: Heartbeat | None = None
@@ -88,10 +107,13 @@ class Connection:
     def entered(self, method: str, source: Source | None = None) -> Iterator[None]:
         """Around a public method, with its data: the caller's generators and torch settings are put back afterwards."""
         with ExitStack() as stack:
+            stack.enter_context(_one_thread_at_a_time(method, self.job.allow))
             stack.callback(self._leave)
             if self.launch and self.launch.size > 1:
                 self._greet(self.launch, method, source)
             device = self.devices[0]
+            stack.callback(setattr, seeding, "own_generators", seeding.own_generators)
+            generators.note(self.job, self.state)
             stack.enter_context(seeding.preserved(device))
             stack.enter_context(settings.preserved())
             if device.type == "cuda":
@@ -201,7 +223,7 @@ class Connection:
     def resize(self, devices: list[torch.device]) -> None:
         """It takes effect when the workers are next summoned."""
         if len(devices) > 1:
-            self.assignments.needed = True
+            self.script.needed = True
         self.devices, self._is_resized, self._warned_idle, self._faulty = devices, True, False, FaultyDevices()
         self.waits_for_all = True
 
@@ -273,10 +295,11 @@ class Connection:
         with self._commanding(name, *arguments):
             return getattr(self.worker, name)(*arguments)
 
-    def _ship(self, name: str, *arguments: Any, what: str | None) -> None:
+    def _ship(self, name: str, *arguments: Any, what: str | None, patches: Sequence[Assignment] = ()) -> None:
         """Send the others a command with the user's objects, and wait until they have read it.
 
         `what` names them for a message, unless they are the job itself, which can refer to nothing that workers hold.
+        `patches` are the changes to imported modules among them.
         """
         data = [
             each.given
@@ -290,20 +313,29 @@ class Connection:
         private = {storage_id(t.untyped_storage()) for t in own if torch.is_tensor(t) and t.layout == torch.strided}
         try:
             known = self.worker.known() if what else ()
-            shipment = shipping.pack((name, arguments), self.devices[0], known, arena, private, is_job=not what)
+            options: Any = {"is_job": not what, "by_value": imports.stand_ins(patches)}
+            shipment = shipping.pack((name, arguments), self.devices[0], known, arena, private, **options)
         except Exception as error:
             shippable.check(what, arguments) if what else check_shipping(self.job, state)
             raise TurretError(f"The job cannot be shipped to the other workers: {error}") from error
         with self._in_step():
-            if self._processes:
-                self._processes.connect()
+            if self._processes and what:
                 self._send(INTERPRETER, Shipment(interpreter_state.current()))
-            if not what:
-                self._send(ROUTINE, shipping.pack(("forget_job", ()), None))
             self._send(USERS_OBJECTS, shipment)
             self.group.agree(lambda: None)
         if arena and not what:
             arena.move_in()
+
+    def _patches(self) -> list[Assignment]:
+        """Have the workers drop their job, and return what their imported modules lack of this process's."""
+        assert self._processes is not None
+        names = imports.Names(roots(self.job, self.state))
+        marks = names.marks()
+        with self._in_step():
+            self._processes.connect()
+            self._send(INTERPRETER, Shipment(interpreter_state.current()))
+            self._send(ROUTINE, shipping.pack(("forget_job", ()), None))
+        return names.assignments(self._call("compare_imports", marks))
 
     def _load(self, *, trains: bool) -> None:
         """Give every worker the job and the state as they stand now, but for what the strategy deals out."""
@@ -311,15 +343,19 @@ class Connection:
         self.summon()
         prepare(job, state, self.devices[0], self.size)
         check_combination(job, state, self.size)  # hooks may have come since the constructor
-        plain_attributes.read(state)  # refuses bad settings on one worker, as it would on several
+        plain_attributes.controls(state)  # refuses bad settings on one worker, as it would on several
+        if self.script.has_new_generator:
+            self.script.has_new_generator = False
+            generators.note(job, state)
         if self._processes and self.group.size > 1:
+            patches = self._patches()
             with withheld(job, state):
-                self._ship("receive_job", job, state, settings.current(), settings_in_code(job, state), what=None)
+                self._ship("receive_job", job, state, settings.current(), patches, what=None, patches=patches)
             for at, objective in enumerate(job.objectives):
                 if self._reopens(objective.source):
                     self._call("compare_data", at)
         elif self.group.size > 1:
-            self._assign(self.assignments.all())
+            self._assign(self.script_saver.for_ranks())
             shared = {name: value for name, value in settings.current().items() if name != "threads"}
             facts, strategy = job.facts(self.devices[0]), job.strategy_in_use
             with withheld(job, state):
@@ -341,19 +377,21 @@ class Connection:
         """Repeat on the other workers what callbacks have done to the user's objects."""
         if self.group.size == 1:
             return
-        needed = [each for each in assignments if each.root.kind != "stream"]
-        sent = [each for each in needed if not shippable.holds_a_handle(each.value)]
-        failed = [str(each) for each in needed if not any(each is other for other in sent)]
-        if sent:
-            self._ship("assign", sent, what="a callback's change")
+        needed, by_forward = [each for each in assignments if each.root.kind not in ON_CHIEF], self.script.by_forward
+        self.script.by_forward = set()
+        failed = [each for each in needed if shippable.holds_a_handle(each.value)]
+        left_out = {each.place for each in failed} | (
+            by_forward if any(e.place in by_forward for e in failed) else set()
+        )
+        names = [str(each) for each in failed if each.place not in by_forward and not is_writer(each.value)]
+        if sent := [each for each in needed if each.place not in left_out]:
+            self._ship("assign", sent, what="a callback's change", patches=sent)
             with self._in_step():
-                failed += self.worker.assign([])
-        for name in failed:
-            warn_once(
-                self.state.warned,
-                f"assign {name}",
-                f"A callback changed `{name}`, which cannot be repeated on the other workers, so only the chief's "
-                "towers see it. Give it a value that can be pickled, or use trainer.settings or turret.expose.",
+                names += self.worker.assign([])
+        if names and "change" not in self.job.allow:
+            raise self.script.refused(
+                f"A callback changed {listed(names)}, which cannot be pickled for the other workers, so only the chief's "
+                "towers would see it. Give it a value that can be pickled, or use trainer.settings."
             )
 
     def part(self, message: Any) -> None:

@@ -64,7 +64,7 @@ class Dispatcher:
                 self._call(self._callbacks[known - 1], "train_start")
         finally:
             run.event = outer
-            run.workers.assignments.note()
+            run.workers.script.note()
             _make_floats(latest := run.state.history.latest)
             for name, value in run.state.built_in_metrics.items():
                 if latest.get(name) is not value:
@@ -99,6 +99,10 @@ class Dispatcher:
             repeats = event in ("step_start", "step_end") and callback.due(event, run.step_in_hand + 1)
             groups = {} if repeats or event in ("train_end", "exception") else slips.scheduled_groups(run.state)
         run.workers.guard_state()
+        own = run.workers.script.callbacks
+        looks = run.job.keeps_checkpoints and (own.is_first_call(callback, event) or event == "exception")
+        if looks:
+            own.look()
         try:
             getattr(callback, f"on_{event}")(self._trainer, *arguments)
             if groups:
@@ -107,6 +111,9 @@ class Dispatcher:
             if event != "exception":
                 raise
             logger.exception("A callback's on_exception raised in its turn.")  # the later ones still have to clean up
+        finally:
+            if looks:
+                own.look(lasts=event == "exception")
 
     def _seed(self, callback: Callback, event: str) -> None:
         """Seed a hook, so that its draws depend neither on the chief's last tower nor on where a resume began."""

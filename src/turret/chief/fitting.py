@@ -46,6 +46,9 @@ def fit(run: Run, trainer: object, steps: int | None, epochs: int | None) -> Non
         if storage:
             stack.enter_context(storage.directory.held())
             stack.callback(storage.let_go)
+        workers.script.take_from_script()
+        stack.callback(workers.script.leave_to_script)
+        stack.callback(workers.script.callbacks.end)
         run.stopping = run.saving = False
         eval_weights.to_training(state)
         attempts = _Attempts(run, dispatcher, steps, epochs)
@@ -143,12 +146,16 @@ def _begin(run: Run, dispatcher: Dispatcher, steps: int | None, epochs: int | No
     has_plateau = any(isinstance(each, ReduceLROnPlateau) for own in run.state.schedulers.values() for each in own)
     if has_plateau and not any(callback.steps_plateau for callback in run.state.callbacks):
         logger.warning("ReduceLROnPlateau is stepped by callbacks.Evaluate, and there is none.")
+    script, saver = run.workers.script, run.workers.script_saver
+    script.begin()
+    if run.storage:
+        script.callbacks.end()
+        script.callbacks.begin(script.objects)
+        saver.restore_optimizers()
     dispatcher.fire("train_start")
-    run.workers.assignments.warn_of_lost()
+    saver.restore_optimizers()
     if run.job.self_check:
         slips.warn_of_eval_mode(run.state)
-        if run.state.step:
-            slips.warn_of_samplers(run.job, run.state)
     if run.storage:
         run.storage.directory.write_settings(description)
         run.storage.rehearse()

@@ -36,6 +36,7 @@ class Loop:
         self._request: CaptureRequest | None = None
         # By step: whose `on_step_end` is due, and whether in the pause that follows rather than as soon as it can be.
         self._due: dict[int, tuple[list[Callback], bool]] = {}
+        self._looks = 2  # after the first steps, which tell a set-up on first use from what changes in every step
         self._unsaved = False
         self._has_begun = self._has_had_last_pause = False
         self._owes_pause = False  # whether the latest step's pause has yet to be brought to its end
@@ -52,6 +53,7 @@ class Loop:
             if self._finished():
                 self._finish()
                 return
+            workers.script_saver.check()
             if run.restarts and is_first:
                 self._end_pause(save=True)
         with self._training():
@@ -183,6 +185,7 @@ class Loop:
         run, state, workers = self._run, self._state, self._workers
         first_step = state.step
         try:
+            workers.script_saver.check()
             workers.start()
             if not any(parameter.requires_grad for parameter in state.model.parameters()):
                 logger.warning("No parameter requires grad, so nothing is trained until a callback thaws one.")
@@ -249,6 +252,9 @@ class Loop:
         if storage:
             storage.directory.close_step(state.history)
         state.history.append(step, metrics)
+        if self._looks and storage and self._workers.worker.executor and self._workers.worker.executor.weights_current:
+            self._looks -= 1
+            self._workers.script.look()
         state.examples, state.started = state.examples + examples, []
         due, waited_for = self._due.pop(step)
         if due:

@@ -10,11 +10,12 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from turret import reachable
 from turret.data.kinds import source_beside, source_of
 from turret.data.source import Source
 from turret.errors import TurretError, whole_number
 from turret.gradients.transforms import BuiltIn, Transform
+from turret.objects.fields import is_code, spelled
+from turret.objects.walking import walk
 from turret.state.job import CheckedObjective
 from turret.state.places import module_roots
 from turret.state.train_state import optimizer_key
@@ -91,12 +92,12 @@ def check_model(model: object, *, may_be_meta: bool) -> None:
 
 def _refuse_attributes_on_meta(model: nn.Module) -> None:
     roots, sent = module_roots(model), {id(tensor) for tensor in (*model.parameters(), *model.buffers())}
-    for path, tensor, *_ in reachable.walk(roots, code=False):
+    for path, tensor, *_ in walk(roots, skip=is_code):
         # A norm or a mask makes the weight anew in each forward pass.
         is_remade = len(path) == 2 and any(hasattr(roots[path[0]], f"{path[1]}_{end}") for end in ("orig", "v"))
         if isinstance(tensor, torch.Tensor) and tensor.is_meta and not is_remade and id(tensor) not in sent:
             raise TurretError(
-                f"`{reachable.spelled(path)}` is on the meta device, and only parameters and buffers get their values "
+                f"`{spelled(path)}` is on the meta device, and only parameters and buffers get their values "
                 'from rank 0. Use register_buffer for it, or make it with device="cpu".'
             )
 

@@ -80,7 +80,8 @@ class Run:
         """Code that may change things is about to run."""
         self.workers.watch()
         if self.event not in (None, "train_end", "exception"):  # after those, the whole job is sent again
-            self.workers.assignments.watch(id(callback), is_rare=self.event in ("train_start", "epoch_end"))
+            is_rare = self.event in ("train_start", "epoch_end", "last_pause") or getattr(callback, "is_rare", False)
+            self.workers.script.watch(id(callback), is_rare=is_rare)
 
     def check_paused(self, name: str) -> None:
         if self.workers.group.busy:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
+from turret.chief import migration
 from turret.chief.frozen import FrozenWeights, LeftOut
 from turret.chief.optimizer_saving import check_groups, load_optimizer_state, optimizer_state
 from turret.chief.preparation import prepare
@@ -102,7 +103,7 @@ class Saver:
             frozen.note_script()
         self._job, self._state = workers.job, workers.state
         # Only what differs from this is saved, so that a script may be edited between a stop and a resume.
-        self._baseline = plain_attributes.read(self._state)
+        self._baseline = plain_attributes.controls(self._state)
         self._scripted = self._numbers()
 
     def _numbers(self) -> dict[str, Any]:
@@ -153,7 +154,7 @@ class Saver:
     def _capture(self, scored: dict[int, torch.Tensor], left_out: Collection[str]) -> dict[str, Any]:
         """The three parts, with the live tensors. `scored` has the parameters that differ in evaluation, by `id`."""
         self._workers.gather_progress()
-        state, now, device = self._state, plain_attributes.read(self._state), self._workers.devices[0]
+        state, now, device = self._state, plain_attributes.controls(self._state), self._workers.devices[0]
         model = {plain_name(name): value for name, value in state.model.state_dict().items()}
         named = state.model.named_parameters(remove_duplicate=False)
         scored_by_name = {plain_name(n): scored[id(p)] for n, p in named if id(p) in scored and plain_name(n) in model}
@@ -173,8 +174,7 @@ class Saver:
                 "owed": {event: [names[id(each)] for each in due] for event, due in state.owed.items() if due},
                 "carried": with_places(_in_order(state.carried), device),
                 "unchecked": sorted(state.unchecked),
-                "assignments": self._workers.assignments.saved(device),
-                "replaced modules": self._workers.assignments.replaced_modules(),
+                **self._workers.script_saver.save(list(objects.values()), device),
                 "scalings": {name: asdict(loss_scale) for name, loss_scale in state.loss_scales.items()},
                 "controls": plain_attributes.changed(self._baseline, now) | groups,
                 "buffers": {plain_name(n): b for n, b in buffers_of(state.model).items() if plain_name(n) not in model},
@@ -229,13 +229,18 @@ class Saver:
         for objective in job.objectives:
             objective.source.check_rewind()
 
+        workers.script_saver.go_back_to_script(rest)
+        while workers.worker.feeds:
+            workers.worker.feeds.popitem()[1].close()
         if self._frozen:
             self._frozen.note_checkpoint(weights.left_out(saved))
         self._warn_of_edits(saved, rest.get("scripted", {}))
-        workers.assignments.undo()
-        back_to_script = plain_attributes.changed(plain_attributes.read(state), self._baseline)
-        plain_attributes.write(state, back_to_script | rest["controls"])
-        workers.assignments.restore(rest.get("assignments", []), rest.get("replaced modules", {}), workers.devices[0])
+        controls = plain_attributes.changed(plain_attributes.controls(state), self._baseline) | rest["controls"]
+        if "generators" in rest:
+            plain_attributes.write(state, controls)
+        else:
+            migration.load_attributes(workers, controls, rest.get("assignments", []))
+        workers.script_saver.restore(rest, workers.devices[0])
         names = [name for name in buffers_of(state.model) if plain_name(name) in rest["buffers"]]
         set_tensors(state.model, {name: rest["buffers"][plain_name(name)] for name in names}, workers.devices[0])
         weights.assign(state.model, model)
@@ -247,14 +252,12 @@ class Saver:
                 owner.load_state_dict(rest["objects"][name])
         if orphans := [name for name in rest["objects"] if name not in owners]:
             logger.warning("%s has state for %s, which this trainer lacks.", saved.path, listed(orphans))
-        while workers.worker.feeds:
-            workers.worker.feeds.popitem()[1].close()
         state.positions, state.finished_updates = rest["positions"], rest.get("finished_updates", [])
         state.users_metrics, state.built_in_metrics = set(rest.get("users' metrics", ())), {}
         state.started, owed = rest.get("started", []), rest.get("owed", {})
         state.owed = {event: [owners[name] for name in due if name in owners] for event, due in owed.items()}
         state.carried = placed(rest["carried"], workers.devices[0]) if "carried" in rest else {}
-        # Other workers than before may see other globals.
+        # Other workers than before get a replay of their own.
         state.unchecked = set(state.loss_scales if workers.size > 1 else rest.get("unchecked", ()))
         state.loss_scales = {
             name: LossScale(**values) if job.precision == saved.state["precision"] else LossScale.initial(job.precision)

@@ -8,10 +8,8 @@ from typing import Any
 from torch import nn
 
 from turret import seeding
-from turret.cluster.group import WorkerGroup
 from turret.errors import listed, warn_once
 from turret.state import hyper
-from turret.state.job import Job
 from turret.state.train_state import TrainState
 from turret.step.schedulers import stepped_schedulers
 from turret.strategies.wrappers import parameters_of
@@ -42,20 +40,6 @@ def warn_of_eval_mode(state: TrainState) -> None:
             f"{listed(names)} is trained in eval mode, so its dropout is off; `from_pretrained` leaves a model so. "
             "Call model.train() before `fit`. To train without dropout, set its rate to 0.",
         )
-
-
-def warn_of_samplers(job: Job, state: TrainState) -> None:
-    """For a run that goes on, and so has to draw its order again."""
-    for objective in job.objectives:
-        with seeding.preserved():
-            alike = objective.source.draws_alike(job.shard(WorkerGroup(seeding.CPU), objective.name))
-        if not alike:
-            warn_once(
-                state.warned,
-                "sampler",
-                "The sampler gives another order each time for the same epoch and seed, so the run does not go on in "
-                "the order that it would have had. Shuffle a copy of its list, and take the epoch from `set_epoch`.",
-            )
 
 
 def scheduled_groups(state: TrainState) -> dict[str, Groups]:

@@ -1,5 +1,6 @@
 """The chief's commands for training and evaluation, which keep the workers in step with the callbacks."""
 
+import weakref
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -7,16 +8,17 @@ from typing import Any
 import torch
 
 from turret import seeding
-from turret.chief import slips
 from turret.chief.connection import Connection
 from turret.cluster.launchers import Launch
 from turret.data.source import Part
 from turret.errors import TurretError, WorkerError, warn_once
-from turret.state import eval_weights, plain_attributes, touched
-from turret.state.changes import Changes, Snapshot
+from turret.objects.assignments import Place
+from turret.state import eval_weights, generators, plain_attributes, touched
+from turret.state.changes import Changes
 from turret.state.job import Job
 from turret.state.optimizers import AllOnDemand, GatheredOnDemand
 from turret.state.placing import buffers_on_host, move_state, settle
+from turret.state.snapshot import Snapshot
 from turret.state.train_state import TrainState
 from turret.step.captured import Captured, CaptureRequest
 from turret.step.evaluation import Request
@@ -40,7 +42,6 @@ class Workers(Connection):
         self.edits_stale = True  # whether the callbacks' edits may differ from those that the workers have
         self.seconds: list[dict[str, float]] = []  # each worker's time by phase, from `stop_clock`
         self._snapshot: Snapshot | None = None
-        self._tried_samplers = False
         self._while_training = ExitStack()
         self._clock_running: tuple[str | None] | None = None
         self._in_shards = False  # whether other workers hold optimizer state that the chief lacks
@@ -49,6 +50,8 @@ class Workers(Connection):
         self._while_whole = ExitStack()
         self._lost_weights = False
         self._captured: Captured | None = None  # of the updates of a step that a loss has cut short
+        workers = weakref.proxy(self)  # a cycle would keep the processes alive
+        self.script.workers_fingerprints = lambda places: workers.fingerprints(places)
 
     @property
     def _shards_state(self) -> bool:
@@ -89,7 +92,6 @@ class Workers(Connection):
             if executor.replays and self._can_check_replays():
                 executor.replays.check(alone=True)
             self.state.positions = self.worker.positions_alone()
-            self.assignments.include(executor.buffers.changed_attributes())
             self._captured = executor.captured if self.state.finished_updates else None
         else:
             self.interrupted, self.state.positions = True, self.worker.own_positions()
@@ -105,17 +107,19 @@ class Workers(Connection):
 
     def start_within_callback(self) -> None:
         """After a loss, so that the callback in hand can go on as if there had been none."""
-        with self.assignments.paused(), seeding.preserved(self.devices[0]):
+        with self.script.paused(), seeding.preserved(self.devices[0]):
             self.start()
         self.watch()
 
     def start(self) -> None:
         """Get every worker ready to train."""
         self._refuse_lost_weights()
+        self.script.note()
+        self.script.end()
         self._load(trains=True)
         touched.note(self.state.model, {id(p) for plan in self.job.plans(self.state, 1) for p in plan.parameters})
-        self.assignments.unsent()  # they have gone with the job
-        self.assignments.data_changed = False
+        self.script.unsent()  # they have gone with the job
+        self.script.data_changed = False
         self.edits_stale = True
         try:
             self._call("start")
@@ -128,12 +132,16 @@ class Workers(Connection):
             # So that a callback which saves the optimizer saves all of it.
             hook = optimizer.register_state_dict_pre_hook(lambda _: self._gather_on_demand())
             self._while_training.callback(hook.remove)
+        self.script.begin()
 
     def stop(self) -> None:
         """Make the chief's `TrainState` whole, and its model and optimizers ordinary."""
         if self.worker.executor is None:
             return
         try:
+            self.script.end()
+            if self.script.has_views:
+                self._call("follow_views")
             self.stop_clock()
             self._gather_optimizer_state()
             self._gather_progress()
@@ -148,7 +156,9 @@ class Workers(Connection):
             self._wind_down()
 
     def _wind_down(self) -> None:
-        self._snapshot = self._clock_running = None
+        self.script.end()
+        self._drop_snapshot()
+        self._clock_running = None
         self.show_own_state()
         self._replaced.clear()
         self._in_shards = False
@@ -157,6 +167,11 @@ class Workers(Connection):
         weights = self._weights
         self.worker.stop()
         self._lost_weights |= weights.is_lost
+
+    def _drop_snapshot(self) -> None:
+        if self._snapshot:
+            self._snapshot.close()
+        self._snapshot = None
 
     def guard_state(self) -> None:
         """Code that may look at `optimizer.state` is about to run."""
@@ -284,6 +299,7 @@ class Workers(Connection):
                 alone=self.group.size == 1,
                 weights_shared=executor.weights_shared,
                 weights_gathered=self._is_gathered,
+                aliased=executor.aliased,
             )
             self.guard_state()
 
@@ -300,7 +316,7 @@ class Workers(Connection):
             )
         if snapshot is None:
             return
-        self.assignments.note()
+        self.script.note()
         if strays := {name: b for name, b in buffers_of(model).items() if b is not None and b.device != device}:
             with keeping_attributes(model):
                 set_tensors(model, dict.fromkeys(strays), device)
@@ -310,20 +326,29 @@ class Workers(Connection):
         if self._replaced or snapshot.restructured():
             self.restart()
         else:
-            self._assign(self.assignments.unsent())
+            self._send_unsent()
             if changes := snapshot.changes():
                 self._call("change", changes)
             if self._is_gathered:
                 self._call("scatter_weights")
             elif changes and changes.tensors:
                 self._weights.note_change()
-            if self.assignments.data_changed:
-                self.assignments.data_changed = False
-                self._call("reopen_data")
-                if self.job.self_check and not self._tried_samplers:
-                    self._tried_samplers = True
-                    slips.warn_of_samplers(self.job, self.state)
-        self._snapshot = None
+        self._drop_snapshot()
+
+    def _send_unsent(self) -> None:
+        script = self.script
+        self._assign(script.values(script.unsent()))
+        if script.has_new_generator:
+            script.has_new_generator = False
+            generators.note(self.job, self.state)
+            self._call("seed_generators", self.state.generators)
+        if script.data_changed:
+            script.data_changed = False
+            self._call("reopen_data")
+
+    def fingerprints(self, places: list[Place]) -> list[int] | None:
+        """Of what another worker has at these places, if there is one."""
+        return self._call("fingerprints", places) if self.group.size > 1 and self.worker.executor else None
 
     @contextmanager
     def changing_attributes(self) -> Iterator[None]:
@@ -401,13 +426,14 @@ class Workers(Connection):
 
     def _gather_progress(self) -> None:
         if self.worker.executor:
-            self.assignments.include(self.worker.executor.buffers.changed_attributes())
             self._call("gather_progress")
 
     def compare(self) -> None:
         """Raise unless all workers hold the same state."""
-        if self.worker.executor and self.group.size > 1 and self.job.self_check:
+        if self.worker.executor:
             self.sync()
+            self.script.look_for_late_changes()
+            self._send_unsent()
             self._call("compare")
 
     def check_replays(self) -> None:
@@ -430,7 +456,7 @@ class Workers(Connection):
     def _in_callback(self) -> Iterator[None]:
         """Around Turret's own work for a callback, after which it goes on looking for that callback's changes."""
         watching = self._snapshot is not None
-        with self.assignments.paused():
+        with self.script.paused():
             try:
                 yield
             finally:

@@ -12,7 +12,8 @@ from torch.utils.data import DataLoader, IterableDataset
 from turret import seeding
 from turret.data.fields import Fields, is_array
 from turret.errors import TurretError
-from turret.reachable import THOROUGH, walk
+from turret.objects.fields import is_code
+from turret.objects.walking import NOTHING_IS_LARGE, walk
 from turret.tensors import checksum
 from turret.trees import branches, map_tensors
 
@@ -28,7 +29,9 @@ class Examples(NamedTuple):
 
 def fresh(examples: list[Any]) -> list[Any]:
     """A copy, since a `collate_fn` may change them."""
-    tensors = [node.value for node in walk({0: examples}, THOROUGH, code=False) if type(node.value) is torch.Tensor]
+    tensors = [
+        node.value for node in walk({0: examples}, is_code, NOTHING_IS_LARGE) if type(node.value) is torch.Tensor
+    ]
     try:  # by itself, `deepcopy` would copy all that a view is a part of
         return copy.deepcopy(examples, {id(tensor): tensor.clone() for tensor in tensors})
     except TypeError:

@@ -1,6 +1,5 @@
 """Map-style datasets, bare or inside a DataLoader. Each worker loads only its own towers' examples."""
 
-import copy
 import time
 import zlib
 from collections.abc import Callable, Iterator
@@ -8,7 +7,6 @@ from contextlib import closing
 from functools import partial
 from itertools import islice
 from numbers import Integral
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -28,8 +26,9 @@ from turret.cluster.processes import loaders
 from turret.cluster.transport import shippable
 from turret.data import handles, order
 from turret.data.fields import collate
+from turret.data.pass_start import Drawer, rewinding
 from turret.data.source import Batch, DataShard, Part, Reader, Source, describe, failed_batch, set_epoch, split
-from turret.tensors import checksum
+from turret.tensors import checksum, sampled_checksum
 from turret.trees import map_tensors
 
 # A bare dataset moves to a loader process once this many batches running have each taken this long.
@@ -61,7 +60,8 @@ class DatasetSource(Source):
         return _DatasetReader(self, shard, number, start, number if shard.training else None)
 
     def sample(self, shard: DataShard) -> list[Part]:
-        with closing(_DatasetReader(self, shard, 0, 0, None if self.opened else 0)) as reader:
+        reader = _DatasetReader(self, shard, 0, 0, None if self.opened else 0)
+        with rewinding(self.drawer(shard)), closing(reader):
             batch = reader.read()
         return batch.parts if batch else []
 
@@ -85,16 +85,18 @@ class DatasetSource(Source):
                 anew = self.fingerprint(shard)
             return anew == now or self.fingerprint(shard) != now  # or it is just random
 
-    def draws_alike(self, shard: DataShard) -> bool:
+    def drawer(self, shard: DataShard) -> Drawer | None:
         batches = getattr(self.loader, "batch_sampler", None)
         if self.loader is None or (type(batches) is BatchSampler and type(batches.sampler) in _BY_NUMBER):
-            return True
-        try:
-            twin: Any = SimpleNamespace(batch_sampler=copy.deepcopy(batches, {id(self.dataset): self.dataset}))
-            first, again = (list(map(_checksum, islice(order.from_loader(twin, shard, 0), 20_000))) for _ in range(2))
-        except Exception:  # training reports any fault
-            return True
-        return first == again
+            return None
+        return Drawer(self.loader, [self.dataset, self.loader.collate_fn], is_stream=False)
+
+    def load_again(self, shard: DataShard, rows: Any, tower: int) -> Part | None:
+        if _only_stores(self.dataset) or getattr(self.loader, "worker_init_fn", None):
+            return None
+        number, position, indices = rows
+        part = _Table(self, shard, number).part(_Task(position, indices, False), tower)
+        return None if part is None or part.failure else part
 
     def tasks(self, shard: DataShard, number: int, start: int) -> Iterator["_Task"]:
         """What each batch of a pass holds, from batch `start` on. Nothing is loaded."""
@@ -159,21 +161,28 @@ class _Table:
         self._draws = not _only_stores(source.dataset)
         self._by_batch = _loads_by_batch(source.dataset)
         self._sampled = source.loader is not None and shard.group.size > 1
-        self._towers, self._mine = shard.towers, shard.mine
+        self._towers, self._mine, self._number = shard.towers, shard.mine, number
+        self._fingerprints = shard.is_saved and shard.training and shard.group.index == 0
         self._example_key = seeding.base(shard.seed, "example", shard.label, number)
         self._collate_key = seeding.base(shard.seed, "collate", shard.label, number)
 
     def __getitem__(self, task: _Task) -> Batch:
-        edges, parts = split(len(task.indices), self._towers), []
-        for tower in self._mine:
-            start, stop = edges[tower]
-            if start < stop:
-                try:
-                    data = self.load(task.position + start, task.indices[start:stop])
-                    parts.append(Part(tower, start, stop - start, data))
-                except Exception as error:
-                    parts.append(Part(tower, start, stop - start, None, describe(error)))
-        return Batch(len(task.indices), parts, task.last, checksum=_checksum(task.indices) if self._sampled else 0)
+        parts = [part for tower in self._mine if (part := self.part(task, tower))]
+        batch = Batch(len(task.indices), parts, task.last, checksum=_checksum(task.indices) if self._sampled else 0)
+        if not self._draws:
+            return batch
+        is_plain = self._fingerprints and parts and {int, str}.issuperset(map(type, task.indices))
+        mark = sampled_checksum(parts[0].data) if is_plain else None
+        return batch._replace(rows=(self._number, task.position, task.indices), fingerprint=mark)
+
+    def part(self, task: _Task, tower: int) -> Part | None:
+        start, stop = split(len(task.indices), self._towers)[tower]
+        if start == stop:
+            return None
+        try:
+            return Part(tower, start, stop - start, self.load(task.position + start, task.indices[start:stop]))
+        except Exception as error:
+            return Part(tower, start, stop - start, None, describe(error))
 
     def load(self, position: int, indices: list[Any]) -> Any:
         if self._by_batch:
@@ -223,6 +232,7 @@ class _DatasetReader(Reader):
             reopens = handles.look([dataset]) and self._source.reopens_alike(self._shard)
             with handles.closed(handles.open_parts([dataset]) if reopens else []):  # each fork opens its own
                 self._ahead = loaders.Loaders(self._tasks, self._table, dataset, loader)
+            self._source.loads_ahead = True
         if self._ahead is not None:
             try:
                 batch = self._ahead.next()
@@ -244,8 +254,11 @@ class _DatasetReader(Reader):
         self._slow = self._slow + 1 if time.perf_counter() - began > _SLOW_SECONDS else 0
         if self._may_move and self._slow >= _SLOW_BATCHES and not task.last:
             self._may_move = False
-            if loaders.has_room(_bytes_in(batch) * self._shard.group.size) and shippable.is_self_contained(dataset):
+            writes_to_itself = self._unopened and self._unopened.differences()  # which would be lost there
+            has_room = loaders.has_room(_bytes_in(batch) * self._shard.group.size)
+            if has_room and not writes_to_itself and shippable.is_self_contained(dataset):
                 self._ahead = loaders.Loaders(self._tasks, self._table, dataset, None)
+                self._source.loads_ahead = True
         return batch._replace(reload=partial(self._table.__getitem__, task))
 
     def _take_back(self, ahead: loaders.Loaders) -> None:

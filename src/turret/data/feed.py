@@ -18,6 +18,8 @@ class Feed:
         self._skipped = {self.passes: position.get("skipped", 0) if position else 0}  # examples, by pass
         self._streams: dict[int, Any] = position["streams"] if position else {}
         self._keyed_order = position is None or position.get("order") == "keyed"
+        self._last = position.get("last") if position else None  # what tells whether a dataset has a memory
+        self._from_start = bool(position and position.get("from start"))
         self._jump = True  # whether the streams still have to be put into the state above
         self._reader: Reader | None = None
         self._reader_pass = 0  # after `go_back`, it may be ahead of `passes`
@@ -46,6 +48,10 @@ class Feed:
             if self._reader is None:
                 streams = self._streams if self._jump else {}
                 shard = replace(self._shard, skipped=self._skipped.get(self.passes, 0))
+                if self._from_start and shard.group.index == 0:
+                    self._from_start = False
+                    self.source.read_passes(shard, self.passes)
+                self.source.pass_start.begin(self.source.drawer(shard))
                 self._reader = self.source.open(shard, self.passes, self.batches, streams)
                 self._reader_pass = self.passes
             batch = self._reader.read()
@@ -68,6 +74,8 @@ class Feed:
         batch, self._unused = self._held.pop(0), False
         self._last_used = (batch, self.passes, self.batches) if for_now else None
         self.batches += 1
+        if batch.fingerprint is not None:
+            self._last = batch.rows, batch.fingerprint
         if batch.last:
             self._end_pass()
 
@@ -84,6 +92,7 @@ class Feed:
     def _end_pass(self) -> None:
         if self._reader and self._reader_pass == self.passes:
             self._streams, self._jump = self._reader.state(False), False
+            self.source.pass_start.finish()
             self.close()
         self.passes += not self.dry
         self.batches = 0
@@ -92,8 +101,10 @@ class Feed:
         """Where to go on from. `streams` covers this worker's only; a resume without them replays."""
         streams = {} if not with_streams else self._reader.state(self._unused) if self._reader else self._streams
         order = "keyed" if self._keyed_order else "stored"
-        skipped = {"skipped": count} if (count := self._skipped.get(self.passes)) else {}
-        return {"passes": self.passes, "batches": self.batches, "streams": streams, "order": order, **skipped}
+        from_start = self._from_start or self.source.pass_start.keeps_an_iterator()
+        rest = {"skipped": self._skipped.get(self.passes), "last": self._last, "from start": from_start}
+        position = {"passes": self.passes, "batches": self.batches, "streams": streams, "order": order}
+        return position | {name: value for name, value in rest.items() if value}
 
     def position_since(self, earlier: Position | None) -> Position:
         """On the chief, without the other workers: their streams are to be replayed from an `earlier` position."""
@@ -108,11 +119,13 @@ class Feed:
 
     def reopen(self) -> None:
         """The data has been changed, so drop what has been drawn or loaded ahead. A stream has nothing ahead."""
+        self._last = None
         if self.source.foreseeable:
             self.close()
 
     def close(self) -> None:
-        """End the pass in hand."""
+        """End the pass in hand. If it is unfinished, it can be drawn again."""
         reader, self._reader, self._held, self._unused = self._reader, None, [], False
         if reader:
             reader.close()
+            self.source.pass_start.rewind()

@@ -8,7 +8,9 @@ from typing import Any
 
 from turret.cluster.transport import shippable, shipping
 from turret.data import loading_code
-from turret.reachable import SCALARS, WHOLE, Absent, Difference, Node, Record, assign, fields, is_library, walk
+from turret.objects.fields import SCALARS, WHOLE, Absent, assign, fields, is_code, is_library
+from turret.objects.record import Difference, Record
+from turret.objects.walking import Node, walk
 
 _watched: weakref.WeakSet[Record] = weakref.WeakSet()
 _UNSET = {bool: False, int: -1}  # by type, for a flag or a number whose first value is not known
@@ -29,10 +31,10 @@ def _names_used(nodes: Iterable[Node]) -> frozenset[str]:
     )
 
 
-def remember_opened(record: Record, *, only_loading: bool = True) -> list[Difference]:
+def remember_opened(record: Record, of_callback: list[Difference] | None = None) -> list[Difference]:
     """Tell `shipping` of the handles that have been opened since the record, and return the other differences."""
-    differences, opened = record.differences(), dict[int, set[str]]()
-    nodes = {node.path: node.value for node in record.nodes} if differences else {}
+    differences, opened = record.differences() if of_callback is None else of_callback, dict[int, set[str]]()
+    nodes = {node.path: node.value for node in record.nodes} if any(map(_in_data, differences)) else {}
     for each in differences:
         in_container = isinstance(each.owner, dict | list)
         was_empty = in_container or each.old is None or each.old is Absent
@@ -41,7 +43,7 @@ def remember_opened(record: Record, *, only_loading: bool = True) -> list[Differ
             kind: type = type(holder)
             if hasattr(kind, "__weakref__") and key in (fields(holder) or ()):
                 names = loading_code.set_with(kind, key, _names_used(filter(_in_data, record.nodes)))
-                if not names and only_loading:  # its code does not tell
+                if not names and of_callback is None:  # its code does not tell
                     names = frozenset(d.key for d in differences if d.owner is holder and _is_unset(d.old))
                 opened.setdefault(id(holder), set()).update(names, [key])
     rest = []
@@ -69,7 +71,7 @@ def _ship_with(owner: Any, name: str, value: Any) -> None:
 
 def watch(dataset: Any) -> Record:
     """Before loading. Give the record to `remember_opened` afterwards; until it is dropped, `look` does so too."""
-    _watched.add(record := Record({("data", "data"): dataset}, code=False, contents=False))
+    _watched.add(record := Record({("data", "data"): dataset}, is_code, contents=False))
     return record
 
 
@@ -82,7 +84,7 @@ def open_parts(datasets: Iterable[Any]) -> list[Any]:
     """The objects in them that have opened something, all of which `shipping` then knows of."""
     for record in list(_watched):
         remember_opened(record)
-    nodes = [node for node in walk(dict(enumerate(datasets)), code=False) if isinstance(node.fields, dict)]
+    nodes = [node for node in walk(dict(enumerate(datasets)), is_code) if isinstance(node.fields, dict)]
     nodes, used = [node for node in nodes if not isinstance(node.value, dict)], _names_used(nodes)
     for _, owner, own, _ in nodes:
         replaced = shipping.replaced_attributes(owner)

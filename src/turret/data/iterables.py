@@ -5,14 +5,17 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
+from torch.utils.data import DataLoader
+
 from turret import seeding
 from turret.cluster.processes import loaders
 from turret.cluster.transport import shipping
 from turret.cluster.transport.collectives import PeerLostError
 from turret.data import collating
 from turret.data.fields import Fields, collate
+from turret.data.pass_start import Drawer, rewinding
 from turret.data.source import Batch, DataShard, Part, Reader, Source, failed_batch, split
-from turret.data.stream import END, REPLAY_DIFFERS, Pass, Stream
+from turret.data.stream import END, REPLAY_DIFFERS, Pass, Stream, has_state
 from turret.errors import TurretError, logger
 
 
@@ -25,6 +28,9 @@ class IterableSource(Source):
         self.stream = Stream(iterable, collating.deciding, is_for_all=True)
         self.batch_size = batch_size
         self.can_be_read_again = not self.stream.once
+        self.keeps_own_generators = self.stream.stateful or (
+            has_state(iterable) and not isinstance(iterable, DataLoader)
+        )
         self.habits: dict[str, bool] = {}
         self.latest: list[Any] = []  # the items of the latest batch
         if type(iterable) is list:
@@ -36,6 +42,18 @@ class IterableSource(Source):
     def open(self, shard: DataShard, number: int, start: int, state: dict[int, Any]) -> Reader:
         skip = shard.skipped + start * (self.batch_size or 1)
         return _IterableReader(self, shard, self._pass(shard, number, skip, state.get(0)))
+
+    def drawer(self, shard: DataShard) -> Drawer | None:
+        has_own_position = self.stream.stateful or self.stream.once or type(self.given) is list
+        is_needed = shard.is_saved and shard.group.index == 0 and not has_own_position
+        return Drawer(self.given, [], is_stream=True) if is_needed else None
+
+    def read_passes(self, shard: DataShard, count: int) -> None:
+        logger.info("The stream keeps an iterator from pass to pass, so its %d earlier ones are read again.", count)
+        for number in range(count):
+            reading = self._pass(shard, number, 0, None)
+            while reading.take(1):
+                pass
 
     def _pass(self, shard: DataShard, number: int, skip: int, saved: dict[str, Any] | None) -> Pass:
         key = seeding.base(shard.seed, "stream", *(() if self.stream.once else (shard.label, number)))
@@ -52,9 +70,9 @@ class IterableSource(Source):
         self.stream.stateful &= self.stream.once
 
     def check_rewind(self) -> None:
-        if self.stream.taken:
+        if self.stream.taken or self.pass_start.keeps_an_iterator():
             raise TurretError(
-                "The run has to go back to its checkpoint, but `data` is a generator that has moved on. "
+                "The run has to go back to its checkpoint, but `data` is or holds an iterator that has moved on. "
                 "Start the script again, or pass an iterable that can be iterated more than once."
             )
 
@@ -66,7 +84,8 @@ class IterableSource(Source):
             reader.move(shard, again=True)
             batch = reader.read()
         else:
-            batch = reader.read()
+            with rewinding(self.drawer(shard)):
+                batch = reader.read()
             if stream.once:
                 reader.reading.put_back(reader.items + [END] * bool(batch and batch.last))
             elif stream.initial is not None:
@@ -112,8 +131,9 @@ class _IterableReader(Reader):
             self.items = loaders.replacing_dead(partial(self.reading.take, batch_size or 1), can_replay)
             self._source.latest = self.items or self._source.latest
         items, self._again = self.items, False
-        if self.reading.newly_differs():
-            logger.warning(REPLAY_DIFFERS)
+        if self.reading.differs and "stream" not in self.shard.allow:
+            self._again = True  # so that another try reads no further
+            raise TurretError(REPLAY_DIFFERS)
         if not items:
             return None
         if isinstance(items[0], collating.Examples):

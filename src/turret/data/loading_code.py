@@ -6,7 +6,7 @@ from functools import cached_property, lru_cache
 from types import CodeType, FunctionType
 from typing import Any
 
-from turret.reachable import SCALARS, Absent, names_in
+from turret.objects.fields import SCALARS, Absent, names_in
 
 _Steps = tuple[dis.Instruction, ...]
 

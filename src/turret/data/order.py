@@ -1,6 +1,5 @@
 """Which examples make up each batch of a pass. Every worker works this out for itself."""
 
-import random
 from collections.abc import Iterator
 from itertools import islice
 from typing import Any
@@ -11,6 +10,7 @@ from torch.utils.data import BatchSampler, DataLoader, RandomSampler, SubsetRand
 
 from turret import seeding, torch_internals
 from turret.data.source import DataShard, set_epoch
+from turret.objects import opaque
 
 _BLOCK = 64  # batches that a sampler draws under one seed
 _ROUNDS = 8
@@ -116,9 +116,7 @@ def _seed(key: int, *samplers: Any) -> None:
     seeding.seed_all(key)
     for level, sampler in enumerate(samplers):
         for name, value in getattr(sampler, "__dict__", {}).items():
-            if isinstance(value, torch.Generator):
-                value.manual_seed(seeding.base(key, level, name))
-            elif isinstance(value, random.Random | np.random.RandomState):
-                value.seed(seeding.base(key, level, name))
-            elif isinstance(value, np.random.Generator):
+            if isinstance(value, np.random.Generator):
                 value.bit_generator.state = type(value.bit_generator)(seeding.base(key, level, name)).state
+            elif opaque.is_generator(value):
+                opaque.seed(value, seeding.base(key, level, name))

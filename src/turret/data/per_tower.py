@@ -10,7 +10,7 @@ from turret.cluster.processes import loaders
 from turret.data.fields import Fields
 from turret.data.source import Batch, DataShard, Part, Reader, Source, describe
 from turret.data.stream import REPLAY_DIFFERS, Pass, Stream, moved_on
-from turret.errors import TurretError, logger
+from turret.errors import TurretError
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,6 @@ class _PerTowerReader(Reader):
         self._saved = saved
         self._passes: dict[int, Pass] = {}
         self._ended = {tower for tower, state in saved.items() if state.get("ended")}
-        self._warned = False
         self._habits: dict[str, bool] = {}
 
     def _next(self, tower: int) -> Part | None:
@@ -67,7 +66,11 @@ class _PerTowerReader(Reader):
                 self._passes[tower] = self._source.begin(
                     self.shard, self._number, tower, self._start, self._saved.get(tower)
                 )
-            for item in loaders.replacing_dead(partial(self._passes[tower].take, 1), self.shard.replaces_loaders):
+            items = loaders.replacing_dead(partial(self._passes[tower].take, 1), self.shard.replaces_loaders)
+            if self._passes[tower].differs and "stream" not in self.shard.allow:
+                del self._passes[tower]  # so that no later save takes its place for sound
+                raise TurretError(REPLAY_DIFFERS)
+            for item in items:
                 fields = Fields(item, "batch", self._habits)
                 return Part(tower, 0, fields.size, fields.cut(0, fields.size))
         except Exception as error:
@@ -77,13 +80,9 @@ class _PerTowerReader(Reader):
 
     def read(self) -> Batch | None:
         parts = [part for tower in self.shard.mine if tower not in self._ended and (part := self._next(tower))]
-        differs = any([reading.newly_differs() for reading in self._passes.values()])  # noqa: C419
-        told = self.shard.group.exchange(([(part.tower - self.shard.mine.start, part.size) for part in parts], differs))
-        if self.shard.group.index == 0 and not self._warned and any(differs for _, differs in told):
-            self._warned = True
-            logger.warning(REPLAY_DIFFERS)
+        told = self.shard.group.exchange([(part.tower - self.shard.mine.start, part.size) for part in parts])
         shares = zip(self.shard.shares, told, strict=True)
-        sizes = {share.start + at: size for share, (own, _) in shares for at, size in own}
+        sizes = {share.start + at: size for share, own in shares for at, size in own}
         self._ended |= set(range(self.shard.towers)) - sizes.keys()
         if not sizes:
             return None

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch.distributed as dist
 
-from turret import reachable
 from turret.cluster import launchers
 from turret.cluster.environment import variables_set
 from turret.errors import TurretError, logger
+from turret.objects.walking import walk
 
 _SIZES = ("WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE", "NNODES", "SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE")
 _SIZE_NAME = re.compile(r"_*(world(_?size)?|num_(replicas|ranks|processes))", re.IGNORECASE)
@@ -42,7 +42,7 @@ def check(stream: Any) -> None:
     if frame:
         roots["data"] = {name: frame.f_globals.get(name) for name in frame.f_code.co_names} | dict(frame.f_locals)
     suspects = []
-    for node in reachable.walk(roots):
+    for node in walk(roots):
         for name, value in node.fields.items() if isinstance(node.fields, dict) else ():
             if type(value) is int and value == size and isinstance(name, str) and _SIZE_NAME.fullmatch(name):
                 owner = type(node.value)

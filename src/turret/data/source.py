@@ -4,10 +4,11 @@ import traceback
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from turret.cluster.group import WorkerGroup
+from turret.data.pass_start import Drawer, PassStart
 from turret.errors import TurretError
 from turret.strategies.plan import even_share
 
@@ -31,6 +32,8 @@ class Batch(NamedTuple):
     first: int = 0  # the first tower that has a part, on any worker
     checksum: int = 0  # differs between workers that disagree on what is in the batch
     reload: Callable[[], "Batch"] | None = None  # where loading runs the user's code, which may read the weights
+    rows: Any = None  # which examples it holds, for `Source.load_again`
+    fingerprint: int | None = None  # of the first tower's part as it was loaded, where a checkpoint may need that
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,8 @@ class DataShard:
     keyed_order: bool = True  # whether an order above `order.STORED` examples is computed; a checkpoint may say no
     skipped: int = 0  # examples before this pass's first batch, which another run has had in batches of another size
     replaces_loaders: bool = False  # whether a loader process that dies is started again
+    is_saved: bool = False  # whether the run keeps checkpoints
+    allow: frozenset[str] = frozenset()
 
     @property
     def mine(self) -> range:
@@ -79,6 +84,7 @@ class Source(ABC):
     """Data of one kind, checked and ready to read."""
 
     given: Any  # the user's object
+    dataset: Any = None  # the map-style dataset in that, if there is one
     batch_size: int | None = None
     length: int | None = None  # in examples, where known
     batches: int | None = None  # per pass, where known
@@ -88,6 +94,24 @@ class Source(ABC):
     depends_on_towers = False  # whether its batches do
     can_be_read_again = True
     on_chief = False  # whether only the chief reads, so that its reader can outlast a `fit`
+    keeps_own_generators = False  # whether its `state_dict` holds them, so that they are not to be seeded
+    loads_ahead = False  # whether loader processes have had their own copy of it
+
+    @cached_property
+    def pass_start(self) -> PassStart:
+        return PassStart()
+
+    def drawer(self, shard: DataShard) -> Drawer | None:
+        """What may change itself as it gives the order of a pass: a sampler, or a stream without a state of its own."""
+        return None
+
+    def read_passes(self, shard: DataShard, count: int) -> None:
+        """Read and drop so many passes from the start of the run. For `on_chief` sources."""
+        raise NotImplementedError
+
+    def load_again(self, shard: DataShard, rows: Any, tower: int) -> Part | None:
+        """Any tower's part of the batch that had these `rows`, loaded in this process, if that can be done."""
+        return None
 
     @abstractmethod
     def open(self, shard: DataShard, number: int, start: int, state: dict[int, Any]) -> Reader:
@@ -102,10 +126,6 @@ class Source(ABC):
 
     def reopens_alike(self, shard: DataShard) -> bool:
         """Whether it gives the same examples if it opens anew what it holds open."""
-        return True
-
-    def draws_alike(self, shard: DataShard) -> bool:
-        """Whether a pass has the same order when it is drawn twice. Nothing is changed."""
         return True
 
     def is_same_stream(self, shard: DataShard, state: dict[int, Any]) -> bool:

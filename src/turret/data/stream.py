@@ -8,34 +8,49 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
-from turret import reachable, seeding
+from turret import seeding
 from turret.cluster.processes import loaders
 from turret.data import self_sharding
 from turret.data.loader_draws import LoaderDraws
 from turret.data.source import set_epoch
+from turret.errors import refusal
+from turret.objects.fields import is_code
+from turret.objects.walking import walk
 from turret.tensors import checksum
 
 END = object()
-REPLAY_DIFFERS = (
+REPLAY_DIFFERS = refusal(
+    "stream",
     "A stream was read again to go on from where it was, but gave other items this time, so examples of this pass "
-    "may be repeated or left out. Have it draw from torch's, NumPy's or Python's global generator and take the epoch "
-    "from `set_epoch`, or give it a `state_dict` and a `load_state_dict`."
+    "would be repeated or left out. If it depends on the weights or on the outside world, give it a `state_dict` and "
+    "a `load_state_dict`.",
 )
 
 
+def has_state(iterable: Any) -> bool:
+    return hasattr(type(iterable), "state_dict") and hasattr(type(iterable), "load_state_dict")
+
+
 def _has_whole_state(iterable: Any) -> bool:
-    """The state of a shuffled Hugging Face stream leaves out the examples in its buffer."""
+    """Whether its state says all that its later items depend on."""
     if not (hasattr(iterable, "state_dict") and hasattr(iterable, "load_state_dict")):
         return False
-    parts = reachable.walk({0: iterable}, code=False)
-    return not any(type(part.value).__name__ == "BufferShuffledExamplesIterable" for part in parts)
+    if isinstance(iterable, DataLoader) and not isinstance(iterable.dataset, IterableDataset):
+        # torchdata's loader skips ahead in any sampler but its own, which then draws another order.
+        sampler = getattr(iterable.batch_sampler, "sampler", iterable.sampler)
+        is_known = type(sampler) is SequentialSampler or type(sampler).__module__.startswith("torchdata")
+        return is_known and iterable.generator is None
+    # The state of a shuffled Hugging Face stream leaves out the examples in its buffer.
+    return not any(
+        type(part.value).__name__ == "BufferShuffledExamplesIterable" for part in walk({0: iterable}, is_code)
+    )
 
 
 def _checksum(item: Any) -> int:
     """Of the arrays in any object too, such as an example in a class of the user's."""
-    parts = (part.value for part in reachable.walk({0: [item]}, code=False))
+    parts = (part.value for part in walk({0: [item]}, is_code))
     return checksum([item, *(part for part in parts if isinstance(part, torch.Tensor | np.ndarray))])
 
 
@@ -62,6 +77,7 @@ class Stream:
         self.stateful = _has_whole_state(iterable)
         self.draws = LoaderDraws(iterable if self.stateful else None)
         self.initial: Any = None  # its state before it was first read
+        self.has_drawn: set[bool] = set()  # for each item so far, whether random numbers were drawn for it
         # For an iterator only:
         self.taken = 0  # items that readers have had, over all passes
         self.put_back: deque[Any] = deque()  # items that were only looked at
@@ -100,13 +116,8 @@ class Pass:
         self._latest: tuple[int, Any] | None = None  # the latest item, and its number from 1
         key_then, *check = self._saved.get("check", (None,))
         self._check = check if key_then == key else None  # the number and the checksum of an item that was seen before
-        self._differs = False
+        self.differs = False  # whether reading it again has turned out to give other items
         self._first = self._saved.get("first")  # the number of a pass, and the checksum of its first item
-
-    def newly_differs(self) -> bool:
-        """Whether reading it again has turned out to give other items, since the last such question."""
-        differs, self._differs = self._differs, False
-        return differs
 
     @property
     def taken(self) -> int:
@@ -160,14 +171,14 @@ class Pass:
 
     def _begin(self) -> Any:
         stream, untouched = self._stream, self.taken == 0
-        jumped = stream.stateful and untouched and self._jump()
+        jumped = (stream.stateful or "state" in self._saved) and untouched and self._jump()
         self._begun = True
         ended = False
         while self.taken < self._skip:
             ended_before, ended = ended, self._draw() is END
             # An end is no end if an iterator starts over, or if the state was that of the pass before.
             if ended and (ended_before or not (stream.once or (jumped and self.taken == 0))):
-                self._differs = True
+                self.differs = True
                 return END
         item = self._draw()
         if item is END and self._at_start and (jumped or (stream.once and untouched and self._skip)):
@@ -230,7 +241,7 @@ class Pass:
             is_first, items = self._items is None, self._iterator()
             seeding.seed_all(self.key)
             with stream.draws.watched() if is_first else nullcontext():  # a generator starts its processes only now
-                item = next(items, END)
+                item = self._noting_draws(items) if stream.stateful and len(stream.has_drawn) < 2 else next(items, END)
             if item is END:
                 self._items = stream.running = None
         if item is not END:
@@ -239,7 +250,14 @@ class Pass:
             if self.taken == 1 and self._number is not None:
                 self._first = self._number, _checksum(item)
             if self._check and self._check[0] == self.taken:
-                self._differs, self._check = self._differs or _checksum(item) != self._check[1], None
+                self.differs, self._check = self.differs or _checksum(item) != self._check[1], None
+        return item
+
+    def _noting_draws(self, items: Iterator[Any]) -> Any:
+        before = seeding.positions()
+        item = next(items, END)
+        if item is not END:
+            self._stream.has_drawn.add(seeding.positions() != before)
         return item
 
     def check(self) -> dict[str, Any]:
@@ -251,7 +269,9 @@ class Pass:
         if not self._begun:
             return self._saved
         taken = self._before_take if unused else self.taken
-        lacks_draws = self._stream.draws.have_begun and self._items is not None  # the next pass is seeded anew
+        # A stream that draws for some items only makes several at once, and after a jump would draw for them again.
+        draws_ahead = len(self._stream.has_drawn) > 1 and not self._stream.once
+        lacks_draws = (self._stream.draws.have_begun or draws_ahead) and self._items is not None
         if self._stream.stateful and not (unused or self._stream.put_back or lacks_draws):
             self._known = taken, self._stream.state()
         saved: dict[str, Any] = {"taken": taken, "first": self._first, **self.check()}

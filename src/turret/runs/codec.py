@@ -1,7 +1,8 @@
 """Python values as JSON and named tensors. Types that JSON would lose are tagged; nothing is pickled."""
 
 import math
-from collections import Counter, OrderedDict, deque
+from collections import Counter, OrderedDict, defaultdict, deque
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,13 @@ import torch
 
 from turret import torch_internals
 from turret.errors import CheckpointError
+from turret.objects import opaque
 
 _TAG = "$"
 _DEPTH = 60
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
 _MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict, "dict": dict}
+_FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, set, dict)}  # of a defaultdict
 
 
 def storable(tensor: torch.Tensor) -> torch.Tensor:
@@ -40,6 +43,14 @@ def encode(value: Any, name: str, tensors: dict[str, torch.Tensor], depth: int =
     if isinstance(value, torch.dtype | torch.device | bytes):
         text = value.hex() if isinstance(value, bytes) else str(value).removeprefix("torch.")
         return {_TAG: kind.__name__, "value": text}
+    if isinstance(value, Path):
+        return {_TAG: "path", "value": str(value)}
+    if kind in opaque.GENERATORS:
+        form = {"kind": opaque.GENERATORS.index(kind), "device": str(getattr(value, "device", "cpu"))}
+        return {_TAG: "generator", **form, "state": encode(opaque.state(value), name, tensors, depth + 1)}
+    if kind is defaultdict and value.default_factory in _FACTORIES.values():
+        items = encode(dict(value), name, tensors, depth)
+        return {_TAG: "defaultdict", "factory": value.default_factory.__name__, "items": items}
     if kind is dict and all(type(key) is str and key != _TAG for key in value):
         return {key: encode(item, f"{name}/{key}".removeprefix("/"), tensors, depth + 1) for key, item in value.items()}
     if isinstance(value, dict):
@@ -115,6 +126,12 @@ def decode(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
             return float(fields["value"])
         case "bytes":
             return bytes.fromhex(fields["value"])
+        case "path":
+            return Path(fields["value"])
+        case "defaultdict":
+            return defaultdict(_FACTORIES[fields["factory"]], fields["items"])
+        case "generator":
+            return opaque.new_generator(fields["kind"], fields["device"], fields["state"])
         case "device":
             return torch.device(fields["value"])
         case "dtype":

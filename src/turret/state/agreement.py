@@ -1,11 +1,13 @@
-"""Check that the workers hold the same weights, buffers and hyper-parameters, and read the same data."""
+"""Check that the workers hold the same weights, buffers, modes and hyper-parameters, and read the same data."""
 
 from turret import seeding
 from turret.cluster.group import WorkerGroup
 from turret.data.source import DataShard, Source
-from turret.errors import TurretError, listed
-from turret.reachable import Record, undo
+from turret.errors import TurretError, listed, refusal
+from turret.objects.fields import is_code
+from turret.objects.record import Record
 from turret.state import hyper
+from turret.state.buffers import Buffers
 from turret.state.train_state import TrainState
 from turret.strategies.fully_sharded.released import is_guarded
 from turret.tensors import checksums
@@ -13,7 +15,7 @@ from turret.tensors import checksums
 
 def check(state: TrainState, group: WorkerGroup, buffers: dict[str, object], weights_shared: bool) -> None:
     """Raise on every worker if they differ. Collective."""
-    values = dict(buffers)
+    values = buffers | {"the modules' train and eval modes": tuple(m.training for m in state.model.modules())}
     if not weights_shared:  # otherwise there is one copy, and the chief alone may be stepping it
         values |= {name: p for name, p in state.model.named_parameters() if not is_guarded(p)}
         for objective, optimizer in state.optimizers.items():
@@ -38,13 +40,25 @@ def check(state: TrainState, group: WorkerGroup, buffers: dict[str, object], wei
             )
 
 
+def check_constant(buffers: Buffers, state: TrainState, group: WorkerGroup) -> None:
+    """Raise on every worker if a large buffer has changed while it was taken for constant. Collective."""
+    if names := sorted({name for own in group.exchange(buffers.missed()) for name in own}):
+        state.stale = refusal(
+            "buffer",
+            f"The buffer {listed(names)} had seemed constant, but was written in a way that torch does not record, such "
+            "as through a raw pointer or the array that it was made from. Towers have seen different values since, so "
+            "this state is not saved. Write it with torch's operations, as in buffer.copy_(values).",
+        )
+        raise group.together(TurretError(state.stale))
+
+
 def check_reopened(source: Source, shard: DataShard) -> None:
     """Raise unless a dataset that the others open anew gives them what it gives the chief. Collective."""
-    group, unopened = shard.group, Record({("data",): source.given}, code=False, contents=False)
+    group, unopened = shard.group, Record({("data",): source.given}, is_code, contents=False)
     with seeding.preserved(group.device):
         told = group.exchange(source.fingerprint(shard))
         if group.index:  # so that its loader processes open their own
-            undo(unopened.differences())
+            unopened.undo()
         differ = len(set(told) - {None}) > 1
         if differ and group.exchange(group.index or source.fingerprint(shard))[0] == told[0]:  # it is not just random
             raise group.together(

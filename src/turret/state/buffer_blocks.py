@@ -2,14 +2,15 @@
 
 import math
 import weakref
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
+from turret.objects.aliases import noticing, storage_of
 from turret.tensors import form, same_bits
-from turret.torch_internals import foreach_copy_, has_other_users, patch, storage_id, write_stamp
+from turret.torch_internals import foreach_copy_, has_other_users, storage_id, write_stamp
 
 _COMPARED_UPDATES = 2  # the first ones, in which a large buffer's content is checked too
 
@@ -160,37 +161,17 @@ class LargeBuffer:
 
 
 _by_storage: dict[int, weakref.WeakSet[LargeBuffer]] = {}
-_noticers = 0
-_patches = ExitStack()
 
 
-def _noticing(alias: Callable[..., Any]) -> Callable[..., Any]:
-    def noticed(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        if type(tensor) is torch.Tensor and tensor.layout == torch.strided:
-            try:
-                buffers = _by_storage.get(storage_id(tensor.untyped_storage()), ())
-            except RuntimeError:  # under torch.func, a tensor has no storage
-                buffers = ()
-            for buffer in buffers:
-                buffer.before_alias()
-        return alias(tensor, *args, **kwargs)
-
-    return noticed
+def _before_alias(tensor: torch.Tensor, _alias: Any) -> None:
+    for buffer in _by_storage.get(storage_of(tensor) or 0, ()):
+        buffer.before_alias()
 
 
 @contextmanager
 def noticing_aliases() -> Iterator[bool]:
-    """Wrap `Tensor.data` and `Tensor.numpy`, since torch does not count a write through what they return."""
-    global _noticers
-    if not _noticers:
-        data: Any = torch.Tensor.data
-        _patches.callback(patch(torch.Tensor, "data", property(_noticing(data.__get__), data.__set__)))
-        _patches.callback(patch(torch.Tensor, "numpy", _noticing(torch.Tensor.numpy)))
-    _noticers += 1
-    try:
+    """Meanwhile, a large buffer learns that `.data` or `.numpy()` has been taken of it."""
+    with noticing(_before_alias):
         yield True
-    finally:
-        _noticers -= 1
-        if not _noticers:
-            _patches.close()
-            _by_storage.clear()
+    for storage in [storage for storage, buffers in _by_storage.items() if not buffers]:
+        del _by_storage[storage]

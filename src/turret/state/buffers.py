@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from turret.reachable import SCALARS, Absent
+from turret.objects.fields import SCALARS, Absent
 from turret.state.buffer_blocks import Block, LargeBuffer, noticing_aliases
 from turret.tensors import buffers_of, form, is_packed, with_attributes_of
 from turret.torch_internals import BatchNorm, InstanceNorm, buffer_slots, version
@@ -32,7 +32,6 @@ class _Owner:
 
     def __init__(self, module: nn.Module, slots: Mapping[str, torch.Tensor | None]) -> None:
         self.module, self.attributes = module, vars(module)
-        self.originals: dict[str, Any] = {}  # of the attributes that updates have changed
         self._slots = slots
         self.note()
 
@@ -58,10 +57,6 @@ class _Owner:
             if value is not before.get(name, Absent) and name != "training"
             if type(value) in SCALARS or (type(value) is torch.Tensor and not value.requires_grad)
         }
-
-    def commit(self, name: str, value: Any) -> None:
-        self.originals.setdefault(name, self.attributes.get(name, Absent))
-        self.attributes[name] = value
 
     def undo(self) -> None:
         for name in self.changed():
@@ -180,15 +175,9 @@ class Buffers:
         fresh = {key: copy for block in self._blocks for key, copy in block.copies().items()}
         return [fresh.get(id(tensor), tensor) for tensor in self._own]
 
-    @contextmanager
-    def attributes_as_saved(self) -> Iterator[None]:
-        """For a while, undo the changes to attributes that go with buffers."""
-        changed = [(owner, owner.changed()) for owner in self._others]
-        for owner in self._others:
-            owner.undo()
-        yield
-        for owner, values in changed:
-            owner.attributes.update(values)
+    def attributes_along(self) -> set[tuple[int, str]]:
+        """The attributes that the running tower has changed along with buffers: a module's `id`, and a name."""
+        return {(id(owner.module), name) for owner in self._others for name in owner.changed()}
 
     def keep(self) -> None:
         """Remember the buffers as the first tower left them."""
@@ -220,14 +209,10 @@ class Buffers:
         kept, replaced = (dict(zip(places, tensors, strict=False)) for places in (writes.blocks, writes.slots))
         self._put_back_forms()
         for at, name, value in writes.attributes:
-            self._others[at].commit(name, _clone(next(tensors)) if value is ... else value)
+            self._others[at].attributes[name] = _clone(next(tensors)) if value is ... else value
         for at, block in enumerate(self._blocks):
             block.commit(kept[at], only_if) if at in kept else block.reset()
         self.install([_clone(replaced[at]) if at in replaced else own for at, own in enumerate(self._own)])
-
-    def changed_attributes(self) -> list[tuple[nn.Module, str, Any]]:
-        """Each attribute that an update has changed along with buffers: its module, its name and its first value."""
-        return [(owner.module, name, old) for owner in self._others for name, old in owner.originals.items()]
 
     def by_name(self) -> dict[str, Any]:
         """The buffers that are kept alike on all workers. One that a tower has added is that worker's own."""
@@ -236,8 +221,11 @@ class Buffers:
 
     def changing(self) -> dict[str, torch.Tensor | None]:
         """Copies of all buffers but the constant ones, by name."""
+        return {name: _clone(buffer) for name, buffer in self.not_constant(buffers_of(self._model)).items()}
+
+    def not_constant(self, buffers: dict[str, torch.Tensor | None]) -> dict[str, torch.Tensor | None]:
         constant = {id(buffer.tensor) for buffer in self._large() if buffer.is_constant()}
-        return {name: _clone(b) for name, b in buffers_of(self._model).items() if id(b) not in constant}
+        return {name: buffer for name, buffer in buffers.items() if id(buffer) not in constant}
 
     def _large(self) -> list[LargeBuffer]:
         return [block for block in self._blocks if isinstance(block, LargeBuffer)]

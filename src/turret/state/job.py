@@ -53,6 +53,7 @@ class Job:
     keeps_checkpoints: bool = False
     survives: bool = False  # whether a run goes on after a death: by its own restarts, or by its launcher's
     cuda_graphs: bool = False
+    allow: frozenset[str] = frozenset()  # the causes of refusal that the user accepts
     kept_data: list[Any] = field(default_factory=list)  # what callbacks will evaluate, sent only once
 
     def __post_init__(self) -> None:
@@ -66,6 +67,10 @@ class Job:
     def checks_towers(self) -> bool:
         """A single tower cannot depend on the devices."""
         return self.self_check and self.towers > 1
+
+    def refuses(self, word: str) -> bool:
+        """Whether a check of towers that has this word for `allow` is on."""
+        return self.checks_towers and word not in self.allow
 
     @property
     def recoverable(self) -> bool:
@@ -92,7 +97,8 @@ class Job:
 
     def shard(self, group: WorkerGroup, label: str, training: bool = True) -> DataShard:
         shares = [even_share(worker, group.size, self.towers) for worker in range(group.size)]
-        return DataShard(group, self.towers, shares, self.seed, label, training, replaces_loaders=self.survives)
+        options = {"replaces_loaders": self.survives, "is_saved": self.keeps_checkpoints}
+        return DataShard(group, self.towers, shares, self.seed, label, training, allow=self.allow, **options)
 
     def epoch_of(self, step: int, passes: int) -> int:
         """The epoch, from 1, of a step that comes after `passes` passes over the primary's data."""
@@ -104,7 +110,7 @@ class Job:
             name: getattr(self, name)
             for name in ("exact", "precision", "nonfinite", "seed", "steps_per_epoch", "self_check", "cuda_graphs")
         }
-        facts["strategy"] = type(self.strategy).__name__
+        facts["strategy"], facts["allow"] = type(self.strategy).__name__, sorted(self.allow)
         for objective in self.objectives:
             source, which = objective.source, f" of `{objective.name}`" if objective.name else ""
             facts[f"the batch size{which}"] = source.batch_size

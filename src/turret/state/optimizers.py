@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from turret.aliases import Memory, viewed, write_into
-from turret.reachable import Path
+from turret.objects.aliases import Memory, viewed, write_into
+from turret.objects.fields import Path
 from turret.state import hyper
 from turret.strategies import wrappers
 from turret.strategies.wrappers import parameters_of, placed_like, plain_attributes, set_attributes, within

@@ -21,11 +21,18 @@ _REMOVED = ("removed",)
 
 def read(state: TrainState) -> PlainAttributes:
     """All of them, as they stand."""
+    found = controls(state)
+    for name, module in state.model.named_modules():
+        own = module_fields(module).items()
+        found |= {("module", plain_name(name), key): value for key, value in own if type(value) in _ATTRIBUTES}
+    return found
+
+
+def controls(state: TrainState) -> PlainAttributes:
+    """All but the attributes that modules were given, which are part of the script's state."""
     found: PlainAttributes = {}
     for name, module in state.model.named_modules():
-        for attribute, value in (module_fields(module) | {"training": module.training}).items():
-            if type(value) in _ATTRIBUTES:
-                found["module", plain_name(name), attribute] = value
+        found["module", plain_name(name), "training"] = module.training
     for name, parameter in state.model.named_parameters():
         found["requires_grad", plain_name(name)] = parameter.requires_grad
     for objective, optimizer in state.optimizers.items():
@@ -36,6 +43,11 @@ def read(state: TrainState) -> PlainAttributes:
         found["groups", objective] = [
             hyper.of_group(g) | {"params": list(map(plain_name, names))} for g, names in groups
         ]
+    return found | settings(state)
+
+
+def settings(state: TrainState) -> PlainAttributes:
+    found: PlainAttributes = {}
     for name, value in state.settings.items():
         found["setting", name] = hyper.plain(value)
         if found["setting", name] is hyper.OPAQUE:
@@ -44,6 +56,12 @@ def read(state: TrainState) -> PlainAttributes:
                 "and lists and dicts of those. Keep tensors in buffers of the model."
             )
     return found
+
+
+def without_members(state: TrainState) -> PlainAttributes:
+    """The settings and the hyper-parameters, which is quick however large the model is."""
+    groups = {("groups", key): list(map(hyper.of_group, each.param_groups)) for key, each in state.optimizers.items()}
+    return settings(state) | groups
 
 
 def changed(before: PlainAttributes, after: PlainAttributes) -> PlainAttributes:
@@ -82,4 +100,5 @@ def write(state: TrainState, attributes: PlainAttributes) -> None:
             del groups[len(value) :]
             groups += [dict(optimizers[name].defaults) for _ in value[len(groups) :]]
             for group, values in zip(groups, value, strict=True):
-                hyper.assign(group, values | {"params": [parameters[member] for member in values["params"]]})
+                members = {"params": [parameters[member] for member in values["params"]]} if "params" in values else {}
+                hyper.assign(group, values | members)

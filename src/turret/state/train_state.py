@@ -7,6 +7,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from turret.data.feed import Position
+from turret.objects.fields import Path
 from turret.runs.history import History
 from turret.state.given import Given
 from turret.state.loss_scale import LossScale
@@ -15,7 +16,10 @@ from turret.tower.carried import Carried
 PRIMARY = ""  # the primary objective's name, in seeds and in checkpoints too
 
 # The fields that say how far the run has come. Each is a plain value, which one worker can simply give another.
-PROGRESS = ("loss_scales", "positions", "finished_updates", "carried", "unchecked", "unreached", "epochs", "examples")
+PROGRESS = (
+    *("loss_scales", "positions", "finished_updates", "carried", "generators"),
+    *("unchecked", "unrepeatable", "unreached", "epochs", "examples"),
+)
 
 
 def optimizer_key(objective: str, at: int) -> str:
@@ -34,7 +38,10 @@ class TrainState:
     positions: dict[str, Position] = field(default_factory=dict)  # in the data; while training, the feeds are ahead
     finished_updates: list[dict[str, float]] = field(default_factory=list)  # of the step in hand: each one's metrics
     carried: dict[str, Carried] = field(default_factory=dict)  # while training, each worker has only its own towers'
-    unchecked: set[str] = field(default_factory=set)  # the objectives that have yet to get a second opinion
+    # By its path: what is added to the seeds of each generator in the script's state. None for one that is not seeded.
+    generators: dict[Path, int | None] = field(default_factory=dict)
+    unchecked: set[str] = field(default_factory=set)  # the objectives that have yet to get their first replay
+    unrepeatable: set[str] = field(default_factory=set)  # those that draw fresh entropy, and so get no more
     unreached: set[str] | None = None  # trained parameters that have had no gradient; None before the first step
     epochs: int = 0  # finished, and announced to the callbacks
     examples: int = 0  # of the primary objective
@@ -46,7 +53,7 @@ class TrainState:
     owed: dict[str, list[Any]] = field(default_factory=dict)  # by event: callbacks that an error has kept from it
     warned: set[str] = field(default_factory=set)  # what about
     warned_unreached: bool = False
-    stale: str | None = None  # why the model must be neither saved nor trained on, if replays may have spoilt it
+    stale: str | None = None  # why the model must be neither saved nor trained on, if a check has found it spoilt
     built_in_metrics: dict[str, float] = field(default_factory=dict)  # what transforms have given the latest step
     users_metrics: set[str] = field(default_factory=set)  # those names that the user's code has turned out to log
     schedulers: dict[str, list[Any]] = field(default_factory=dict)  # of each optimizer that has any

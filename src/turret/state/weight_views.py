@@ -5,8 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from turret import reachable
-from turret.aliases import Memory, View, viewed
+from turret.objects.aliases import Memory, View, viewed
+from turret.objects.fields import spelled
+from turret.objects.walking import walk
 from turret.state.job import Job
 from turret.state.places import roots
 from turret.state.train_state import TrainState
@@ -23,10 +24,10 @@ class WeightView(NamedTuple):
 def find(job: Job, state: TrainState) -> list[WeightView]:
     shared = [p for p in state.model.parameters() if not nn.parameter.is_lazy(p) and has_other_users(p)]
     found, memory, where = [], Memory(dict(enumerate(shared))), roots(job, state) if shared else {}
-    for path, tensor, *_ in reachable.walk(where):
+    for path, tensor, *_ in walk(where):
         is_remade = len(path) == 2 and hasattr(where[path[0]], f"{path[1]}_orig")  # by torch's spectral norm
         if type(tensor) is torch.Tensor and not (tensor.requires_grad or is_remade) and (at := memory.around(tensor)):
-            found.append(WeightView(reachable.spelled(path), tensor, shared[at[0]], at[1]))
+            found.append(WeightView(spelled(path), tensor, shared[at[0]], at[1]))
     return found
 
 

@@ -142,6 +142,12 @@ class Accumulator:
             self._add_held(own, weight if gatherer else None)
         return Row(own.tower, weight, value, own.size, len(own.reached), logs)
 
+    def backward_only(self, output: Output, gatherer: Gatherer | None) -> None:
+        """The backward pass that `backward` would make. Its gradients are left in `.grad`."""
+        loss, weight, _ = checked(output, read_weight=True)
+        share = weight / self._reference if self._reference and gatherer else 1.0
+        self._run_backward(loss if loss.requires_grad and weight > 0 else None, self._loss_scale * share, gatherer)
+
     def finish(self) -> Sums:
         dense = self._partials.finish(self._towers) if self._partials else [self._narrowed(self._sum)]
         pieces = [piece for tower in sorted(self._pieces) for piece in self._pieces[tower]] if self._pieces else []

@@ -1,7 +1,7 @@
 """Run a tower over data without training: for metrics, or for what it exposes."""
 
-from collections.abc import Callable
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 from functools import partial
 from itertools import chain, product
 from typing import Any, NamedTuple
@@ -14,6 +14,8 @@ from turret.cluster.transport import shipping
 from turret.cluster.transport.shipping import Shipment
 from turret.data.source import Part, Source
 from turret.errors import TowerError, TurretError, listed, logger
+from turret.state import generators
+from turret.state.attributes import Attributes
 from turret.state.buffers import Buffers
 from turret.state.job import Job
 from turret.state.train_state import TrainState
@@ -66,12 +68,13 @@ class Evaluation:
         self._group = group
         self._buffers = buffers
         self._request = request
-        self._towers = Towers(job, state, group, request.tower or job.primary.binding, buffers, weights=weights)
+        self._binding = request.tower or job.primary.binding
+        self._towers = Towers(job, state, group, self._binding, buffers, weights=weights)
         self._at = StepContext(request.step, request.epoch, seeding.base(job.seed, "evaluation"), training=False)
         self._examples = 0
         self._carried: Carried = {}
         self._towers.carried = self._carried
-        self._towers.watch_side_effects()
+        self._towers.watch_side_effects(group.size)
 
     def metrics(self, scoring: Scoring | None) -> Scores:
         """The loss and what the towers log, over all examples. A GPU's numbers are read at the end. Collective.
@@ -169,12 +172,25 @@ class Evaluation:
                 )
         return result
 
+    @contextmanager
+    def _leaving_no_trace(self) -> Iterator[None]:
+        """The model's attributes are put back, so that training does not depend on when it was evaluated."""
+        attributes = self._towers.attributes and Attributes(self._model, self._binding.function)
+        source, request = self._request.source, self._request
+        is_known = any(each is source.dataset for each in self._job.kept_data) or not source.runs_user_code
+        try:
+            with generators.also_seeding(None if is_known else source.given, request.tower and request.tower.function):
+                yield
+        finally:
+            if attributes:
+                attributes.reset()
+
     def _pass(self, body: Callable[[Part], None], end_batch: Callable[[], None]) -> None:
         """Run `body` for each part."""
         job, group, at, source = self._job, self._group, self._at, self._request.source
         reader = source.open(job.shard(group, "evaluation", training=False), 0, 0, {})
         evaluating = modes.evaluating(self._model, spectator=self._spectator, weights=self._towers.weights)
-        with closing(reader), evaluating, seeding.preserved(group.device):
+        with self._leaving_no_trace(), closing(reader), evaluating, seeding.preserved(group.device):
             group.barrier()
             while batch := reader.read():
                 with self._buffers.preserved():

@@ -19,20 +19,22 @@ from turret.cluster.transport.collectives import PeerLostError
 from turret.data.feed import Feed
 from turret.data.source import Batch, describe
 from turret.errors import TowerError, TurretError
+from turret.objects.record import undo as undo_writes
 from turret.out_of_memory import let_go
 from turret.state import agreement
+from turret.state.attributes import Writes
 from turret.state.buffers import Buffers
 from turret.state.job import Job
 from turret.state.loss_scale import LossScale
+from turret.state.snapshot import Aliased
 from turret.state.train_state import PRIMARY, TrainState
 from turret.step.captured import Captured, CaptureRequest
 from turret.step.graphs.replays import Replays, Way
 from turret.step.metrics import beside, mean_of_repeats
 from turret.step.objective import ActiveObjective
-from turret.step.probes import Probes
+from turret.step.replay import check as replay
 from turret.step.reports import CalledOffError
 from turret.step.schedulers import Schedulers
-from turret.step.second_opinion import SecondOpinion
 from turret.step.stats import Stats, StepControl, first_nonfinite_loss
 from turret.step.towers import StepContext
 from turret.step.update import update
@@ -42,8 +44,6 @@ from turret.strategies.weights import Weights
 from turret.tensors import Edit
 from turret.tower.carried import Carried
 from turret.tower.side_effects import watching_data
-
-_CHECKED_STEP = 2  # the first at which a tower could read what an earlier step has left
 
 
 class ChiefHooks(NamedTuple):
@@ -68,6 +68,7 @@ class Executor:
         self.state = state
         self.group = group
         self.feeds = feeds
+        self.aliased = Aliased(state)  # before a strategy makes aliases of its own
         self.reducers = self.deploy(undo)
         self.weights = next((reducer.weights for reducer in self.reducers.values()), Weights(group))
         self.buffers = Buffers(state.model, undo, with_attributes=self.commits_attributes)
@@ -75,7 +76,7 @@ class Executor:
         self.captured: Captured | None = None  # what callbacks have asked to see
         self.fault: Exception | None = None
         self.is_whole = True  # whether the chief's state is that between two updates
-        if job.checks_towers:
+        if job.refuses("parameter") and group.size > 1:
             undo.enter_context(watching_data())
 
     def deploy(self, undo: ExitStack) -> dict[str, Reducer]:
@@ -163,6 +164,7 @@ class _Queued(NamedTuple):
     stats: Stats
     loss_scale: LossScale  # from before it
     carried: Carried  # from before it, of the towers whose state it changed
+    writes: Writes  # its towers', to attributes
 
 
 class SynchronousExecutor(Executor):
@@ -178,8 +180,6 @@ class SynchronousExecutor(Executor):
         self._unread: _Queued | None = None  # the update whose verdict only the device knows
         self._in_hand: ActiveObjective | None = None  # whose update has begun and not ended
         self._first_scale: tuple[str, LossScale] | None = None  # an objective's, from before the attempts in hand
-        probed = [o for o in self.objectives if o.name in state.unchecked and job.self_check and group.index == 0]
-        self._probes = {objective.name: Probes(objective) for objective in probed}
         replays = job.cuda_graphs and group.device.type == "cuda" and not self.weights.sharded
         self.replays = Replays(job, state, group, self.buffers, undo) if replays else None
 
@@ -192,6 +192,8 @@ class SynchronousExecutor(Executor):
         return {checked.name: reducer for checked, reducer in zip(job.objectives, reducers, strict=True)}
 
     def compare(self) -> None:
+        if self.job.refuses("buffer"):
+            agreement.check_constant(self.buffers, self.state, self.group)
         if self.job.self_check and self.group.size > 1:
             self.group.catch_up()
             agreement.check(self.state, self.group, self.buffers.by_name(), self.weights_shared)
@@ -251,7 +253,7 @@ class SynchronousExecutor(Executor):
         self.group.go_alone()
         self.group.finishing = True
         if self._in_hand:
-            self.buffers.reset()
+            self._in_hand.reset_model()
         if self._first_scale:
             self.state.loss_scales.update([self._first_scale])
         self._in_hand = None
@@ -274,15 +276,15 @@ class SynchronousExecutor(Executor):
         batch = objective.next_batch()
         key = seeding.tower_key(job.seed, step, objective.name, repeat, job.towers)
         control = partial(self._control, objective, step, batch)
-        checks = step >= _CHECKED_STEP and objective.name in self.state.unchecked and job.checks_towers
+        checks = replay.is_due(objective, step, repeat)
         careful, loss_scale = turn.careful or objective.always_careful or checks, objective.loss_scale
         scale_before = loss_scale.scale
         if objective.keeps_everything:
             self._first_scale = objective.name, replace(loss_scale)
         while True:
             captured = self.captured and Captured(self.captured.request)
-            second_opinion = SecondOpinion(objective, batch) if checks else None
-            way: Way = partial(update, objective, batch, careful=careful, second_opinion=second_opinion)
+            check = replay.Replay(objective, batch, step) if checks else None
+            way: Way = partial(update, objective, batch, careful=careful, replay=check)
             if self.replays:
                 way = self.replays.way(objective, batch, bool(captured), careful, way)
             self._in_hand = objective
@@ -306,9 +308,10 @@ class SynchronousExecutor(Executor):
             self.captured.include(captured)
         carried = objective.accept_carried() if stats.ok is not False else {}
         loss_scale = replace(loss_scale) if ahead else loss_scale
-        self._advance(_Queued(turn, objective, batch.size, stats, loss_scale, carried), ahead)
-        if step >= _CHECKED_STEP and stats.ok is not False and objective.name in self.state.unchecked:
-            self._finish_checks(objective)
+        self._advance(_Queued(turn, objective, batch.size, stats, loss_scale, carried, objective.towers.writes), ahead)
+        if step >= replay.FIRST_STEP and stats.ok is not False and objective.name in self.state.unchecked:
+            self.state.unchecked.remove(objective.name)
+            self.compare()
         if objective.has_step_hooks:
             self.group.agree(objective.reducer.raise_hook_error)
         if objective.name != PRIMARY:
@@ -320,14 +323,6 @@ class SynchronousExecutor(Executor):
         self.group.finishing = False
         if self.group.is_cut_off:
             raise PeerLostError
-
-    def _finish_checks(self, objective: ActiveObjective) -> None:
-        self.state.unchecked.remove(objective.name)
-        objective.towers.meetings = objective.attributes_at_first = None
-        if probes := self._probes.pop(objective.name, None):
-            self.group.catch_up()
-            probes.run()
-        self.compare()
 
     def _control(self, objective: ActiveObjective, step: int, batch: Batch) -> StepControl | None:
         """The towers are queued: read the verdict on the update before. On the chief, say how to go on, if at all."""
@@ -378,11 +373,12 @@ class SynchronousExecutor(Executor):
             self.group.catch_up()
             return None
         assert self._unread is not None
-        (turn, objective, _, _, loss_scale, carried), self._unread = self._unread, None
+        (turn, objective, _, _, loss_scale, carried, writes), self._unread = self._unread, None
         if in_hand:
             in_hand.feed.distrust()
         objective.feed.go_back()
         objective.carried.update(carried)
+        undo_writes(writes)
         self.state.loss_scales[objective.name] = loss_scale
         self._schedulers.go_back(objective.name, succeeded=self.fault is None)
         self.fault = None  # whatever failed on the chief will be tried again

@@ -8,11 +8,10 @@ from turret.cluster.group import WorkerGroup
 from turret.data.feed import Feed
 from turret.data.source import Batch
 from turret.errors import TurretError
-from turret.reachable import Record
+from turret.objects.record import undo as undo_writes
 from turret.state.buffers import Buffers
 from turret.state.job import CheckedObjective, Job
 from turret.state.loss_scale import LossScale
-from turret.state.places import module_roots
 from turret.state.train_state import TrainState
 from turret.step.accumulation import Accumulator
 from turret.step.streaming import Streamer
@@ -73,9 +72,12 @@ class ActiveObjective:
         self.towers.carried = self.carried = state.carried.setdefault(self.name, {})
         for tower in [tower for tower in self.carried if self.group.index and tower not in own_towers]:
             del self.carried[tower]
-        self.towers.watch_side_effects(is_early=self.name in state.unchecked)
-        is_checked = job.checks_towers and self.name in state.unchecked and self.group.index == 0
-        self.attributes_at_first = Record(module_roots(state.model), code=False) if is_checked else None
+        self.towers.watch_side_effects(self.group.size, is_early=self.name in state.unchecked)
+
+        # What this worker's replays have shown so far.
+        self.last_agreed = 0  # the step
+        self.has_agreed_closely = False  # whether the worker before it seems to have the same kernels
+        self.largest_gradient = 0.0
 
     @property
     def loss_scale(self) -> LossScale:
@@ -106,7 +108,13 @@ class ActiveObjective:
         self.carried.update(self.towers.drafts)
         return before
 
+    def reset_model(self) -> None:
+        """Undo what the latest towers have written to buffers and attributes."""
+        undo_writes(self.towers.writes)
+        self.towers.writes = []
+        self.buffers.reset()
+
     def roll_back(self) -> None:
         """Drop the update in hand. Collective."""
-        self.buffers.reset()
+        self.reset_model()
         self.reducer.discard()

@@ -4,10 +4,12 @@ from contextlib import suppress
 
 import torch
 
-from turret import reachable, seeding
+from turret import seeding
 from turret.errors import TowerError
+from turret.objects.record import Record
+from turret.objects.walking import is_writer
 from turret.out_of_memory import as_turret_error, let_go
-from turret.state.places import module_roots
+from turret.state.places import tower_roots
 from turret.step.objective import ActiveObjective
 from turret.step.reports import CalledOffError
 from turret.step.towers import StepContext
@@ -29,7 +31,7 @@ def rehearse(objectives: list[ActiveObjective], spares: bool) -> None:
 
     for parameter in model.parameters():
         parameter.grad = None
-    _reserved, before = group.agree(reserve), reachable.Record(module_roots(model), code=False)
+    _reserved, before = group.agree(reserve), Record(tower_roots(job, objectives[0].state), is_writer)
     try:
         for objective in objectives:
             batch = objective.next_batch()
@@ -46,4 +48,4 @@ def rehearse(objectives: list[ActiveObjective], spares: bool) -> None:
     finally:
         _reserved = None  # the error that the group keeps refers to this frame, and to those with the gradients
         let_go(group.shared_error)
-        reachable.undo(before.differences())
+        before.undo()

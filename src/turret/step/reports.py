@@ -115,7 +115,6 @@ def exchange_reports(
     rows: list[Row],
     control: StepControl | None,
     careful: bool,
-    needs_rows: bool,
 ) -> Stats:
     """Offer this worker's sums to the strategy, and reach the verdict. Collective."""
     group, buffers, strategy, towers = objective.group, objective.buffers, objective.reducer, objective.towers
@@ -129,7 +128,7 @@ def exchange_reports(
     are_many, tally = group.size > 2, None
     if are_many:
         plain_rows = [(row[0] - objective.first_towers[group.index], *row[1:]) for row in plain_rows]
-        if not (objective.on_gpu or needs_rows):
+        if not objective.on_gpu:
             tally = Tally(totals_of(rows) if nonfinite is None and _are_ordinary(rows) else None, add_totals)
     own = Report(
         [] if tally else plain_rows,
@@ -145,6 +144,7 @@ def exchange_reports(
     reports = towers.report(tuple(own), tally, strategy.start)
     told: Any = Report._make(zip(*reports, strict=True))  # an item per worker in each field
     strategy.start()
+    towers.update_idle_workers()
     control = _heed(objective, told.control[0], told.batch_checksum, told.signal)
     if any(told.has_news):
         _tell_chief(objective, at)

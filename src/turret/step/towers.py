@@ -14,16 +14,18 @@ from turret.cluster.transport.parcels import Parcel
 from turret.cluster.transport.tree import Tally
 from turret.data.source import Part, describe
 from turret.data.staging import Stager
-from turret.errors import TowerError, TurretError, listed, warn_once
+from turret.errors import TowerError, TurretError, listed
+from turret.objects.assignments import Root
 from turret.out_of_memory import is_out_of_memory, let_go
+from turret.state.attributes import Attributes, Writes
 from turret.state.buffers import Buffers
 from turret.state.job import Job
-from turret.state.places import Root, module_roots
+from turret.state.places import module_roots
 from turret.state.train_state import TrainState
 from turret.step.captured import Captured, toward_host
 from turret.strategies.weights import Weights
 from turret.torch_internals import is_jit_optimizing, set_jit_optimizing
-from turret.tower import attributes, modes
+from turret.tower import modes
 from turret.tower.binding import Binding
 from turret.tower.capture import Capture
 from turret.tower.carried import Carried, copied
@@ -32,7 +34,7 @@ from turret.tower.context import Active, Context, WatchedContext, active
 from turret.tower.gathering import Contribution, Gatherer, Meeting
 from turret.tower.results import Output
 from turret.tower.scheduler import Abandoned, TowerScheduler
-from turret.tower.side_effects import Notice, SideEffects
+from turret.tower.side_effects import SideEffects
 from turret.trees import map_tensors, moves_its_own_way
 
 # In each round of messages, a worker is at a meeting of towers, is about to start the gradients' collectives, or has
@@ -97,13 +99,19 @@ class Towers:
         buffers: Buffers,
         trained: Sequence[torch.Tensor] | None = None,
         weights: Weights | None = None,
+        *,
+        isolates: bool = True,
     ) -> None:
-        """In training, `trained` lists the parameters that get gradients."""
+        """In training, `trained` lists the parameters that get gradients.
+
+        Unless it `isolates` them, a tower sees the attributes that the one before has written.
+        """
         self.no_gather = ""  # if set, the feature that rules out `turret.gather`
         self.gatherers: dict[int, Gatherer] = {}
         self.gathered = False  # whether the towers have met, on any worker
         self.failure: TowerError | None = None
-        self.notices: list[Notice] = []  # until they are reported
+        self.attributes = Attributes(state.model, binding.function) if job.towers > 1 and isolates else None
+        self.writes: Writes = []  # to attributes, which the latest run has left in the model
         self.carried: Carried | None = {}  # each tower's `context().state`; None where it cannot be kept
         self.drafts: Carried = {}  # those that the latest run has left, for whoever accepts it to take over
         self.meetings: list[list[Contribution]] | None = None  # if a list, the next run's are kept there
@@ -121,27 +129,31 @@ class Towers:
         # In float16 an overflow means a second run, and the first may have written to them. A GPU always gets a copy.
         self._copies_inputs = job.precision == "fp16" or any(p.dtype is torch.float16 for p in self._trained)
         self._read_only = {} if trained is None else dict(state.model.named_parameters())
-        self._modules = list(state.model.modules())
         self._recurrent = modes.recurrent_layers(state.model)
         self._stage = Stager(group.device) if group.device.type == "cuda" else None
         self._context = WatchedContext if job.cuda_graphs and self._stage and trained is not None else Context
         self._abandoned = False
+        self._busy: list[bool] = []  # by worker, whether it had a tower in the latest run; empty if all had
         self._collectives_due = False  # whether any worker has announced them, in the latest run
         self._jit_optimizes = is_jit_optimizing()
 
-    def watch_side_effects(self, *, is_early: bool = False) -> None:
-        """`is_early` in a run, it is worth a look at all the weights."""
-        if self._job.checks_towers:
-            roots = module_roots(self._state.model) | {Root("", "code", ""): self._binding.function}
-            self._side_effects = SideEffects(
-                self._state.model, roots, compares_weights=is_early and not self.weights.sharded
+    def watch_side_effects(self, workers: int, *, is_early: bool = False) -> None:
+        """One worker has the only copy of everything. `is_early` in a run, it is worth a look at all the weights."""
+        job, model = self._job, self._state.model
+        if job.checks_towers and workers > 1:
+            roots = (
+                module_roots(model) | {Root("", "code", ""): self._binding.function} if job.refuses("metric") else {}
             )
+            compares_weights = is_early and job.refuses("parameter") and not self.weights.sharded
+            self._side_effects = SideEffects(model, roots, compares_weights)
 
     def run(self, parts: list[Part], at: StepContext, body: Callable[[Part], object]) -> None:
-        """Call `body` for each part, each time with the saved buffers. The first error is kept as `failure`."""
+        """Call `body` for each part, each time with the same model. The first error is kept as `failure`."""
         self._parts, self._at, self.failure, self.gatherers = parts, at, None, {}
         self.gathered = self._abandoned = self._collectives_due = False
-        self.drafts, effects = {}, self._side_effects
+        self.drafts, self.writes, effects = {}, [], None if self._replay else self._side_effects
+        if self.attributes:
+            self.attributes.save()
         if effects and effects.needs_begin:
             self._group.catch_up()
             effects.begin()
@@ -158,22 +170,27 @@ class Towers:
                 vars(active).update(_OUTSIDE)
                 for gatherer in self.gatherers.values():
                     gatherer.close()
+                if self.attributes:
+                    self.attributes.commit(self._buffers.attributes_along)
+                    self.writes = self.attributes.kept
         for parameter in self._trained if self._abandoned else ():
             parameter.grad = None
-        notices = effects.found() if effects else ()
+        problem = effects.found() if effects else None
         if parts and stamps != (now := self.weights.stamps(self._read_only.values())):
             self._blame_write([name for name, a, b in zip(self._read_only, stamps, now, strict=True) if a != b])
-        else:
-            self.notices += notices
+        elif problem and parts:
+            self.fail(parts[0].tower, problem)
 
     @contextmanager
-    def replaying(self) -> Iterator[None]:
+    def replaying(self, carried: Carried) -> Iterator[None]:
         """Around one more run of a tower, here alone: `gather` gives what it gave in the kept `meetings`."""
-        drafts, gathered, self._replay = self.drafts, self.gathered, iter(self.meetings or ())
+        before = self.carried, self.drafts, self.writes, self.gathered
+        self.carried, self._replay = carried, iter(self.meetings or ())
         try:
             yield
         finally:
-            self.drafts, self.gathered, self._replay, self.failure = drafts, gathered, None, None
+            self.carried, self.drafts, self.writes, self.gathered = before
+            self._replay = self.failure = None
 
     def _attend(self, body: Callable[[Part], object], part: Part) -> None:
         if self.failure:
@@ -188,6 +205,8 @@ class Towers:
                 torch.cuda.set_device(self._group.device)
         elif part is not self._parts[0]:
             self._buffers.reset()
+            if self.attributes:
+                self.attributes.reset()
         threads = torch.autograd.is_multithreading_enabled()
         try:
             with self.weights.in_tower():
@@ -202,6 +221,8 @@ class Towers:
             self.fail(part.tower, hints + describe(error), error)
             raise Abandoned from None
         finally:
+            if self.attributes and part is self._parts[0]:
+                self.attributes.keep(self._buffers.attributes_along)
             if part.tower in self.gatherers:
                 torch.autograd.set_multithreading_enabled(threads)
 
@@ -335,29 +356,24 @@ class Towers:
 
         If a worker has announced collectives, all `start` those first.
         """
-        if self._group.size == 1 and not (self.failure or self.notices or self._abandoned):
+        if self._group.size == 1 and not (self.failure or self._abandoned):
             return [content]
         failure = self.failure and pickle.dumps(self.failure)
-        trouble = (failure, self.notices, self._abandoned)
+        trouble = (failure, self._abandoned)
         message = (_FINISHED if self._parts else _IDLE, (trouble if any(trouble) else None, content))
-        self.notices = []
         while True:
             if self._collectives_due:
                 start()
             told = self.weights.exchange(message, tally)
             contents = [content for kind, (trouble, content) in told if kind >= _FINISHED and not trouble]
             if len(contents) == len(told):
+                self._busy = [kind != _IDLE for kind, _ in told]
                 return contents
             if all(kind >= _FINISHED for kind, _ in told):
                 break
             self._meeting(told, Parcel.of([], self._group))  # a worker without towers still has to take part
         troubles = {worker: trouble for worker, (_, (trouble, _)) in enumerate(told) if trouble}
-        for _, notices, _ in troubles.values() if self._group.index == 0 else ():
-            for notice in notices:
-                warn_once(self._state.warned, *notice)
-        if not (troubles and any(failure or abandoned for failure, _, abandoned in troubles.values())):
-            return [content for _, (_, content) in told]
-        for worker, (failure, _, _) in troubles.items():
+        for worker, (failure, _) in troubles.items():
             if failure:
                 own = self.failure if worker == self._group.index else None  # it has its cause attached
                 raise self._group.together(own or pickle.loads(failure))
@@ -369,20 +385,33 @@ class Towers:
             )
         )
 
+    def update_idle_workers(self) -> None:
+        """After `report`: give those that had no tower what the first tower wrote to attributes. Collective."""
+        if not self.attributes or all(self._busy) or not any(self._busy):
+            return
+        first = self._busy.index(True)
+        message = self._group.exchange(self.attributes.for_idle_workers() if self._group.index == first else None)[
+            first
+        ]
+        if message and not self._parts:
+            self.attributes.follow(message)
+            self.writes = self.attributes.kept
+
     # The scheduler's `TowerState`: what each interleaved tower has its own of.
 
     def fresh(self) -> Any:
-        with self._buffers.attributes_as_saved():
-            return _OUTSIDE, None, self._buffers.copies(), [None] * len(self._trained), attributes.save(self._modules)
+        return _OUTSIDE, None, self._buffers.copies(), [None] * len(self._trained), []
 
     def get(self) -> Any:
         gradients = [parameter.grad for parameter in self._trained]
         generators = seeding.get_state(self._group.device)
-        return vars(active).copy(), generators, self._buffers.current(), gradients, attributes.save(self._modules)
+        own = self.attributes.own() if self.attributes else []
+        return vars(active).copy(), generators, self._buffers.current(), gradients, own
 
     def set(self, state: Any) -> None:
         running, generators, buffers, gradients, own_attributes = state
-        attributes.restore(own_attributes)
+        if self.attributes:
+            self.attributes.switch(own_attributes)
         vars(active).update(running)
         if generators:
             seeding.set_state(generators, self._group.device)

@@ -2,6 +2,7 @@
 
 import pickle
 from collections.abc import Callable
+from contextlib import closing, nullcontext
 from functools import partial
 
 from turret import seeding
@@ -11,11 +12,11 @@ from turret.data.source import Batch, Part
 from turret.errors import NonFiniteError
 from turret.gradients.summation import Gradients
 from turret.out_of_memory import as_turret_error
-from turret.state.changes import Snapshot
+from turret.state.snapshot import Snapshot
 from turret.step.metrics import Row, is_large
 from turret.step.objective import ActiveObjective
+from turret.step.replay.check import Replay
 from turret.step.reports import exchange_reports
-from turret.step.second_opinion import SecondOpinion
 from turret.step.stats import Stats, StepControl
 from turret.step.towers import StepContext
 from turret.step.transform_logs import TransformLogs
@@ -28,16 +29,16 @@ def update(
     at: StepContext,
     control: Callable[[], StepControl | None],
     careful: bool,
-    second_opinion: SecondOpinion | None,
+    replay: Replay | None,
 ) -> Stats:
     """Run on every worker. In an ordinary update, the host reads no value from a GPU."""
-    rows = run_towers(objective, batch, at, careful)
-    stats = exchange_reports(objective, batch, at, rows, control(), careful, needs_rows=bool(second_opinion))
+    with replay.listening() if replay else nullcontext():
+        rows = run_towers(objective, batch, at, careful)
+        stats = exchange_reports(objective, batch, at, rows, control(), careful)
     if stats.ok is False:
         return stats
-    if second_opinion:  # once in a run
-        for part in second_opinion.parts(at, stats.rows):
-            objective.towers.run([part], at._replace(captured=None), second_opinion.run_tower)
+    if replay:  # in few updates: each worker runs a tower of another again
+        replay.check(at, rows)
     return finish(objective, at, stats, average(objective, at, stats))
 
 
@@ -46,7 +47,7 @@ def run_towers(objective: ActiveObjective, batch: Batch, at: StepContext, carefu
     towers, buffers, sums, strategy = objective.towers, objective.buffers, objective.sums, objective.reducer
     rows: list[Row] = []
 
-    def run_tower(part: Part) -> Row:  # each starts from the buffers as they were before the update
+    def run_tower(part: Part) -> Row:  # each starts from the model as it was before the update
         output = towers.call(part)  # with its seeds, context and autocast
         if part.tower == batch.first and buffers:
             buffers.keep()
@@ -157,9 +158,11 @@ def _transformed(
 def _step_and_share_effects(objective: ActiveObjective, gradients: Gradients | None, seed: int) -> None:
     """Step, and pass on what the optimizer's hooks, which only the chief runs, do to buffers and attributes."""
     group, state = objective.group, objective.state
-    before = Snapshot(state, objective.buffers, alone=group.index > 0, weights_shared=True)
-    objective.reducer.step(gradients, seed)
-    before.look()
+    with closing(
+        Snapshot(state, objective.buffers, alone=group.index > 0, weights_shared=True, scalars=True)
+    ) as before:
+        objective.reducer.step(gradients, seed)
+        before.look()
     changes = before.changes()
     told = group.exchange(changes and shipping.dumps(changes))[0]
     if told and group.index:

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch.optim import Optimizer
 
-from turret.aliases import write_into
-from turret.reachable import SCALARS, WHOLE, Path, assign
+from turret.objects.aliases import write_into
+from turret.objects.fields import SCALARS, WHOLE, Path, assign
 from turret.tensors import same_bits
 from turret.torch_internals import optimizer_attributes
 from turret.trees import map_tensors

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from turret.errors import TurretError
-from turret.reachable import SCALARS
+from turret.objects.fields import SCALARS
 
 Carried = dict[int, dict[str, Any]]  # by tower
 

@@ -8,16 +8,19 @@ from dataclasses import dataclass, replace
 import torch
 from torch import nn
 
-from turret import reachable, seeding
+from turret import seeding
 from turret.cluster.group import WorkerGroup
 from turret.data.per_tower import PerTowerSource
 from turret.data.source import Part
 from turret.errors import TurretError, listed
+from turret.objects.assignments import Root
+from turret.objects.record import Record
+from turret.objects.walking import is_writer
 from turret.state.job import CheckedObjective, Job
-from turret.state.places import Root
+from turret.state.places import tower_roots
 from turret.state.train_state import TrainState
 from turret.step.joining import joined
-from turret.step.second_opinion import same_loss
+from turret.step.replay.results import same_loss, tolerance
 from turret.step.towers import StepContext
 from turret.tensors import checksum, same_bits
 from turret.torch_internals import BatchNorm, InstanceNorm
@@ -87,20 +90,20 @@ class _Check:
     def first_part(self) -> Part:
         return self._cut[0]
 
-    def _run(self, cut: bool, key: int = 0, apart: bool = False) -> Trial:
+    def _run(self, cut: bool, key: int = 0, leaky: bool = False) -> Trial:
         job = self._job if cut else replace(self._job, towers=1)
         at = self._at._replace(key=self._at.key + key)
         parts = [
             part._replace(data=map_tensors(torch.clone, part.data)) for part in (self._cut if cut else self._uncut)
         ]
-        return trial(job, self._state, self._objective, parts, at, self._device, apart=apart)
+        return trial(job, self._state, self._objective, parts, at, self._device, leaky=leaky)
 
     def report(self) -> Report:
-        outside = reachable.Record({Root("", "code", ""): self._objective.binding.function})
+        outside = Record({Root("", "code", ""): self._objective.binding.function}, is_writer)
         cut, uncut = self._run(True), self._run(False)
         if cut.attributes and not cut.written:  # a cache does no harm, unless a later tower reads what it holds
-            apart = self._run(True, apart=True)
-            if cut.failure or _distance(cut.gradient, apart.gradient) > self._tolerance:
+            leaky = self._run(True, leaky=True)
+            if leaky.failure or _distance(cut.gradient, leaky.gradient) > self._tolerance:
                 cut = cut._replace(written=cut.attributes)
         difference = _distance(cut.gradient, uncut.gradient)
         name = self._objective.title
@@ -127,13 +130,13 @@ class _Check:
             if name.rpartition(".")[0] not in norms and not cut.written and not _close(kept, uncut.buffers[name])
         ]
         advice = (
-            f"The forward pass writes {listed(names)}. A write to a parameter or an attribute reaches one worker "
-            "only, and a buffer keeps only the first tower's. Make the change in a callback, keep what a tower "
+            f"The forward pass writes {listed(names)}. A write to a parameter reaches one worker only, and an "
+            "attribute or a buffer keeps only the first tower's. Make the change in a callback, keep what a tower "
             "carries in turret.context().state, or compute a buffer's new value from turret.gather(...)."
         )
         return [("state written", advice)] if names else []
 
-    def _unrepeatable(self, cut: Trial, outside: reachable.Record) -> list[tuple[str, str]]:
+    def _unrepeatable(self, cut: Trial, outside: Record) -> list[tuple[str, str]]:
         if not self._data_repeats:
             advice = (
                 "The data gave another first batch when it was read again, so verify cannot compare. Have it draw "
@@ -142,11 +145,11 @@ class _Check:
             return [("randomness", advice)]
         if not _distance(self._run(True).gradient, cut.gradient) > self._tolerance:
             return []
-        names = [reachable.spelled(each.path, each.key) for each in outside.differences()]
-        source = f"It changes the global {listed(names)}" if names else "It may draw from a generator of its own"
+        names = list(map(str, outside.differences()))
+        source = f"It changes the global {listed(names)}" if names else "It may make a generator without a seed"
         advice = (
-            f"The same batch and seed gave another gradient the second time. {source}, of which each worker has its "
-            "own. Use turret.context().step, turret.context().state, and the global generators that Turret seeds."
+            f"The same batch and seed gave another gradient the second time. {source}. Use "
+            "turret.context().step, turret.context().state, and generators that are made before `fit`."
         )
         return [("state outside the model", advice)]
 
@@ -202,18 +205,17 @@ Losses = Callable[[dict[str, Part]], list[dict[str, float]]]  # each worker's, b
 
 
 def _on_workers(job: Job, state: TrainState, told: list[dict[str, float]]) -> Iterator[Report]:
+    is_alike = job.exact or not any(parameter.is_cuda for parameter in state.model.parameters())
+    within = tolerance(state.model, job.precision, same_kernels=is_alike).loss
     for objective in reversed(job.objectives):
         own = told[0].get(objective.name)
         for worker, losses in enumerate(told if own is not None else ()):
             theirs = losses.get(objective.name)
-            if own is not None and (
-                theirs is None or not same_loss(own, theirs, state.model, job.precision, job.exact)
-            ):
+            if own is not None and (theirs is None or not same_loss(own, theirs, within)):
                 text = (
                     f"Not OK. `{objective.title}`: on one slice, the chief has the loss {own:.7g}, but worker {worker} "
-                    f"{'fails' if theirs is None else f'has {theirs:.7g}'}.\nLikely cause: other globals. A worker "
-                    "imports modules afresh, without the script's patches. Pass such things in the model or the "
-                    "tower's closure."
+                    f"{'fails' if theirs is None else f'has {theirs:.7g}'}.\nLikely cause: other globals. It depends "
+                    "on something that cannot be pickled for the workers, or that differs between processes."
                 )
                 yield Report(False, "other globals", 0.0, text)
                 break
@@ -222,7 +224,7 @@ def _on_workers(job: Job, state: TrainState, told: list[dict[str, float]]) -> It
 def verify(job: Job, state: TrainState, device: torch.device, losses: Losses | None) -> Report:
     """Check each objective on its first batch, and leave everything as it was."""
     gradients = {parameter: parameter.grad for parameter in state.model.parameters()}
-    flags = modes.flags(state.model)
+    flags, record = modes.flags(state.model), Record(tower_roots(job, state), is_writer)
     try:
         if not state.model.training:
             state.model.train()
@@ -232,6 +234,7 @@ def verify(job: Job, state: TrainState, device: torch.device, losses: Losses | N
             checks = {objective.name: _Check(job, state, objective, device) for objective in reversed(job.objectives)}
             reports = [check.report() for check in checks.values()]
     finally:
+        record.undo()
         for parameter, gradient in gradients.items():
             parameter.grad = gradient
         if not flags[0][1]:  # a module's own `train` may have written weights, as LoRA's does

@@ -8,12 +8,13 @@ from typing import NamedTuple
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from turret import reachable, seeding
+from turret import seeding
 from turret.cluster.group import WorkerGroup
 from turret.data.source import Part
 from turret.errors import TowerError
 from turret.gradients.summation import numbers
-from turret.reachable import Record
+from turret.objects.fields import is_code
+from turret.objects.record import Record
 from turret.state.buffers import Buffers
 from turret.state.job import CheckedObjective, Job
 from turret.state.places import module_roots
@@ -31,23 +32,19 @@ class Trial(NamedTuple):
     gradient: torch.Tensor  # the weighted average, flattened
     towers: list[torch.Tensor]  # each tower's own
     buffers: dict[str, torch.Tensor | None]  # as the update would leave them
-    written: list[str]  # parameters that the forward passes changed, and attributes that count them
-    attributes: list[str]  # all that they changed
+    written: list[str]  # parameters that the forward passes changed
+    attributes: list[str]  # those that the towers left with different values
     failure: TowerError | None
 
 
-def _names(differences: list[reachable.Difference]) -> list[str]:
-    return [reachable.spelled(each.path, each.key).removeprefix("model.") for each in differences]
-
-
 @contextmanager
-def _leaving_no_trace(state: TrainState, buffers: Buffers) -> Iterator[Record]:
-    record = Record(module_roots(state.model), code=False)
+def _leaving_no_trace(state: TrainState, buffers: Buffers) -> Iterator[None]:
+    record = Record(module_roots(state.model), is_code)
     try:
         with buffers.preserved():
-            yield record
+            yield
     finally:
-        reachable.undo(record.differences())
+        record.undo()
 
 
 def trial(
@@ -58,29 +55,24 @@ def trial(
     at: StepContext,
     device: torch.device,
     *,
-    apart: bool = False,
+    leaky: bool = False,
 ) -> Trial:
-    """If `apart`, no tower sees the attributes that another has written, as on a worker of its own."""
+    """If `leaky`, a tower sees the attributes that the one before has written, as in a plain loop."""
     model, plan, buffers = state.model, job.plan(state, objective, 1), Buffers(state.model)
     weights = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
     homes = {parameter: parameter.data for parameter in model.parameters()}
-    towers = Towers(job, state, WorkerGroup(device), objective.binding, buffers, plan.parameters)
+    towers = Towers(job, state, WorkerGroup(device), objective.binding, buffers, plan.parameters, isolates=not leaky)
     sums, captured = Accumulator(model, plan, range(job.towers), ()), Captured(CaptureRequest(tower_gradients=True))
     shares: dict[int, float] = {}
-    counters: list[str] = []
 
     def run_tower(part: Part) -> None:
-        if apart and not towers.gatherers:
-            reachable.undo(record.differences())
-        before = Record(module_roots(model), code=False)
         with FixedNoise(part):  # in backward too, where checkpointed code draws again
             output = towers.call(part)
             if part is parts[0]:
                 buffers.keep()
             shares[part.tower] = sums.backward(output, towers.gatherers.get(part.tower)).weight
-        counters[:] = _names([d for d in before.differences() if type(d.old) is int and d.new == d.old + 1])
 
-    with _leaving_no_trace(state, buffers) as record:
+    with _leaving_no_trace(state, buffers):
         sums.begin(1.0, 1.0, True, captured)
         try:
             with sdpa_kernel(SDPBackend.MATH), torch.enable_grad():
@@ -93,8 +85,10 @@ def trial(
                 for name, p in model.named_parameters()
                 if not same_bits(p, weights[name]) or p.data_ptr() != homes[p].data_ptr()
             ]
-            attributes = _names(record.differences())
-            if not written and not (towers.failure and attributes and not apart):
+            attributes = (
+                [name.removeprefix("model.") for name in towers.attributes.unequal()] if towers.attributes else []
+            )
+            if not written and not (towers.failure and leaky):
                 towers.report(None)
                 buffers.commit(buffers.writes(compare=False))
             kept = {name: None if b is None else b.clone() for name, b in buffers_of(model).items()}
@@ -112,7 +106,7 @@ def trial(
     own = {tower: flat(named) for tower, named in captured.tower_gradients.items()}
     total = sum((own[tower] * (shares[tower] or 1) for tower in own), flat({}))
     average = total / (sum(shares.values()) or 1)
-    return Trial(average, list(own.values()), kept, written + counters, attributes, towers.failure)
+    return Trial(average, list(own.values()), kept, written, attributes, towers.failure)
 
 
 def losses_alone(

@@ -11,7 +11,7 @@ import warnings
 import weakref
 from collections.abc import Collection, Sequence
 from operator import attrgetter
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import IO, Any, NamedTuple
 
 import cloudpickle
@@ -22,6 +22,7 @@ from torch.nn.utils import parametrize
 
 from turret.cluster.transport.arena import LARGE, Arena, bytes_at
 from turret.errors import TurretError
+from turret.objects.fields import is_library, names_in
 from turret.torch_internals import gradient_hooks, is_compiled_in_place, operator_path, storage_id
 
 _APART = 1 << 16  # bytes from which a tensor travels apart from the pickle
@@ -62,6 +63,19 @@ def _new_script(names: dict[str, Any]) -> dict[str, Any]:
     return vars(script)
 
 
+class _GlobalsOf(NamedTuple):
+    """They unpickle as the receiver's own import of that module."""
+
+    module: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _globals_of, (self.module,)
+
+
+def _globals_of(module: str) -> dict[str, Any]:
+    return vars(importlib.import_module(module))
+
+
 class Shipment(NamedTuple):
     """A pickle, and the memory of its large tensors and of those on a GPU, which travels apart, one by one.
 
@@ -74,6 +88,7 @@ class Shipment(NamedTuple):
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     closes_handles = True
+    by_value: Collection[int] = ()  # functions whose name would lead a worker to the one that they have replaced
 
     def __init__(
         self,
@@ -99,6 +114,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if kind is CodeType:  # cloudpickle would drop the file's name. A notebook's cell has no file, only lines.
             name = value.co_filename
             return _load_code, (marshal.dumps(value), None if os.path.isfile(name) else linecache.getlines(name))
+        if kind is FunctionType:
+            return self._function(value)
         if kind is _Storage:
             return self._storage(value.storage)
         if kind in (np.ndarray, np.memmap):
@@ -119,6 +136,30 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             state = {**vars(value), "_compiled_call_impl": is_compiled_in_place(value)}
             return object.__new__, (kind,), state, None, None, _set_module_state
         return super().reducer_override(value)
+
+    def _function(self, function: FunctionType) -> Any:
+        """One that goes by value takes copies of its globals along, unless its module has to keep those."""
+        reduced = (
+            self._dynamic_function_reduce(function)
+            if id(function) in self.by_value
+            else super().reducer_override(function)
+        )
+        namespace = function.__globals__
+        home = namespace.get("__name__", "__main__")
+        if reduced is NotImplemented or home in ("__main__", "__mp_main__") or not namespace.get("__spec__"):
+            return reduced
+        make, (code, _, *arguments), (state, slots), *rest = reduced
+        if vars(sys.modules.get(home, self)) is not namespace or not (is_library(home) or self._has_handles(function)):
+            return reduced
+        return make, (code, _GlobalsOf(home), *arguments), (state, slots | {"__globals__": {}}), *rest
+
+    def _has_handles(self, function: FunctionType) -> bool:
+        """Whether a global that it names cannot be pickled, as a lock or a context variable cannot."""
+        try:
+            _Trial(io.BytesIO()).dump([function.__globals__.get(name) for name in names_in(function.__code__)])
+        except Exception:
+            return True
+        return False
 
     def _tensor(self, tensor: torch.Tensor) -> Any:
         storage = tensor.untyped_storage()
@@ -156,6 +197,12 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._arena.place(address, size, storage)
         except OSError:  # no room to share it, so it travels as a copy
             return None
+
+
+class _Trial(Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        is_taken_on_trust = type(value) is FunctionType or issubclass(type(value), torch.Tensor | np.ndarray | type)
+        return (list, ()) if is_taken_on_trust and value is not list else super().reducer_override(value)
 
 
 def _load_code(marshalled: bytes, lines: list[str] | None) -> CodeType:
@@ -267,6 +314,7 @@ def pack(
     private: Collection[int] = (),
     *,
     is_job: bool = False,
+    by_value: Collection[int] = (),
 ) -> Shipment:
     """Pickle `value` for workers on devices of this kind; with no `device`, all into the message.
 
@@ -275,6 +323,7 @@ def pack(
     """
     file = io.BytesIO()
     pickler = _Referring(known, file, device, arena, private) if known else Pickler(file, device, arena, private)
+    pickler.by_value = by_value
     if is_job:
         pickler.globals_ref[id(vars(sys.modules["__main__"]))] = _ScriptGlobals()
     pickler.dump(value)

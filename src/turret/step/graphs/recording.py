@@ -91,7 +91,7 @@ class Recording:
         try:
             try:
                 rows = update.run_towers(objective, batch, at, careful=False)
-                stats = exchange_reports(objective, batch, at, rows, control, careful=False, needs_rows=False)
+                stats = exchange_reports(objective, batch, at, rows, control, careful=False)
                 self._record_rest(at, stats)
             except RuntimeError as error:  # after the reports, the others hear of it at their next `agree`
                 if group.size > 1 and group.beats == exchanges:

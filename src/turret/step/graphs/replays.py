@@ -19,8 +19,8 @@ from turret.cluster.group import WorkerGroup
 from turret.data.source import Batch
 from turret.errors import TowerError, warn_once
 from turret.lines import Line, first_to_change
+from turret.objects.fields import SCALARS
 from turret.out_of_memory import is_out_of_memory, let_go
-from turret.reachable import SCALARS
 from turret.state.buffers import Buffers
 from turret.state.job import Job
 from turret.state.loss_scale import LossScale

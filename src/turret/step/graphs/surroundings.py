@@ -1,6 +1,5 @@
 """All that a tower can see on the host, and that a graph therefore takes for constant."""
 
-import itertools
 import random
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,29 +9,27 @@ import numpy as np
 import torch
 from torch import nn
 
-from turret import reachable
+from turret import seeding
 from turret.cluster import settings
+from turret.objects import opaque
+from turret.objects.assignments import Root
+from turret.objects.contents import digest
+from turret.objects.fields import SCALARS, WHOLE, get
+from turret.objects.record import Difference, Record, redo, undo
 from turret.state import hyper
 from turret.state.buffers import Buffers
 from turret.state.job import Job
-from turret.state.places import Root, tower_roots
+from turret.state.places import tower_roots
 from turret.state.train_state import TrainState
+from turret.tensors import checksum
 from turret.torch_internals import global_module_hooks, own_tensors, version
 
-_LIMITS = reachable.QUICK._replace(items=10_000, objects=100_000)
 _MODES = "a module's train or eval mode"
-# Objects that keep their state in C, each with what reads it.
-_STATES: dict[type, Callable[[Any], object]] = {
-    random.Random: lambda generator: generator.getstate(),
-    np.random.RandomState: lambda generator: _as_bytes(generator.get_state(legacy=False)),
-    np.random.Generator: lambda generator: _as_bytes(generator.bit_generator.state),
-    torch.Generator: lambda generator: generator.get_state().numpy().tobytes(),
-    itertools.count: repr,
-}
-GLOBAL_GENERATORS: dict[str, Callable[[], object]] = {
+SEEDED_GENERATORS: dict[str, Callable[[], object]] = {
     "`random`": random.getstate,
-    "NumPy": lambda: _as_bytes(np.random.get_state(legacy=False)),
-    "torch's CPU generator": lambda: _STATES[torch.Generator](torch.default_generator),
+    "NumPy": lambda: checksum(np.random.get_state(legacy=False)),
+    "torch's CPU generator": lambda: digest(torch.default_generator),
+    "a generator of its own": lambda: [digest(generator) for generator, _ in seeding.own_generators.values()],
 }
 
 
@@ -47,11 +44,10 @@ class Surroundings:
 
     def __init__(self, job: Job, state: TrainState, buffers: Buffers) -> None:
         roots = tower_roots(job, state) | {Root("settings", "code", ""): state.settings}
-        self._record = reachable.Record(roots, _LIMITS)
+        self._record = Record(roots)
         nodes = self._record.nodes
         self._modules = [node.value for node in nodes if isinstance(node.value, nn.Module)]
         self._tensors = [node.value for node in nodes if type(node.value) is torch.Tensor and node.value.is_cuda]
-        self._opaque = [(node, _state(node.value)) for node in nodes if type(node.value) in _STATES]
         self._optimizers = [node.value for node in nodes if isinstance(node.value, torch.optim.Optimizer)]
         self.has_optimizer = bool(self._optimizers)  # which a scheduler changes without a pause
         self.has_trainer = any(
@@ -73,17 +69,15 @@ class Surroundings:
             ],
         }
 
-    def _differences(self) -> list[reachable.Difference]:
+    def _differences(self) -> list[Difference]:
         found = self._record.differences()
-        return [each for each in found if not (each.key == reachable.WHOLE and getattr(each.owner, "is_cuda", False))]
+        return [each for each in found if not (each.key == WHOLE and getattr(each.owner, "is_cuda", False))]
 
     def changed_object(self) -> Change | None:
-        for path, key, owner, *_ in self._differences():
-            return Change(reachable.spelled(path, key), lambda: _fingerprint(reachable.get(owner, key)))  # noqa: B023
-        for (path, value, *_), state in self._opaque:
-            if _state(value) != state:
-                is_draw = not isinstance(value, itertools.count)
-                return Change(reachable.spelled(path), lambda: _state(value), is_draw)  # noqa: B023
+        for each in self._differences()[:1]:
+            is_opaque = opaque.is_opaque(each.owner)
+            probe = lambda: _fingerprint(each.owner if is_opaque else get(each.owner, each.key))  # noqa: B023, E731
+            return Change(str(each), probe, opaque.is_generator(each.owner))
         return None
 
     def change(self) -> str | None:
@@ -95,38 +89,22 @@ class Surroundings:
 
     def restore(self) -> None:
         """Undo what towers have set."""
-        reachable.undo(self._differences())
+        undo(self._differences())
 
     @contextmanager
     def as_they_were(self) -> Iterator[None]:
         """For a while, put back all that can be."""
-        differences, modes = self._differences(), [module.training for module in self._modules]
-        changes = [each for each in differences if each.key != reachable.WHOLE or each.old is not reachable.Absent]
-        now = [_copied(each.new) if each.new is each.owner else each.new for each in changes]
+        changes = [each.kept() for each in self._differences() if each.can_be_undone]
+        modes = [module.training for module in self._modules]
         try:
-            reachable.undo(changes)
+            undo(changes)
             for module, training in zip(self._modules, self._frame[_MODES], strict=True):
                 module.training = training
             yield
         finally:
-            for each, value in reversed(list(zip(changes, now, strict=True))):
-                reachable.assign(each.owner, each.key, value)
+            redo(changes)
             for module, training in zip(self._modules, modes, strict=True):
                 module.training = training
-
-
-def _copied(array: Any) -> Any:
-    return array.detach().clone() if isinstance(array, torch.Tensor) else array.copy()
-
-
-def _state(value: Any) -> object:
-    return _STATES[type(value)](value)
-
-
-def _as_bytes(state: Any) -> object:
-    if isinstance(state, dict):
-        return list(map(_as_bytes, state.values()))
-    return state.tobytes() if isinstance(state, np.ndarray) else state
 
 
 def _place(tensor: torch.Tensor | None) -> object:
@@ -138,8 +116,8 @@ def _place(tensor: torch.Tensor | None) -> object:
 def _fingerprint(value: Any) -> object:
     if isinstance(value, torch.Tensor):
         return id(value), version(value)
-    if isinstance(value, np.ndarray):
-        return value.tobytes()
+    if isinstance(value, np.ndarray) or opaque.is_opaque(value):
+        return digest(value)
     if isinstance(value, list | dict):
         return list(map(id, value.values() if isinstance(value, dict) else value))
-    return repr(value) if type(value) in reachable.SCALARS else id(value)
+    return repr(value) if type(value) in SCALARS else id(value)

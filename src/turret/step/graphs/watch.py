@@ -12,7 +12,7 @@ from turret.data.source import Batch, Part
 from turret.lines import users_line
 from turret.step.graphs import hazards
 from turret.step.graphs.hazards import Hazard
-from turret.step.graphs.surroundings import GLOBAL_GENERATORS, Surroundings
+from turret.step.graphs.surroundings import SEEDED_GENERATORS, Surroundings
 from turret.step.graphs.trace import Call, Trace, UncapturableError
 from turret.step.metrics import Row
 from turret.step.objective import ActiveObjective
@@ -71,12 +71,12 @@ class Watch:
 
     def _watch(self, body: Callable[[Part], Any], part: Part) -> None:
         self.trace.own(part.data)
-        states = {name: read() for name, read in GLOBAL_GENERATORS.items()}
+        states = {name: read() for name, read in SEEDED_GENERATORS.items()}
         with self._listening:
             self._listening.enter_context(self.trace.listening(for_waits=self._for_waits))
             row = body(part)
         self._note_numbers(row)
-        for name, read in GLOBAL_GENERATORS.items():
+        for name, read in SEEDED_GENERATORS.items():
             if read() != states[name]:
                 self._note_unlocated(hazards.draws(name), read)
         if change := self._surroundings.changed_object():

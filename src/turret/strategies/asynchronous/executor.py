@@ -56,10 +56,10 @@ class AsyncExecutor(Executor):
         alone.clock = group.clock
         self._plan = job.plan(state, objective, 1)
         self._sums = Accumulator(state.model, self._plan, range(1), objective.tower_grad_transforms)
-        self._towers = Towers(job, state, alone, objective.binding, self.buffers, self._plan.parameters)
+        self._towers = Towers(job, state, alone, objective.binding, self.buffers, self._plan.parameters, isolates=False)
         self._towers.no_gather = "the Async strategy"
         self._towers.carried = None
-        self._towers.watch_side_effects()
+        self._towers.watch_side_effects(group.size)
         # A link never carries weights and gradients at the same time, so one slot serves both ways.
         room = total_bytes(self._plan.parameters)
         memory = group.shared_memory(room * group.size) if group.size > 1 else None
@@ -163,5 +163,4 @@ class AsyncExecutor(Executor):
         self.buffers.reset()  # the server decides what lasts
         self.group.clock.mark("backward")
         gradients = merge(sums.dense[0], add_pieces(sums.pieces))
-        notices, towers.notices = towers.notices, []
-        return Result(gradients, buffers, rows, sums.nonfinite(rows), captured, towers.failure, notices)
+        return Result(gradients, buffers, rows, sums.nonfinite(rows), captured, towers.failure)

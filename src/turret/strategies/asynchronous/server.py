@@ -12,7 +12,7 @@ from torch import nn
 
 from turret.cluster.group import WorkerGroup
 from turret.data.source import Part
-from turret.errors import NonFiniteError, TowerError, warn_once
+from turret.errors import NonFiniteError, TowerError
 from turret.gradients.average import average_gradients
 from turret.gradients.finite import SAFE
 from turret.gradients.summation import Gradients, scale
@@ -30,7 +30,6 @@ from turret.step.transforming import by_name, copies, transform_average
 from turret.strategies.local import LocalReducer
 from turret.strategies.plan import Plan
 from turret.strategies.wrappers import within
-from turret.tower.side_effects import Notice
 
 _STOCK = 16  # the most towers that are loaded ahead for each worker, however large `max_staleness` is
 
@@ -53,7 +52,6 @@ class Result(NamedTuple):
     nonfinite: tuple[int, int] | None  # tower and parameter
     captured: Captured | None
     failure: TowerError | None
-    notices: list[Notice]
     signal: int = 0
 
 
@@ -185,8 +183,6 @@ class Server:
             ticket, version = self._out.pop(worker)
             self._group.signal = self._group.signal or result.signal
             self._group.beats += 1
-            for notice in result.notices:
-                warn_once(self._state.warned, *notice)
             self._turn.notify_all()
             if self._overflowed(ticket, result):
                 self._queue.appendleft(ticket)

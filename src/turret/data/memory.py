@@ -1,0 +1,70 @@
+"""Tell a dataset whose examples depend on what it has loaded before from one that only keeps a cache."""
+
+from typing import Any, NamedTuple
+
+from turret import seeding
+from turret.data.source import DataShard, Part, Source, set_epoch
+from turret.errors import listed
+from turret.objects.contents import fingerprint
+from turret.objects.record import Record
+from turret.objects.walking import is_writer
+from turret.tensors import sampled_checksum
+
+_REPEATS = 4
+
+
+class Loaded(NamedTuple):
+    part: Part  # to run
+    cause: str = ""  # why it is not the part that was loaded before
+    is_random: bool = False  # whether the dataset draws fresh entropy
+
+
+def _second_look(source: Source, shard: DataShard, rows: Any, tower: int, epoch: int | None) -> tuple[list[str], bool]:
+    """What loading the same examples once more writes, which a cache does not; and whether they come out at random."""
+    written, marks = [], set()
+    for _ in range(_REPEATS):
+        record = Record({("data",): source.given}, is_writer)
+        if epoch is not None:
+            set_epoch(epoch, source.dataset)
+        part = source.load_again(shard, rows, tower)
+        marks.add(part and fingerprint(part.data))
+        written += map(str, record.undo())
+    return list(dict.fromkeys(written)), len(marks) > 1
+
+
+def _remembers(written: list[str]) -> str:
+    return (
+        f"The dataset changes {listed(written)} as it loads, and its examples depend on that. Each worker and loader "
+        "process has its own copy, which no checkpoint holds. Take the epoch from `set_epoch`, or change the dataset "
+        "in a callback."
+    )
+
+
+def load_again(source: Source, shard: DataShard, rows: Any, theirs: Part) -> Loaded:
+    """Another worker's part, as this one loads it. It is `theirs` itself where a difference would prove nothing."""
+    with seeding.preserved(shard.group.device):
+        own = source.load_again(shard, rows, theirs.tower) if rows else None
+        if own is None or fingerprint(own.data) == fingerprint(theirs.data):
+            return Loaded(theirs)
+        written, is_random = _second_look(source, shard, rows, theirs.tower, None)
+    if is_random:
+        return Loaded(theirs, "It draws fresh entropy.", is_random=True)
+    if written:
+        return Loaded(own, _remembers(written))
+    if source.loads_ahead:  # it may go by the loader process that it is in
+        return Loaded(theirs)
+    return Loaded(
+        own,
+        "The two workers' datasets give different examples. Change a dataset only in a callback that is not `readonly`.",
+    )
+
+
+def lost_in_resume(source: Source, shard: DataShard, rows: Any, saved: int) -> str | None:
+    """Why a dataset cannot go on, if the last batch before the checkpoint, which had these `rows`, shows that."""
+    with seeding.preserved(shard.group.device):
+        set_epoch(rows[0], source.dataset)
+        part = source.load_again(shard, rows, 0)
+        if part is None or sampled_checksum(part.data) == saved:
+            return None
+        written, is_random = _second_look(source, shard, rows, 0, rows[0])
+    return _remembers(written) if written and not is_random else None

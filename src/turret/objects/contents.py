@@ -1,0 +1,156 @@
+"""Tell whether the content of a tensor, an array, a frame, an opaque object or a large container has changed."""
+
+import os
+import pickle
+import re
+import zlib
+from collections.abc import Container
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from turret import torch_internals
+from turret.objects import frames, opaque
+from turret.objects.fields import SCALARS, Absent, fields, holds_objects, is_a, is_code, items_of, same
+from turret.objects.walking import NOTHING_IS_LARGE, Large, Node, length, walk
+from turret.tensors import checksum, same_bits
+
+MAPPED = 64 << 20  # bytes. Above this, the system is asked whether a memory map has been written.
+
+
+def _is_ordinary(tensor: Any) -> bool:
+    special = tensor.layout != torch.strided or tensor.is_nested or tensor.is_inference() or tensor.is_meta
+    return type(tensor) in (torch.Tensor, nn.Parameter) and not (special or tensor.is_quantized)
+
+
+def is_large_map(value: Any) -> bool:
+    return is_a(value, np.memmap) and bool(value.filename) and value.nbytes > MAPPED
+
+
+def _digest_of_map(array: np.memmap) -> Any:
+    assert array.filename
+    with suppress(OSError):
+        if array.mode != "c":
+            array.flush()  # so that the next write sets the file's time
+            return os.stat(array.filename).st_mtime_ns
+        name = re.escape(os.fsencode(os.path.realpath(array.filename)))
+        with open("/proc/self/smaps", "rb") as maps:  # a page that has been written is no longer the file's
+            written = re.findall(rb"(?s) %s\n.*?Anonymous: +(\d+).*?Swap: +(\d+)" % name, maps.read())
+        if set(written) == {(b"0", b"0")}:
+            return "as in the file"
+    return checksum(array)
+
+
+class _Digester(pickle.Pickler):
+    """Pickle's own C code goes through the lists, dicts, numbers and strings. Any other object gives its fields."""
+
+    def __init__(self, elsewhere: Container[int]) -> None:
+        self.sum, self._elsewhere, self._seen = 0, elsewhere, dict[int, Any]()
+        super().__init__(SimpleNamespace(write=self._add), 5)
+
+    def _add(self, data: bytes) -> None:
+        self.sum = zlib.crc32(data, self.sum)
+
+    def reducer_override(self, value: Any) -> Any:
+        if value is tuple:
+            return NotImplemented
+        if is_a(value, (torch.Tensor, np.ndarray, np.generic)) and not holds_objects(value):
+            return tuple, (digest(value),)
+        if id(value) in self._elsewhere or id(value) in self._seen or is_code(value):
+            return tuple, (id(value),)
+        self._seen[id(value)] = value
+        return tuple, (id(value), fields(value))
+
+
+def digest(value: Any, elsewhere: Container[int] = ()) -> Any:
+    """It holds within one process. Objects whose `id` is `elsewhere` count by that alone."""
+    if is_a(value, torch.Tensor):
+        return checksum(value) if _is_ordinary(value) else 0
+    if is_a(value, (np.ndarray, np.generic)) and not holds_objects(value):
+        if is_a(value, np.memmap) and not value.flags.writeable:
+            return 0
+        return _digest_of_map(value) if is_large_map(value) else checksum(value)
+    if is_a(value, frames.kinds()):
+        return frames.stamp(value)
+    if opaque.is_opaque(value):
+        return checksum(opaque.state(value))
+    items = value if type(value) in (list, dict) else items_of(value)
+    try:
+        digester = _Digester(elsewhere)
+        digester.fast = True  # it takes no note of what it has seen, so it fails on a list that holds itself
+        digester.dump(items)
+    except (ValueError, RecursionError):
+        (digester := _Digester(elsewhere)).dump(items)
+    return digester.sum
+
+
+def fingerprint(value: Any) -> int:
+    """A number that a value has again in another process, or when the script makes it again."""
+    marks = []
+    for node in walk({0: [value]}, is_code, NOTHING_IS_LARGE):
+        own = node.fields.values() if isinstance(node.fields, dict) else node.fields or ()
+        marks.append([v if type(v) in SCALARS else getattr(v, "__qualname__", type(v).__qualname__) for v in own])
+        if is_a(node.value, frames.kinds()):
+            marks.append([frames.fingerprint(node.value)])
+        elif is_a(node.value, (torch.Tensor, np.ndarray)) and not getattr(node.value, "requires_grad", False):
+            marks.append([checksum(node.value.cpu() if isinstance(node.value, torch.Tensor) else node.value)])
+    return zlib.crc32(ascii(marks).encode())
+
+
+class Content:
+    """What an object held at one moment.
+
+    A quick look sees all of a small one. Of a large one, or one on a GPU, it sees the length or torch's count of
+    writes, and the rest shows only in its `digest`.
+    """
+
+    __slots__ = ("_stamp", "copy", "digest", "needs_digest", "value")
+
+    def __init__(self, value: Any, stamp: Any, copy: Any, needs_digest: bool) -> None:
+        self.value, self._stamp, self.copy, self.needs_digest = value, stamp, copy, needs_digest
+        self.digest: Any = None
+
+    @classmethod
+    def of(cls, node: Node, large: Large) -> "Content | None":
+        value = node.value
+        if node.is_table:
+            return cls(value, length(value), items_of(value), True)
+        if is_a(value, torch.Tensor):
+            if not _is_ordinary(value):
+                return None
+            is_computed = value.grad_fn is not None  # a feature or a loss, which is replaced rather than written
+            copy = value.detach().clone() if value.nbytes <= large.bytes and not is_computed else Absent
+            needs_digest = not is_computed and (copy is Absent or not value.is_cpu)
+            return cls(value, torch_internals.write_stamp(value), copy, needs_digest)
+        if is_a(value, np.ndarray):
+            if value.dtype.hasobject or not value.flags.writeable:
+                return None
+            size = value.nbytes
+        elif is_a(value, frames.kinds()):
+            size = frames.cost(value)
+        elif opaque.is_generator(value) or type(value).__module__ == "itertools":
+            return cls(value, digest(value), opaque.state(value), False) if opaque.is_opaque(value) else None
+        else:
+            return cls(value, None, Absent, True) if opaque.is_opaque(value) else None
+        return cls(value, digest(value), value.copy(), False) if size <= large.bytes else cls(value, None, Absent, True)
+
+    def has_changed(self) -> bool:
+        """By a quick look."""
+        value = self.value
+        if is_a(value, torch.Tensor):
+            if self.copy is not Absent and value.is_cpu:
+                return not same_bits(self.copy, value)
+            return self._stamp != torch_internals.write_stamp(value)
+        return self._stamp is not None and self._stamp != (length(value) if self.needs_digest else digest(value))
+
+    def old(self) -> Any:
+        """Once it has changed: what undoes that, or `Absent`. A table's copy holds its items, but not their content."""
+        if self.needs_digest and type(self.copy) in (list, dict) and len(self.copy) == length(self.value):
+            now = items_of(self.value)
+            pairs = (self.copy.items(), now.items()) if type(now) is dict else (self.copy, now)
+            return Absent if all(map(same, *pairs)) else self.copy
+        return self.copy

@@ -1,0 +1,271 @@
+"""Record what some roots lead to, and later find all that has changed there, or undo it.
+
+A record keeps a live view of each container beside a copy of its references. Finding that nothing has changed is
+one pass over those, in C. So it needs no budget, and is cheap enough for every tower and every callback.
+"""
+
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from itertools import chain
+from operator import is_
+from types import FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from turret import seeding, torch_internals
+from turret.objects.contents import Content, digest
+from turret.objects.fields import (
+    ORDER,
+    WHOLE,
+    Absent,
+    Path,
+    assign,
+    attributes_of,
+    fields,
+    get,
+    is_a,
+    is_name,
+    same,
+    slots_of,
+    spelled,
+)
+from turret.objects.walking import LARGE, Large, Node, Skip, walk_from, weights_in
+
+
+class Difference(NamedTuple):
+    path: Path  # of the owner
+    key: Any
+    owner: Any
+    old: Any  # for the WHOLE of something large, `Absent` says that there is no copy
+    new: Any
+    is_hidden: bool = False  # whether only a digest has shown it
+
+    def __str__(self) -> str:
+        return spelled(self.path, self.key)
+
+    @property
+    def place(self) -> tuple[Path, Any]:
+        return self.path, self.key
+
+    @property
+    def can_be_undone(self) -> bool:
+        return self.key != WHOLE or self.old is not Absent
+
+    def kept(self) -> "Difference":
+        """With a `new` that outlasts an undo, for `redo`."""
+        if self.new is not self.owner:
+            return self
+        new = get(self.owner, WHOLE)
+        return self._replace(
+            new=new.detach().clone() if torch.is_tensor(new) else new.copy() if new is self.owner else new
+        )
+
+
+def _views(value: Any) -> list[Any] | None:
+    """Live views that change whenever its fields do, or None if the fields themselves have to be read."""
+    kind = type(value)
+    if kind in (list, deque, set):
+        return [value]
+    if kind is dict or kind is OrderedDict:
+        return [value.keys(), value.values()] if value else [value]
+    if issubclass(kind, tuple | MethodType | property | staticmethod | classmethod):
+        return []
+    if issubclass(kind, nn.Module) and not issubclass(kind, torch.jit.ScriptModule):
+        own = vars(value)
+        hooks = (each for name in torch_internals.MODULE_HOOKS if type(each := own.get(name)) is OrderedDict)
+        return [own.keys(), own.values(), *(each.values() if each else each for each in hooks)]
+    if issubclass(kind, type | ModuleType):
+        return [vars(value).keys(), vars(value).values()]
+    is_plain = not (issubclass(kind, dict | list | set | deque | nn.Module) or kind is FunctionType or slots_of(kind))
+    own = attributes_of(value) if is_plain else None
+    return None if own is None else _views(own)
+
+
+class _Views:
+    """Those of some objects, with what they showed."""
+
+    def __init__(self, values: list[Any], views: list[Any]) -> None:
+        self._values, self._classes = values, list(map(type, values))
+        self._empty, self._filled = [each for each in views if not each], [each for each in views if each]
+        self._lengths, self._items = list(map(len, self._filled)), list(chain.from_iterable(self._filled))
+
+    @classmethod
+    def joined(cls, parts: Iterable["_Views"]) -> "_Views":
+        joined = cls([], [])
+        for part in parts:
+            for name, own in vars(joined).items():
+                own += vars(part)[name]
+        return joined
+
+    def are_unchanged(self) -> bool:
+        return (
+            not any(self._empty)
+            and list(map(len, self._filled)) == self._lengths
+            and all(map(is_, chain.from_iterable(self._filled), self._items))
+            and all(map(is_, map(type, self._values), self._classes))
+        )
+
+
+class _Region:
+    """What one root leads to."""
+
+    def __init__(self, nodes: list[Node], contents: list[tuple[Path, Content]]) -> None:
+        self.nodes, self.contents = nodes, contents
+        self.look_again()
+
+    def look_again(self) -> None:
+        pairs = [(node, _views(node.value)) for node in self.nodes if node.fields is not None]
+        self.viewed = [node for node, views in pairs if views]
+        self.unviewed = [node for node, views in pairs if views is None]
+        self.views = _Views([n.value for n in self.viewed], [view for _, views in pairs for view in views or ()])
+
+
+class Record:
+    def __init__(
+        self,
+        roots: Mapping[Any, Any],
+        skip: Skip | None = None,
+        large: Large = LARGE,
+        *,
+        contents: bool = True,
+        known: Iterable[Any] = (),
+    ) -> None:
+        """Without `contents`, writes to tensors and arrays are not looked for. The `known` objects are left out."""
+        self.roots = dict(roots)
+        self._skip, self._large, self._has_contents, self._known = skip, large, contents, list(known)
+        self._regions: dict[Any, _Region] = {}
+        self._walk_all({})
+
+    def _walk_all(self, reusable: dict[int, Content]) -> None:
+        self._homes: dict[int, Any] = dict.fromkeys(map(id, chain(self._known, weights_in(self.roots))))
+        self._homes |= {id(root): name for name, root in self.roots.items()}
+        self._shared: set[int] = set()  # the objects that another root than their own leads to as well
+        self._regions = {name: self._walk(name, reusable) for name in self.roots}
+        self._join()
+
+    def _walk(self, name: Any, reusable: dict[int, Content]) -> _Region:
+        homes, skip = self._homes, self._skip
+
+        def enters(child: Any) -> bool:
+            if id(child) in homes:
+                if homes[id(child)] is not name:
+                    self._shared.add(id(child))
+                return False
+            if (skip and skip(child)) or id(child) in seeding.own_generators:
+                return False
+            homes[id(child)] = name
+            return True
+
+        nodes, contents = list(walk_from(name, self.roots[name], enters, self._large)), []
+        for node in nodes:
+            if node.is_table or self._has_contents:
+                if content := reusable.get(id(node.value)) or Content.of(node, self._large):
+                    contents.append((node.path, content))
+        return _Region(nodes, contents)
+
+    def _join(self) -> None:
+        regions = self._regions.values()
+        self._views = _Views.joined(region.views for region in regions)
+        self._unviewed = [node for region in regions for node in region.unviewed]
+        self._contents = [each for region in regions for each in region.contents]
+
+    @property
+    def nodes(self) -> list[Node]:
+        return [node for region in self._regions.values() for node in region.nodes]
+
+    def take_digests(self, of: Callable[[Path], bool] = lambda path: True) -> "Record":
+        """Of the large data that has none yet. From then on, a thorough look compares it."""
+        for path, content in self._contents:
+            if content.needs_digest and content.digest is None and of(path):
+                content.digest = digest(content.value, self._homes)
+        return self
+
+    def differences(self, *, thorough: bool = False) -> list[Difference]:
+        """What has changed since. A quick look does not read large data, and never waits for a GPU."""
+        found = [each for node in self._unviewed for each in _differences(node)]
+        if not self._views.are_unchanged():
+            moved = [region for region in self._regions.values() if not region.views.are_unchanged()]
+            by_region = [[each for node in region.viewed for each in _differences(node)] for region in moved]
+            found += chain.from_iterable(by_region)
+            if alike := [region for region, own in zip(moved, by_region, strict=True) if not own]:
+                for region in alike:  # such as a module's mode, or a number that has been replaced by its equal
+                    region.look_again()
+                self._join()
+        for path, content in self._contents:
+            is_seen, value = content.has_changed(), content.value
+            if is_seen or (thorough and content.digest is not None and content.digest != digest(value, self._homes)):
+                new = get(value, WHOLE) if type(content.copy) in (list, dict) and content.needs_digest else value
+                found.append(Difference(path, WHOLE, value, content.old(), new, not is_seen))
+        return found
+
+    def replaced(self, roots: Mapping[Any, Any]) -> list[Difference]:
+        """How these differ from the roots of the same name and class whose place they have taken."""
+        found = []
+        for name, value in roots.items():
+            before = self._regions[name].nodes[0] if name in self._regions else Node((name,), {}, {})
+            if value is not before.value and type(value) is type(before.value):
+                found += _differences(before._replace(value=value))
+        return found
+
+    def holds(self, value: Any) -> bool:
+        return self._homes.get(id(value)) is not None
+
+    def accept(self, differences: list[Difference], roots: Mapping[Any, Any] | None = None) -> None:
+        """Take these, which are all of a look's, for unchanged from now on. The `roots` may have changed too."""
+        if not differences and roots is None:
+            return
+        changed = {id(each.owner) for each in differences if each.key == WHOLE}
+        reusable = {id(c.value): c for _, c in self._contents if id(c.value) not in changed}
+        if roots is not None:
+            self.roots = dict(roots)
+            self._walk_all(reusable)
+            return
+        for name in dict.fromkeys(each.path[0] for each in differences):
+            before = self._regions[name].nodes[1:]
+            for node in before:
+                del self._homes[id(node.value)]
+            self._regions[name] = self._walk(name, reusable)
+            if any(id(node.value) in self._shared and id(node.value) not in self._homes for node in before):
+                self._walk_all(reusable)  # another root has to take it over
+                return
+        self._join()
+
+    def undo(self) -> list[Difference]:
+        """Put back what a quick look finds, and return that."""
+        undo(differences := self.differences())
+        return differences
+
+
+def _differences(node: Node) -> list[Difference]:
+    path, owner, before, _ = node
+    now = fields(owner) or type(before)()
+    if type(before) is list:
+        is_same = len(before) == len(now) and (all(map(is_, before, now)) or all(map(same, before, now)))
+        return [] if is_same else [Difference(path, WHOLE, owner, before, now)]
+    if len(now) == len(before) and all(map(is_, now.values(), before.values())) and all(map(is_, now, before)):
+        return []
+    keys = [key for key in before | now if not same(before.get(key, Absent), now.get(key, Absent))]
+    is_dict = is_a(owner, dict)
+    moved = is_dict and not all(map(same, now, [key for key in before | now if key in now]))
+    if is_dict and (len(keys) > 64 or not all(map(is_name, now if moved else keys))):
+        return [Difference(path, WHOLE, owner, before, now)]
+    found = [Difference(path, key, owner, before.get(key, Absent), now.get(key, Absent)) for key in keys]
+    return [Difference(path, ORDER, owner, list(before), list(now)), *found] if moved else found
+
+
+def undo(differences: list[Difference]) -> list[Difference]:
+    """Put back what can be put back, and return the rest."""
+    for each in reversed(differences):
+        if each.can_be_undone:
+            with suppress(ValueError):  # itertools.count cannot go back
+                assign(each.owner, each.key, each.old)
+    return [each for each in differences if not each.can_be_undone]
+
+
+def redo(differences: list[Difference]) -> None:
+    """Make changes again, each of which was `kept` before its undo."""
+    for each in sorted(differences, key=lambda each: each.key == ORDER):
+        assign(each.owner, each.key, each.new)

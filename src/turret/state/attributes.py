@@ -1,0 +1,159 @@
+"""Give every tower the same attributes of the model, and keep what the first one wrote.
+
+Each worker keeps its own first tower's writes, and sends nothing. Where all towers write the same, as to a counter or
+in a set-up on first use, that is what tower 0 wrote. Where they do not, a replay shows whether the loss depends on it.
+"""
+
+import pickle
+from collections.abc import Callable, Collection
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from turret.cluster.transport import shipping
+from turret.objects.assignments import Assignment, Root, carry_out
+from turret.objects.contents import fingerprint
+from turret.objects.fields import SCALARS, WHOLE, Absent, is_a, is_code
+from turret.objects.record import Difference, Record, redo, undo
+from turret.objects.walking import LARGE, is_writer, length
+from turret.state.places import module_roots
+from turret.tower.side_effects import is_metric
+from turret.trees import tensors_in
+
+Writes = list[Difference]
+
+
+def _is_left_alone(value: Any) -> bool:
+    """Writes to these stay where they are made."""
+    return length(value) > LARGE.items or is_metric(value) or is_writer(value)
+
+
+class Attributes:
+    """For each batch: `save`, `keep` after the first tower, `reset` before each other, and `commit`."""
+
+    def __init__(self, model: nn.Module, tower: Callable[..., Any]) -> None:
+        modules = module_roots(model)
+        metrics = {id(part) for module in modules.values() if is_metric(module) for part in module.modules()}
+        self._modules = {root: module for root, module in modules.items() if id(module) not in metrics}
+        self._tower = {Root("tower", "code", ""): tower}
+        self._inside = Record(
+            self._modules, lambda value: is_code(value) or _is_left_alone(value), known=modules.values()
+        )
+        self._known = [*modules.values(), *(node.value for node in self._inside.nodes)]
+        self._outside = Record(
+            self._tower, lambda value: is_a(value, (type, ModuleType)) or _is_left_alone(value), known=self._known
+        )
+        self._globals: Record | None = None  # once towers have taken turns
+        self.kept: Writes = []  # the first tower's
+        self.last: Writes = []  # the last tower's, if that is another
+        self._others_ran = False
+
+    def save(self) -> None:
+        """Take the model as it is now for that from which every tower starts."""
+        for record in (self._inside, self._outside, self._globals):
+            if record:
+                record.accept(record.differences())
+        self.kept, self.last, self._others_ran = [], [], False
+
+    def _writes(self) -> Writes:
+        """The model's, and with them any flag outside it that says that they have been made."""
+        found = self._inside.differences()
+        if found:
+            found += [each for each in self._outside.differences() if _is_raised(each)]
+        return [each for each in found if each.can_be_undone]
+
+    def keep(self, with_buffers: Callable[[], Collection[tuple[int, str]]]) -> None:
+        """Attributes that go `with_buffers`, each by its module's `id` and its name, are left to those."""
+        if writes := self._writes():
+            theirs = with_buffers()
+            self.kept = [each.kept() for each in writes if (id(each.owner), each.key) not in theirs]
+            self._others_ran |= len(self.kept) < len(writes)
+
+    def reset(self) -> None:
+        self._others_ran = True
+        undo(self._writes())
+
+    def commit(self, with_buffers: Callable[[], Collection[tuple[int, str]]]) -> None:
+        if self._others_ran:
+            writes = self._writes()
+            theirs = with_buffers() if writes else ()
+            self.last = [each.kept() for each in writes if (id(each.owner), each.key) not in theirs]
+            undo(writes)
+            redo(self.kept)
+
+    def unequal(self) -> list[str]:
+        """After `commit`: the attributes that this worker's first and last tower have left with different values."""
+        first, last = ({each.place: each for each in writes} for writes in (self.kept, self.last))
+        either = first | last if self._others_ran else {}
+        return [
+            str(each)
+            for place, each in either.items()
+            if place not in first or place not in last or _mark(first[place].new) != _mark(last[place].new)
+        ]
+
+    # Towers that gather take turns. Each has its own attributes, and its own features in a global.
+
+    def own(self) -> Writes:
+        """What the running tower has written."""
+        if self._globals is None:
+            holders = {Root("model", "code", ""): list(map(_code_of, self._modules.values()))}
+            self._globals = Record(self._tower | holders, _is_left_alone, contents=False, known=self._known)
+        features = [each for each in self._globals.differences() if _is_a_feature(each)]
+        return [each.kept() for each in self._writes() + features]
+
+    def switch(self, writes: Writes) -> None:
+        """Make way for the tower that has these as its `own`."""
+        self._others_ran = True
+        undo(self.own())
+        redo(writes)
+
+    # A worker that has had no tower has to count along.
+
+    def for_idle_workers(self) -> bytes | None:
+        """A set-up is not sent, since each worker makes its own."""
+        writes = [each for each in self.kept if each.path[0].kind == "module" and _is_data(each.old)]
+        writes = [each for each in writes if not any(tensor.requires_grad for tensor in tensors_in(each.new))]
+        if not writes or not all(_is_data(each.new) for each in writes):
+            return None
+        return shipping.dumps([Assignment(each.path, each.key, each.new) for each in writes])
+
+    def follow(self, message: bytes) -> None:
+        carry_out(pickle.loads(message), self._modules)
+        self.kept = [each.kept() for each in self._writes()]
+
+
+def _code_of(module: nn.Module) -> list[Any]:
+    own = [
+        *vars(module).values(),
+        *(hook for each in vars(module).values() if is_a(each, dict) for hook in dict.values(each)),
+    ]
+    return [type(module), *(each for each in own if is_a(each, (FunctionType, MethodType)))]
+
+
+def _is_raised(change: Difference) -> bool:
+    if change.key == WHOLE:
+        return is_a(change.owner, set)
+    return change.old is None or change.old is False or change.old is Absent
+
+
+def _is_a_feature(change: Difference) -> bool:
+    """Whether it puts a tensor in the place of another, rather than adding one to a collection."""
+    only_adds = type(change.old) is list and list(map(id, change.old)) == list(map(id, change.new))[: len(change.old)]
+    return (
+        not (change.key == WHOLE and only_adds)
+        and is_a(change.new, (torch.Tensor, list, tuple, dict))
+        and bool(tensors_in(change.new))
+    )
+
+
+def _is_data(value: Any) -> bool:
+    if type(value) in (list, tuple, dict):
+        return all(map(_is_data, value.values() if type(value) is dict else value))
+    return value is Absent or type(value) in SCALARS or is_a(value, (torch.Tensor, np.ndarray, np.generic))
+
+
+def _mark(value: Any) -> int:
+    return fingerprint([value, *(tensor.detach() for tensor in tensors_in(value))])

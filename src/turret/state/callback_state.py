@@ -1,0 +1,114 @@
+"""What callbacks keep for themselves, in attributes and in variables, unless they have a `state_dict` for that."""
+
+import zlib
+from collections import Counter
+from functools import partial
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+
+from turret.objects.assignments import Place, Root
+from turret.objects.fields import is_a
+from turret.objects.record import Difference, Record
+from turret.objects.walking import is_writer
+from turret.state.ledger import Ledger
+from turret.state.train_state import TrainState
+
+
+def _is_turrets(value: Any) -> bool:
+    return value.__module__.partition(".")[0] == "turret"
+
+
+def _name(code: Any) -> str:
+    """One that it has again when the script is run again, whatever other callbacks have been added."""
+    while type(code) is partial:
+        code = code.func
+    name = getattr(code, "__qualname__", type(code).__qualname__)
+    if type(code) is FunctionType and code.__name__ == "<lambda>":
+        return f"{name} {zlib.crc32(ascii((code.__code__.co_names, code.__code__.co_freevars)).encode())}"
+    return name
+
+
+def roots(state: TrainState) -> dict[Root, Any]:
+    found, seen = {}, Counter[str]()
+    for callback in state.callbacks:
+        if _is_turrets(type(callback)):
+            own = [each for name, each in vars(callback).items() if name.startswith("on_")]
+        else:
+            own = [callback] if _is_turrets(type(callback).state_dict) else []
+        for each in own:
+            seen[name := _name(each)] += 1
+            found[Root(name.rpartition(".")[2].partition(" ")[0], "callback", f"{name} {seen[name]}")] = each
+    return found
+
+
+class CallbackState:
+    """Nobody else needs it, so it is looked at only for a save, and around a hook's first call, which may open files."""
+
+    def __init__(self, state: TrainState) -> None:
+        self._state = state
+        self.ledger = Ledger()
+        self._record: Record | None = None
+        self._called: set[tuple[int, str]] = set()
+        self._known: list[Any] = []
+        self.lasting: set[Place] = set()
+
+    def begin(self, known: list[Any]) -> None:
+        """The `known` objects are the job's."""
+        self._called = set()
+        if own := roots(self._state):
+            others = [each for each in self._state.callbacks if not any(each is root for root in own.values())]
+            schedulers = [each for own in self._state.schedulers.values() for each in own]
+            self._record = Record(own, is_writer, known=[*known, *others, *schedulers]).take_digests()
+        self._known = known
+
+    def end(self) -> None:
+        self.look(thorough=True)
+        self._record = None
+
+    def is_first_call(self, callback: object, event: str) -> bool:
+        if (id(callback), event) in self._called or (
+            _is_turrets(type(callback)) and f"on_{event}" not in vars(callback)
+        ):
+            return False
+        self._called.add((id(callback), event))
+        if roots(self._state).keys() != (self._record.roots if self._record else {}).keys():  # one has been added
+            called = self._called
+            self.end()
+            self.begin(self._known)
+            self._called = called
+        return True
+
+    def look(self, *, thorough: bool = False, lasts: bool = False) -> None:
+        """With `lasts`, what it finds is no part of the run, and going back to a checkpoint leaves it alone."""
+        if self._record:
+            differences = self._record.differences(thorough=thorough)
+            self._record.accept(differences)
+            self._record.take_digests()
+            own = [each for each in differences if not self._is_built_in(each)]
+            for each in own if lasts else ():
+                self.ledger.entries.pop(each.place, None)
+                self.lasting.add(each.place)
+            self.ledger.add(
+                [each for each in own if each.place not in self.lasting], self._state.step, by_callback=False
+            )
+
+    def _is_built_in(self, change: Difference) -> bool:
+        """Whether it is in the private part of a built-in callback that the user's class extends."""
+        assert self._record is not None
+        kind, name = type(self._record.roots[change.path[0]]), (*change.path, change.key)[1]
+        return str(name).startswith("_") and sum(map(_is_turrets, kind.__mro__)) > 1
+
+    def optimizers(self) -> dict[str, torch.optim.Optimizer]:
+        """Those that callbacks step themselves, as for a linear probe."""
+        nodes = self._record.nodes if self._record else ()
+        return {
+            repr((tuple(path[0]), *path[1:])): value for path, value, *_ in nodes if is_a(value, torch.optim.Optimizer)
+        }
+
+
+def may_be_lost(value: Any) -> bool:
+    """A copy of the model is state. Other objects that are no plain data are taken for writers, bars and figures."""
+    return is_a(value, nn.Module)

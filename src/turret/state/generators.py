@@ -1,0 +1,63 @@
+"""Find the random generators that towers and data have of their own, and have them seeded with the global ones.
+
+Those of optimizers, `grad_transforms` and callbacks draw once in a step, whatever the devices. They run on as they
+would in a plain loop, and checkpoints hold their state.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from torch.utils.data import IterableDataset
+
+from turret import seeding
+from turret.data.stream import has_state
+from turret.objects import opaque
+from turret.objects.fields import Path, find, is_a
+from turret.objects.walking import walk
+from turret.state.job import Job
+from turret.state.places import roots
+from turret.state.train_state import TrainState
+from turret.tensors import checksum
+
+
+def _in(where: dict[Any, Any]) -> dict[Path, Any]:
+    """A stream with a `state_dict` looks after its own."""
+    nodes = walk(where, lambda value: is_a(value, IterableDataset) and has_state(value))
+    return {node.path: node.value for node in nodes if opaque.is_generator(node.value)}
+
+
+def _salt(generator: Any) -> int:
+    """Generators that begin alike go on drawing alike, as one for images and one for their masks are meant to."""
+    return checksum(opaque.state(generator))
+
+
+def note(job: Job, state: TrainState) -> None:
+    """On the chief: bring `state.generators` up to date, and `install` them. A known place keeps its salt."""
+    own_state = {id(o.source.given) for o in job.objectives if o.source.keeps_own_generators}
+    where = {
+        root: each
+        for root, each in roots(job, state).items()
+        if root.title not in ("optimizer", "grad_transforms") and id(each) not in own_state
+    }
+    state.generators = {path: state.generators.get(path, _salt(each)) for path, each in _in(where).items()}
+    install(job, state)
+
+
+def install(job: Job, state: TrainState) -> None:
+    where = roots(job, state) if state.generators else {}
+    found = [(find(where, path), salt) for path, salt in state.generators.items() if salt is not None]
+    seeding.own_generators = {id(each): (each, salt) for each, salt in found if opaque.is_generator(each)}
+
+
+@contextmanager
+def also_seeding(*objects: Any) -> Iterator[None]:
+    """Meanwhile, the generators in these count too. They are left as they were found."""
+    before = seeding.own_generators
+    found = _in({at: each for at, each in enumerate(objects) if not has_state(each)}).values()
+    seeding.own_generators = {id(each): (each, _salt(each)) for each in found} | before
+    try:
+        with seeding.preserved():
+            yield
+    finally:
+        seeding.own_generators = before

@@ -1,0 +1,300 @@
+"""Workers start as the chief is: what the script or a constructor has done to imported modules reaches them.
+
+The chief lists the globals and class attributes that the job's code can name, with a mark of each value. A worker
+compares those with its own import, and is sent what differs, such as a registry's entries or a swapped function.
+"""
+
+import dis
+import importlib
+import pickle
+import sys
+import zlib
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import lru_cache
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+import numpy as np
+import torch
+
+from turret.cluster.transport import shippable
+from turret.objects import frames
+from turret.objects.assignments import Assignment, Place, Root, can_change
+from turret.objects.contents import digest
+from turret.objects.fields import (
+    LEAVES,
+    WHOLE,
+    Absent,
+    Path,
+    assign,
+    closure_of,
+    fields,
+    find,
+    get,
+    is_a,
+    is_code,
+    is_library,
+    is_name,
+    is_runtime,
+    names_in,
+)
+from turret.objects.record import Difference, undo
+from turret.objects.walking import LARGE, length, walk
+
+Marks = dict[Path, dict[Any, Any]]  # by an object's path, and then by the key of a field
+_METHODS = (FunctionType, staticmethod, classmethod, property)
+_changed: list[Difference] = []  # on a worker: what the latest job has done to its modules
+
+
+def _path_of(value: Any) -> Path | None:
+    """Of a module, a class or a function that another process can import by its name."""
+    is_module = is_a(value, ModuleType)
+    home = vars(value).get("__name__") if is_module else value.__module__
+    module = sys.modules.get(home) if isinstance(home, str) else None
+    if home in ("__main__", "__mp_main__") or not vars(module or Absent).get("__spec__"):
+        return None
+    path = (Root(home, "import", home), *(() if is_module else value.__qualname__.split(".")))
+    found = find({path[0]: module}, path)
+    return path if getattr(found, "__func__", found) is value else None
+
+
+def _package(module: Any) -> str:
+    return str(module).partition(".")[0]
+
+
+class Names:
+    """The globals and class attributes that the job's code can name, and what those hold."""
+
+    def __init__(self, roots: dict[Root, Any]) -> None:
+        self.values: dict[Path, dict[Any, Any]] = defaultdict(dict)  # by the owner's path, and then by key
+        held = [node.value for node in walk(roots)]
+        code = {id(each): each for value in held for each in (value, type(value)) if is_code(each)}.values()
+        homes = (vars(each).get("__name__") if is_a(each, ModuleType) else each.__module__ for each in code)
+        self._packages = set(map(_package, homes))  # one library's use of another is its own business
+        self._shipped = {id(node.value) for node in walk(roots, is_code) if can_change(node.value)}
+        self._seen: set[int] = set()
+        self._pending: deque[tuple[Path | None, Any, bool]] = deque((None, each, False) for each in code)
+        while self._pending:
+            self._visit(*self._pending.popleft())
+
+    def _follows(self, module: Any) -> bool:
+        if _package(module) == "torch":
+            return module in ("torch", "torch._tensor") or str(module).startswith("torch.nn")
+        return not is_runtime(module) and (_package(module) in self._packages or not is_library(module))
+
+    def _note(self, path: Path | None, key: Any, value: Any) -> None:
+        is_torchs = path and _package(path[0].owner) == "torch"  # of which only the code is compared
+        if (
+            path
+            and not is_a(value, ModuleType)
+            and (not is_torchs or is_a(value, (*_METHODS, type, BuiltinFunctionType)))
+        ):
+            self.values[path][key] = value
+        if type(value) not in LEAVES and not (is_torchs and not is_a(value, _METHODS)):
+            self._pending.append((path and (*path, key), value, path is not None))
+
+    def _visit(self, path: Path | None, value: Any, is_imported: bool) -> None:
+        """`is_imported` says whether a worker has it from its own import, rather than from the pickle."""
+        if id(value) in self._seen or id(value) in self._shipped or is_a(value, ModuleType):
+            return
+        self._seen.add(id(value))
+        if type(value) is FunctionType:
+            self._visit_function(value, is_imported)
+        elif is_a(value, type):
+            self._pending.extend((None, base, is_imported) for base in value.__bases__)
+            own = _path_of(value)
+            for name, each in list(vars(value).items()) if self._follows(value.__module__) else ():
+                if is_a(each, _METHODS) or not name.startswith(("__", "_abc_")):
+                    self._note(own, name, each)
+        elif not _is_whole(value):
+            own = fields(value)
+            by_key = path if type(own) is dict and not is_a(value, _METHODS) and all(map(is_name, own)) else None
+            for key, each in own.items() if type(own) is dict else enumerate(own or ()):
+                if by_key:
+                    self._note(by_key, key, each)
+                elif type(each) not in LEAVES:
+                    self._pending.append((None, each, is_imported))
+
+    def _visit_function(self, function: FunctionType, is_imported: bool) -> None:
+        namespace, names = function.__globals__, names_in(function.__code__)
+        home = namespace.get("__name__")
+        held = [*closure_of(function).values(), *(function.__defaults__ or ())]
+        self._pending.extend((None, each, is_imported) for each in held if is_code(each))
+        if not self._follows(home):
+            return
+        module = sys.modules.get(home or "")
+        is_shared = module and vars(module) is namespace and (is_imported or is_library(home) or _path_of(function))
+        pending = [(_path_of(module) if is_shared else None, namespace)]
+        modules = {id(each): each for each in held if is_a(each, ModuleType)}
+        pending += [(_path_of(each), vars(each)) for each in modules.values() if self._follows(each.__name__)]
+        for path, own in pending:
+            for name, value in ((name, own[name]) for name in names if name in own and not name.startswith("__")):
+                self._note(path, name, value)
+                if is_a(value, ModuleType) and id(value) not in modules and self._follows(vars(value).get("__name__")):
+                    modules[id(value)] = value
+                    pending.append((_path_of(value), vars(value)))
+
+    def marks(self) -> Marks:
+        """An object that the job holds too matches nothing, so that it stays one object on the workers."""
+        return {
+            path: {
+                key: "in the job" if id(value) in self._shipped else mark
+                for key, value in own.items()
+                if (mark := _mark(value)) is not None
+            }
+            for path, own in self.values.items()
+        }
+
+    def assignments(self, places: Iterable[Place]) -> list[Assignment]:
+        """For places that differ. What cannot be pickled is left to the worker, as is a flag that goes with it."""
+        found, left = [], defaultdict(set)
+        differing = {(*path, key) for path, key in places}
+        for *owner, key in sorted(differing, key=repr):
+            path, value = tuple(owner), self.values[tuple(owner)][key]
+            if any(path[:length] in differing for length in range(2, len(path) + 1)):
+                continue
+            if shippable.holds_a_handle(value):
+                left[path[0]].add(key)
+            else:
+                found.append(Assignment(path, key, value))
+        flags = {root: _flags_for(sys.modules[root.owner], names) for root, names in left.items()}
+        return [each for each in found if each.key not in flags.get(each.root, ())]
+
+    def functions(self) -> list[Difference]:
+        """Those of libraries, each as the change that a callback would make by swapping it."""
+        return [
+            Difference(path, key, owner, value, value)
+            for path, own in self.values.items()
+            if is_library(path[0].owner) and is_a(owner := _owner(path), (ModuleType, type))
+            for key, value in own.items()
+            if is_a(value, (*_METHODS, BuiltinFunctionType))
+        ]
+
+
+def _owner(path: Path) -> Any:
+    return find({path[0]: sys.modules.get(path[0].owner, Absent)}, path)
+
+
+@lru_cache(4096)
+def _assigned_in(code: CodeType) -> frozenset[str]:
+    return frozenset(
+        step.argval for step in dis.get_instructions(code) if step.opname in ("STORE_GLOBAL", "STORE_ATTR")
+    )
+
+
+def _flags_for(module: ModuleType, handles: set[Any]) -> set[str]:
+    """The names that a function of the module both reads and sets where it sets one of these."""
+    owners = [
+        module,
+        *(each for each in vars(module).values() if is_a(each, type) and each.__module__ == module.__name__),
+    ]
+    functions = (
+        getattr(each, "__func__", each) for owner in owners for each in vars(owner).values() if is_a(each, _METHODS)
+    )
+    codes = [
+        each.__code__ for each in functions if type(each) is FunctionType and _assigned_in(each.__code__) & handles
+    ]
+    read = {
+        step.argval
+        for code in codes
+        for step in dis.get_instructions(code)
+        if step.opname in ("LOAD_GLOBAL", "LOAD_ATTR")
+    }
+    return read & set().union(*map(_assigned_in, codes))
+
+
+def _is_whole(value: Any) -> bool:
+    return length(value) > LARGE.items or is_a(value, (torch.Tensor, np.ndarray, *frames.kinds()))
+
+
+def _mark(value: Any, depth: int = 0) -> Any:
+    """The same in every process that has the same value. None for Turret's and the compiler's own patches."""
+    kind = type(value)
+    if kind in LEAVES:
+        return repr(value) if kind not in (str, bytes) or len(value) < 99 else zlib.crc32(ascii(value).encode())
+    if kind is FunctionType:
+        home = value.__globals__.get("__name__")
+        if _package(home) in ("torch", "turret") and "__wrapped__" in vars(
+            value
+        ):  # such as that of an optimizer's step
+            return _mark(value.__wrapped__, depth)
+        if _package(home) == "turret" or str(home).startswith("torch._dynamo"):
+            return None
+        own = [*closure_of(value).values(), *(value.__defaults__ or ())] if depth < 2 else ()
+        plain = (_mark(each, depth + 1) for each in own if type(each) in LEAVES or is_code(each))
+        return home, value.__code__.co_qualname, value.__code__.co_firstlineno, *plain
+    if is_a(value, (type, BuiltinFunctionType)):
+        return value.__module__, value.__qualname__
+    if is_a(value, ModuleType):
+        return vars(value).get("__name__")
+    if _is_whole(value):
+        return kind.__name__, repr(getattr(value, "shape", None)), digest(value)
+    own = fields(value)
+    if own is None:
+        with suppress(Exception):  # such as a path, a date or a dtype
+            return zlib.crc32(pickle.dumps(value))
+    is_by_key = not depth and type(own) is dict and not is_a(value, _METHODS) and all(map(is_name, own))
+    if own is None or is_by_key or depth > 4:
+        return kind.__module__, kind.__qualname__
+    parts = [_mark(each, depth + 1) for each in (own if type(own) is list else (*own, *own.values()))]
+    if is_a(value, _METHODS) and None in parts[1:]:
+        return None
+    return kind.__name__, zlib.crc32(ascii(sorted(parts, key=ascii) if is_a(value, set) else parts).encode())
+
+
+def stand_ins(assignments: list[Assignment]) -> set[int]:
+    """The `id` of each function among these that has taken the name of the one it replaces, as `functools.wraps` does."""
+    places = {(*each.path, each.key) for each in assignments if each.root.kind == "import"}
+    values = (getattr(each.value, "__func__", each.value) for each in assignments if is_a(each.value, _METHODS))
+    return {id(each) for each in values if type(each) is FunctionType and _path_of(each) in places}
+
+
+def is_another(old: Any, new: Any) -> bool:
+    """Whether a function has been swapped, other than by Turret or the compiler."""
+    return _mark(new) not in (None, _mark(old))
+
+
+def differing(marks: Marks) -> list[Place]:
+    """On a worker: the places where its own modules differ from the chief's."""
+    found = []
+    for path, own in marks.items():
+        with suppress(Exception):  # the job's pickle reports a module that is needed and cannot be imported
+            importlib.import_module(path[0].owner)
+        if (owner := _owner(path)) is not Absent:
+            now = vars(owner) if is_a(owner, (type, ModuleType)) else fields(owner)
+            pairs = (
+                ((key, now.get(key, Absent), mark) for key, mark in own.items())
+                if type(now) is not list and now is not None
+                else ()
+            )
+            found += [(path, key) for key, value, mark in pairs if _mark(value) != mark]
+    return found
+
+
+def adopt(assignments: list[Assignment]) -> None:
+    """On a worker. A container is filled in place, since other modules may have imported it by name."""
+    for path, key, value, _ in assignments:
+        owner = _owner(path)
+        old = get(owner, key)
+        if (
+            type(old) is type(value)
+            and is_a(value, (list, set, dict))
+            and not all(map(is_name, value) if is_a(value, dict) else [False])
+        ):
+            owner, key, old, value = old, WHOLE, get(old, WHOLE), get(value, WHOLE)
+        _changed.append(Difference(path, key, owner, old, value))
+        assign(owner, key, value)
+
+
+def note_changes(assignments: list[Assignment]) -> None:
+    """On a worker, before a callback's changes are made, so that `forget` undoes those to imported modules too."""
+    owners = ((each, _owner(each.path)) for each in assignments if each.root.kind == "import")
+    _changed.extend(Difference(each.path, each.key, owner, get(owner, each.key), None) for each, owner in owners)
+
+
+def forget() -> None:
+    """On a worker: make its modules as they were imported."""
+    undo(_changed)
+    _changed.clear()

@@ -1,0 +1,74 @@
+"""Run one tower of the update in hand once more, here alone, and leave no trace."""
+
+import pickle
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import NamedTuple
+
+from turret import seeding
+from turret.cluster.transport import shipping
+from turret.data.source import Part
+from turret.objects.record import Record, redo, undo
+from turret.objects.walking import is_writer
+from turret.state.attributes import Writes
+from turret.state.places import tower_roots
+from turret.step.objective import ActiveObjective
+from turret.step.replay.results import Result, Sketcher
+from turret.step.towers import StepContext
+from turret.tower.results import checked
+
+
+class Rerun(NamedTuple):
+    result: Result | None  # None if the tower raised
+    written: list[str]  # what it has changed outside the model
+
+
+def packed(objective: ActiveObjective, part: Part) -> bytes | None:
+    """A copy of a tower's input and its `context().state`, taken before it runs, since it may change them."""
+    try:
+        return shipping.dumps((part, objective.carried.get(part.tower, {})))
+    except Exception:  # on a single worker, data need not be picklable
+        return None
+
+
+def rerun(
+    objective: ActiveObjective, at: StepContext, message: bytes, *, attributes: Writes = (), backward: bool = True
+) -> Rerun:
+    """`message` is from `packed`. The model is as it was before the update, but for these `attributes`.
+
+    Whatever this worker's towers have written outside the model stays in view, so a result that depends on it differs.
+    """
+    part, carried = pickle.loads(message)
+    towers, losses = objective.towers, list[float]()
+    sketcher = Sketcher(objective.plan.parameters if backward else (), part.tower)
+
+    def body(part: Part) -> None:
+        output = towers.call(part)
+        losses.append(checked(output, read_weight=True)[0].item())
+        if backward:
+            objective.sums.backward_only(output, towers.gatherers.get(part.tower))
+
+    record = Record(tower_roots(objective.job, objective.state), is_writer)
+    try:
+        undo(towers.writes)
+        redo(attributes)
+        objective.buffers.reset()
+        with seeding.preserved(objective.group.device), sketcher.listening(), _dropping_gradients(objective):
+            with towers.replaying({part.tower: carried}):
+                towers.run([part], at._replace(captured=None), body)
+                has_failed = towers.failure is not None or not losses
+    finally:
+        objective.buffers.reset()
+        changes = record.undo()
+    written = [str(each) for each in changes if each.path[0].kind == "code" or "__class__" in each.path]
+    return Rerun(None if has_failed else sketcher.result(losses[0]), written)
+
+
+@contextmanager
+def _dropping_gradients(objective: ActiveObjective) -> Iterator[None]:
+    """Each goes as it arrives, so that no second whole gradient is ever held."""
+    with ExitStack() as stack:
+        for parameter in objective.plan.parameters:
+            stack.callback(setattr, parameter, "grad", None)
+            stack.callback(parameter.register_post_accumulate_grad_hook(lambda p: setattr(p, "grad", None)).remove)
+        yield
