@@ -33,6 +33,6 @@ def test_and_with_cuda_graphs(seed):
 
 
 def test_the_fuzzer_notices_a_change_that_is_not_saved(monkeypatch):
-    monkeypatch.setattr("turret.state.assignments.Assignments.saved", lambda self, device: [])
+    monkeypatch.setattr("turret.state.stored.store", lambda *arguments, **options: {})
     legs = [runs.Leg(1, "auto", "limit", step, resumes=True) for step in (5, runs.STEPS)]
     assert runs.difference(runs.draw(1, 1)._replace(edits=[runs.Edit("a list", "step_end", 2)], legs=legs))

@@ -2,6 +2,7 @@
 
 import math
 import random
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -17,6 +18,7 @@ import turret
 
 FEATURES, WIDTH, CLASSES = 12, 128, 4  # at this width, the number of threads changes the bits of a product
 EXAMPLES, BATCH = 110, 24
+CARRIED, OUTSIDE = "carried attribute", "counter outside the model"  # the parts that may be refused
 FEW_LEFT = (97, 98)  # numbers of examples whose last batch leaves towers, and so workers, without one
 
 
@@ -69,6 +71,62 @@ class Twins(nn.Module):
         return x @ (self.a.t() + self.b.t())
 
 
+class Annealed(nn.Module):
+    """It counts its training steps in a plain attribute, and in a tensor that is no buffer."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.calls, self.total = 0, torch.zeros(())
+
+    def forward(self, x: Tensor) -> Tensor:
+        self.calls += self.training
+        self.total += self.training
+        return x * (1 + (self.calls + self.total.item()) / 100)
+
+
+class FirstUse(nn.Module):
+    """It hooks a layer and makes a table when it is first called."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.layer, self.is_set_up = nn.Tanh(), False
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not self.is_set_up:
+            self.layer.register_forward_hook(lambda module, inputs, output: 2 * output)
+            self.table, self.is_set_up = torch.arange(WIDTH, device=x.device).cos(), True
+        return self.layer(x) * self.table
+
+
+class Jitter(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.generators = np.random.default_rng(1), random.Random(2)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x * self.generators[0].uniform(0.9, 1.1) + self.generators[1].random() / 10
+
+
+class Centred(nn.Module):
+    """Its loss depends on an attribute that each tower leaves with another value, which has to be refused."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        before, self.centre = getattr(self, "centre", 0.0), x.detach().mean(0)
+        return x - before
+
+
+def squash(x: Tensor) -> Tensor:
+    return x.tanh()
+
+
+GAINS = {"first": 1.0}  # a registry
+# What a script may do to imported modules: an owner, a name and a value.
+PATCHES: dict[str, tuple[Any, str, Any]] = {
+    "a function": (sys.modules[__name__], "squash", lambda x: x.sin()),
+    "a registry": (sys.modules[__name__], "GAINS", {"first": 0.8}),
+    "a method of torch": (nn.Tanh, "forward", lambda self, x: x.sigmoid()),
+}
+
 LAYERS: dict[str, Callable[[], nn.Module]] = {
     "linear": partial(nn.Linear, WIDTH, WIDTH),
     "dropout": partial(nn.Dropout, 0.2),
@@ -80,6 +138,9 @@ LAYERS: dict[str, Callable[[], nn.Module]] = {
     "memory": Memory,
     "recurrent": Recurrent,
     "twins": Twins,
+    "counter": Annealed,
+    "first use": FirstUse,
+    "own generators": Jitter,
 }
 
 
@@ -87,12 +148,14 @@ class Network(nn.Module):
     def __init__(self, layers: list[str]) -> None:
         super().__init__()
         self.first, self.last = nn.Linear(FEATURES, WIDTH), nn.Linear(WIDTH, CLASSES)
-        self.body = nn.Sequential(*(LAYERS[name]() for name in layers))
+        self.body = nn.Sequential(*((LAYERS | {CARRIED: Centred})[name]() for name in layers))
         self.scale: Any = 1.0
         self.offsets = [0.0]
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.last(self.body(self.first(x).tanh() + sum(self.offsets))) * getattr(self, "scale", 0.9)
+        return self.last(self.body(squash(self.first(x) * GAINS["first"]) + sum(self.offsets))) * getattr(
+            self, "scale", 0.9
+        )
 
 
 def plain(model: Network, x: Tensor, y: Tensor) -> Tensor:
@@ -117,9 +180,22 @@ def sometimes_nan(model: Network, x: Tensor, y: Tensor) -> Tensor:
     return plain(model, x + torch.randn_like(x) / 10, y) * (math.nan if np.random.rand() < 0.08 else 1)
 
 
+def counting() -> Callable[..., Tensor]:
+    """A tower that is right on one worker, and has to be refused on several."""
+    calls = 0
+
+    def tower(model: Network, x: Tensor, y: Tensor) -> Tensor:
+        nonlocal calls
+        calls += turret.context().training
+        return plain(model, x, y) * (1 + calls / 10)
+
+    return tower
+
+
 TOWERS = {"plain": plain, "weighted": weighted, "contrastive": contrastive, "sometimes NaN": sometimes_nan}
 # The layers and towers that a CUDA graph cannot replay.
 EAGER = {"synchronised batch norm", "experts", "memory", "recurrent", "contrastive", "sometimes NaN"}
+EAGER |= {"counter", "own generators", CARRIED, OUTSIDE}
 
 
 def examples(count: int) -> tuple[Tensor, Tensor]:
@@ -147,6 +223,35 @@ class Shuffling(IterableDataset):
         return ((self.x[at], self.y[at]) for at in torch.randperm(len(self.y)))
 
 
+class OwnNoise(Augmented):
+    def __init__(self, count: int) -> None:
+        super().__init__(count)
+        self.generator, self.cache = torch.Generator().manual_seed(3), dict[int, Tensor]()
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
+        x = self.cache.setdefault(index, self.x[index].clone())
+        return x + self.noise * torch.randn(FEATURES, generator=self.generator), self.y[index]
+
+
+class Buckets:
+    """A sampler that shuffles its own list."""
+
+    def __init__(self, count: int) -> None:
+        self.batches = [rows.tolist() for rows in torch.arange(count).split(BATCH)]
+
+    def __iter__(self) -> Iterator[list[int]]:
+        random.shuffle(self.batches)
+        return iter(self.batches)
+
+
+class CountingPasses(Shuffling):
+    passes = 0
+
+    def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
+        self.passes += 1
+        return ((self.x[at], self.y[at]) for at in np.random.RandomState(self.passes).permutation(len(self.y)))
+
+
 def centred(batch: list[tuple[Tensor, Tensor]]) -> dict[str, Any]:
     """Its `count` is no row per example, so it has to be collated per tower."""
     x, y = map(torch.stack, zip(*batch, strict=True))
@@ -166,6 +271,9 @@ DATA: dict[str, Callable[[int], tuple[Any, int | None]]] = {
     "loader": lambda n: (DataLoader(Augmented(n), BATCH, sampler=WeightedRandomSampler([1.0] * n, n)), None),
     "stream": lambda n: (Shuffling(n), BATCH),
     "loader of a stream": lambda n: (DataLoader(Shuffling(n), BATCH, collate_fn=centred), None),
+    "own generator": lambda n: (OwnNoise(n), BATCH),
+    "buckets": lambda n: (DataLoader(OwnNoise(n), batch_sampler=Buckets(n)), None),
+    "stream that counts": lambda n: (CountingPasses(n), BATCH),
     "batches": lambda n: (list(zip(*(field.split(BATCH) for field in examples(n)), strict=True)), None),
     "per tower": lambda _: (turret.PerTower(shard), None),
 }
@@ -230,7 +338,7 @@ def _change_data(trainer: turret.Trainer, data: Any) -> None:
     elif isinstance(dataset := getattr(data, "dataset", data), Augmented):
         dataset.noise *= 2
         dataset.y[:20] = 1
-        if isinstance(data, DataLoader):
+        if isinstance(getattr(data, "sampler", None), WeightedRandomSampler):
             data.sampler.weights[::3] *= 2
 
 
@@ -241,6 +349,18 @@ def _lower_rate(trainer: turret.Trainer, data: Any) -> None:
 def _scale_by_a_tensor(trainer: turret.Trainer, data: Any) -> None:
     device = "cuda:0" if torch.cuda.device_count() else "cpu"  # sharded weights are on the host just now
     trainer.model.scale = torch.full((CLASSES,), 1 / trainer.step, device=device)
+
+
+class Patience(turret.Callback):
+    """It counts in its own attributes, and has no `state_dict`."""
+
+    def __init__(self) -> None:
+        self.best, self.waited = math.inf, 0
+
+    def on_step_end(self, trainer: turret.Trainer) -> None:
+        self.best, self.waited = min(self.best, trainer.metrics["loss"]), self.waited + 1
+        if self.waited % 5 == 0:
+            trainer.optimizer.param_groups[0]["lr"] *= 0.9
 
 
 EDITS: dict[str, Callable[[turret.Trainer, Any], object]] = {

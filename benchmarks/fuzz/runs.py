@@ -3,8 +3,8 @@
 import random
 import tempfile
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any, NamedTuple
 from unittest import mock
@@ -50,6 +50,7 @@ class Configuration(NamedTuple):
     edits: list[Edit]
     legs: list[Leg]
     examples: int = parts.EXAMPLES
+    patches: Sequence[str] = ()
     cuda_graphs: bool = False  # in the disturbed run
     exact: bool = True  # likewise. Without it, collectives start during the backward pass.
 
@@ -74,6 +75,10 @@ class Configuration(NamedTuple):
         return self._replace(exact=False, precision=None if "scripted" in self.layers else self.precision)
 
     @property
+    def is_unsound(self) -> bool:
+        return self.tower == parts.OUTSIDE or parts.CARRIED in self.layers
+
+    @property
     def is_replayable(self) -> bool:
         reads_step = any(leg.end == "tower raises" for leg in self.legs)
         return self.cuda_graphs and not reads_step and parts.EAGER.isdisjoint([*self.layers, self.tower])
@@ -90,7 +95,7 @@ def draw(seed: int, most_devices: int) -> Configuration:
         chance.sample(list(parts.LAYERS), chance.randint(1, 3)),
         *(pick(list(kinds)) for kinds in (parts.TOWERS, parts.DATA, parts.OPTIMIZERS, parts.SCHEDULERS)),
         precision=pick([None, None, None, "bf16"]),
-        extras=[name for name in ("secondary", "clipping", "EMA", "evaluation") if chance.random() < 0.3],
+        extras=[name for name in ("secondary", "clipping", "EMA", "evaluation", "patience") if chance.random() < 0.3],
         edits=[
             Edit(name, event, 1 if event == "epoch_end" else chance.randint(1, 5))
             for name in chance.sample(list(parts.EDITS), chance.randint(0, 3))
@@ -100,7 +105,13 @@ def draw(seed: int, most_devices: int) -> Configuration:
             Leg(chance.randint(1, min(towers, most_devices)), pick(strategies), end, step, chance.random() < 0.7)
             for end, step in [*ends, ("limit", STEPS)]
         ],
+        patches=[name for name in parts.PATCHES if chance.random() < 0.15],
     )
+    if (unsound := chance.random()) < 0.08:  # it has to come to the first replay, and no tower may be cut off
+        legs = [leg._replace(step=max(leg.step, 3), end="limit") for leg in configuration.legs]
+        configuration = configuration._replace(legs=legs, tower=parts.OUTSIDE)
+        if unsound < 0.03:
+            configuration = configuration._replace(tower="plain", layers=[*configuration.layers, parts.CARRIED])
     needs_two = any("batch norm" in name for name in configuration.layers)  # examples in each tower
     return configuration if needs_two else configuration._replace(examples=pick([parts.EXAMPLES, *parts.FEW_LEFT]))
 
@@ -155,6 +166,7 @@ class _Run:
         self.disturber, self.failing_steps, self.ema = _Disturber(), list[int](), callbacks.EMA(0.9)
         hooks = [turret.every(e.every, partial(_edit, e.name, data), event=e.event) for e in c.edits]
         hooks.insert(len(hooks) // 2, self.disturber)
+        hooks += [parts.Patience()] if "patience" in c.extras else []
         hooks += [self.ema] if "EMA" in c.extras else []
         hooks += [callbacks.Evaluate(parts.examples(50), 5, batch_size=20)] if "evaluation" in c.extras else []
         hooks += [callbacks.Checkpoint(every=4, keep=1)] if run_dir else []
@@ -165,7 +177,7 @@ class _Run:
         gpus = torch.cuda.device_count()
         self.trainer = turret.Trainer(
             model,
-            _failing(parts.TOWERS[c.tower], self.failing_steps),
+            _failing(parts.counting() if c.tower == parts.OUTSIDE else parts.TOWERS[c.tower], self.failing_steps),
             optimizer,
             data,
             batch_size=batch_size,
@@ -220,7 +232,22 @@ def noting_replays() -> Iterator[list[int]]:
 
 
 def difference(configuration: Configuration) -> str | None:
-    """How the disturbed run differs from the undisturbed one, if it does."""
+    """How the disturbed run differs from the undisturbed one, unless it is right, or is refused by name as it must be."""
+    is_shared = any(leg.devices > 1 for leg in configuration.legs)
+    name = "centre" if parts.CARRIED in configuration.layers else "calls" if is_shared else None
+    with ExitStack() as undo:
+        for owner, key, value in map(parts.PATCHES.get, configuration.patches):
+            undo.enter_context(mock.patch.object(owner, key, value))
+        try:
+            problem = _difference(configuration)
+        except turret.TowerError as error:
+            if not (configuration.is_unsound and f"{name}`" in str(error)):
+                raise
+            return None
+    return "It was not refused." if name == "centre" else problem
+
+
+def _difference(configuration: Configuration) -> str | None:
     reference = _Run(configuration._replace(cuda_graphs=False, exact=True), 1, "auto", None)
     reference.trainer.fit(reference.steps)
     with tempfile.TemporaryDirectory() as run_dir:

@@ -18,10 +18,27 @@ TEXT = {
 EXPERTS = TEXT | {"output_router_logits": True, "router_aux_loss_coef": 0.5, "num_experts_per_tok": 2}
 PAIRS = {"vocab_size": WORDS, "d_model": 16, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 PAIRS |= {"decoder_start_token_id": 1}
-BART = PAIRS | {f"{side}_{name}": size for side in ("encoder", "decoder") for name, size in [("layers", 2), ("attention_heads", 2), ("ffn_dim", 16)]}
+BART = PAIRS | {
+    f"{side}_{name}": size
+    for side in ("encoder", "decoder")
+    for name, size in [("layers", 2), ("attention_heads", 2), ("ffn_dim", 16)]
+}
 T5 = PAIRS | {"d_ff": 16, "d_kv": 8, "num_layers": 2, "num_decoder_layers": 2, "num_heads": 2}
-VIT = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 32, "patch_size": 8}
-WAVES = {"vocab_size": WORDS, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+VIT = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "image_size": 32,
+    "patch_size": 8,
+}
+WAVES = {
+    "vocab_size": WORDS,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+}
 WAVES |= {"conv_dim": (8, 8), "conv_stride": (4, 2), "conv_kernel": (8, 3), "num_conv_pos_embedding_groups": 2}
 WAVES |= {"num_conv_pos_embeddings": 4, "mask_time_length": 2}
 
@@ -38,7 +55,10 @@ TRANSFORMERS = {
     "opt": ("CausalLM", TEXT | {"ffn_dim": 16, "word_embed_proj_dim": 16}),
     "bloom": ("CausalLM", TEXT),
     "mixtral": ("CausalLM", EXPERTS | {"num_local_experts": 4, "router_jitter_noise": 0.1}),
-    "qwen2_moe": ("CausalLM", EXPERTS | {"num_experts": 4, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8}),
+    "qwen2_moe": (
+        "CausalLM",
+        EXPERTS | {"num_experts": 4, "moe_intermediate_size": 8, "shared_expert_intermediate_size": 8},
+    ),
     "qwen3_moe": ("CausalLM", EXPERTS | {"num_experts": 4, "moe_intermediate_size": 8, "head_dim": 8}),
     "olmoe": ("CausalLM", EXPERTS | {"num_experts": 4}),
     "granitemoe": ("CausalLM", EXPERTS | {"num_local_experts": 4}),
@@ -57,17 +77,29 @@ TRANSFORMERS = {
     "marian": ("Seq2SeqLM", BART | {"decoder_vocab_size": WORDS}),
     "vit": ("ImageClassification", VIT),
     "dinov2": ("ImageClassification", VIT),
-    "swin": ("ImageClassification", {"image_size": 32, "embed_dim": 8, "depths": [1, 1], "num_heads": [1, 2], "window_size": 2}),
+    "swin": (
+        "ImageClassification",
+        {"image_size": 32, "embed_dim": 8, "depths": [1, 1], "num_heads": [1, 2], "window_size": 2},
+    ),
     "convnext": ("ImageClassification", {"hidden_sizes": [8, 8], "depths": [1, 1], "num_stages": 2}),
     "resnet": ("ImageClassification", {"embedding_size": 8, "hidden_sizes": [8, 8], "depths": [1, 1]}),
-    "whisper": ("SpeechSeq2Seq", BART | {"num_mel_bins": 8, "max_source_positions": 8, "suppress_tokens": None, "begin_suppress_tokens": None}),
+    "whisper": (
+        "SpeechSeq2Seq",
+        BART | {"num_mel_bins": 8, "max_source_positions": 8, "suppress_tokens": None, "begin_suppress_tokens": None},
+    ),
     "wav2vec2": ("CTC", WAVES),
     "hubert": ("CTC", WAVES),
 }
 TIMM = {
     "resnet10t": {"channels": (8, 8, 8, 8), "drop_path_rate": 0.1},
     "vit_tiny_patch16_224": {"img_size": 32, "embed_dim": 12, "depth": 2, "drop_path_rate": 0.1},
-    "swin_tiny_patch4_window7_224": {"img_size": 32, "embed_dim": 6, "depths": (1, 1), "num_heads": (1, 2), "window_size": 2},
+    "swin_tiny_patch4_window7_224": {
+        "img_size": 32,
+        "embed_dim": 6,
+        "depths": (1, 1),
+        "num_heads": (1, 2),
+        "window_size": 2,
+    },
     "convnext_atto": {"dims": (8, 8, 8, 8), "depths": (1, 1, 1, 1)},
     "efficientnet_b0": {"channel_multiplier": 0.25, "depth_multiplier": 0.3, "drop_rate": 0.2},
     "mobilenetv3_small_050": {},
@@ -76,7 +108,13 @@ TIMM = {
     "mixer_s32_224": {"img_size": 64, "num_blocks": 1, "embed_dim": 16},
     "eva02_tiny_patch14_224": {"img_size": 28, "embed_dim": 24, "depth": 2},
     "beit_base_patch16_224": {"img_size": 32, "embed_dim": 12, "depth": 2, "num_heads": 2},
-    "dm_nfnet_f0": {"depths": (1, 1, 1, 1), "channels": (64, 64, 64, 64), "num_features": 16, "group_size": 16, "stem_chs": 32},
+    "dm_nfnet_f0": {
+        "depths": (1, 1, 1, 1),
+        "channels": (64, 64, 64, 64),
+        "num_features": 16,
+        "group_size": 16,
+        "stem_chs": 32,
+    },
 }
 
 
@@ -101,7 +139,11 @@ def build(name):
         import timm
 
         size = TIMM[name].get("img_size", 32)
-        return timm.create_model(name, num_classes=2, **TIMM[name]), of_timm, (torch.randn(EXAMPLES, 3, size, size), classes)
+        return (
+            timm.create_model(name, num_classes=2, **TIMM[name]),
+            of_timm,
+            (torch.randn(EXAMPLES, 3, size, size), classes),
+        )
     import transformers
 
     head, options = TRANSFORMERS[name]

@@ -27,10 +27,14 @@ def test_an_architecture_keeps_the_promise(names, tmp_path):
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, paths))), "HF_HUB_OFFLINE": "1"}
     for phase in ("first", "resume"):
         command = [sys.executable, "-m", "tests.architectures.train", tmp_path, phase, *names]
-        done = subprocess.run(command, env=variables, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=400)
+        done = subprocess.run(
+            command, env=variables, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=400
+        )
         assert done.returncode == 0 and "WARNING" not in done.stdout, done.stdout + done.stderr
     for name in names:
         results = torch.load(tmp_path / f"{name}.first") | torch.load(tmp_path / f"{name}.resume")
         expected, alone = results.pop("by hand"), results.pop("one worker")
         torch.testing.assert_close(alone, expected, rtol=1e-3, atol=1e-4, msg=lambda text, name=name: f"{name}: {text}")
-        assert [way for way, state in results.items() if not all(map(torch.equal, state.values(), alone.values()))] == [], name
+        assert [
+            way for way, state in results.items() if not all(map(torch.equal, state.values(), alone.values()))
+        ] == [], name

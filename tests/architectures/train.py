@@ -1,4 +1,4 @@
-"""python -m tests.architectures.train FOLDER PHASE NAMES: `first` trains each in every way, and `resume` in the last."""
+"""python -m tests.architectures.train FOLDER PHASE NAMES, where the phase is `first`, and then `resume`."""
 
 import logging
 import sys

@@ -1,4 +1,4 @@
-"""Whatever a callback changes reaches every worker and a resume, or is named in a warning."""
+"""Whatever a callback changes reaches every worker and a resume, or is refused by name."""
 
 import os
 import sys
@@ -25,9 +25,9 @@ from tests.promise.plain import (
     mse,
     net,
     on_cpu_layouts,
-    one_warning,
     trainer,
 )
+from tests.state.scripts import refused
 from turret.objects import contents
 from turret.objects.record import Record
 
@@ -124,6 +124,7 @@ EDITS = {
     "a number to a tensor": lambda model, _: setattr(model, "scale", torch.tensor(0.5)),
     "a deleted attribute": lambda model, _: delattr(model, "scale"),
     "a list": lambda model, _: model.shifts.append(0.4),
+    "an object": lambda model: setattr(model, "options", Shift(0.7)),
     "an object's attribute": lambda model, _: setattr(model.options, "by", 0.7),
     "a tensor through .data": lambda model, _: model.weights.data.mul_(0.2),
     "moments through .data": through_data,
@@ -175,7 +176,7 @@ def doubling(module, inputs, output):
 
 
 CODE_EDITS = {
-    "an object": lambda model: setattr(model, "options", Shift(0.7)),
+    "a new parameter": lambda model: setattr(model.options, "by", torch.nn.Parameter(torch.tensor(0.7))),
     "a hook on a module": lambda model: model[0].register_forward_hook(doubling),
 }
 
@@ -198,12 +199,11 @@ def test_what_a_checkpoint_cannot_hold_reaches_the_workers_and_is_named_on_a_res
 
     assert_close(run(4), expected(4))
     assert warned() == []
-    model = run(6)
     if repaired:
-        assert_close(model, expected(6))
-        assert warned() == []
+        assert_close(run(6), expected(6))
     else:
-        one_warning(warned, "`model.options`" if edit == "an object" else "`model.0._forward_hooks`", "train_start")
+        with refused("change", "`model.0._forward_hooks`" if "hook" in edit else "`model.options.by`.*train_start"):
+            run(6)
 
 
 @on_cpu_layouts
@@ -227,9 +227,28 @@ def test_a_variable_that_the_tower_uses_holds_too(tmp_path):
     assert_close(model, by_hand(net(), after=lower))
 
 
-def test_what_cannot_be_sent_is_named_once(warned):
-    fit(net(), devices=2, callbacks=[turret.every(1, lambda run: setattr(run.model[0], "guard", threading.Lock()))])
-    one_warning(warned, "`model.0.guard`")
+def test_what_cannot_be_sent_is_refused_unless_it_is_only_a_handle():
+    def run(value, **options):
+        return fit(
+            net(), devices=2, callbacks=[turret.every(1, lambda run: setattr(run.model[0], "guard", value))], **options
+        )
+
+    with refused("change", "`model.0.guard`"):
+        run(Shift(threading.Lock()))
+    assert_close(run(Shift(threading.Lock()), allow=("change",)), by_hand(net()))
+    assert_close(run(threading.Lock()), by_hand(net()))
+
+
+def test_a_module_that_a_callback_replaces_by_its_like_resumes(tmp_path):
+    def replace(model):
+        model[1] = nn.Softplus(beta=3.0)
+
+    def build():
+        return nn.Sequential(net()[0], nn.Softplus(), net()[2])
+
+    for steps in 3, 6:
+        model = fit(build(), steps=steps, run_dir=tmp_path, callbacks=[turret.at(2, lambda run: replace(run.model))])
+    assert_close(model, by_hand(build(), after=lambda step, model, _: step == 2 and replace(model)))
 
 
 def test_going_back_to_a_checkpoint_undoes_later_changes(tmp_path):
@@ -388,18 +407,15 @@ def test_what_a_forward_pass_in_a_callback_leaves_behind_is_no_setting(tmp_path,
     assert warned() == []
 
 
-@pytest.mark.parametrize("repaired", [False, True])
-def test_a_module_that_a_callback_replaced_is_named_on_a_resume(repaired, tmp_path, warned):
+def test_a_module_that_a_callback_replaced_has_to_be_replaced_again_in_a_resume(tmp_path):
     def replace(model):
         model[1] = nn.ReLU()
 
     fit(net(), steps=3, devices=2, run_dir=tmp_path, callbacks=[turret.at(2, lambda run: replace(run.model))])
-    model = fit(
-        net(), run_dir=tmp_path, callbacks=[turret.on("train_start", lambda run: repaired and replace(run.model))]
-    )
-    assert ["`model.1`" in text for text in warned()] == [True] * (not repaired)
-    if repaired:
-        assert_close(model, by_hand(net(), after=lambda step, model, _: step == 2 and replace(model)))
+    with refused("change", "`model.1`"):
+        fit(net(), run_dir=tmp_path)
+    model = fit(net(), run_dir=tmp_path, callbacks=[turret.on("train_start", lambda run: replace(run.model))])
+    assert_close(model, by_hand(net(), after=lambda step, model, _: step == 2 and replace(model)))
 
 
 def test_a_key_that_is_deleted_from_a_group_stays_deleted(tmp_path):
@@ -473,12 +489,15 @@ def test_an_edit_of_labels_holds_whatever_they_are_kept_in(kind, tmp_path, warne
     assert warned() == []
 
 
-def test_a_frame_that_no_checkpoint_holds_is_named_on_a_resume(tmp_path, warned):
-    for steps in 3, 6:
+def test_a_frame_that_no_checkpoint_holds_is_named_on_a_resume(tmp_path):
+    def run(steps):
         data = Labelled(table().assign(extra=Shift))
         shuffle = turret.at(1, lambda _, data=data: setattr(data, "labels", data.labels[::-1]))
         fit(net(), data=data, batch_size=8, steps=steps, run_dir=tmp_path, callbacks=[shuffle])
-    one_warning(warned, "`data.labels`")
+
+    run(3)
+    with refused("change", "`data.labels`"):
+        run(6)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
@@ -559,7 +578,7 @@ def test_aliases_and_orders_hold_on_every_worker_and_after_a_resume(devices, str
 
 
 @pytest.mark.parametrize("devices", [1, 2])
-def test_a_view_of_a_parameter_follows_it_or_gets_a_warning(devices, tmp_path, warned):
+def test_a_view_of_a_parameter_follows_it(devices, tmp_path, warned):
     def view(model):
         hold(model, model[2].bias.detach())
 
@@ -573,5 +592,5 @@ def test_a_view_of_a_parameter_follows_it_or_gets_a_warning(devices, tmp_path, w
     model = holding()
     with trainer(model, by_what_is_held, devices=devices, callbacks=options["callbacks"]) as run:
         run.fit(3)
-        run.fit(4)
-    assert ["a view of `model.2.bias`" in text for text in warned()] == [True] * (devices - 1)
+        run.fit(6)
+    assert_close(model, by_hand(holding(), by_what_is_held, after=lambda step, m, _: step == 2 and view(m)))

@@ -5,6 +5,7 @@ import random
 import sqlite3
 import sys
 import time
+from contextlib import nullcontext
 from functools import cached_property
 from itertools import chain
 from types import SimpleNamespace
@@ -19,6 +20,7 @@ from torch.utils.data import ConcatDataset, DataLoader, Dataset, IterableDataset
 import turret
 from tests.helpers import assert_close, assert_identical
 from tests.promise.plain import BATCHES, Stream, X, Y, adam, by_hand, fit, mse, net, on_1_and_2, script, trainer
+from tests.state.scripts import refused
 from turret.data import order
 
 
@@ -220,16 +222,16 @@ class Shuffling(IterableDataset):
     ("streams", "count"),
     [
         ([Shuffling(None), Shuffling(None)], 0),
-        ([Shuffling(random.Random(1)), Shuffling(random.Random(2))], 1),
+        ([Shuffling(random.Random(1)), Shuffling(random.Random(2))], 0),
+        ([Stream(BATCHES), Stream(BATCHES[::-1])], 1),
         ([Shuffling(None), Shuffling(None, 2)], 1),
     ],
 )
-def test_a_stream_that_replays_in_another_way_gets_a_warning(per_tower, streams, count, tmp_path, warned):
+def test_a_stream_that_replays_in_another_way_is_refused(per_tower, streams, count, tmp_path):
     for steps, stream in zip((4, 8), streams, strict=True):
-        stream = Shuffling(stream.generator and random.Random(steps), stream.count)
         data = turret.PerTower(lambda *_, stream=stream: stream) if per_tower else DataLoader(stream, None)
-        fit(net(), data=data, steps=steps, devices=2, run_dir=tmp_path)
-    assert ["gave other items this time" in text for text in warned()] == [True] * count
+        with refused("stream", "gave other items") if count and steps == 8 else nullcontext():
+            fit(net(), data=data, steps=steps, devices=2, run_dir=tmp_path)
 
 
 @given(st.integers(1, 5000), st.integers(0, 2**32), st.integers(1, 700))
@@ -332,12 +334,12 @@ def test_the_script_may_be_the_first_to_use_it(way, tmp_path):
     assert_close(fit(net(), data=DataLoader(dataset, 8), devices=2), by_hand(net()))
 
 
-def test_a_stream_of_objects_that_replays_in_another_order_gets_a_warning(tmp_path, warned):
+def test_a_stream_of_objects_that_replays_in_another_order_is_refused(tmp_path):
     for steps in 3, 6:
         examples = random.Random(steps).sample(list(Copies()), 48)
         tower = lambda model, *batch: mse(model, *scaling_in_place(batch))  # noqa: E731
-        fit(net(), tower, DataLoader(Stream(examples), 8, collate_fn=list), steps=steps, run_dir=tmp_path)
-    assert ["gave other items this time" in text for text in warned()] == [True]
+        with refused("stream", "gave other items") if steps == 6 else nullcontext():
+            fit(net(), tower, DataLoader(Stream(examples), 8, collate_fn=list), steps=steps, run_dir=tmp_path)
 
 
 class Sharded(Dataset):
@@ -402,10 +404,14 @@ def test_a_callback_and_the_script_may_read_a_dataset_that_keeps_one_shard(edit,
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
-def test_a_shard_that_no_checkpoint_holds_is_loaded_again(tmp_path, monkeypatch, warned):
-    monkeypatch.setattr("turret.state.assignments._SAVED_BYTES", 10)
+def test_a_shard_that_no_checkpoint_holds_is_loaded_again(tmp_path, warned):
+    class Unsaveable(Sharded):
+        def _open(self, number):
+            super()._open(number)
+            self.shard.source = "a tensor with attributes"
+
     for steps in 3, 6:
-        data = Sharded(tmp_path, True)
+        data = Unsaveable(tmp_path, True)
         callbacks = [turret.at(1, lambda _, data=data: data[47])]
         model = fit(net(), data=DataLoader(data, 8), steps=steps, run_dir=tmp_path / "run", callbacks=callbacks)
     assert_close(model, by_hand(net()))
@@ -422,12 +428,12 @@ def test_a_callback_may_change_a_flag_and_be_the_first_to_read(tmp_path, warned)
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
-def test_a_file_that_only_a_callback_would_open_gets_a_warning(tmp_path, warned):
+def test_a_file_that_only_a_callback_would_open_is_refused(tmp_path):
     data = OnDisk(tmp_path / "rows", "a file and a flag")
     (tmp_path / "other").write_bytes(bytes(48))
     swap = turret.at(2, lambda _: setattr(data, "file", (tmp_path / "other").open("rb", 0)))
-    fit(net(), data=DataLoader(data, 8), devices=2, callbacks=[swap])
-    assert ["`data.dataset.file`" in text for text in warned()] == [True]
+    with refused("change", "`data.dataset.file`"):
+        fit(net(), data=DataLoader(data, 8), devices=2, callbacks=[swap])
 
 
 class SlowToRead(Dataset):

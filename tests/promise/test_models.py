@@ -127,7 +127,9 @@ def test_modules_with_a_hash_and_an_equality_of_their_own(devices, tmp_path):
 
     parts = {"net": net(), "f1": torchmetrics.F1Score("binary"), "auroc": torchmetrics.AUROC("binary")}
     callbacks = [turret.callbacks.Evaluate((X, Y), 2, batch_size=8), turret.every(1, lambda _: parts["f1"].reset())]
-    with trainer(nn.ModuleDict(parts), tower, devices=devices, run_dir=tmp_path, callbacks=callbacks) as run:
+    with trainer(
+        nn.ModuleDict(parts), tower, devices=devices, run_dir=tmp_path, callbacks=callbacks, allow=("metric",)
+    ) as run:
         run.verify()
         run.fit(steps=6)
     assert_close(parts["net"], by_hand(net()))

@@ -1,6 +1,7 @@
 """Optimizers as people write them."""
 
 from collections import Counter
+from fractions import Fraction
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from torch.optim.lr_scheduler import ExponentialLR
 import turret
 from tests.helpers import assert_close, assert_identical, on_every_layout
 from tests.promise.plain import adam, by_hand, fit, net, one_warning, trainer
+from tests.state.scripts import refused
 
 
 class Pair(Optimizer):
@@ -185,24 +187,6 @@ def test_state_that_its_state_dict_leaves_out_is_saved_too(kind, strategy, tmp_p
     assert warned() == []
 
 
-def test_state_that_cannot_be_saved_gets_a_warning(tmp_path, warned):
-    class Tally:
-        steps = 0
-
-    class Hiding(SGD):
-        def step(self):
-            self.tally.steps += 1
-            super().step()
-
-    def make(model):
-        optimizer = Hiding(model.parameters())
-        optimizer.tally = Tally()
-        return optimizer
-
-    fit(net(), make=make, run_dir=tmp_path)
-    one_warning(warned, "`optimizer.tally.steps`")
-
-
 class Master(Optimizer):
     """An inner optimizer steps copies in float64."""
 
@@ -311,14 +295,16 @@ def test_a_resumed_optimizer_still_sees_the_scripts_objects(tmp_path):
     assert_close(model, by_hand(expected, make=make, after=lambda step, *_: step == 4 and prune()))
 
 
-def test_an_object_on_a_parameter_that_cannot_be_saved_gets_a_warning(tmp_path, warned):
+def test_an_object_on_a_parameter_that_cannot_be_saved_is_refused_when_it_is_read(tmp_path):
     class Hiding(SGD):
         def step(self):
-            self.param_groups[0]["params"][0].tally = object()
+            parameter = self.param_groups[0]["params"][0]
+            parameter.tally = Fraction(getattr(parameter, "tally", 0) + 1)
             super().step()
 
-    fit(net(), make=lambda model: Hiding(model.parameters()), run_dir=tmp_path)
-    one_warning(warned, "`model.0.weight.tally`")
+    fit(net(), make=lambda model: Hiding(model.parameters()), steps=3, run_dir=tmp_path)
+    with refused("state", r"`model\.0\.weight\.tally`"):
+        fit(net(), make=lambda model: Hiding(model.parameters()), run_dir=tmp_path)
 
 
 class ThroughData(torch.optim.Optimizer):

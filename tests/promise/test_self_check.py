@@ -1,19 +1,18 @@
-"""Where the result would depend on the devices, `fit` says so once; on sound code it says nothing."""
+"""On sound code the checks change nothing and say nothing. Workers that differ are an error, and `verify` says why."""
 
-import importlib
+import os
 import random
-import sys
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import Dataset
 
 import turret
 from tests.helpers import assert_close, assert_identical, on_every_layout
-from tests.promise.plain import BATCHES, X, Y, by_hand, fit, mse, net, on_1_and_2, one_warning, trainer
+from tests.promise.plain import X, Y, by_hand, fit, mse, net, on_1_and_2, trainer
 
 
 def carries_in_an_attribute(model, x, y):
@@ -32,41 +31,7 @@ def warms_up_by_a_counter():
 
 
 def draws_by_itself():
-    generator = np.random.default_rng(0)
-    return lambda model, x, y: mse(model, x + generator.normal(), y)
-
-
-@on_every_layout
-@pytest.mark.parametrize(
-    ("make", "words"),
-    [
-        (lambda: carries_in_an_attribute, ["`model.carried`", "context().state"]),
-        (warms_up_by_a_counter, ["global `calls`", "context().step"]),
-        (draws_by_itself, ["generator of its own"]),
-    ],
-)
-def test_state_outside_the_model_gets_one_warning(devices, strategy, make, words, warned):
-    fit(net(), make(), towers=3, devices=devices, strategy=strategy)
-    one_warning(warned, *words)
-
-
-def test_features_that_a_gathering_tower_keeps_in_a_global(warned):
-    features = {}
-
-    def tower(model, x, y):
-        features["out"] = model(x)
-        return (turret.gather(x).mean() + features["out"].detach().mean() + model(x)).square().mean()
-
-    fit(net(), tower)
-    one_warning(warned, "`features.out`")
-
-
-@pytest.mark.parametrize(("options", "calls"), [({}, 13), ({"self_check": False}, 12), ({"towers": 1}, 6)])
-def test_one_tower_runs_twice_once_in_a_run(options, calls, tmp_path):
-    seen = []
-    for steps in 1, 3, 6:
-        fit(net(), lambda *batch: seen.append(1) or mse(*batch), steps=steps, run_dir=tmp_path, **options)
-    assert len(seen) == calls
+    return lambda model, x, y: mse(model, x + np.random.default_rng().normal(), y)
 
 
 class Busy(nn.Module):
@@ -139,60 +104,6 @@ def test_hugging_face_models_with_dropout_and_caches_get_no_warning(devices, kin
     assert [text for text in warned() if "no tower has given a gradient" not in text] == []
 
 
-@pytest.fixture
-def module(tmp_path, monkeypatch):
-    """A module of the user's project, which a worker imports for itself."""
-    name = f"losses_{tmp_path.name}".replace("-", "_")
-    (tmp_path / f"{name}.py").write_text(
-        "import types\nSCALE, OPTIONS, ARGUMENTS = 1, {'shift': 0}, None\nclass Defaults:\n    power = 2\n"
-        "LOADED, TABLE = False, None\n"
-        "def squash(x):\n"
-        "    global LOADED, TABLE\n"
-        "    if not LOADED:\n"
-        "        LOADED, TABLE = True, x.new_ones(())\n"
-        "    return x * TABLE\n"
-        "def tower(m, x, y):\n"
-        "    gain = ARGUMENTS.gain if ARGUMENTS else 1\n"
-        "    return gain * (squash(m(x)) - SCALE * y - OPTIONS['shift']).abs().pow(Defaults.power).mean()\n"
-    )
-    monkeypatch.syspath_prepend(tmp_path)
-    yield importlib.import_module(name)
-    del sys.modules[name]
-
-
-def test_plain_values_that_the_script_puts_into_a_module_reach_the_workers(module, warned):
-    module.SCALE, module.OPTIONS["shift"], module.Defaults.power = 2, 0.5, 1.5
-    module.ARGUMENTS = module.types.SimpleNamespace(gain=0.5)
-    expected = by_hand(net(), module.tower)  # which loads the table, in this process alone
-    assert_close(fit(net(), module.tower, devices=2), expected)
-    module.SCALE = 3
-    assert_close(fit(net(), module.tower, devices=2), by_hand(net(), module.tower))
-    assert warned() == []
-
-
-def test_a_patched_function_gets_a_warning_also_after_a_resume_on_more_workers(module, tmp_path, warned):
-    module.squash = torch.tanh
-    fit(net(), module.tower, steps=3, run_dir=tmp_path / "run")
-    assert warned() == []
-    with trainer(net(), module.tower, devices=2, run_dir=tmp_path / "run") as run:
-        assert run.verify().cause == "other globals"
-        run.fit(steps=6)
-    one_warning(warned, "worker 1 sees other globals")
-
-
-@pytest.mark.parametrize(("devices", "strategy"), [(1, "auto"), (2, "auto"), (2, "replicated"), (2, "async")])
-@pytest.mark.parametrize("step", [1, 5])
-def test_a_write_through_data_gets_one_warning(devices, strategy, step, warned):
-    def tower(model, x, y):
-        if turret.context().step >= step and turret.context().tower == 1:
-            model[0].bias.data[:2].clamp_(-9, 9)
-        return mse(model, x, y) + 0 * model[2].bias.data.sum()
-
-    fit(net(), tower, devices=devices, strategy=strategy)
-    one_warning(warned, "wrote to `0.bias` through `.data`")
-    assert "data" not in vars(nn.Parameter)
-
-
 @pytest.mark.parametrize("strategy", ["replicated", pytest.param("replicated", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize(("step", "saved"), [(1, []), (4, ["step-000000003"])])
 def test_workers_that_differ_are_an_error_and_never_saved(strategy, step, saved, tmp_path):
@@ -202,7 +113,8 @@ def test_workers_that_differ_are_an_error_and_never_saved(strategy, step, saved,
         return mse(model, x, y)
 
     with pytest.raises(turret.TurretError, match=r"differ in .*`0\.bias`"):
-        fit(net(), tower, devices=2, strategy=strategy, run_dir=tmp_path, callbacks=[turret.callbacks.Checkpoint(3)])
+        options = {"callbacks": [turret.callbacks.Checkpoint(3)], "allow": ("parameter", "replay")}
+        fit(net(), tower, devices=2, strategy=strategy, run_dir=tmp_path, **options)
     assert [path.name for path in (tmp_path / "checkpoints").iterdir()] == saved
 
 
@@ -210,33 +122,6 @@ def test_a_readonly_callback_that_changes_the_rate_is_found_out():
     slip = turret.at(5, lambda run: run.optimizer.param_groups[0].update(lr=0.2), readonly=True)
     with pytest.raises(turret.TurretError, match=r"param_groups\[0\]\['lr'\]"):
         fit(net(), steps=5, devices=2, strategy="replicated", callbacks=[slip])
-
-
-class AverageMeter:
-    total = 0
-
-    def reset(self):
-        self.total = 0
-
-    def update(self, *values):
-        self.total += 1
-
-
-@on_1_and_2
-@pytest.mark.parametrize("call", ["fit", "evaluate"])
-@pytest.mark.parametrize("home", ["model", "closure"])
-def test_a_metric_object_that_a_tower_updates_gets_one_warning(devices, call, home, warned):
-    model, outside = nn.ModuleDict({"net": net()}), AverageMeter()
-    model["deviation"] = pytest.importorskip("torchmetrics").MeanAbsoluteError()
-
-    def tower(model, x, y):
-        (model["deviation"] if home == "model" else outside).update(model["net"](x).detach(), y)
-        return mse(model["net"], x, y)
-
-    with trainer(model, tower, devices=devices) as run:
-        for steps in 3, 6:
-            run.fit(steps) if call == "fit" else run.evaluate(BATCHES)
-    one_warning(warned, "`model.deviation`" if home == "model" else "`outside`", "turret.log")
 
 
 def test_a_metric_object_that_a_callback_updates_gets_none(warned):
@@ -271,57 +156,16 @@ def test_a_trained_part_with_dropout_in_eval_mode_gets_one_warning(repair, count
 
 
 class Noisy(Dataset):
-    def __init__(self, kind):
-        self.kind, self.loads, self.generator = kind, 0, np.random.default_rng(0)
-
     def __len__(self):
         return 48
 
     def __getitem__(self, index):
-        self.loads += 1
-        noise = {"own": self.generator.normal, "counter": lambda: self.loads / 50, "global": np.random.normal}
-        return X[index] + noise[self.kind](), Y[index]
+        return X[index] + np.random.default_rng().normal(), Y[index]
 
 
-@on_1_and_2
-@pytest.mark.parametrize(("kind", "count"), [("own", 1), ("counter", 1), ("global", 0)])
-def test_a_dataset_with_a_memory_gets_one_warning(devices, kind, count, warned):
-    fit(net(), data=Noisy(kind), batch_size=8, devices=devices)
-    assert ["loaded again with the same seed" in text for text in warned()] == [True] * count
-
-
-class Residual:
-    def __init__(self, matters):
-        self.matters, self.last = matters, 0.0
-
-    def __call__(self, gradients):
-        before, self.last = self.last, float(gradients["0.bias"].norm())
-        return {name: gradient / (1 + before * self.matters) for name, gradient in gradients.items()}
-
-
-@pytest.mark.parametrize("matters", [True, False])
-@pytest.mark.parametrize("argument", ["tower_grad_transforms", "grad_transforms"])
-def test_a_transform_with_unsaved_state_gets_one_warning(matters, argument, tmp_path, warned):
-    fit(net(), run_dir=tmp_path, **{argument: [Residual(matters)]})
-    assert ["transform `Residual`" in text for text in warned()] == [True] * matters
-
-
-class Shuffling:
-    def __init__(self, in_place):
-        self.rows, self.in_place = list(range(48)), in_place
-
-    def __iter__(self):
-        rows = self.rows if self.in_place else self.rows.copy()
-        random.shuffle(rows)
-        return iter(rows)
-
-
-@pytest.mark.parametrize("in_place", [True, False])
-def test_a_sampler_that_cannot_draw_its_order_again_gets_a_warning_on_a_resume(in_place, tmp_path, warned):
-    for steps in 8, 10:
-        data = DataLoader(list(zip(X, Y, strict=True)), 8, sampler=Shuffling(in_place))
-        fit(net(), data=data, steps=steps, run_dir=tmp_path)
-    assert ["The sampler gives another order" in text for text in warned()] == [True] * in_place
+def test_verify_finds_a_worker_with_another_loss():
+    with trainer(net(), lambda *batch: mse(*batch) * (1 + int(os.environ.get("TURRET_WORKER", 0))), devices=2) as run:
+        assert run.verify().cause == "other globals"
 
 
 def caches(model, x, y):
@@ -339,7 +183,7 @@ def caches(model, x, y):
         (draws_by_itself, {}, "state outside the model"),
         (lambda: caches, {}, None),
         (lambda: lambda *batch: caches(*batch) * len(batch[1]), {}, "loss weight"),
-        (lambda: mse, {"data": Noisy("own"), "batch_size": 8}, "randomness"),
+        (lambda: mse, {"data": Noisy(), "batch_size": 8}, "randomness"),
     ],
 )
 def test_verify_names_the_true_cause(devices, make, options, cause):
@@ -353,23 +197,3 @@ def test_a_metric_module_that_is_used_as_the_loss_gets_no_warning(warned):
     fit(model, lambda model, x, y: model["loss"](model["net"](x), y), devices=2)
     assert_close(model["net"], by_hand(net()))
     assert warned() == []
-
-
-@on_1_and_2
-def test_an_early_write_through_numpy_gets_a_warning(devices, warned):
-    def tower(model, x, y):
-        if turret.context().step == 1:
-            model[0].bias.detach().numpy()[:] = x.mean().item()
-        return mse(model, x, y)
-
-    fit(net(), tower, devices=devices)
-    one_warning(warned, "wrote to `0.bias`")
-
-
-def test_an_attribute_that_is_set_from_the_first_batch_is_named(warned):
-    def tower(model, x, y):
-        model.mean = getattr(model, "mean", x.mean(0))
-        return mse(model, x - model.mean, y)
-
-    fit(net(), tower, devices=2)
-    one_warning(warned, "`model.mean`")

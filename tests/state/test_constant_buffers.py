@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import turret
 from tests import oracle
 from tests.helpers import assert_close, classify, counters, examples, mlp, on_1_2_3, on_every_layout, sgd, trainer
+from tests.state.scripts import refused
 
 SIZE = 300_000
 
@@ -150,14 +151,17 @@ def test_a_kernel_that_writes_it_unseen_from_the_start_is_found_out(warned):
     assert warned() == []
 
 
-def test_a_late_write_that_torch_cannot_see_is_reported(warned):
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_late_write_that_torch_cannot_see_is_refused(devices):
     def tower(model, x, y):
         raw(model, (turret.context().step, turret.context().tower) == (6, 1))
         return reading(model, x, y)
 
-    with trainer(with_table(), tower, devices=2) as run, pytest.raises(turret.TurretError, match="differ in `table`"):
+    with (
+        trainer(with_table(), tower, towers=2, devices=devices) as run,
+        refused("buffer", "`table` had seemed constant"),
+    ):
         run.fit(steps=8)
-    assert ["`table` had seemed constant" in text for text in warned()] == [True]
 
 
 @pytest.mark.parametrize("devices", [1, 2])

@@ -390,8 +390,8 @@ class Connection:
                 names += self.worker.assign([])
         if names and "change" not in self.job.allow:
             raise self.script.refused(
-                f"A callback changed {listed(names)}, which cannot be pickled for the other workers, so only the chief's "
-                "towers would see it. Give it a value that can be pickled, or use trainer.settings."
+                f"A callback changed {listed(names)}, which cannot be pickled for the other workers, so only the "
+                "chief's towers would see it. Give it a value that can be pickled, or use trainer.settings."
             )
 
     def part(self, message: Any) -> None:

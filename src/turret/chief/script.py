@@ -192,10 +192,11 @@ class Script:
                 record.take_digests()
 
     def _swapped(self) -> list[Difference]:
-        found = [each for each in self._functions or () if vars(each.owner).get(each.key) is not each.old]
-        found = [each._replace(new=get(each.owner, each.key)) for each in found]
+        moved = [each for each in self._functions or () if vars(each.owner).get(each.key) is not each.old]
+        found = [each._replace(new=get(each.owner, each.key)) for each in moved]
+        found = [each for each in found if imports.is_another(each.old, each.new)]
         self._functions = None if found else self._functions
-        return [each for each in found if imports.is_another(each.old, each.new)]
+        return found
 
     @contextmanager
     def _in_forward(self, module: nn.Module) -> Iterator[None]:

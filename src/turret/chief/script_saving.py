@@ -1,7 +1,5 @@
 """Put what differs from the script's state into a checkpoint, take it back, and refuse a resume that lacks some."""
 
-import io
-import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -13,13 +11,14 @@ from turret.cluster.group import WorkerGroup
 from turret.data import memory, pass_start
 from turret.errors import CheckpointError, listed, refusal
 from turret.objects.assignments import Assignment, Place, Root
-from turret.objects.fields import Absent, find, is_a, is_code, is_library, spelled
+from turret.objects.fields import WHOLE, Absent, find, is_a, is_library, spelled
+from turret.objects.opaque import is_opaque
 from turret.objects.walking import is_writer, walk
 from turret.seeding import CPU
 from turret.state import callback_state, generators, stored
 from turret.state.job import Job
 from turret.state.optimizers import export
-from turret.state.places import Roots, data_root, module_roots, roots, tower_roots
+from turret.state.places import Roots, data_root, iterators_of_towers, module_roots, roots, tower_roots
 from turret.state.plain_data import NotPlainError, SecretError, class_name
 from turret.state.stored import Stored, Unrestored
 from turret.state.train_state import TrainState
@@ -196,7 +195,7 @@ class ScriptSaver:
                     "callback, if trainer.step says that it is due.",
                 )
             )
-        if (names := self._iterators()) and "state" not in allow:
+        if (names := iterators_of_towers(job, self._state)) and "state" not in allow:
             problem = f"A tower reads from the iterator {listed(names)}, whose position no checkpoint holds."
             raise CheckpointError(refusal("state", f"{problem} Make it a part of `data`, or give it to an Objective."))
         for objective in () if "dataset" in allow else job.objectives:
@@ -208,26 +207,16 @@ class ScriptSaver:
 
     def _lacking(self) -> list[str]:
         script, where, have = self._script, roots(self._job, self._state), self._module_classes()
-        names = [f"the module model.{name}" for name, kind in self._owed_classes.items() if have.get(name, "") != kind]
+        names = [f"model.{name}" for name, kind in self._owed_classes.items() if have.get(name, "") != kind]
         for entry, assignment in self._owed:
             path, key = place = stored.place_of(entry)
             by_callback = "by training" not in entry
             if assignment:  # its place may have come with the script's change. A mended tower may have dropped it.
                 is_made = stored.make(script.ledger, assignment, where, by_callback=by_callback)
-                names += [str(assignment)] if by_callback and not is_made and path[0].kind != "code" else []
+                is_needed = (by_callback and path[0].kind != "code") or (key == WHOLE and is_opaque(find(where, path)))
+                names += [str(assignment)] if is_needed and not is_made else []
             elif (now := script.values([place], where)) and stored.mark(key, now[0].value) == entry["fingerprint"]:
                 script.ledger.add_restored(place, find(where, path), now[0].value, by_callback=True)
             else:
                 names.append(spelled(path, key))
         return names
-
-    def _iterators(self) -> list[str]:
-        """Those that towers hold. The data's own are looked after with its position."""
-        data = {id(objective.source.given) for objective in self._job.objectives}
-        nodes = walk(tower_roots(self._job, self._state), lambda value: id(value) in data or is_writer(value))
-        is_saved = (io.IOBase, itertools.count, itertools.repeat)
-        return [
-            spelled(path)
-            for path, value, *_ in nodes
-            if is_a(value, Iterator) and not is_a(value, is_saved) and not is_code(value)
-        ]

@@ -55,7 +55,7 @@ def load_again(source: Source, shard: DataShard, rows: Any, theirs: Part) -> Loa
         return Loaded(theirs)
     return Loaded(
         own,
-        "The two workers' datasets give different examples. Change a dataset only in a callback that is not `readonly`.",
+        "Their datasets give different examples. A callback that changes one must not be `readonly`.",
     )
 
 

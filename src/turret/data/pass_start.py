@@ -116,7 +116,7 @@ class PassStart:
         self.finish()
 
     def keeps_an_iterator(self) -> bool:
-        """Whether a stream reads on in one that it had before the pass, so that only the run's start can be gone back to."""
+        """Whether a stream reads on in one from before the pass, so that a resume has to read all earlier passes."""
         if self._kept_an_iterator or not (self._record and self._drawer and self._drawer.is_stream):
             return self._kept_an_iterator
         return any(

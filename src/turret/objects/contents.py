@@ -48,7 +48,7 @@ def _digest_of_map(array: np.memmap) -> Any:
 class _Digester(pickle.Pickler):
     """Pickle's own C code goes through the lists, dicts, numbers and strings. Any other object gives its fields."""
 
-    def __init__(self, elsewhere: Container[int]) -> None:
+    def __init__(self, elsewhere: Container[int] | None) -> None:
         self.sum, self._elsewhere, self._seen = 0, elsewhere, dict[int, Any]()
         super().__init__(SimpleNamespace(write=self._add), 5)
 
@@ -60,14 +60,14 @@ class _Digester(pickle.Pickler):
             return NotImplemented
         if is_a(value, (torch.Tensor, np.ndarray, np.generic)) and not holds_objects(value):
             return tuple, (digest(value),)
-        if id(value) in self._elsewhere or id(value) in self._seen or is_code(value):
+        if self._elsewhere is None or id(value) in self._elsewhere or id(value) in self._seen or is_code(value):
             return tuple, (id(value),)
         self._seen[id(value)] = value
         return tuple, (id(value), fields(value))
 
 
-def digest(value: Any, elsewhere: Container[int] = ()) -> Any:
-    """It holds within one process. Objects whose `id` is `elsewhere` count by that alone."""
+def digest(value: Any, elsewhere: Container[int] | None = ()) -> Any:
+    """It holds within one process. Objects whose `id` is `elsewhere` count by that alone; with None, all do."""
     if is_a(value, torch.Tensor):
         return checksum(value) if _is_ordinary(value) else 0
     if is_a(value, (np.ndarray, np.generic)) and not holds_objects(value):
@@ -84,7 +84,7 @@ def digest(value: Any, elsewhere: Container[int] = ()) -> Any:
         digester.fast = True  # it takes no note of what it has seen, so it fails on a list that holds itself
         digester.dump(items)
     except (ValueError, RecursionError):
-        (digester := _Digester(elsewhere)).dump(items)
+        (digester := _Digester(None)).dump(items)
     return digester.sum
 
 
@@ -133,7 +133,8 @@ class Content:
         elif is_a(value, frames.kinds()):
             size = frames.cost(value)
         elif opaque.is_generator(value) or type(value).__module__ == "itertools":
-            return cls(value, digest(value), opaque.state(value), False) if opaque.is_opaque(value) else None
+            copy = opaque.state(value) if opaque.is_generator(value) else Absent  # a count cannot go back
+            return cls(value, digest(value), copy, False) if opaque.is_opaque(value) else None
         else:
             return cls(value, None, Absent, True) if opaque.is_opaque(value) else None
         return cls(value, digest(value), value.copy(), False) if size <= large.bytes else cls(value, None, Absent, True)

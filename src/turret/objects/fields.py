@@ -97,7 +97,8 @@ def _variables(function: FunctionType) -> dict[str, Any]:
 
 def builtin_of(container: Any) -> Any:
     """The class whose methods reach what a container really holds. Those of a lazy registry would import things."""
-    return next(kind for kind in (OrderedDict, dict, *SEQUENCES) if is_a(container, kind))
+    kinds = (OrderedDict, dict, *SEQUENCES)
+    return type(container) if type(container) in kinds else next(kind for kind in kinds if is_a(container, kind))
 
 
 def items_of(container: Any) -> Any:

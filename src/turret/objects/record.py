@@ -6,7 +6,6 @@ one pass over those, in C. So it needs no budget, and is cheap enough for every 
 
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from itertools import chain
 from operator import is_
 from types import FunctionType, MethodType, ModuleType
@@ -161,9 +160,9 @@ class Record:
 
         nodes, contents = list(walk_from(name, self.roots[name], enters, self._large)), []
         for node in nodes:
-            if node.is_table or self._has_contents:
-                if content := reusable.get(id(node.value)) or Content.of(node, self._large):
-                    contents.append((node.path, content))
+            is_wanted = node.is_table or self._has_contents
+            if is_wanted and (content := reusable.get(id(node.value)) or Content.of(node, self._large)):
+                contents.append((node.path, content))
         return _Region(nodes, contents)
 
     def _join(self) -> None:
@@ -260,8 +259,7 @@ def undo(differences: list[Difference]) -> list[Difference]:
     """Put back what can be put back, and return the rest."""
     for each in reversed(differences):
         if each.can_be_undone:
-            with suppress(ValueError):  # itertools.count cannot go back
-                assign(each.owner, each.key, each.old)
+            assign(each.owner, each.key, each.old)
     return [each for each in differences if not each.can_be_undone]
 
 

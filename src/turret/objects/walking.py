@@ -60,13 +60,17 @@ class Node(NamedTuple):
 
 def length(value: Any) -> int:
     """Of a container; 0 for anything else."""
+    if type(value) is dict or type(value) is list:
+        return len(value)
     if is_a(value, _CONTAINERS):
         return builtin_of(value).__len__(value)
     return value.size if holds_objects(value) else 0
 
 
-def _is_table(container: Any) -> bool:
-    """Whether it holds examples and the like, rather than parts of the program, such as datasets or transforms."""
+def is_table(container: Any, large: Large = LARGE) -> bool:
+    """Whether it holds many examples and the like, rather than parts of the program, such as datasets or transforms."""
+    if length(container) <= large.items:
+        return False
     items = container if type(container) is list else items_of(container)
     items = items.values() if type(items) is dict else items
     for kind, item in dict(zip(map(type, items), items, strict=True)).items():
@@ -119,7 +123,7 @@ def walk_from(
     pending: deque[tuple[Path, Any]] = deque([((name,), root)])
     while pending:
         path, value = pending.popleft()
-        if length(value) > large.items and _is_table(value):
+        if is_table(value, large):
             yield Node(path, value, None, is_table=True)
             continue
         own = fields(value)

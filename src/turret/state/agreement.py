@@ -45,7 +45,7 @@ def check_constant(buffers: Buffers, state: TrainState, group: WorkerGroup) -> N
     if names := sorted({name for own in group.exchange(buffers.missed()) for name in own}):
         state.stale = refusal(
             "buffer",
-            f"The buffer {listed(names)} had seemed constant, but was written in a way that torch does not record, such "
+            f"The buffer {listed(names)} had seemed constant, but was written in a way that torch does not record, "
             "as through a raw pointer or the array that it was made from. Towers have seen different values since, so "
             "this state is not saved. Write it with torch's operations, as in buffer.copy_(values).",
         )

@@ -45,7 +45,7 @@ def roots(state: TrainState) -> dict[Root, Any]:
 
 
 class CallbackState:
-    """Nobody else needs it, so it is looked at only for a save, and around a hook's first call, which may open files."""
+    """It is looked at only for a save, and around each hook's first call, in which files may be opened."""
 
     def __init__(self, state: TrainState) -> None:
         self._state = state

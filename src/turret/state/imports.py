@@ -12,8 +12,8 @@ import zlib
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import lru_cache
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from functools import lru_cache, partial
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -41,7 +41,7 @@ from turret.objects.fields import (
     names_in,
 )
 from turret.objects.record import Difference, undo
-from turret.objects.walking import LARGE, length, walk
+from turret.objects.walking import is_table, is_writer, walk
 
 Marks = dict[Path, dict[Any, Any]]  # by an object's path, and then by the key of a field
 _METHODS = (FunctionType, staticmethod, classmethod, property)
@@ -64,17 +64,28 @@ def _package(module: Any) -> str:
     return str(module).partition(".")[0]
 
 
+def _package_of(code: Any) -> str:
+    return _package(vars(code).get("__name__") if is_a(code, ModuleType) else code.__module__)
+
+
 class Names:
     """The globals and class attributes that the job's code can name, and what those hold."""
 
     def __init__(self, roots: dict[Root, Any]) -> None:
         self.values: dict[Path, dict[Any, Any]] = defaultdict(dict)  # by the owner's path, and then by key
-        held = [node.value for node in walk(roots)]
-        code = {id(each): each for value in held for each in (value, type(value)) if is_code(each)}.values()
-        homes = (vars(each).get("__name__") if is_a(each, ModuleType) else each.__module__ for each in code)
-        self._packages = set(map(_package, homes))  # one library's use of another is its own business
-        self._shipped = {id(node.value) for node in walk(roots, is_code) if can_change(node.value)}
+        imported: list[Any] = []
+
+        def is_imported(value: Any) -> bool:
+            imported.extend([value] if is_code(value) and type(value) is not MethodType and _path_of(value) else ())
+            return bool(imported) and imported[-1] is value
+
+        pickled = [node.value for node in walk({n: r for n, r in roots.items() if not is_imported(r)}, is_imported)]
+        code = {id(each): each for each in (*imported, *pickled, *set(map(type, pickled))) if is_code(each)}.values()
+        self._packages = set(map(_package_of, code))  # one library's use of another is its own business
+        self._shipped = {id(value) for value in pickled if can_change(value)}
         self._seen: set[int] = set()
+        self._codes: dict[Any, list[CodeType]] = defaultdict(list)  # of the functions, by module
+        self._left: dict[Any, set[Any]] = defaultdict(set)  # by root: the names of what cannot be sent
         self._pending: deque[tuple[Path | None, Any, bool]] = deque((None, each, False) for each in code)
         while self._pending:
             self._visit(*self._pending.popleft())
@@ -85,6 +96,9 @@ class Names:
         return not is_runtime(module) and (_package(module) in self._packages or not is_library(module))
 
     def _note(self, path: Path | None, key: Any, value: Any) -> None:
+        if type(value) not in LEAVES and is_writer(value):  # each process has its own
+            self._left[path and path[0]].add(key)
+            return
         is_torchs = path and _package(path[0].owner) == "torch"  # of which only the code is compared
         if (
             path
@@ -114,7 +128,7 @@ class Names:
             for key, each in own.items() if type(own) is dict else enumerate(own or ()):
                 if by_key:
                     self._note(by_key, key, each)
-                elif type(each) not in LEAVES:
+                elif is_code(each) or is_a(each, (*_METHODS, tuple, list, partial)):
                     self._pending.append((None, each, is_imported))
 
     def _visit_function(self, function: FunctionType, is_imported: bool) -> None:
@@ -124,6 +138,10 @@ class Names:
         self._pending.extend((None, each, is_imported) for each in held if is_code(each))
         if not self._follows(home):
             return
+        self._codes[home].append(function.__code__)
+        if not is_library(home):
+            named = (*held, *(namespace.get(name) for name in names))
+            self._packages.update(_package_of(each) for each in named if is_code(each))
         module = sys.modules.get(home or "")
         is_shared = module and vars(module) is namespace and (is_imported or is_library(home) or _path_of(function))
         pending = [(_path_of(module) if is_shared else None, namespace)]
@@ -149,7 +167,7 @@ class Names:
 
     def assignments(self, places: Iterable[Place]) -> list[Assignment]:
         """For places that differ. What cannot be pickled is left to the worker, as is a flag that goes with it."""
-        found, left = [], defaultdict(set)
+        found, left = [], self._left
         differing = {(*path, key) for path, key in places}
         for *owner, key in sorted(differing, key=repr):
             path, value = tuple(owner), self.values[tuple(owner)][key]
@@ -159,7 +177,10 @@ class Names:
                 left[path[0]].add(key)
             else:
                 found.append(Assignment(path, key, value))
-        flags = {root: _flags_for(sys.modules[root.owner], names) for root, names in left.items()}
+        flags = {
+            root: _flags_for(self._codes[root.owner], left[root])
+            for root in {each.root for each in found} & left.keys()
+        }
         return [each for each in found if each.key not in flags.get(each.root, ())]
 
     def functions(self) -> list[Difference]:
@@ -169,7 +190,7 @@ class Names:
             for path, own in self.values.items()
             if is_library(path[0].owner) and is_a(owner := _owner(path), (ModuleType, type))
             for key, value in own.items()
-            if is_a(value, (*_METHODS, BuiltinFunctionType))
+            if is_a(value, (*_METHODS, BuiltinFunctionType)) and _mark(value) is not None
         ]
 
 
@@ -184,18 +205,9 @@ def _assigned_in(code: CodeType) -> frozenset[str]:
     )
 
 
-def _flags_for(module: ModuleType, handles: set[Any]) -> set[str]:
-    """The names that a function of the module both reads and sets where it sets one of these."""
-    owners = [
-        module,
-        *(each for each in vars(module).values() if is_a(each, type) and each.__module__ == module.__name__),
-    ]
-    functions = (
-        getattr(each, "__func__", each) for owner in owners for each in vars(owner).values() if is_a(each, _METHODS)
-    )
-    codes = [
-        each.__code__ for each in functions if type(each) is FunctionType and _assigned_in(each.__code__) & handles
-    ]
+def _flags_for(codes: list[CodeType], handles: set[Any]) -> set[str]:
+    """The names that one of these functions both reads and sets where it sets one of the `handles`."""
+    codes = [code for code in codes if _assigned_in(code) & handles]
     read = {
         step.argval
         for code in codes
@@ -206,7 +218,7 @@ def _flags_for(module: ModuleType, handles: set[Any]) -> set[str]:
 
 
 def _is_whole(value: Any) -> bool:
-    return length(value) > LARGE.items or is_a(value, (torch.Tensor, np.ndarray, *frames.kinds()))
+    return is_table(value) or is_a(value, (torch.Tensor, np.ndarray, *frames.kinds()))
 
 
 def _mark(value: Any, depth: int = 0) -> Any:
@@ -230,9 +242,9 @@ def _mark(value: Any, depth: int = 0) -> Any:
     if is_a(value, ModuleType):
         return vars(value).get("__name__")
     if _is_whole(value):
-        return kind.__name__, repr(getattr(value, "shape", None)), digest(value)
-    own = fields(value)
-    if own is None:
+        return kind.__name__, repr(getattr(value, "shape", None)), digest(value, None)
+    own = None if depth and is_writer(value) else fields(value)
+    if own is None and not depth:
         with suppress(Exception):  # such as a path, a date or a dtype
             return zlib.crc32(pickle.dumps(value))
     is_by_key = not depth and type(own) is dict and not is_a(value, _METHODS) and all(map(is_name, own))

@@ -1,12 +1,17 @@
 """Where the user's objects hang in a job. All that can be reached from these roots is the script's state."""
 
+import io
+import itertools
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
 
 from turret.names import plain_name
 from turret.objects.assignments import Root
+from turret.objects.fields import is_a, spelled
+from turret.objects.walking import is_writer, walk
 from turret.state.job import CheckedObjective, Job
 from turret.state.train_state import TrainState
 from turret.torch_internals import gradient_hooks
@@ -42,7 +47,7 @@ def tower_roots(job: Job, state: TrainState) -> dict[Root, Any]:
 
 
 def roots(job: Job, state: TrainState) -> Roots:
-    """Where all of them hang. An object goes by the first root that leads to it, so those that all workers have lead."""
+    """All of them. An object goes by the first root that leads to it, so those that all workers have come first."""
     data = data_roots(job)
     found = {root: each for root, each in data.items() if root.kind == "data"} | tower_roots(job, state)
     for each in job.objectives:
@@ -51,6 +56,14 @@ def roots(job: Job, state: TrainState) -> Roots:
     found |= {Root("optimizer", "optimizer", key): optimizer for key, optimizer in state.optimizers.items()}
     found |= {Root("the data to evaluate", "kept", str(at)): each for at, each in enumerate(job.kept_data)}
     return Roots(found | data)
+
+
+def iterators_of_towers(job: Job, state: TrainState) -> list[str]:
+    """Their names. Nothing can tell or set the position of one, unless it is a part of the data, or only counts."""
+    data = {id(objective.source.given) for objective in job.objectives}
+    nodes = walk(tower_roots(job, state), lambda value: id(value) in data or is_writer(value))
+    others = (io.IOBase, itertools.count, itertools.repeat)
+    return [spelled(path) for path, value, *_ in nodes if is_a(value, Iterator) and not is_a(value, others)]
 
 
 def data_root(objective: CheckedObjective) -> Root:

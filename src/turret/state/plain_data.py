@@ -87,7 +87,7 @@ class Converter:
                 return defaultdict(value.default_factory, items)
             return kind(items) if kind in (Counter, OrderedDict) else items
         if is_a(value, frames.kinds()) and (frame := frames.to_plain(value)):
-            return {_FRAME: frame}
+            return {_FRAME: _key(frame)}
         if _is_a_record(value):
             self.has_objects = True
             own = value.name if is_a(value, enum.Enum) else fields(value)

@@ -30,12 +30,16 @@ from turret.torch_internals import (
 from turret.trees import branches, tensors_in
 
 
+def _values(states: list[Any]) -> tuple[list[torch.Tensor], list[Any]]:
+    """What optimizers keep for their parameters: the plain tensors, and all else."""
+    values = [v for state in states for own in state.values() for v in (own.values() if type(own) is dict else [own])]
+    tensors = [value for value in values if type(value) is torch.Tensor]
+    return tensors, [] if len(tensors) == len(values) else [v for v in values if type(v) is not torch.Tensor]
+
+
 def _moments(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
-    found = []
-    for own in (own for each in within(optimizer) for own in each.state.values()):
-        for value in own.values() if type(own) is dict else [own]:
-            found += [value] if type(value) is torch.Tensor else tensors_in(value)
-    return found
+    tensors, others = _values([each.state for each in within(optimizer)])
+    return tensors + tensors_in(others)
 
 
 class Aliased:
@@ -86,13 +90,10 @@ def _versions(value: Any) -> Any:
 
 
 def _state_versions(optimizer: torch.optim.Optimizer) -> list[Any]:
-    found: list[Any] = []
-    for key, own in (item for each in within(optimizer) for item in each.state.items()):
-        if type(own) is dict:
-            found += [id(key), *map(_versions, own.values())] if own else ()
-        else:
-            found += id(key), _versions(own)
-    return found
+    states = [each.state for each in within(optimizer)]
+    keys = [id(key) for state in states for key, own in state.items() if type(own) is not dict or own]
+    tensors, others = _values(states)
+    return [keys, list(map(id, tensors)), list(map(version, tensors)), list(map(_versions, others))]
 
 
 def _bits(tensors: list[torch.Tensor | None]) -> list[torch.Tensor]:
@@ -220,11 +221,11 @@ class Snapshot:
 
     def optimizers_cleared(self) -> list[str]:
         """The keys of those that had state and now have none."""
-        pairs = self._state.optimizers.items()
+        optimizers = self._state.optimizers
         return [
             key
-            for key, each in pairs
-            if self._optimizer_states[key] and not any(own for o in within(each) for own in o.state.values())
+            for key, before in self._optimizer_states.items()
+            if before[0] and not _state_versions(optimizers[key])[0]
         ]
 
     def restructured(self) -> bool:

@@ -110,11 +110,12 @@ def _holds_a_handle(value: Any) -> bool:
 
 def _goes_with(entry: Entry, value: Any, set_ups: list[Entry], step: int) -> bool:
     """Whether it is a flag that says that one of these set-ups has been made."""
+    root = entry.first.path[0]
     if entry.repeats or entry.by_callback or is_a(value, (float, torch.Tensor, np.ndarray, np.floating)):
         return False
-    if type(value) is not bool and step <= entry.step + 1:  # it may yet turn out to be a counter
+    # Anything but a bool may yet turn out to be a counter, and a callback's may be its best result.
+    if type(value) is not bool and (step <= entry.step + 1 or root.kind == "callback"):
         return False
-    root = entry.first.path[0]
     return any(
         other.look == entry.look
         and (root.kind != "module" or not root.owner or f"{other.first.path[0].owner}.".startswith(f"{root.owner}."))

@@ -1,6 +1,7 @@
 """The replay of one update: each worker but the chief runs a tower of the worker before it, and they compare."""
 
 import pickle
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
@@ -10,11 +11,12 @@ from turret.cluster.transport import shipping
 from turret.data import memory
 from turret.data.source import Batch
 from turret.errors import TowerError, refusal, warn_once
+from turret.state.places import iterators_of_towers
 from turret.step.metrics import Row
 from turret.step.objective import ActiveObjective
 from turret.step.replay import causes, results
 from turret.step.replay.causes import Finding
-from turret.step.replay.rerun import packed, rerun
+from turret.step.replay.rerun import packed, rerun, transform_with_a_memory
 from turret.step.replay.results import Result, Sketcher, Tolerance
 from turret.step.towers import StepContext
 
@@ -39,6 +41,10 @@ class _Sample(NamedTuple):
     tower: int
     message: bytes
     result: Result
+
+
+def _vary(first: Result | None, more: Iterable[Result | None], within: Tolerance, floor: float) -> bool:
+    return any(not (first and each and results.agree(first, each, within, floor)) for each in more)
 
 
 class Replay:
@@ -92,8 +98,11 @@ class Replay:
         findings = [Finding._make(each) for each in told if each]
         if failed := next((each for each in findings if not each.agrees), None):
             self._explain(at, own, failed, findings)
-        else:
-            objective.last_agreed = at.step
+            return
+        is_due = objective.checked.tower_grad_transforms and not objective.last_agreed
+        if is_due and (name := group.exchange(transform_with_a_memory(objective) if group.index == 1 else None)[1]):
+            raise self._refusal(at, causes.TRANSFORM.format(name))
+        objective.last_agreed = at.step
 
     def _compare(self, at: StepContext, sample: _Sample) -> Finding:
         objective, (part, carried) = self._objective, pickle.loads(sample.message)
@@ -107,11 +116,11 @@ class Replay:
         if again.result and results.agree(sample.result, again.result, within, floor):
             objective.has_agreed_closely |= results.gap(sample.result, again.result, floor)[0] < 1e-5
             return finding._replace(agrees=not loaded.is_random, is_random=loaded.is_random)
-        more = (rerun(objective, at, message).result for _ in range(_REPEATS))
-        first = again.result
-        is_random = first is not None and any(not (each and results.agree(first, each, within, floor)) for each in more)
+        more, first = (rerun(objective, at, message).result for _ in range(_REPEATS)), again.result
+        iterators = iterators_of_towers(objective.job, objective.state)
+        is_random = bool(first and again.is_undone and not iterators) and _vary(first, more, within, floor)
         how = causes.describe(sample.result, first, within, floor, objective.plan.names)
-        return finding._replace(how=how, written=again.written, is_random=is_random)
+        return finding._replace(how=how, written=again.written + iterators, is_random=is_random)
 
     def _explain(self, at: StepContext, own: _Sample | None, failed: Finding, findings: list[Finding]) -> None:
         """Raise, unless the tower or its data draws fresh entropy, which biases nothing. Collective."""
@@ -139,7 +148,7 @@ class Replay:
         assert own is not None
         within = self._tolerance(same_kernels=self._has_same_kernels())
         more = (rerun(self._objective, at, own.message).result for _ in range(_REPEATS))
-        return any(not (each and results.agree(own.result, each, within, 0.0)) for each in more)
+        return _vary(own.result, more, within, 0.0)
 
     def _has_same_kernels(self) -> bool:
         """A compiler or cuDNN may choose others on each worker, and another machine may have another processor."""

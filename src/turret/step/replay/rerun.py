@@ -2,12 +2,15 @@
 
 import pickle
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
+
+import torch
 
 from turret import seeding
 from turret.cluster.transport import shipping
 from turret.data.source import Part
+from turret.gradients.transforms import Transform
 from turret.objects.record import Record, redo, undo
 from turret.objects.walking import is_writer
 from turret.state.attributes import Writes
@@ -15,12 +18,15 @@ from turret.state.places import tower_roots
 from turret.step.objective import ActiveObjective
 from turret.step.replay.results import Result, Sketcher
 from turret.step.towers import StepContext
+from turret.step.transforming import are_built_in
+from turret.tensors import checksum
 from turret.tower.results import checked
 
 
 class Rerun(NamedTuple):
     result: Result | None  # None if the tower raised
     written: list[str]  # what it has changed outside the model
+    is_undone: bool  # whether all of that has been put back
 
 
 def packed(objective: ActiveObjective, part: Part) -> bytes | None:
@@ -53,15 +59,45 @@ def rerun(
         undo(towers.writes)
         redo(attributes)
         objective.buffers.reset()
-        with seeding.preserved(objective.group.device), sketcher.listening(), _dropping_gradients(objective):
-            with towers.replaying({part.tower: carried}):
-                towers.run([part], at._replace(captured=None), body)
-                has_failed = towers.failure is not None or not losses
+        with (
+            seeding.preserved(objective.group.device),
+            sketcher.listening(),
+            _dropping_gradients(objective),
+            towers.replaying({part.tower: carried}),
+        ):
+            towers.run([part], at._replace(captured=None), body)
+            has_failed = towers.failure is not None or not losses
     finally:
         objective.buffers.reset()
         changes = record.undo()
     written = [str(each) for each in changes if each.path[0].kind == "code" or "__class__" in each.path]
-    return Rerun(None if has_failed else sketcher.result(losses[0]), written)
+    return Rerun(
+        None if has_failed else sketcher.result(losses[0]), written, all(each.can_be_undone for each in changes)
+    )
+
+
+def transform_with_a_memory(objective: ActiveObjective) -> str | None:
+    """The name of one of the `tower_grad_transforms` whose result depends on the gradients that it has had before."""
+    plan, device = objective.plan, objective.group.device
+
+    def result(transform: Transform, scale: float) -> int:
+        seeding.seed_all(0, device)
+        gradients = {
+            name: scale * torch.randn(p.shape, dtype=p.dtype, device=device)
+            for name, p in zip(plan.names, plan.parameters, strict=True)
+        }
+        return checksum(transform(gradients) or gradients)
+
+    for transform in (each for each in objective.checked.tower_grad_transforms if not are_built_in([each])):
+        record = Record({("transform",): transform}, is_writer, known=objective.state.model.modules())
+        with suppress(Exception), seeding.preserved(device), torch.no_grad():
+            try:
+                first = result(transform, 1)
+                if record.differences() and result(transform, 10) and result(transform, 1) != first:
+                    return getattr(transform, "__name__", type(transform).__name__)
+            finally:
+                record.undo()
+    return None
 
 
 @contextmanager
