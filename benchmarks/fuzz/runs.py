@@ -232,7 +232,7 @@ def noting_replays() -> Iterator[list[int]]:
 
 
 def difference(configuration: Configuration) -> str | None:
-    """How the disturbed run differs from the undisturbed one, unless it is right, or is refused by name as it must be."""
+    """How the disturbed run differs from the undisturbed one, unless it is right or has rightly been refused."""
     is_shared = any(leg.devices > 1 for leg in configuration.legs)
     name = "centre" if parts.CARRIED in configuration.layers else "calls" if is_shared else None
     with ExitStack() as undo:

@@ -46,7 +46,11 @@ def seed_all(key: int, device: torch.device = CPU) -> None:
 
 def positions() -> tuple[Any, ...]:
     """Just after `seed_all`: something that changes with the first draw from a global generator on the CPU."""
-    return torch.get_rng_state()[:24].tolist(), np.random.get_state()[2], random.getstate()[1][-1]
+    return (
+        torch.get_rng_state()[:24].tolist(),
+        np.random.get_state(legacy=False)["state"].get("pos"),
+        random.getstate()[1][-1],
+    )
 
 
 def get_state(device: torch.device) -> tuple[Any, ...]:

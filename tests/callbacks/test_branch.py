@@ -94,10 +94,11 @@ KINDS = {
 
 def seen_in(folder, *callbacks, limit, **options):
     def tower(model, numbers):
-        seen.extend(numbers.tolist())
+        extend(numbers.tolist())
         return model[0].bias.sum()
 
     seen = []
+    extend = seen.extend  # which no checkpoint looks into
     trainer(tower=tower, run_dir=folder, callbacks=list(callbacks), self_check=False, **options).fit(**limit)
     return seen
 

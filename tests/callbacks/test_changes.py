@@ -223,8 +223,8 @@ def test_an_attribute_on_a_buffer_reaches_every_tower_and_a_resume(devices, stra
     assert history["gain"] == pytest.approx([1, 1, 0.5, 0.5]) and warned() == []
 
 
-def test_a_resume_says_that_it_lacks_a_new_tensor_with_attributes(tmp_path, warned):
-    for steps in 3, 4:
-        edit = turret.at(2, lambda run: setattr(run.model, "table", tagged(torch.ones(3))))
-        trainer(run_dir=tmp_path, callbacks=[edit]).fit(steps)
-    assert ["had changed `model.table`" in warning for warning in warned()] == [True]
+def test_a_resume_that_lacks_a_new_tensor_with_attributes_is_refused(tmp_path):
+    edit = turret.at(2, lambda run: setattr(run.model, "table", tagged(torch.ones(3))))
+    trainer(run_dir=tmp_path, callbacks=[edit]).fit(3)
+    with pytest.raises(turret.CheckpointError, match=r"had changed `model\.table`"):
+        trainer(run_dir=tmp_path, callbacks=[edit]).fit(4)

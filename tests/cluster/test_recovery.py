@@ -242,7 +242,7 @@ def test_a_generator_that_a_loss_has_half_used_is_not_scored(tmp_path):
         run.fit(3)
 
 
-def test_streams_for_each_tower_that_replay_other_items_are_reported(tmp_path, warned):
+def test_streams_for_each_tower_that_draw_fresh_entropy_get_advice(tmp_path, warned):
     def unseeded(tower, *_):
         chance = random.Random()
         return (tuple(field[chance.sample(range(103), 4)] for field in examples()) for _ in range(9))
@@ -250,7 +250,7 @@ def test_streams_for_each_tower_that_replay_other_items_are_reported(tmp_path, w
     options = {"run_dir": tmp_path / "run", "restarts": 1, "devices": 2, "towers": 2}
     with trainer(tower=Dying(tmp_path, 4), data=turret.PerTower(unseeded), **options) as run:
         run.fit(6)
-    assert any("gave other items this time" in message for message in warned())
+    assert any("gives other items each time" in message for message in warned())
 
 
 def test_a_loss_does_not_hide_a_callbacks_error(tmp_path):

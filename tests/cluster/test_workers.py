@@ -21,7 +21,6 @@ def test_two_runs_at_once_off_the_main_thread_keep_their_workers_between_calls()
         each.fit(4)
         return workers_of(each)
 
-    # Threads share torch's generator, so these models draw no random numbers.
     runs = [trainer(devices=2, strategy="replicated") for _ in range(2)]
     with ThreadPoolExecutor(2) as pool:
         workers = list(pool.map(train, runs))

@@ -19,9 +19,10 @@ def show(model, *args, **named):
 def watched(data, *, tower=show, callbacks=(), **options):
     """A trainer whose `seen[step][tower]` is what each tower with examples got."""
     seen = []
+    add = seen.append  # which no checkpoint looks into, so `seen` has only this trainer's steps
 
     def note(run):
-        seen.append([part for part in run.exposed["batch"] if part is not None])
+        add([part for part in run.exposed["batch"] if part is not None])
 
     looker = turret.every(1, note, wants=["batch"], readonly=True)
     run = trainer(nn.Linear(1, 1, bias=False), tower, data=data, callbacks=[looker, *callbacks], **options)

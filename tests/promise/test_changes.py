@@ -124,7 +124,7 @@ EDITS = {
     "a number to a tensor": lambda model, _: setattr(model, "scale", torch.tensor(0.5)),
     "a deleted attribute": lambda model, _: delattr(model, "scale"),
     "a list": lambda model, _: model.shifts.append(0.4),
-    "an object": lambda model: setattr(model, "options", Shift(0.7)),
+    "an object": lambda model, _: setattr(model, "options", Shift(0.7)),
     "an object's attribute": lambda model, _: setattr(model.options, "by", 0.7),
     "a tensor through .data": lambda model, _: model.weights.data.mul_(0.2),
     "moments through .data": through_data,

@@ -30,7 +30,7 @@ def start_of(run, steps=8):
     starts = []
     run.add_callback(turret.on("train_start", lambda run: starts.append(run.step)))
     run.fit(steps)
-    return starts[0]
+    return starts[-1]
 
 
 def fails(run, monkeypatch, steps, match="Could not"):

@@ -46,7 +46,7 @@ def assert_resumes(make, run_dir, legs):
     done = 0
     for steps, devices, strategy in legs:
         trained = []
-        note = turret.every(1, lambda run, trained=trained: trained.append(run.step), readonly=True)
+        note = turret.every(1, lambda run, add=trained.append: add(run.step), readonly=True)
         towers = None if done else 4
         with make(towers=towers, exact=True, devices=devices, strategy=strategy, run_dir=run_dir) as run:
             run.add_callback(note)
@@ -150,7 +150,7 @@ def test_every_kind_of_data_resumes_after_a_stop_at_any_event(tmp_path, kind, ev
     assert dict(run.history) == dict(whole)
 
 
-def test_a_resume_loads_no_earlier_example(tmp_path):
+def test_a_resume_loads_no_earlier_example_but_the_last_batch(tmp_path):
     class Noting(Ids):
         def __getitem__(self, index):
             loaded.append(index)
@@ -160,8 +160,8 @@ def test_a_resume_loads_no_earlier_example(tmp_path):
         for steps in (3, 5):
             loaded = []
             data, size = wrap(Noting(40))
-            assert flat(batches_of(data, steps, batch_size=size, run_dir=tmp_path / name)) == loaded
-        assert len(loaded) == 8
+            trained = flat(batches_of(data, steps, batch_size=size, run_dir=tmp_path / name))
+        assert (len(loaded), len(trained), loaded[4:]) == (12, 8, trained)
     for steps in (3, 5):
         batches_of(stream := Counter(40), steps, batch_size=4, run_dir=tmp_path / "stream")
     assert stream.made == list(range(12, 20))

@@ -1,17 +1,18 @@
 """Every generator in the script's state is seeded with the global ones, or saved."""
 
 import random
-import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.utils.data import DataLoader, Dataset, IterableDataset
 
 import turret
 from tests.helpers import assert_identical
-from tests.promise.plain import BATCHES, X, Y, by_hand, mse, net, one_warning, trainer
+from tests.promise.plain import X, Y, by_hand, mse, net, one_warning, trainer
 from tests.state.scripts import assert_devices_do_not_matter, assert_resumes, refused, resumed, run
 
 # Each makes a generator from a seed, and draws a number from it.
@@ -166,17 +167,24 @@ def test_fresh_entropy_gets_advice_and_is_refused_only_under_exact(script, tmp_p
         run(script, 4, towers=2, devices=2)
 
 
-def test_a_trainer_is_refused_while_one_runs_on_another_thread():
-    inside, done = threading.Event(), threading.Event()
-    wait = turret.at(1, lambda _: inside.set() or done.wait(30), readonly=True)
-    first = trainer(net(), callbacks=[wait])
-    thread = threading.Thread(target=first.fit, args=(6,))
-    thread.start()
-    try:
-        assert inside.wait(30)
-        with refused("threads", "another thread"):
-            trainer(net()).fit(2)
-    finally:
-        done.set()
-        thread.join()
-    torch.testing.assert_close(first.model.state_dict(), by_hand(net(), data=BATCHES).state_dict())
+def test_trainers_on_two_threads_take_turns():
+    def script():
+        return {"tower": lambda model, x, y: time.sleep(0.005) or mse(model, F.dropout(x), y), "model": models.pop()}
+
+    models = [net() for _ in range(3)]
+    with ThreadPoolExecutor(2) as pool:
+        pair = list(pool.map(lambda _: run(script, 12), range(2)))
+    alone = run(script, 12)
+    for model in pair:
+        assert_identical(model, alone)
+
+
+def test_a_callback_that_waits_for_a_trainer_on_another_thread_is_refused_and_does_not_hang(monkeypatch):
+    def wait_for(**options):
+        with ThreadPoolExecutor(1) as pool:
+            return run(dict, 1, callbacks=[turret.at(1, lambda _: pool.submit(run, dict, 1, **options).result())])
+
+    monkeypatch.setenv("TURRET_STALL_WARNING", "0.3")
+    with refused("threads", "waiting too"):
+        wait_for()
+    assert_identical(wait_for(allow=("threads",)), run(dict, 1))

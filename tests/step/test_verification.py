@@ -27,9 +27,9 @@ def writes_weights(model, x, y):
     return classify(model, x, y)
 
 
-def counts_calls(model, x, y):
-    model.calls = getattr(model, "calls", 0) + 1
-    return classify(model, x, y)
+def carries_a_mean(model, x, y):
+    before, model.mean = getattr(model, "mean", 0), x.mean(0)
+    return classify(model, x - before, y)
 
 
 def with_buffer():
@@ -85,7 +85,7 @@ CASES = {
     "batch norm": (noisy_mlp, classify, "batch statistics"),
     "in-batch negatives": (mlp, lambda m, x, y: F.cross_entropy(m(x) @ m(x).T, torch.arange(len(x))), "coupled loss"),
     "weights written": (mlp, writes_weights, "state written"),
-    "attribute written": (mlp, counts_calls, "state written"),
+    "attribute written": (mlp, carries_a_mean, "state written"),
     "buffer written": (with_buffer, tracks_mean, "state written"),
 }
 REPAIRS = {

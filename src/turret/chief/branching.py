@@ -11,6 +11,7 @@ from turret.cluster.group import WorkerGroup
 from turret.data.feed import Position
 from turret.data.source import Source, describe
 from turret.errors import CheckpointError, TurretError, logger
+from turret.objects.fields import WHOLE
 from turret.runs import log, weights
 from turret.runs.checkpoints import Saved
 from turret.runs.history import History
@@ -41,6 +42,11 @@ def branch(saved: Saved, workers: Workers, saver: Saver) -> None:
         goes_on = [name for name in owners if name.startswith("transform") or getattr(owners[name], "branches", False)]
         rest["objects"] = {name: rest["objects"][name] for name in goes_on if name in rest["objects"]}
         rest["owed"] = {event: [name for name in due if name in goes_on] for event, due in rest.get("owed", {}).items()}
+        # What the other run's towers have collected in their own lists is that run's record.
+        own = rest.get("assignments", ())
+        rest["assignments"] = [
+            e for e in own if not (e["path"][0][1] == "code" and e["key"] == WHOLE and "by training" in e)
+        ]
         rest["callbacks"], rest["callbacks' optimizers"] = [], {}
         rest["scripted"], rest["unchecked"] = {}, list(state.loss_scales)
         saver.load(saved, parts)

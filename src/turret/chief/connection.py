@@ -1,8 +1,7 @@
 """The chief's hold on the workers: start or join them, give them the job, and command them."""
 
 import os
-import threading
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
@@ -25,9 +24,10 @@ from turret.cluster.transport import shippable, shipping
 from turret.cluster.transport.arena import Arena
 from turret.cluster.transport.collectives import PeerLostError
 from turret.cluster.transport.shipping import Shipment
+from turret.cluster.turns import taking_turns
 from turret.data import handles
 from turret.data.source import Source
-from turret.errors import TurretError, WorkerError, listed, logger, refusal
+from turret.errors import TurretError, WorkerError, listed, logger
 from turret.objects.assignments import ON_CHIEF, Assignment
 from turret.objects.walking import is_writer
 from turret.state import generators, imports, plain_attributes
@@ -44,22 +44,6 @@ from turret.worker import INTERPRETER, PARTING, ROUTINE, USERS_OBJECTS, Worker, 
 
 # Connections that a fork has inherited. Freeing their Gloo groups there would wait for threads that it lacks.
 _inherited: list["Connection"] = []
-
-_threads: list[threading.Thread] = []  # that of each public method that is running in this process
-
-
-@contextmanager
-def _one_thread_at_a_time(method: str, allow: Collection[str]) -> Iterator[None]:
-    _threads.append(own := threading.current_thread())
-    try:
-        if "threads" not in allow and any(each is not own and each.is_alive() for each in _threads):
-            problem = f"`{method}` was called while another trainer runs on another thread of this process."
-            raise TurretError(
-                refusal("threads", f"{problem} They would share its random generators. Give each a process.")
-            )
-        yield
-    finally:
-        _threads.remove(own)
 
 
 class Connection:
@@ -107,7 +91,8 @@ class Connection:
     def entered(self, method: str, source: Source | None = None) -> Iterator[None]:
         """Around a public method, with its data: the caller's generators and torch settings are put back afterwards."""
         with ExitStack() as stack:
-            stack.enter_context(_one_thread_at_a_time(method, self.job.allow))
+            if "threads" not in self.job.allow:
+                stack.enter_context(taking_turns(method))
             stack.callback(self._leave)
             if self.launch and self.launch.size > 1:
                 self._greet(self.launch, method, source)

@@ -201,8 +201,8 @@ class ScriptSaver:
         for objective in () if "dataset" in allow else job.objectives:
             last = self._state.positions.get(objective.name, {}).get("last")
             shard = job.shard(WorkerGroup(CPU), objective.name)
-            if last and (problem := memory.lost_in_resume(objective.source, shard, *last)):
-                raise CheckpointError(refusal("dataset", f"The run cannot go on as it would have. {problem}"))
+            if last and (cause := memory.lost_in_resume(objective.source, shard, *last)):
+                raise CheckpointError(refusal("dataset", f"The run cannot go on as it would have. {cause}"))
         self._owed, self._owed_classes, self._is_unchecked = [], {}, False
 
     def _lacking(self) -> list[str]:

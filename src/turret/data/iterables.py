@@ -1,7 +1,7 @@
 """Any other iterable, of examples or of whole batches. The chief reads it and hands out slices."""
 
 import copy
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
@@ -15,7 +15,7 @@ from turret.data import collating
 from turret.data.fields import Fields, collate
 from turret.data.pass_start import Drawer, rewinding
 from turret.data.source import Batch, DataShard, Part, Reader, Source, failed_batch, split
-from turret.data.stream import END, REPLAY_DIFFERS, Pass, Stream, has_state
+from turret.data.stream import END, Pass, Stream, check_replay, has_state
 from turret.errors import TurretError, logger
 
 
@@ -131,9 +131,11 @@ class _IterableReader(Reader):
             self.items = loaders.replacing_dead(partial(self.reading.take, batch_size or 1), can_replay)
             self._source.latest = self.items or self._source.latest
         items, self._again = self.items, False
-        if self.reading.differs and "stream" not in self.shard.allow:
+        if self.reading.differs:
             self._again = True  # so that another try reads no further
-            raise TurretError(REPLAY_DIFFERS)
+            with ExitStack() as undo:
+                check_replay(self.reading, self.shard, partial(self._anew, undo))
+            self._again = False
         if not items:
             return None
         if isinstance(items[0], collating.Examples):
@@ -147,6 +149,12 @@ class _IterableReader(Reader):
         ]
         listed = self._source.length is not None and self.reading.taken == len(self._source.stream.iterable)
         return Batch(size, parts, last=listed or len(items) < (batch_size or 1))
+
+    def _anew(self, undo: ExitStack) -> Pass:
+        """Each try starts from the same stream, so that one with a counter does not look random."""
+        undo.close()
+        undo.enter_context(rewinding(self._source.drawer(self.shard)))
+        return self.reading.anew()
 
     def _collated(self, batch: collating.Examples) -> Batch:
         parts, offset = [], 0

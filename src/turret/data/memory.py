@@ -21,7 +21,7 @@ class Loaded(NamedTuple):
 
 def _second_look(source: Source, shard: DataShard, rows: Any, tower: int, epoch: int | None) -> tuple[list[str], bool]:
     """What loading the same examples once more writes, which a cache does not; and whether they come out at random."""
-    written, marks = [], set()
+    written, marks = list[str](), set()
     for _ in range(_REPEATS):
         record = Record({("data",): source.given}, is_writer)
         if epoch is not None:

@@ -9,7 +9,7 @@ from turret import seeding
 from turret.cluster.processes import loaders
 from turret.data.fields import Fields
 from turret.data.source import Batch, DataShard, Part, Reader, Source, describe
-from turret.data.stream import REPLAY_DIFFERS, Pass, Stream, moved_on
+from turret.data.stream import Pass, Stream, check_replay, moved_on
 from turret.errors import TurretError
 
 
@@ -67,9 +67,9 @@ class _PerTowerReader(Reader):
                     self.shard, self._number, tower, self._start, self._saved.get(tower)
                 )
             items = loaders.replacing_dead(partial(self._passes[tower].take, 1), self.shard.replaces_loaders)
-            if self._passes[tower].differs and "stream" not in self.shard.allow:
-                del self._passes[tower]  # so that no later save takes its place for sound
-                raise TurretError(REPLAY_DIFFERS)
+            reading = self._passes.pop(tower)  # so that no later save takes the place of a refused one for sound
+            check_replay(reading, self.shard, partial(self._source.begin, self.shard, self._number, tower, 0, None))
+            self._passes[tower] = reading
             for item in items:
                 fields = Fields(item, "batch", self._habits)
                 return Part(tower, 0, fields.size, fields.cut(0, fields.size))

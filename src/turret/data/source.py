@@ -49,6 +49,7 @@ class DataShard:
     keyed_order: bool = True  # whether an order above `order.STORED` examples is computed; a checkpoint may say no
     skipped: int = 0  # examples before this pass's first batch, which another run has had in batches of another size
     replaces_loaders: bool = False  # whether a loader process that dies is started again
+    exact: bool = False
     is_saved: bool = False  # whether the run keeps checkpoints
     allow: frozenset[str] = frozenset()
 

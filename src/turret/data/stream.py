@@ -14,8 +14,8 @@ from turret import seeding
 from turret.cluster.processes import loaders
 from turret.data import self_sharding
 from turret.data.loader_draws import LoaderDraws
-from turret.data.source import set_epoch
-from turret.errors import refusal
+from turret.data.source import DataShard, set_epoch
+from turret.errors import TurretError, logger, refusal
 from turret.objects.fields import is_code
 from turret.objects.walking import walk
 from turret.tensors import checksum
@@ -27,6 +27,23 @@ REPLAY_DIFFERS = refusal(
     "would be repeated or left out. If it depends on the weights or on the outside world, give it a `state_dict` and "
     "a `load_state_dict`.",
 )
+
+
+def check_replay(reading: "Pass", shard: DataShard, begin: Callable[[], "Pass"]) -> None:
+    """Raise if a stream has given other items than before, unless that is chance. `begin` starts its pass anew."""
+    if not reading.differs or "stream" in shard.allow:
+        return
+    if (
+        shard.exact
+        or not reading.can_begin_anew
+        or len({checksum(list(map(_checksum, begin().take(8)))) for _ in range(3)}) == 1
+    ):
+        raise TurretError(REPLAY_DIFFERS)
+    reading.differs = False
+    logger.warning(
+        "A stream gives other items each time, as when it makes a generator without a seed, "
+        "so the run cannot be repeated."
+    )
 
 
 def has_state(iterable: Any) -> bool:
@@ -130,9 +147,16 @@ class Pass:
             self._stream.taken = count
 
     @property
+    def can_begin_anew(self) -> bool:
+        return not (self._stream.once or self._stream.stateful)
+
+    @property
     def key(self) -> int:
         """A seed that belongs to the latest item."""
         return self._key + self.taken
+
+    def anew(self) -> "Pass":
+        return Pass(self._stream, self._key, self._number, 0, None)
 
     def take(self, count: int) -> list[Any]:
         """The next `count` items, or fewer at the end. If the stream raises, the next call tries them again."""

@@ -131,7 +131,7 @@ def holds_objects(value: Any) -> bool:
 
 def fields(value: Any) -> Any:
     """A shallow copy of them: a list for a sequence, and otherwise a dict. None for what is not entered."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind is torch.Tensor or kind is nn.Parameter:  # a subclass keeps its own workings there
         return dict(vars(value))
     if issubclass(kind, nn.Module):

@@ -19,7 +19,7 @@ def is_generator(value: Any) -> bool:
 
 
 @lru_cache(4096)
-def _pickles_itself(kind: type) -> bool:
+def _pickles_itself(kind: Any) -> bool:
     """Whether it is an extension's class that gives and takes its state in one piece."""
     methods = (getattr(kind, name, None) for name in ("__getstate__", "__setstate__"))
     is_own = all(type(method) is MethodDescriptorType and method.__objclass__ is not object for method in methods)
@@ -27,7 +27,8 @@ def _pickles_itself(kind: type) -> bool:
 
 
 def is_opaque(value: Any) -> bool:
-    return is_generator(value) or type(value) is itertools.count or _pickles_itself(type(value))
+    kind: Any = type(value)
+    return is_generator(value) or kind is itertools.count or _pickles_itself(kind)
 
 
 def state(value: Any) -> Any:
@@ -56,7 +57,7 @@ def seed(generator: Any, key: int) -> None:
         kind = generator.get_state(legacy=False)["bit_generator"]
         generator.seed(key) if kind == "MT19937" else generator.set_state(getattr(np.random, kind)(key).state)
     elif type(bits := generator.bit_generator) is np.random.PCG64:  # the default, which is slow to make anew
-        words = {"state": int.from_bytes(hashlib.blake2b(b"%d" % key, digest_size=16).digest()), "inc": _INCREMENT}
+        words: Any = {"state": int.from_bytes(hashlib.blake2b(b"%d" % key, digest_size=16).digest()), "inc": _INCREMENT}
         bits.state = {"bit_generator": "PCG64", "state": words, "has_uint32": 0, "uinteger": 0}
     else:
         bits.state = type(bits)(key).state
@@ -64,11 +65,12 @@ def seed(generator: Any, key: int) -> None:
 
 def new_generator(kind: int, device: str, saved: Any) -> Any:
     """One of the `GENERATORS`, by its index, with this `state`."""
-    if GENERATORS[kind] in (torch.Generator, random.Random):
-        generator = random.Random() if GENERATORS[kind] is random.Random else torch.Generator(device.partition(":")[0])
+    make: Any = GENERATORS[kind]
+    if make in (torch.Generator, random.Random):
+        generator = make() if make is random.Random else make(device.partition(":")[0])
     else:
         bits = {each.__name__: each for each in np.random.BitGenerator.__subclasses__()}[saved["bit_generator"]]
-        generator = GENERATORS[kind](bits())
+        generator = make(bits())
     load(generator, saved)
     return generator
 

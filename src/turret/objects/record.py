@@ -65,7 +65,7 @@ class Difference(NamedTuple):
 
 def _views(value: Any) -> list[Any] | None:
     """Live views that change whenever its fields do, or None if the fields themselves have to be read."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in (list, deque, set):
         return [value]
     if kind is dict or kind is OrderedDict:

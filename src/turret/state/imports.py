@@ -10,7 +10,7 @@ import pickle
 import sys
 import zlib
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
@@ -124,7 +124,7 @@ class Names:
                     self._note(own, name, each)
         elif not _is_whole(value):
             own = fields(value)
-            by_key = path if type(own) is dict and not is_a(value, _METHODS) and all(map(is_name, own)) else None
+            by_key = path if _is_by_key(value, own) else None
             for key, each in own.items() if type(own) is dict else enumerate(own or ()):
                 if by_key:
                     self._note(by_key, key, each)
@@ -217,6 +217,11 @@ def _flags_for(codes: list[CodeType], handles: set[Any]) -> set[str]:
     return read & set().union(*map(_assigned_in, codes))
 
 
+def _is_by_key(value: Any, own: Any) -> bool:
+    """Whether each of its `own` fields can be compared and set by itself."""
+    return type(own) is dict and not is_a(value, (*_METHODS, MethodType, partial)) and all(map(is_name, own))
+
+
 def _is_whole(value: Any) -> bool:
     return is_table(value) or is_a(value, (torch.Tensor, np.ndarray, *frames.kinds()))
 
@@ -234,8 +239,8 @@ def _mark(value: Any, depth: int = 0) -> Any:
             return _mark(value.__wrapped__, depth)
         if _package(home) == "turret" or str(home).startswith("torch._dynamo"):
             return None
-        own = [*closure_of(value).values(), *(value.__defaults__ or ())] if depth < 2 else ()
-        plain = (_mark(each, depth + 1) for each in own if type(each) in LEAVES or is_code(each))
+        held = [*closure_of(value).values(), *(value.__defaults__ or ())] if depth < 2 else ()
+        plain = (_mark(each, depth + 1) for each in held if type(each) in LEAVES or is_code(each))
         return home, value.__code__.co_qualname, value.__code__.co_firstlineno, *plain
     if is_a(value, (type, BuiltinFunctionType)):
         return value.__module__, value.__qualname__
@@ -247,8 +252,7 @@ def _mark(value: Any, depth: int = 0) -> Any:
     if own is None and not depth:
         with suppress(Exception):  # such as a path, a date or a dtype
             return zlib.crc32(pickle.dumps(value))
-    is_by_key = not depth and type(own) is dict and not is_a(value, _METHODS) and all(map(is_name, own))
-    if own is None or is_by_key or depth > 4:
+    if own is None or (not depth and _is_by_key(value, own)) or depth > 4:
         return kind.__module__, kind.__qualname__
     parts = [_mark(each, depth + 1) for each in (own if type(own) is list else (*own, *own.values()))]
     if is_a(value, _METHODS) and None in parts[1:]:
@@ -256,8 +260,8 @@ def _mark(value: Any, depth: int = 0) -> Any:
     return kind.__name__, zlib.crc32(ascii(sorted(parts, key=ascii) if is_a(value, set) else parts).encode())
 
 
-def stand_ins(assignments: list[Assignment]) -> set[int]:
-    """The `id` of each function among these that has taken the name of the one it replaces, as `functools.wraps` does."""
+def stand_ins(assignments: Sequence[Assignment]) -> set[int]:
+    """The `id` of each function among these that has the name of the one it replaces, as by `functools.wraps`."""
     places = {(*each.path, each.key) for each in assignments if each.root.kind == "import"}
     values = (getattr(each.value, "__func__", each.value) for each in assignments if is_a(each.value, _METHODS))
     return {id(each) for each in values if type(each) is FunctionType and _path_of(each) in places}
@@ -296,8 +300,9 @@ def adopt(assignments: list[Assignment]) -> None:
             and not all(map(is_name, value) if is_a(value, dict) else [False])
         ):
             owner, key, old, value = old, WHOLE, get(old, WHOLE), get(value, WHOLE)
-        _changed.append(Difference(path, key, owner, old, value))
-        assign(owner, key, value)
+        with suppress(AttributeError, TypeError):  # it cannot be set, and a replay shows whether that matters
+            assign(owner, key, value)
+            _changed.append(Difference(path, key, owner, old, value))
 
 
 def note_changes(assignments: list[Assignment]) -> None:

@@ -97,7 +97,7 @@ class Job:
 
     def shard(self, group: WorkerGroup, label: str, training: bool = True) -> DataShard:
         shares = [even_share(worker, group.size, self.towers) for worker in range(group.size)]
-        options = {"replaces_loaders": self.survives, "is_saved": self.keeps_checkpoints}
+        options = {"replaces_loaders": self.survives, "exact": self.exact, "is_saved": self.keeps_checkpoints}
         return DataShard(group, self.towers, shares, self.seed, label, training, allow=self.allow, **options)
 
     def epoch_of(self, step: int, passes: int) -> int:

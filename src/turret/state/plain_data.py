@@ -117,7 +117,7 @@ def _key(value: Any) -> Any:
 
 def _is_a_record(value: Any) -> bool:
     """Whether it is nothing but its fields, so that it can be made again without running any code."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in (SimpleNamespace, Namespace):
         return True
     if is_code(value) or is_library(kind.__module__) or is_a(value, nn.Module):

@@ -239,7 +239,9 @@ class Snapshot:
         if self._alone:
             return None
         model = self._state.model
-        written = {name: p for name, p in model.named_parameters() if id(p) in self._written} if self._written else {}
+        written: dict[str, Any] = (
+            {name: p for name, p in model.named_parameters() if id(p) in self._written} if self._written else {}
+        )
         written |= self._now if self._buffers_written else {}
         # Copies, since a view would be sent with all its storage.
         tensors = {name: None if tensor is None else tensor.detach().clone() for name, tensor in written.items()}

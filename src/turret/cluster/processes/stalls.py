@@ -41,10 +41,14 @@ def _seconds(variable: str, default: float) -> float:
     raise TurretError(f"{variable} must be a positive number of seconds, or inf, but it is {text!r}.")
 
 
+def seconds_until_warning() -> float:
+    return _seconds("TURRET_STALL_WARNING", 60)
+
+
 @contextmanager
 def warning_if_slow(message: str) -> Iterator[None]:
     """Log `message` if the block takes as long as a stall."""
-    timer = threading.Timer(min(_seconds("TURRET_STALL_WARNING", 60), threading.TIMEOUT_MAX), logger.warning, [message])
+    timer = threading.Timer(min(seconds_until_warning(), threading.TIMEOUT_MAX), logger.warning, [message])
     timer.daemon = True
     timer.start()
     try:

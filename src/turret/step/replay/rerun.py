@@ -1,7 +1,7 @@
 """Run one tower of the update in hand once more, here alone, and leave no trace."""
 
 import pickle
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
@@ -11,9 +11,8 @@ from turret import seeding
 from turret.cluster.transport import shipping
 from turret.data.source import Part
 from turret.gradients.transforms import Transform
-from turret.objects.record import Record, redo, undo
+from turret.objects.record import Difference, Record, redo, undo
 from turret.objects.walking import is_writer
-from turret.state.attributes import Writes
 from turret.state.places import tower_roots
 from turret.step.objective import ActiveObjective
 from turret.step.replay.results import Result, Sketcher
@@ -38,7 +37,12 @@ def packed(objective: ActiveObjective, part: Part) -> bytes | None:
 
 
 def rerun(
-    objective: ActiveObjective, at: StepContext, message: bytes, *, attributes: Writes = (), backward: bool = True
+    objective: ActiveObjective,
+    at: StepContext,
+    message: bytes,
+    *,
+    attributes: Sequence[Difference] = (),
+    backward: bool = True,
 ) -> Rerun:
     """`message` is from `packed`. The model is as it was before the update, but for these `attributes`.
 
@@ -57,7 +61,7 @@ def rerun(
     record = Record(tower_roots(objective.job, objective.state), is_writer)
     try:
         undo(towers.writes)
-        redo(attributes)
+        redo(list(attributes))
         objective.buffers.reset()
         with (
             seeding.preserved(objective.group.device),
