@@ -18,7 +18,7 @@ from benchmarks.workloads import WORKLOADS, cross_entropy
 from turret.chief import connection
 
 STEPS = 1000
-SHORT = 3  # steps: the second opinion and two comparisons of the workers. A long run has one more, at step 100.
+SHORT = 3  # steps: the first replay, and two comparisons of the workers
 
 
 def seconds(name: str, data: tuple[torch.Tensor, torch.Tensor], steps: int, self_check: bool) -> float:

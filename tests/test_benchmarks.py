@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks import growth, same_work
+from benchmarks import callback_cost, growth, replay, same_work
 from benchmarks.contenders import CONTENDERS, fsdp2, pytorch
 from benchmarks.gpu import __main__ as gpu
 from benchmarks.gpu.workloads import padded_text
@@ -169,3 +169,12 @@ def test_and_notices_one_that_does_not(small_gpt, capsys, monkeypatch):
     )
     status, rows = gpu_rows(capsys, ["--workloads", "tiny"])
     assert (status, [row[0] for row in rows if row[-1] == "**no**"]) == (1, ["turret"])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_replay_benchmark_has_its_faults_named(seed):
+    assert replay.is_named(seed)
+
+
+def test_the_cost_of_an_idle_callback_can_be_measured():
+    assert callback_cost.seconds(5, callback_cost.Tokenised(300), "epoch_end", 1) > 0

@@ -119,12 +119,16 @@ def squash(x: Tensor) -> Tensor:
     return x.tanh()
 
 
+def _sigmoid(self, x: Tensor) -> Tensor:  # noqa: ANN001
+    return x.sigmoid()
+
+
 GAINS = {"first": 1.0}  # a registry
 # What a script may do to imported modules: an owner, a name and a value.
 PATCHES: dict[str, tuple[Any, str, Any]] = {
     "a function": (sys.modules[__name__], "squash", lambda x: x.sin()),
     "a registry": (sys.modules[__name__], "GAINS", {"first": 0.8}),
-    "a method of torch": (nn.Tanh, "forward", lambda self, x: x.sigmoid()),
+    "a method of torch": (nn.Tanh, "forward", _sigmoid),
 }
 
 LAYERS: dict[str, Callable[[], nn.Module]] = {

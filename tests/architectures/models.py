@@ -101,20 +101,14 @@ TIMM = {
         "window_size": 2,
     },
     "convnext_atto": {"dims": (8, 8, 8, 8), "depths": (1, 1, 1, 1)},
-    "efficientnet_b0": {"channel_multiplier": 0.25, "depth_multiplier": 0.3, "drop_rate": 0.2},
+    "test_efficientnet": {"drop_rate": 0.2},
     "mobilenetv3_small_050": {},
     "regnetx_002": {},
     "levit_128s": {"img_size": 64, "embed_dim": (16, 32, 32), "key_dim": 8, "depth": (1, 1, 1), "num_heads": (1, 2, 2)},
-    "mixer_s32_224": {"img_size": 64, "num_blocks": 1, "embed_dim": 16},
+    "mobilevit_xxs": {},
     "eva02_tiny_patch14_224": {"img_size": 28, "embed_dim": 24, "depth": 2},
     "beit_base_patch16_224": {"img_size": 32, "embed_dim": 12, "depth": 2, "num_heads": 2},
-    "dm_nfnet_f0": {
-        "depths": (1, 1, 1, 1),
-        "channels": (64, 64, 64, 64),
-        "num_features": 16,
-        "group_size": 16,
-        "stem_chs": 32,
-    },
+    "test_nfnet": {},
 }
 
 

@@ -66,7 +66,7 @@ def derived_generator(model, x, y):
     return classify(model, -x if rare else x, y)
 
 
-@hazard("draws from `model.chance`")
+@hazard("draws from a generator of its own")
 def own_generator(model, x, y):
     rare = model.chance.random() < 0.03  # here
     return classify(model, -x if rare else x, y)
