@@ -30,6 +30,19 @@ def tower_key(seed: int, step: int, objective: str, repeat: int, towers: int) ->
     return base(seed, "tower", objective, repeat) + step * towers
 
 
+def adopt(generator: Any, place: tuple[Any, ...]) -> int:
+    """Seed a generator that has been made during the run, in place of any that was there before. Returns its salt.
+
+    It has been drawn from, differently in each process, so only its place can set it apart.
+    """
+    global own_generators
+    salt = base("generator", *(key for key in place if key != "dataset"))
+    own_generators = {key: own for key, own in own_generators.items() if own[1] != salt} | {
+        id(generator): (generator, salt)
+    }
+    return salt
+
+
 def seed_all(key: int, device: torch.device = CPU) -> None:
     """Seed torch, NumPy, `random` and the `own_generators`."""
     key &= _MASK

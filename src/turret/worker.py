@@ -1,6 +1,7 @@
 """The commands that the chief gives, and every worker, the chief too, carries out."""
 
 import errno
+import pickle
 import sys
 from collections.abc import Collection
 from contextlib import ExitStack
@@ -121,6 +122,16 @@ class Worker:
         """On the chief, the places where any worker's imported modules differ from its own."""
         told = self.group.gather(imports.differing(marks) if self.group.index else [])
         return [place for places in told for place in places]
+
+    def try_unpickling(self, pickles: dict[int, bytes]) -> set[int]:
+        """On the chief, the keys of those that some worker cannot read."""
+        failed = set()
+        for key, message in pickles.items() if self.group.index else ():
+            try:
+                pickle.loads(message)
+            except Exception:
+                failed.add(key)
+        return set().union(*self.group.gather(failed))
 
     def receive_job(
         self, job: Job, state: TrainState, torch_settings: dict[str, Any], patches: list[Assignment]

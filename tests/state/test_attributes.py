@@ -86,6 +86,24 @@ def test_one_tower_resumes_with_them_too(kind, stop, tmp_path):
     assert_resumes(lambda: {"model": kind()}, tmp_path, stop, 6, expected=by_hand(kind()))
 
 
+class InitialisesItself(Around):
+    """Its flag has nothing to do with the set-up of the module within it."""
+
+    def __init__(self):
+        super().__init__()
+        self.net, self.ready = HooksOnFirstUse(), False
+        self.register_buffer("mean", torch.zeros(4))
+
+    def forward(self, x):
+        if not self.ready:
+            self.mean, self.ready = x.mean(0), True
+        return self.net(x - self.mean)
+
+
+def test_a_flag_that_tells_of_saved_data_is_kept(tmp_path):
+    assert_resumes(lambda: {"model": InitialisesItself()}, tmp_path, 4, 6, expected=by_hand(InitialisesItself()))
+
+
 def test_a_worker_without_an_example_counts_along():
     data = [(X[:size], Y[:size]) for size in (8, 1, 8, 1, 1, 8)]
     assert_devices_do_not_matter(

@@ -5,6 +5,8 @@ import dataclasses
 import itertools
 import random
 from collections import defaultdict
+from datetime import datetime
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -51,7 +53,7 @@ class KeepBest(turret.Callback):
         self.counts[trainer.step % 3] += 1
         if self.best is None or loss < self.best.loss:
             self.best, self.path = Best(loss, trainer.step), self.folder / str(trainer.step)
-            self.weights = copy.deepcopy(self.model.state_dict())
+            self.weights, self.twin = copy.deepcopy(self.model.state_dict()), copy.deepcopy(self.model)
 
 
 @pytest.mark.filterwarnings("ignore::ResourceWarning")
@@ -68,6 +70,7 @@ def test_a_callback_keeps_its_attributes_but_not_its_files(readonly, tmp_path):
     step = int(np.argmin(losses)) + 1
     assert step < 5 and (callback.best, callback.path) == (Best(pytest.approx(min(losses)), step), tmp_path / str(step))
     torch.testing.assert_close(callback.weights, states[step - 1])
+    torch.testing.assert_close(callback.twin.state_dict(), states[step - 1])
     assert callback.counts == {0: 2, 1: 2, 2: 2} and callback.model is model
     assert (tmp_path / "log").read_text().split() == list("123456")
 
@@ -92,11 +95,78 @@ def test_no_credential_is_saved(tmp_path, monkeypatch):
     class Client(turret.Callback):
         def on_train_start(self, trainer):
             self.api_key, self.address, self.name = "named-as-one", "https://me:in-a-url@host", "kept"
-            self.headers = {"x": "Bearer from-the-environment"}
+            self.headers = {"x": "from-the-environment", "X-Api-Key": "named-in-a-dict", "token": "kept too"}
+            self.auth, self.link = ("me", "named-as-a-pair"), "https://host/?token=in-a-url"
 
     run(dict, 2, run_dir=tmp_path, callbacks=[Client()])
     saved = b"".join(path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
-    assert [word for word in (b"named-as-one", b"in-a-url", b"from-the-env", b"kept") if word in saved] == [b"kept"]
+    assert [word for word in (b"named-", b"in-a-url", b"from-the-env", b"kept too") if word in saved] == [b"kept too"]
+
+
+class Row(dict):
+    __getattr__ = dict.get
+
+
+def test_a_callbacks_records_come_back_whole_and_with_their_classes(tmp_path):
+    def train(steps):
+        rows = []
+
+        def note(trainer):
+            rows.append(Row(step=trainer.step, at=datetime(2020, 1, trainer.step), odd=Fraction(1, 3)))
+
+        run(dict, steps, run_dir=tmp_path, callbacks=[turret.every(1, note)])
+        return rows
+
+    train(3)
+    rows = train(6)
+    assert [(row.step, row.at.day) for row in rows] == [(step, step) for step in range(1, 7)]
+    with refused("state", "rows"):
+        rows[0].odd * 2
+
+
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_a_flag_is_kept_beside_a_set_up_that_it_has_nothing_to_do_with(tmp_path):
+    class Once(turret.Callback):
+        done = False
+
+        def on_step_end(self, trainer):
+            if trainer.step >= 2 and not self.done:
+                trainer.optimizer.param_groups[0]["lr"] /= 2
+                self.done = True
+            if trainer.step % 2 == 0:
+                self.file = (tmp_path / "log").open("a")
+
+    halve = lambda step, _, optimizer: step == 2 and optimizer.param_groups[0].update(lr=0.05)  # noqa: E731
+    assert_resumes(lambda: {"callbacks": [Once()]}, tmp_path, 4, 6, expected=by_hand(net(), after=halve))
+
+
+def test_a_callback_that_steers_by_what_no_checkpoint_holds_is_refused(tmp_path):
+    class Lazy(turret.Callback):
+        scheduler = None
+
+        def on_step_end(self, trainer):
+            self.scheduler = self.scheduler or lr_scheduler.StepLR(trainer.optimizer, 3)
+            self.scheduler.step()
+
+    with refused("state", r"`Lazy\.scheduler`"):
+        resumed(lambda: {"callbacks": [Lazy()]}, tmp_path)
+
+
+def test_a_sampler_that_keeps_an_iterator_trains_but_is_refused_when_it_has_to_draw_again(tmp_path):
+    class Cycling:
+        def __init__(self):
+            self.rows = itertools.cycle(range(48))
+
+        def __iter__(self):
+            return itertools.islice(self.rows, 16)
+
+    script = lambda: {"data": DataLoader(TensorDataset(X, Y), 8, sampler=Cycling())}  # noqa: E731
+    assert_close(run(script, 6), by_hand(net()))
+    with refused("state", "the sampler"):
+        resumed(script, tmp_path)
+    with trainer(net(), **script()) as each, refused("state", "The sampler"):
+        each.fit(3)
+        each.fit(6)
 
 
 def test_a_scheduler_and_a_probe_that_a_callback_steps_go_on(tmp_path):

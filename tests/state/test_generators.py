@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils.data import DataLoader, Dataset, IterableDataset
+from torch.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset, default_collate
 
 import turret
 from tests.helpers import assert_identical
@@ -60,7 +60,36 @@ class Shuffled(IterableDataset):
 
 SCRIPTS = {f"a dataset's, {kind}": lambda kind=kind: {"data": Noisy(kind)} for kind in KINDS}
 SCRIPTS |= {f"a tower's, {kind}": lambda kind=kind: {"tower": noisy_tower(kind)} for kind in KINDS}
+
+
+class MadeOnFirstUse(torch.nn.Linear):
+    generator = None
+
+    def forward(self, x):
+        self.generator = self.generator or torch.Generator().manual_seed(1)
+        return super().forward(x + torch.randn(x.shape, generator=self.generator))
+
+
+class Masking:
+    """As transformers' collator for masked language models, when it is given a seed."""
+
+    generator = None
+
+    def __call__(self, examples):
+        self.generator = self.generator or np.random.default_rng(3)
+        x, y = default_collate(examples)
+        return x * self.generator.random(), y
+
+
+class MadeForEachEpoch(Noisy):
+    def set_epoch(self, epoch):
+        self.parts[0]["generator"] = np.random.default_rng(epoch)
+
+
 SCRIPTS |= {
+    "made on first use": lambda: {"model": torch.manual_seed(0) and MadeOnFirstUse(4, 1)},
+    "a collator's, made on first use": lambda: {"data": DataLoader(TensorDataset(X, Y), 8, collate_fn=Masking())},
+    "made for each epoch": lambda: {"data": MadeForEachEpoch()},
     "a module's global": lambda: {"tower": from_a_global},
     "in a loader process": lambda: {"data": DataLoader(Noisy(), 8, num_workers=1)},
     "a stream's": lambda: {"data": Shuffled()},
@@ -70,7 +99,8 @@ SCRIPTS |= {
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_its_draws_depend_neither_on_the_devices_nor_on_a_resume(name, tmp_path, warned):
     assert_devices_do_not_matter(SCRIPTS[name])
-    assert_resumes(SCRIPTS[name], tmp_path)
+    assert_resumes(SCRIPTS[name], tmp_path / "one")
+    assert_resumes(SCRIPTS[name], tmp_path / "two", towers=2)
     assert warned() == []
 
 

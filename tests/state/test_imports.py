@@ -9,11 +9,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import DataLoader
 
 import turret
 from tests.helpers import assert_close
-from tests.promise.plain import by_hand, mse, net, trainer
-from tests.state.scripts import assert_devices_do_not_matter, refused, run
+from tests.promise.plain import X, Y, by_hand, mse, net, trainer
+from tests.state.scripts import assert_devices_do_not_matter, assert_resumes, refused, run
 from turret.objects import fields
 
 SOURCE = """
@@ -157,6 +158,26 @@ def test_a_swapped_kernel_and_a_registered_attention_function_reach_them(monkeyp
     given = llama(attn_implementation="mine")
     expected = by_hand(given["model"], given["tower"], given["data"])
     assert_devices_do_not_matter(lambda: llama(attn_implementation="mine"), 4, expected=expected)
+
+
+def test_a_librarys_cache_that_no_worker_can_read_is_left_out():
+    """To hash a function with a tensor, `datasets` adds to a table of its pickler."""
+    datasets, one = pytest.importorskip("datasets"), torch.ones(())
+    rows = datasets.Dataset.from_dict({"x": X.tolist(), "y": Y.tolist()}).map(lambda row: row if one else None)
+    data = DataLoader(rows.with_format("torch"), 8)
+    assert_devices_do_not_matter(lambda: {"data": data}, 6, expected=by_hand(net()))
+
+
+def test_a_callback_may_generate_with_an_adapter(tmp_path):
+    def script():
+        peft, given = pytest.importorskip("peft"), llama()
+        model = peft.get_peft_model(given["model"], peft.LoraConfig(task_type="CAUSAL_LM", r=2))
+        generate = turret.every(
+            2, lambda _: model.generate(input_ids=torch.ones(1, 2, dtype=torch.long), max_new_tokens=2)
+        )
+        return given | {"model": model, "callbacks": [generate]}
+
+    assert_resumes(script, tmp_path, 2, 4)
 
 
 @pytest.mark.parametrize("devices", [1, 2])

@@ -99,6 +99,7 @@ class Connection:
             device = self.devices[0]
             stack.callback(setattr, seeding, "own_generators", seeding.own_generators)
             generators.note(self.job, self.state)
+            stack.callback(generators.note_adopted, self.job, self.state)
             stack.enter_context(seeding.preserved(device))
             stack.enter_context(settings.preserved())
             if device.type == "cuda":
@@ -320,7 +321,10 @@ class Connection:
             self._processes.connect()
             self._send(INTERPRETER, Shipment(interpreter_state.current()))
             self._send(ROUTINE, shipping.pack(("forget_job", ()), None))
-        return names.assignments(self._call("compare_imports", marks))
+        patches = names.assignments(self._call("compare_imports", marks))
+        trials = {at: shipping.dumps(each.value) for at, each in enumerate(patches) if names.may_be_a_cache(each)}
+        failed = self._call("try_unpickling", trials) if trials else ()
+        return [each for at, each in enumerate(patches) if at not in failed]
 
     def _load(self, *, trains: bool) -> None:
         """Give every worker the job and the state as they stand now, but for what the strategy deals out."""
@@ -331,7 +335,7 @@ class Connection:
         plain_attributes.controls(state)  # refuses bad settings on one worker, as it would on several
         if self.script.has_new_generator:
             self.script.has_new_generator = False
-            generators.note(job, state)
+            generators.note(job, state, by_callback=True)
         if self._processes and self.group.size > 1:
             patches = self._patches()
             with withheld(job, state):

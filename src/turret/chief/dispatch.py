@@ -113,7 +113,7 @@ class Dispatcher:
             logger.exception("A callback's on_exception raised in its turn.")  # the later ones still have to clean up
         finally:
             if looks:
-                own.look(lasts=event == "exception")
+                own.look(after=event)
 
     def _seed(self, callback: Callback, event: str) -> None:
         """Seed a hook, so that its draws depend neither on the chief's last tower nor on where a resume began."""

@@ -254,7 +254,7 @@ class Loop:
         state.history.append(step, metrics)
         if self._looks and storage and self._workers.worker.executor and self._workers.worker.executor.weights_current:
             self._looks -= 1
-            self._workers.script.look()
+            self._workers.script.look(is_narrow=True)
         state.examples, state.started = state.examples + examples, []
         due, waited_for = self._due.pop(step)
         if due:

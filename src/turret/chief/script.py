@@ -99,17 +99,17 @@ class Script:
             [each for each in differences if type(each.new) in SCALARS or each.key in torch_internals.MODULE_HOOKS]
         )
 
-    def _enter(self, differences: list[Difference]) -> list[Place]:
-        return self.ledger.add(differences, self._state.step, by_callback=False)
+    def _enter(self, differences: list[Difference], *, is_narrow: bool = False) -> list[Place]:
+        return self.ledger.add(differences, self._state.step, by_callback=False, is_narrow=is_narrow)
 
-    def look(self, *, thorough: bool = False) -> None:
+    def look(self, *, thorough: bool = False, is_narrow: bool = False) -> None:
         """Enter what training has written."""
         if not (record := self._record) or self._watched:
             return
         differences = record.differences(thorough=thorough)
         late = self._late(differences) if thorough and self._is_unchecked else []
         self._is_unchecked &= not thorough
-        self._enter([each for each in differences if not any(each is other for other in late)])
+        self._enter([each for each in differences if not any(each is other for other in late)], is_narrow=is_narrow)
         self._by_callback(late)
         record.accept(differences)
 
@@ -211,7 +211,7 @@ class Script:
             yield
         finally:
             differences = record.differences()
-            places = [place for place in self._enter(differences) if place not in self._unsent]
+            places = [place for place in self._enter(differences, is_narrow=True) if place not in self._unsent]
             self._unsent |= dict.fromkeys(places)
             self.by_forward.update(places)
             record.accept(differences)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch import nn
 from torch.optim import Optimizer
 
 from turret.chief.script import DATA, Script
@@ -18,11 +19,20 @@ from turret.seeding import CPU
 from turret.state import callback_state, generators, stored
 from turret.state.job import Job
 from turret.state.optimizers import export
-from turret.state.places import Roots, data_root, iterators_of_towers, module_roots, roots, tower_roots
+from turret.state.places import Roots, data_root, iterators_in, module_roots, roots, tower_roots
 from turret.state.plain_data import NotPlainError, SecretError, class_name
 from turret.state.stored import Stored, Unrestored
 from turret.state.train_state import TrainState
 from turret.strategies.wrappers import note_scripted
+
+
+def _seen(each: Assignment, where: Roots) -> Any:
+    """What code finds at a place. After swapping a method for a while, a library may leave it on the instance."""
+    return (
+        getattr(find(where, each.path), each.key, Absent)
+        if each.value is Absent and type(each.key) is str
+        else each.value
+    )
 
 
 class ScriptSaver:
@@ -94,14 +104,14 @@ class ScriptSaver:
             for each in values
             if (mark := of_job.get(each.place, {}).get("fingerprint")) is not None
         }
-        own = script.callbacks.ledger
+        own, steering = script.callbacks.ledger, callback_state.may_steer(state)
         of_callbacks = stored.store(
             own,
             script.values(own.entries, where),
             where,
             device,
             state.step,
-            may_be_lost=lambda e: callback_state.may_be_lost(e.value),
+            may_be_lost=lambda e: id(where.get(e.root)) in steering or is_a(e.value, (nn.Module, list, dict)),
         )
         starts = []
         for each in self._pass_starts():
@@ -144,7 +154,8 @@ class ScriptSaver:
         job, state, script, where = self._job, self._state, self._script, self._all_roots()
         self._restore_generators(rest)
         kinds = (each if is_a(each, type) else type(each) for _, each, *_ in walk(where, is_writer))
-        classes = {class_name(kind): kind for kind in kinds if not is_library(kind.__module__)}
+        classes: dict[str, Any] = {class_name(kind): kind for kind in kinds if not is_library(kind.__module__)}
+        classes |= stored.modules_in(where)
         left = stored.restore(script.ledger, rest.get("assignments", []), where, classes, device, job.allow)
         self._owed = [each for each in left if not self._take_from_memory(each.stored, where)]
         own = [each for each in rest.get("callbacks", []) if stored.place_of(each) not in script.callbacks.lasting]
@@ -153,12 +164,12 @@ class ScriptSaver:
             starts = [
                 each for each in rest.get("pass starts", ()) if stored.place_of(each)[0][0] == data_root(objective)
             ]
-            values = [stored.assignment_of(each, classes, CPU) for each in starts]
+            values = [stored.assignment_of(each, where, classes, CPU) for each in starts]
             drawer = objective.source.drawer(job.shard(WorkerGroup(CPU), objective.name))
             objective.source.pass_start.restore(
                 drawer, [v._replace(path=(pass_start.ROOT, *v.path[1:])) for v in values]
             )
-        generators.note(job, state)
+        generators.note(job, state, is_resumed=True)
         self._owed_classes, self._is_unchecked = rest.get("replaced modules", {}), True
         self._owed_optimizers = rest.get("callbacks' optimizers", {})
 
@@ -172,7 +183,7 @@ class ScriptSaver:
 
     def _take_from_memory(self, entry: Stored, where: Roots) -> bool:
         each = self._unstorable.get((stored.place_of(entry), entry.get("fingerprint", -1)))
-        is_same = each is not None and stored.mark(each.key, each.value) == entry["fingerprint"]
+        is_same = each is not None and stored.matches(entry, each.value)
         return bool(each and is_same and stored.make(self._script.ledger, each, where, by_callback=True))
 
     def restore_optimizers(self) -> None:
@@ -195,15 +206,29 @@ class ScriptSaver:
                     "callback, if trainer.step says that it is due.",
                 )
             )
-        if (names := iterators_of_towers(job, self._state)) and "state" not in allow:
-            problem = f"A tower reads from the iterator {listed(names)}, whose position no checkpoint holds."
-            raise CheckpointError(refusal("state", f"{problem} Make it a part of `data`, or give it to an Objective."))
+        if (names := self._iterators()) and "state" not in allow:
+            problem = f"The run reads from an iterator in {listed(names)}, whose position no checkpoint holds."
+            raise CheckpointError(
+                refusal(
+                    "state",
+                    f"{problem} Draw by the step or the epoch instead, or give its data to an Objective. "
+                    "A callback that only looks on can be `readonly`.",
+                )
+            )
         for objective in () if "dataset" in allow else job.objectives:
             last = self._state.positions.get(objective.name, {}).get("last")
             shard = job.shard(WorkerGroup(CPU), objective.name)
             if last and (cause := memory.lost_in_resume(objective.source, shard, *last)):
                 raise CheckpointError(refusal("dataset", f"The run cannot go on as it would have. {cause}"))
         self._owed, self._owed_classes, self._is_unchecked = [], {}, False
+
+    def _iterators(self) -> list[str]:
+        job, state, steering = self._job, self._state, callback_state.may_steer(self._state)
+        callbacks = {root: each for root, each in callback_state.roots(state).items() if id(each) in steering}
+        samplers = [
+            o for o in job.objectives if o.source.foreseeable and state.positions.get(o.name, {}).get("from start")
+        ]
+        return iterators_in(job, tower_roots(job, state) | callbacks) + ["the sampler"] * bool(samplers)
 
     def _lacking(self) -> list[str]:
         script, where, have = self._script, roots(self._job, self._state), self._module_classes()
@@ -215,7 +240,7 @@ class ScriptSaver:
                 is_made = stored.make(script.ledger, assignment, where, by_callback=by_callback)
                 is_needed = (by_callback and path[0].kind != "code") or (key == WHOLE and is_opaque(find(where, path)))
                 names += [str(assignment)] if is_needed and not is_made else []
-            elif (now := script.values([place], where)) and stored.mark(key, now[0].value) == entry["fingerprint"]:
+            elif (now := script.values([place], where)) and stored.matches(entry, _seen(now[0], where)):
                 script.ledger.add_restored(place, find(where, path), now[0].value, by_callback=True)
             else:
                 names.append(spelled(path, key))

@@ -340,7 +340,7 @@ class Workers(Connection):
         self._assign(script.values(script.unsent()))
         if script.has_new_generator:
             script.has_new_generator = False
-            generators.note(self.job, self.state)
+            generators.note(self.job, self.state, by_callback=True)
             self._call("seed_generators", self.state.generators)
         if script.data_changed:
             script.data_changed = False

@@ -1,5 +1,6 @@
 """Map-style datasets, bare or inside a DataLoader. Each worker loads only its own towers' examples."""
 
+import os
 import time
 import zlib
 from collections.abc import Callable, Iterator
@@ -19,6 +20,7 @@ from torch.utils.data import (
     SubsetRandomSampler,
     TensorDataset,
     WeightedRandomSampler,
+    default_collate,
 )
 
 from turret import seeding
@@ -28,6 +30,8 @@ from turret.data import handles, order
 from turret.data.fields import collate
 from turret.data.pass_start import Drawer, rewinding
 from turret.data.source import Batch, DataShard, Part, Reader, Source, describe, failed_batch, set_epoch, split
+from turret.objects.opaque import is_generator
+from turret.objects.walking import walk
 from turret.tensors import checksum, sampled_checksum
 from turret.trees import map_tensors
 
@@ -92,7 +96,7 @@ class DatasetSource(Source):
         return Drawer(self.loader, [self.dataset, self.loader.collate_fn], is_stream=False)
 
     def load_again(self, shard: DataShard, rows: Any, tower: int) -> Part | None:
-        if _only_stores(self.dataset) or getattr(self.loader, "worker_init_fn", None):
+        if getattr(self.loader, "worker_init_fn", None):
             return None
         number, position, indices = rows
         part = _Table(self, shard, number).part(_Task(position, indices, False), tower)
@@ -162,6 +166,7 @@ class _Table:
         self._by_batch = _loads_by_batch(source.dataset)
         self._sampled = source.loader is not None and shard.group.size > 1
         self._towers, self._mine, self._number = shard.towers, shard.mine, number
+        self._process: int | None = None  # in which it has loaded before
         self._fingerprints = shard.is_saved and shard.training and shard.group.index == 0
         self._example_key = seeding.base(shard.seed, "example", shard.label, number)
         self._collate_key = seeding.base(shard.seed, "collate", shard.label, number)
@@ -169,7 +174,7 @@ class _Table:
     def __getitem__(self, task: _Task) -> Batch:
         parts = [part for tower in self._mine if (part := self.part(task, tower))]
         batch = Batch(len(task.indices), parts, task.last, checksum=_checksum(task.indices) if self._sampled else 0)
-        if not self._draws:
+        if not self._draws and self._collate in (collate, default_collate):
             return batch
         is_plain = self._fingerprints and parts and {int, str}.issuperset(map(type, task.indices))
         mark = sampled_checksum(parts[0].data) if is_plain else None
@@ -184,7 +189,26 @@ class _Table:
         except Exception as error:
             return Part(tower, start, stop - start, None, describe(error))
 
+    def _adopts_generators(self) -> bool:
+        """Whether there are new ones, as `set_epoch`, a `worker_init_fn` or a first call may make."""
+        roots = {("dataset",): self._dataset, ("collate_fn",): self._collate}
+        found = [
+            node for node in walk(roots) if is_generator(node.value) and id(node.value) not in seeding.own_generators
+        ]
+        for path, generator, *_ in found:
+            seeding.adopt(generator, (*path[0], *path[1:]))
+        return bool(found)
+
     def load(self, position: int, indices: list[Any]) -> Any:
+        if self._process != os.getpid() and (self._draws or self._collate not in (collate, default_collate)):
+            self._process = os.getpid()
+            self._adopts_generators()
+            first = self._load(position, indices)
+            if not self._adopts_generators():
+                return first
+        return self._load(position, indices)
+
+    def _load(self, position: int, indices: list[Any]) -> Any:
         if self._by_batch:
             seeding.seed_all(self._example_key + position)
             examples = self._dataset.__getitems__(indices)

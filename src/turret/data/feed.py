@@ -4,8 +4,14 @@ from dataclasses import replace
 from typing import Any
 
 from turret.data.source import Batch, DataShard, Reader, Source
+from turret.errors import TurretError, refusal
 
 Position = dict[str, Any]
+_SPOILT = refusal(
+    "state",
+    "The sampler reads from an iterator that it keeps from pass to pass, so it cannot draw the pass in hand again. "
+    "Have its `__iter__` work out the order from the epoch that `set_epoch` gives.",
+)
 
 
 class Feed:
@@ -48,9 +54,11 @@ class Feed:
             if self._reader is None:
                 streams = self._streams if self._jump else {}
                 shard = replace(self._shard, skipped=self._skipped.get(self.passes, 0))
-                if self._from_start and shard.group.index == 0:
+                if self._from_start and self.source.on_chief and shard.group.index == 0:
                     self._from_start = False
                     self.source.read_passes(shard, self.passes)
+                if self.source.pass_start.is_spoilt and "state" not in shard.allow:
+                    raise TurretError(_SPOILT)
                 self.source.pass_start.begin(self.source.drawer(shard))
                 self._reader = self.source.open(shard, self.passes, self.batches, streams)
                 self._reader_pass = self.passes

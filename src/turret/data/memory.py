@@ -34,9 +34,9 @@ def _second_look(source: Source, shard: DataShard, rows: Any, tower: int, epoch:
 
 def _remembers(written: list[str]) -> str:
     return (
-        f"The dataset changes {listed(written)} as it loads, and its examples depend on that. Each worker and loader "
-        "process has its own copy, which no checkpoint holds. Take the epoch from `set_epoch`, or change the dataset "
-        "in a callback."
+        f"The dataset changes {listed(written)} as it loads or in `set_epoch`, and its examples depend on that. Each "
+        "process has its own copy, which no checkpoint holds. Work the value out from the epoch's number, or change "
+        "the dataset in a callback."
     )
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import itertools
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from numbers import Number
@@ -58,6 +59,7 @@ class PassStart:
         self._values: list[Assignment] = []  # copies of what those places held when the latest pass was finished
         self._edited: set[tuple[int, Any]] = set()  # by callbacks during the pass: an owner's `id`, and a key
         self._kept_an_iterator = False
+        self.is_spoilt = False  # whether a sampler has been cut off in a pass that it cannot draw again
 
     def __reduce__(self) -> tuple[Any, ...]:
         return PassStart, ()
@@ -78,6 +80,7 @@ class PassStart:
         return [each for each in differences if (id(each.owner), each.key) not in self._edited]
 
     def rewind(self) -> None:
+        self.is_spoilt = bool(self._record and self._drawer and not self._drawer.is_stream and self.keeps_an_iterator())
         undo(self._written())
 
     def finish(self) -> None:
@@ -114,13 +117,16 @@ class PassStart:
         if drawer:
             carry_out(values, {ROOT: drawer.given})
         self.finish()
+        self._kept_an_iterator = False
 
     def keeps_an_iterator(self) -> bool:
-        """Whether a stream reads on in one from before the pass, so that a resume has to read all earlier passes."""
-        if self._kept_an_iterator or not (self._record and self._drawer and self._drawer.is_stream):
+        """Whether it reads on in one from before the pass, so that the pass cannot be drawn again by itself."""
+        if self._kept_an_iterator or not (self._record):
             return self._kept_an_iterator
         return any(
-            is_a(value, Iterator) and not is_a(value, io.IOBase) and find(self._record.roots, path) is value
+            is_a(value, Iterator)
+            and not is_a(value, (io.IOBase, itertools.count))
+            and find(self._record.roots, path) is value
             for path, value, *_ in self._record.nodes[1:]
             if path[-1] != "_iterator"  # that of a loader with persistent workers, which begins again in each pass
         )

@@ -6,16 +6,28 @@ import re
 import zlib
 from collections.abc import Container
 from contextlib import suppress
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from turret import torch_internals
 from turret.objects import frames, opaque
-from turret.objects.fields import SCALARS, Absent, fields, holds_objects, is_a, is_code, items_of, same
+from turret.objects.fields import (
+    SCALARS,
+    Absent,
+    children,
+    closure_of,
+    fields,
+    holds_objects,
+    is_a,
+    is_code,
+    items_of,
+    same,
+)
 from turret.objects.walking import NOTHING_IS_LARGE, Large, Node, length, walk
 from turret.tensors import checksum, same_bits
 
@@ -91,13 +103,27 @@ def digest(value: Any, elsewhere: Container[int] | None = ()) -> Any:
 def fingerprint(value: Any) -> int:
     """A number that a value has again in another process, or when the script makes it again."""
     marks = []
-    for node in walk({0: [value]}, is_code, NOTHING_IS_LARGE):
+    for node in walk({0: [value]}, lambda each: is_code(each) or is_a(each, RemovableHandle), NOTHING_IS_LARGE):
         own = node.fields.values() if isinstance(node.fields, dict) else node.fields or ()
         marks.append([v if type(v) in SCALARS else getattr(v, "__qualname__", type(v).__qualname__) for v in own])
         if is_a(node.value, frames.kinds()):
             marks.append([frames.fingerprint(node.value)])
         elif is_a(node.value, (torch.Tensor, np.ndarray)) and not getattr(node.value, "requires_grad", False):
             marks.append([checksum(node.value.cpu() if isinstance(node.value, torch.Tensor) else node.value)])
+    return zlib.crc32(ascii(marks).encode())
+
+
+def fingerprint_of_code(value: Any) -> int:
+    """The like for the functions that it holds, whose names do not tell one lambda from another."""
+    held = (each for node in walk({0: [value]}, is_code) for _, each in children(node.fields or []))
+    marks = [
+        (
+            each.__code__.co_names,
+            [v for v in (*each.__code__.co_consts, *closure_of(each).values()) if type(v) in SCALARS],
+        )
+        for each in held
+        if type(each) is FunctionType
+    ]
     return zlib.crc32(ascii(marks).encode())
 
 

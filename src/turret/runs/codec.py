@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
+from datetime import date, datetime, timedelta
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,10 @@ def encode(value: Any, name: str, tensors: dict[str, torch.Tensor], depth: int =
     if isinstance(value, torch.dtype | torch.device | bytes):
         text = value.hex() if isinstance(value, bytes) else str(value).removeprefix("torch.")
         return {_TAG: kind.__name__, "value": text}
+    if kind in (date, datetime):
+        return {_TAG: kind.__name__, "value": value.isoformat()}
+    if kind is timedelta:
+        return {_TAG: "timedelta", "value": value // timedelta(microseconds=1)}
     if isinstance(value, Path):
         return {_TAG: "path", "value": str(value)}
     if kind in opaque.GENERATORS:
@@ -126,6 +131,10 @@ def decode(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
             return float(fields["value"])
         case "bytes":
             return bytes.fromhex(fields["value"])
+        case "date" | "datetime":
+            return (date if tag == "date" else datetime).fromisoformat(fields["value"])
+        case "timedelta":
+            return timedelta(microseconds=fields["value"])
         case "path":
             return Path(fields["value"])
         case "defaultdict":

@@ -7,7 +7,6 @@ from types import FunctionType
 from typing import Any
 
 import torch
-from torch import nn
 
 from turret.objects.assignments import Place, Root
 from turret.objects.fields import is_a
@@ -81,18 +80,21 @@ class CallbackState:
             self._called = called
         return True
 
-    def look(self, *, thorough: bool = False, lasts: bool = False) -> None:
-        """With `lasts`, what it finds is no part of the run, and going back to a checkpoint leaves it alone."""
+    def look(self, *, thorough: bool = False, after: str | None = None) -> None:
+        """`after` is the event of the one call since the last look. What `on_exception` notes outlasts a restart."""
         if self._record:
             differences = self._record.differences(thorough=thorough)
             self._record.accept(differences)
             self._record.take_digests()
             own = [each for each in differences if not self._is_built_in(each)]
-            for each in own if lasts else ():
+            for each in own if after == "exception" else ():
                 self.ledger.entries.pop(each.place, None)
                 self.lasting.add(each.place)
             self.ledger.add(
-                [each for each in own if each.place not in self.lasting], self._state.step, by_callback=False
+                [each for each in own if each.place not in self.lasting],
+                self._state.step,
+                by_callback=False,
+                is_narrow=bool(after),
             )
 
     def _is_built_in(self, change: Difference) -> bool:
@@ -109,6 +111,7 @@ class CallbackState:
         }
 
 
-def may_be_lost(value: Any) -> bool:
-    """A copy of the model is state. Other objects that are no plain data are taken for writers, bars and figures."""
-    return is_a(value, nn.Module)
+def may_steer(state: TrainState) -> set[int]:
+    """The `id` of each of the `roots` whose callback is not `readonly`, and so may change the training."""
+    steering = [each for each in state.callbacks if not each.readonly]
+    return {id(each) for callback in steering for each in (callback, *vars(callback).values())}

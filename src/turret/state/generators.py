@@ -8,12 +8,14 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
 from torch.utils.data import IterableDataset
 
 from turret import seeding
 from turret.data.stream import has_state
 from turret.objects import opaque
-from turret.objects.fields import Path, find, is_a
+from turret.objects.fields import SCALARS, WHOLE, Path, find, is_a
+from turret.objects.record import Difference
 from turret.objects.walking import walk
 from turret.state.job import Job
 from turret.state.places import roots
@@ -32,16 +34,45 @@ def _salt(generator: Any) -> int:
     return checksum(opaque.state(generator))
 
 
-def note(job: Job, state: TrainState) -> None:
-    """On the chief: bring `state.generators` up to date, and `install` them. A known place keeps its salt."""
+def note(job: Job, state: TrainState, *, by_callback: bool = False, is_resumed: bool = False) -> None:
+    """On the chief: bring `state.generators` up to date, and `install` them. A known place keeps its salt.
+
+    One that a stream has made, or a tower outside the model, has run on unseeded so far, and goes on so.
+    """
     own_state = {id(o.source.given) for o in job.objectives if o.source.keeps_own_generators}
     where = {
         root: each
         for root, each in roots(job, state).items()
         if root.title not in ("optimizer", "grad_transforms") and id(each) not in own_state
     }
-    state.generators = {path: state.generators.get(path, _salt(each)) for path, each in _in(where).items()}
+
+    def salt(path: Path, generator: Any) -> int | None:
+        if path in state.generators:
+            return state.generators[path]
+        if id(generator) in seeding.own_generators:
+            return seeding.own_generators[id(generator)][1]
+        if by_callback or not (is_resumed or state.step):
+            return _salt(generator)
+        return seeding.adopt(generator, path[1:]) if path[0].kind in ("data", "kept") else None
+
+    state.generators = {path: salt(path, each) for path, each in _in(where).items()}
     install(job, state)
+
+
+def note_adopted(job: Job, state: TrainState) -> None:
+    """At the end of a public method, so that the next one gives a generator that loading has made the same salt."""
+    if not {salt for _, salt in seeding.own_generators.values()} <= set(state.generators.values()):
+        note(job, state)
+
+
+def note_writes(state: TrainState, writes: list[Difference]) -> None:
+    """On every worker, after its towers: take on the generators that they have made in the model."""
+    for each in writes:
+        is_new = each.path[0].kind == "module" and each.key != WHOLE and not is_a(each.new, (*SCALARS, torch.Tensor))
+        for (_, *keys), generator in _in({0: each.new}).items() if is_new else ():
+            if id(generator) not in seeding.own_generators:
+                path = (*each.path, each.key, *keys)
+                state.generators[path] = seeding.adopt(generator, (path[0].owner, *path[1:]))
 
 
 def install(job: Job, state: TrainState) -> None:

@@ -183,6 +183,10 @@ class Names:
         }
         return [each for each in found if each.key not in flags.get(each.root, ())]
 
+    def may_be_a_cache(self, patch: Assignment) -> bool:
+        """Whether it may be no more than a cache, which a worker can do without."""
+        return can_change(patch.value) and id(patch.value) not in self._shipped
+
     def functions(self) -> list[Difference]:
         """Those of libraries, each as the change that a callback would make by swapping it."""
         return [

@@ -13,6 +13,7 @@ class Entry:
     first: Difference  # which has the script's value
     look: int  # the number of the look that found it. What one look finds may have been written together.
     step: int  # at which that was
+    is_narrow: bool  # whether that look covered no more than one call or one step
     repeats: bool = False  # whether a later look has found it changed again
     by_callback: bool = False
     by_training: bool = False  # by a tower, a forward pass, an optimizer or a transform
@@ -23,14 +24,16 @@ class Ledger:
         self.entries: dict[Place, Entry] = {}
         self._looks = 0
 
-    def add(self, differences: list[Difference], step: int, *, by_callback: bool) -> list[Place]:
+    def add(
+        self, differences: list[Difference], step: int, *, by_callback: bool, is_narrow: bool = False
+    ) -> list[Place]:
         """Those of one look. Returns their places."""
         self._looks += 1
         places = []
         for each in differences:
             if each.old is Absent and each.place in self.entries and is_a(each.owner, dict):  # it is now the last key
                 places += self.add([each._replace(key=ORDER, old=list(each.owner))], step, by_callback=by_callback)
-            entry = self.entries.setdefault(each.place, Entry(each._replace(new=None), self._looks, step))
+            entry = self.entries.setdefault(each.place, Entry(each._replace(new=None), self._looks, step, is_narrow))
             entry.repeats |= entry.look != self._looks
             entry.by_callback |= by_callback
             entry.by_training |= not by_callback
@@ -39,7 +42,7 @@ class Ledger:
 
     def add_restored(self, place: Place, owner: Any, old: Any, *, by_callback: bool) -> None:
         first = Difference(*place, owner, old, None)
-        self.entries.setdefault(place, Entry(first, -1, 0, True, by_callback, not by_callback))
+        self.entries.setdefault(place, Entry(first, -1, 0, False, True, by_callback, not by_callback))
 
     def undo(self) -> list[Difference]:
         """Go back to the script's objects. Returns the writes to large data, of which there is no copy."""

@@ -58,10 +58,10 @@ def roots(job: Job, state: TrainState) -> Roots:
     return Roots(found | data)
 
 
-def iterators_of_towers(job: Job, state: TrainState) -> list[str]:
+def iterators_in(job: Job, where: dict[Root, Any]) -> list[str]:
     """Their names. Nothing can tell or set the position of one, unless it is a part of the data, or only counts."""
     data = {id(objective.source.given) for objective in job.objectives}
-    nodes = walk(tower_roots(job, state), lambda value: id(value) in data or is_writer(value))
+    nodes = walk(where, lambda value: id(value) in data or is_writer(value))
     others = (io.IOBase, itertools.count, itertools.repeat)
     return [spelled(path) for path, value, *_ in nodes if is_a(value, Iterator) and not is_a(value, others)]
 

@@ -1,5 +1,6 @@
 """The form in which a checkpoint holds a value of the script's state. It never holds code or a credential."""
 
+import copy
 import enum
 import os
 import re
@@ -15,16 +16,37 @@ from torch import nn
 
 from turret.errors import CheckpointError, TurretError, refusal
 from turret.objects import frames
-from turret.objects.fields import SCALARS, assign, fields, is_a, is_code, is_library, items_of
+from turret.objects.fields import (
+    SCALARS,
+    WHOLE,
+    Absent,
+    assign,
+    attributes_of,
+    fields,
+    get,
+    is_a,
+    is_code,
+    is_library,
+    items_of,
+)
 from turret.runs import codec
 
-_OBJECT, _FRAME, _LOST = ("an object of",), ("a frame",), ("lost",)  # keys that no dict of the user's has
-_DEPTH = 25
-_SECRET_NAME = re.compile(
-    r"(?i)passw|secret|credential|authorization|(api|access|auth|hf|session)_?(key|token)|^_*token$"
+# Keys that no dict of the user's has.
+_OBJECT, _FRAME, _PARAMETER, _SECRET, _LOST = (
+    ("an object of",),
+    ("a frame",),
+    ("a parameter",),
+    ("a secret",),
+    ("lost",),
 )
-_SECRET_VARIABLE = re.compile(r"(?i)passw|secret|credential|token$|key$")
-_PASSWORD_IN_URL = re.compile(r"://[^/\s:]*:[^/\s]*@")
+_COPY = ("a copy of the module",)
+_DEPTH = 15
+_PASSWORD = re.compile(r"(?i)passw|secret|credential|authorization|(?<![a-z])(auth|pwd|cookies?)(?![a-z])")
+_KEY = re.compile(
+    r"(?i)(?<![a-z])(api|access)?(key|token)s?(?![a-z])"
+)  # which may also be a dict's, or a word of a text
+_CODE_WORD = re.compile(r"[\w+/=.:-]{12,}\Z|(?=.*\d)[\w+/=.:-]{6,}\Z|-----BEGIN")
+_IN_A_URL = re.compile(r"(?i)://[^/\s:]*:[^/\s]*@|://\S*[?&][\w-]*(key|token|sig|signature|password)=|^Bearer ")
 
 
 class NotPlainError(Exception):
@@ -42,20 +64,29 @@ def class_name(kind: type) -> str:
 class Converter:
     """`to_plain` takes numbers, strings, tensors, arrays, frames, containers, and the script's own records of those."""
 
-    def __init__(self, linked: Collection[int], lost_as: str | None = None) -> None:
-        """Objects whose `id` is `linked` are left out. With `lost_as`, a `Lost` stands in for what is not plain."""
-        self._linked, self._lost_as = linked, lost_as
+    def __init__(
+        self, linked: Collection[int], lost_as: str | None, *, originals: Mapping[str, nn.Module] | None
+    ) -> None:
+        """Objects whose `id` is `linked` are left out. With `lost_as`, a `Lost` stands in for what is not plain.
+
+        A callback may also keep copies of parameters, and of the `originals`, which are the model's modules by name.
+        """
+        self._linked, self._lost_as, self._originals = linked, lost_as, originals
+        variables = ((name, value) for name, value in os.environ.items() if len(value) > 7)
         self._secrets = [
-            value for name, value in os.environ.items() if _SECRET_VARIABLE.search(name) and len(value) > 7
+            value for name, value in variables if _PASSWORD.search(name.replace("PWD", "")) or _KEY.search(name)
         ]
         self.has_objects = False
 
-    def to_plain(self, value: Any, name: Any = None, depth: int = 0) -> Any:
+    def is_secret(self, text: str, name: str) -> bool:
+        """`name` has the keys that lead to it."""
+        is_named = _PASSWORD.search(name) or (_KEY.search(name) and _CODE_WORD.match(text))
+        return bool(text and (is_named or _IN_A_URL.search(text) or any(each in text for each in self._secrets)))
+
+    def to_plain(self, value: Any, name: str, depth: int = 0) -> Any:
         kind = type(value)
-        if kind is str:
-            is_named = type(name) is str and _SECRET_NAME.search(name)
-            if value and (is_named or _PASSWORD_IN_URL.search(value) or any(each in value for each in self._secrets)):
-                raise SecretError
+        if kind is str and self.is_secret(value, name):
+            return {_SECRET: name}
         if kind in SCALARS:
             return value
         if id(value) in self._linked:
@@ -63,26 +94,43 @@ class Converter:
         try:
             if depth > _DEPTH:
                 raise NotPlainError
-            return self._converted(value, depth + 1)
+            return self._converted(value, name, depth + 1)
         except NotPlainError:
             if self._lost_as is None:
                 raise
             return {_LOST: self._lost_as}
 
-    def _converted(self, value: Any, depth: int) -> Any:
+    def _converted(self, value: Any, name: str, depth: int) -> Any:
         kind = type(value)
+        if kind is nn.Parameter and self._originals:
+            return {_PARAMETER: value.requires_grad, "data": value.detach()}
         if is_a(value, torch.Tensor):
             if kind is not torch.Tensor or value.is_meta or value.is_nested or any(n[0] != "_" for n in vars(value)):
                 raise NotPlainError  # it would come back as a plain copy
             return value
+        if is_a(value, nn.Module):
+            for original, module in (self._originals or {}).items():
+                if type(module) is kind and _layout(module) == _layout(value):
+                    flags = (
+                        [each.training for each in value.modules()],
+                        [each.requires_grad for each in value.parameters()],
+                    )
+                    return {_COPY: original, "state": dict(value.state_dict()), "flags": flags}
         if is_a(value, np.ndarray) and value.dtype.kind in "biufU":
             return value
         if kind in (list, tuple, set, frozenset, deque):
             is_flat = {int, float, bool}.issuperset(map(type, value))
-            items = value if is_flat else [self.to_plain(item, None, depth) for item in value]
+            items = value if is_flat else [self.to_plain(item, name, depth) for item in value]
             return deque(items, value.maxlen) if kind is deque else _hashed(kind, items)
         if is_a(value, dict):
-            items = {_key(key): self.to_plain(item, key, depth) for key, item in items_of(value).items()}
+            items = {
+                _key(key): self.to_plain(item, f"{name} {key}" if type(key) is str else name, depth)
+                for key, item in items_of(value).items()
+            }
+            if not is_library(kind.__module__):
+                self.has_objects, own = True, attributes_of(value)
+                attributes = None if own is value else self.to_plain(dict(own or {}), name, depth)
+                return {_OBJECT: class_name(kind), "items": items, "fields": attributes}
             if kind is defaultdict:
                 return defaultdict(value.default_factory, items)
             return kind(items) if kind in (Counter, OrderedDict) else items
@@ -92,8 +140,23 @@ class Converter:
             self.has_objects = True
             own = value.name if is_a(value, enum.Enum) else fields(value)
             own = {k: v for k, v in own.items() if k != "__class__"} if type(own) is dict else own
-            return {_OBJECT: class_name(kind), "fields": self.to_plain(own, None, depth)}
+            return {_OBJECT: class_name(kind), "fields": self.to_plain(own, name, depth)}
         return _key(value)
+
+
+def _layout(module: nn.Module) -> list[Any]:
+    return [*map(type, module.modules()), *((name, each.shape, each.dtype) for name, each in module.named_parameters())]
+
+
+def _copy_of(original: nn.Module, saved: dict[Any, Any]) -> nn.Module:
+    module = copy.deepcopy(original)
+    if saved["state"]:
+        module.to(next(iter(saved["state"].values())).device).load_state_dict(saved["state"])
+    for each, training in zip(module.modules(), saved["flags"][0], strict=True):
+        each.training = training
+    for parameter, requires_grad in zip(module.parameters(), saved["flags"][1], strict=False):
+        parameter.requires_grad_(requires_grad)
+    return module
 
 
 def _hashed(kind: type, items: Any) -> Any:
@@ -133,24 +196,37 @@ def _is_a_record(value: Any) -> bool:
     )
 
 
-def from_plain(value: Any, classes: Mapping[str, type]) -> Any:
-    """The inverse of `to_plain`. A NotPlainError for a record whose class is not among `classes`."""
+def from_plain(value: Any, classes: Mapping[str, Any], scripted: Any = Absent) -> Any:
+    """The inverse of `to_plain`. A NotPlainError for a record whose class is not among `classes`.
+
+    Those go by `class_name`, and beside them the model's modules go by theirs.
+    A string that was taken for a secret comes from the same place in the `scripted` value.
+    """
     kind = type(value)
     if kind in (list, tuple, deque):
-        items = [from_plain(item, classes) for item in value]
+        items = [
+            item if type(item) in SCALARS else from_plain(item, classes, get(scripted, at))
+            for at, item in enumerate(value)
+        ]
         return deque(items, value.maxlen) if kind is deque else kind(items)
     if not isinstance(value, dict):
         return value
     if _LOST in value:
         return Lost(value[_LOST])
+    if _SECRET in value:
+        return scripted if type(scripted) is str else Lost(value[_SECRET])
+    if _PARAMETER in value:
+        return nn.Parameter(value["data"], value[_PARAMETER])
+    if _COPY in value:
+        return _copy_of(classes[value[_COPY]], value)
     if _FRAME in value:
         return frames.from_plain(value[_FRAME])
-    value.update({key: from_plain(item, classes) for key, item in value.items()} if kind is not Counter else {})
+    for key, item in value.items():
+        value[key] = from_plain(item, classes, scripted if _OBJECT in value else get(scripted, key))
     if _OBJECT not in value:
         return value
-    record = {class_name(each): each for each in (SimpleNamespace, Namespace)}.get(value[_OBJECT]) or classes.get(
-        value[_OBJECT]
-    )
+    standard = {class_name(each): each for each in (SimpleNamespace, Namespace)}
+    record: Any = standard.get(value[_OBJECT]) or classes.get(value[_OBJECT])
     if record is None:
         raise NotPlainError
     if issubclass(record, enum.Enum):
@@ -158,8 +234,10 @@ def from_plain(value: Any, classes: Mapping[str, type]) -> Any:
     if issubclass(record, tuple):
         return tuple.__new__(record, value["fields"])
     made = record.__new__(record)
-    for key, item in value["fields"].items():
-        assign(made, key, item)
+    if "items" in value:
+        assign(made, WHOLE, value["items"])
+    for key, item in ({"__dict__": made} if value["fields"] is None else value["fields"]).items():
+        object.__setattr__(made, key, item)
     return made
 
 

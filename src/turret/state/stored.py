@@ -5,19 +5,24 @@ match after a resume; a set-up on first use is left out with its flags, and so i
 """
 
 import copy
-from collections.abc import Callable, Collection, Mapping
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping
+from types import GeneratorType
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from turret.cluster.transport import shippable
 from turret.objects import frames
 from turret.objects.assignments import Alias, Assignment, Place, Root, carry_out
-from turret.objects.contents import fingerprint, is_large_map
-from turret.objects.fields import WHOLE, Absent, Path, find, get, is_a
+from turret.objects.contents import fingerprint, fingerprint_of_code, is_large_map
+from turret.objects.fields import SCALARS, WHOLE, Absent, Path, find, get, is_a
 from turret.objects.walking import is_writer
+from turret.state import first_use
 from turret.state.ledger import Entry, Ledger
 from turret.state.plain_data import Converter, NotPlainError, SecretError, from_plain
 from turret.tensors import placed, with_places
@@ -26,11 +31,15 @@ from turret.torch_internals import MODULE_HOOKS
 Stored = dict[str, Any]
 
 
-def mark(key: Any, value: Any) -> int:
-    """The fingerprint of a field."""
+def marks(key: Any, value: Any) -> Stored:
+    """What tells whether the script has made a field again: a fingerprint of its data, and one of its functions."""
     if key in MODULE_HOOKS and value is not Absent:
         value = [hook for _, hook in value]  # their numbers depend on what else has been hooked
-    return fingerprint(value)
+    return {"fingerprint": fingerprint(value), "code": fingerprint_of_code(value)}
+
+
+def matches(stored: Stored, value: Any) -> bool:
+    return all(stored.get(name, mark) == mark for name, mark in marks(stored["key"], value).items())
 
 
 def _plain_path(path: Path) -> Path:
@@ -49,6 +58,10 @@ def _head(each: Assignment) -> Stored:
     return {"path": _plain_path(each.path), "key": each.key}
 
 
+def modules_in(where: Mapping[Any, Any]) -> dict[str, nn.Module]:
+    return {f"module {root.owner}": each for root, each in where.items() if root.kind == "module"}
+
+
 def with_value(each: Assignment, where: Mapping[Any, Any], device: torch.device, lost_as: str | None = None) -> Stored:
     """A NotPlainError or a SecretError if a checkpoint cannot hold it."""
     if each.value is Absent:
@@ -59,11 +72,15 @@ def with_value(each: Assignment, where: Mapping[Any, Any], device: torch.device,
     linked = {
         id(home) for home in homes if not is_a(home, (list, dict, set, np.ndarray)) and type(home) is not torch.Tensor
     }
-    converter = Converter(linked, lost_as)
+    is_callbacks = each.root.kind == "callback" and type(each.value) not in SCALARS
+    converter = Converter(linked, lost_as, originals=modules_in(where) if is_callbacks else None)
     is_written = each.key == WHOLE and is_a(each.value, torch.Tensor)
-    value = converter.to_plain(each.value.detach() if is_written else each.value, each.key)
+    name = " ".join(key for key in (*each.path[1:], each.key) if type(key) is str)
+    if type(each.value) is str and converter.is_secret(each.value, name):
+        raise SecretError
+    value = converter.to_plain(each.value.detach() if is_written else each.value, name)
     aliases = [(keys, _plain_path(home), view) for keys, home, view in each.aliases]
-    check = {"check": mark(each.key, each.value)} if converter.has_objects else {}
+    check = {"check": marks(each.key, each.value)} if converter.has_objects else {}
     return _head(each) | {"aliases": aliases, "value": with_places(value, device)} | check
 
 
@@ -88,39 +105,33 @@ def store(
             set_ups.append(entry)
         except NotPlainError:
             is_code = each.key in (*MODULE_HOOKS, "__class__")
-            is_handle = not is_code and (is_writer(each.value) or _holds_a_handle(each.value))
-            has_a_life = entry.repeats or (*each.path, each.key) in changed_within or is_a(each.value, nn.Module)
+            is_handle = not is_code and _is_a_handle(each)
+            is_state = entry.repeats or (*each.path, each.key) in changed_within or _has_a_life(each)
             if entry.by_callback and (is_code or not (entry.by_training or is_handle)):
-                found[each.place] = _head(each) | {"fingerprint": mark(each.key, each.value)}
-            elif has_a_life and not (is_code or is_handle or entry.by_callback) and may_be_lost(each):
+                found[each.place] = _head(each) | marks(each.key, each.value)
+            elif is_state and not (is_code or is_handle or entry.by_callback) and may_be_lost(each):
                 found[each.place] = with_value(each, where, device, str(each)) | {"lost": True}
-            elif is_code or not entry.repeats or is_handle:
+            elif is_code or is_handle or not entry.repeats:
                 set_ups.append(entry)
-    values = {each.place: each.value for each in assignments}
+    values = {each.place: each.value for each in assignments if each.place in found}
+    flags = first_use.flags_of(set_ups, ledger, values, step)
     return {
         place: stored | ({} if ledger.entries[place].by_callback else {"by training": True})
         for place, stored in found.items()
-        if not _goes_with(ledger.entries[place], values[place], set_ups, step)
+        if place not in flags
     }
 
 
-def _holds_a_handle(value: Any) -> bool:
-    return not is_a(value, nn.Module) and shippable.holds_a_handle(value)
+def _is_a_handle(each: Assignment) -> bool:
+    if is_a(each.value, (nn.Module, Optimizer, LRScheduler, GeneratorType)):
+        return False
+    return is_writer(each.value) or shippable.holds_a_handle(each.value)
 
 
-def _goes_with(entry: Entry, value: Any, set_ups: list[Entry], step: int) -> bool:
-    """Whether it is a flag that says that one of these set-ups has been made."""
-    root = entry.first.path[0]
-    if entry.repeats or entry.by_callback or is_a(value, (float, torch.Tensor, np.ndarray, np.floating)):
-        return False
-    # Anything but a bool may yet turn out to be a counter, and a callback's may be its best result.
-    if type(value) is not bool and (step <= entry.step + 1 or root.kind == "callback"):
-        return False
-    return any(
-        other.look == entry.look
-        and (root.kind != "module" or not root.owner or f"{other.first.path[0].owner}.".startswith(f"{root.owner}."))
-        for other in set_ups
-    )
+def _has_a_life(each: Assignment) -> bool:
+    """Whether it is more than a helper that would be made again just as it is. A callback's list is its record."""
+    is_a_record = each.root.kind == "callback" and is_a(each.value, (list, dict, deque))
+    return is_a_record or is_a(each.value, (nn.Module, Iterator))
 
 
 class Unrestored(NamedTuple):
@@ -128,10 +139,13 @@ class Unrestored(NamedTuple):
     assignment: Assignment | None  # if the checkpoint has the value, and only its place is missing
 
 
-def assignment_of(stored: Stored, classes: Mapping[str, type], device: torch.device) -> Assignment:
+def assignment_of(
+    stored: Stored, where: Mapping[Any, Any], classes: Mapping[str, type], device: torch.device
+) -> Assignment:
     path, key = place_of(stored)
     home = torch.device("cpu") if path[0].kind in ("data", "stream", "kept") else device
-    value = from_plain(placed(stored["value"], home), classes) if "value" in stored else Absent
+    scripted = Absent if (owner := find(where, path)) is Absent else get(owner, key)
+    value = from_plain(placed(stored["value"], home), classes, scripted) if "value" in stored else Absent
     value = frames.from_plain(stored["frame"]) if "frame" in stored else value  # as release 0f07712 stored one
     return Assignment(
         path, key, value, tuple(Alias(keys, _path(at), view) for keys, at, view in stored.get("aliases", ()))
@@ -165,9 +179,9 @@ def restore(
             left.append(Unrestored(stored, None))
         elif not ("state" in allow and stored.get("lost")):
             try:
-                each = assignment_of(stored, classes, device)
+                each = assignment_of(stored, where, classes, device)
             except NotPlainError:
-                left.append(Unrestored(stored | {"fingerprint": stored["check"]}, None))
+                left.append(Unrestored(stored | stored["check"], None))
                 continue
             if not make(ledger, each, where, by_callback="by training" not in stored):
                 left.append(Unrestored(stored, each))

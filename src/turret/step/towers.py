@@ -19,6 +19,7 @@ from turret.objects.assignments import Root
 from turret.out_of_memory import is_out_of_memory, let_go
 from turret.state.attributes import Attributes, Writes
 from turret.state.buffers import Buffers
+from turret.state.generators import note_writes
 from turret.state.job import Job
 from turret.state.places import module_roots
 from turret.state.train_state import TrainState
@@ -173,6 +174,7 @@ class Towers:
                 if self.attributes:
                     self.attributes.commit(self._buffers.attributes_along)
                     self.writes = self.attributes.kept
+                    note_writes(self._state, self.writes)
         for parameter in self._trained if self._abandoned else ():
             parameter.grad = None
         problem = effects.found() if effects else None

@@ -11,7 +11,7 @@ from turret.cluster.transport import shipping
 from turret.data import memory
 from turret.data.source import Batch
 from turret.errors import TowerError, refusal, warn_once
-from turret.state.places import iterators_of_towers
+from turret.state.places import iterators_in, tower_roots
 from turret.step.metrics import Row
 from turret.step.objective import ActiveObjective
 from turret.step.replay import causes, results
@@ -117,7 +117,7 @@ class Replay:
             objective.has_agreed_closely |= results.gap(sample.result, again.result, floor)[0] < 1e-5
             return finding._replace(agrees=not loaded.is_random, is_random=loaded.is_random)
         more, first = (rerun(objective, at, message).result for _ in range(_REPEATS)), again.result
-        iterators = iterators_of_towers(objective.job, objective.state)
+        iterators = iterators_in(objective.job, tower_roots(objective.job, objective.state))
         is_random = bool(first and again.is_undone and not iterators) and _vary(first, more, within, floor)
         how = causes.describe(sample.result, first, within, floor, objective.plan.names)
         return finding._replace(how=how, written=again.written + iterators, is_random=is_random)

@@ -74,7 +74,11 @@ def rerun(
     finally:
         objective.buffers.reset()
         changes = record.undo()
-    written = [str(each) for each in changes if each.path[0].kind == "code" or "__class__" in each.path]
+    written = [
+        str(each)
+        for each in changes
+        if each.path[0].kind == "code" or "__class__" in each.path or not each.can_be_undone
+    ]
     return Rerun(
         None if has_failed else sketcher.result(losses[0]), written, all(each.can_be_undone for each in changes)
     )
