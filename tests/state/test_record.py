@@ -93,8 +93,21 @@ def test_its_differences_keep_a_copy_equal(tree, data, large):
 @given(TREES, st.data())
 def test_they_undo_the_changes(tree, data):
     tree = [copy.deepcopy(tree)]
-    before, record = spelled(tree), Record({ROOT: tree}, large=NOTHING_IS_LARGE)
-    for _ in range(3):
+    record = Record({ROOT: tree}, large=NOTHING_IS_LARGE)
+    for _ in range(2):
+        before = spelled(tree)
+        for _ in range(3):
+            edit(tree, data)
+        assert undo(record.differences()) == []
+        assert spelled(tree) == before
         edit(tree, data)
-    assert undo(record.differences()) == []
-    assert spelled(tree) == before
+        record.catch_up()
+
+
+def test_a_count_that_goes_back_is_a_change():
+    record = Record({ROOT: [counter := SimpleNamespace(calls=0)]})
+    counter.calls = 1
+    record.catch_up()
+    assert record.differences() == []
+    counter.calls = 0
+    assert [(each.old, each.new) for each in record.differences()] == [(1, 0)]

@@ -17,6 +17,7 @@ from torch import nn
 from turret import seeding, torch_internals
 from turret.objects.contents import Content, digest
 from turret.objects.fields import (
+    LEAVES,
     ORDER,
     WHOLE,
     Absent,
@@ -98,6 +99,10 @@ class _Views:
             for name, own in vars(joined).items():
                 own += vars(part)[name]
         return joined
+
+    def read_again(self) -> None:
+        """After items have been replaced, and none added or removed."""
+        self._items = list(chain.from_iterable(self._filled))
 
     def are_unchanged(self) -> bool:
         return (
@@ -231,6 +236,22 @@ class Record:
                 self._walk_all(reusable)  # another root has to take it over
                 return
         self._join()
+
+    def catch_up(self) -> None:
+        """Accept what a quick look finds. A new value that leads nowhere, such as a count, needs no new walk."""
+        if not (differences := self.differences()):
+            return
+        if not all(self._is_an_end(each.old) and self._is_an_end(each.new) for each in differences):
+            self.accept(differences)
+            return
+        for each in differences:
+            region = self._regions[each.path[0]]
+            next(node for node in region.nodes if node.value is each.owner).fields[each.key] = each.new
+            region.views.read_again()
+        self._views.read_again()
+
+    def _is_an_end(self, value: Any) -> bool:
+        return type(value) in LEAVES or bool(type(value) is torch.Tensor and self._skip and self._skip(value))
 
     def undo(self) -> list[Difference]:
         """Put back what a quick look finds, and return that."""

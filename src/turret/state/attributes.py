@@ -31,6 +31,10 @@ def _is_left_alone(value: Any) -> bool:
     return length(value) > LARGE.items or is_metric(value) or is_writer(value)
 
 
+def _holds_no_flag(value: Any) -> bool:
+    return is_a(value, (type, ModuleType, torch.Tensor)) or _is_left_alone(value)
+
+
 class Attributes:
     """For each batch: `save`, `keep` after the first tower, `reset` before each other, and `commit`."""
 
@@ -43,9 +47,7 @@ class Attributes:
             self._modules, lambda value: is_code(value) or _is_left_alone(value), known=modules.values()
         )
         self._known = [*modules.values(), *(node.value for node in self._inside.nodes)]
-        self._outside = Record(
-            self._tower, lambda value: is_a(value, (type, ModuleType)) or _is_left_alone(value), known=self._known
-        )
+        self._outside = Record(self._tower, _holds_no_flag, contents=False, known=self._known)
         self._globals: Record | None = None  # once towers have taken turns
         self.kept: Writes = []  # the first tower's
         self.last: Writes = []  # the last tower's, if that is another
@@ -55,7 +57,7 @@ class Attributes:
         """Take the model as it is now for that from which every tower starts."""
         for record in (self._inside, self._outside, self._globals):
             if record:
-                record.accept(record.differences())
+                record.catch_up()
         self.kept, self.last, self._others_ran = [], [], False
 
     def _writes(self) -> Writes:
