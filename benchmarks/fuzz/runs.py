@@ -239,12 +239,11 @@ def difference(configuration: Configuration) -> str | None:
         for owner, key, value in map(parts.PATCHES.get, configuration.patches):
             undo.enter_context(mock.patch.object(owner, key, value))
         try:
-            problem = _difference(configuration)
+            return _difference(configuration)
         except turret.TowerError as error:
             if not (configuration.is_unsound and f"{name}`" in str(error)):
                 raise
             return None
-    return "It was not refused." if name == "centre" else problem
 
 
 def _difference(configuration: Configuration) -> str | None:

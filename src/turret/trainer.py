@@ -136,7 +136,7 @@ class Trainer:
             optimizers={key: each for key, each, _ in keyed},
             loss_scales={each.name: LossScale.initial(precision) for each in self._objectives},
             schedulers={key: list(schedulers) for key, _, schedulers in keyed if schedulers},
-            unchecked={each.name for each in self._objectives},
+            unchecked={each.name: 1 for each in self._objectives},
         )
         workers = Workers(job, state, places, launch)
         preparation.check_combination(job, state, workers.size)

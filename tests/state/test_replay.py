@@ -46,7 +46,7 @@ def test_a_fault_that_begins_in_mid_run_is_found_and_nothing_after_that_is_saved
     assert [path.name for path in tmp_path.glob("checkpoints/step-*")] == ["step-000000100"]
 
 
-@pytest.mark.parametrize(("options", "again"), [({}, 2), ({"self_check": False}, 0), ({"allow": ("replay",)}, 0)])
+@pytest.mark.parametrize(("options", "again"), [({}, 3), ({"self_check": False}, 0), ({"allow": ("replay",)}, 0)])
 def test_only_another_worker_runs_a_tower_again_at_step_2_and_after_a_resume(options, again, tmp_path):
     def tower(model, x, y):
         with (tmp_path / os.environ.get("TURRET_WORKER", "0")).open("a") as file:
@@ -65,6 +65,48 @@ def test_a_value_from_the_first_batch_is_named():
 
     with refused("replay", r"`model\.mean`"):
         run(lambda: {"tower": tower}, 4, towers=2, devices=2)
+
+
+def counting():
+    calls = 0
+
+    def tower(model, x, y):
+        nonlocal calls
+        calls += 1
+        return mse(model, x, y) * calls
+
+    return tower
+
+
+@pytest.mark.parametrize("towers", [2, 3, 4, 5])
+def test_a_counter_is_named_however_the_towers_are_shared_out(towers):
+    with refused("replay", r"At step 2.*calls`"):
+        run(lambda: {"tower": counting()}, 4, towers=towers, devices=2)
+
+
+def test_a_counter_is_named_once_a_second_worker_joins():
+    grow = turret.at(4, lambda trainer: trainer.resize(2))
+    with refused("replay", r"At step 5.*calls`"):
+        run(lambda: {"tower": counting(), "callbacks": [grow]}, 8, towers=2, devices=1)
+
+
+def test_an_attribute_that_is_read_only_after_a_resume_is_named(tmp_path):
+    def tower(model, x, y):
+        before, model.centre = getattr(model, "centre", 0.0), x.mean(0)
+        return mse(model, x - before * (turret.context().step > 3), y)
+
+    run(lambda: {"tower": tower}, 3, towers=2, run_dir=tmp_path)
+    with refused("replay", r"At step 5.*`model\.centre`"):
+        run(lambda: {"tower": tower}, 8, towers=2, devices=2, run_dir=tmp_path)
+
+
+def test_an_attribute_of_towers_that_gather_is_named_on_one_worker():
+    def tower(model, x, y):
+        before, model.centre = getattr(model, "centre", 0.0), x.mean(0)
+        return mse(model, x - before + turret.gather(x).mean(), y)
+
+    with refused("replay", r"`model\.centre`"):
+        run(lambda: {"tower": tower}, 3, towers=3, devices=1)
 
 
 def test_a_readonly_callback_that_leaves_the_model_in_eval_mode_is_found_out():

@@ -159,6 +159,8 @@ class Connection:
             settings.apply({"threads": share if self._processes else self._threads})
 
     def _form_group(self) -> None:
+        if self._is_resized and self.size > 1:
+            self.state.owe_replays()
         processes, self._is_resized = self._processes, False
         if processes and self.group.lost:
             self._disband(processes)

@@ -257,8 +257,9 @@ class Saver:
         state.started, owed = rest.get("started", []), rest.get("owed", {})
         state.owed = {event: [owners[name] for name in due if name in owners] for event, due in owed.items()}
         state.carried = placed(rest["carried"], workers.devices[0]) if "carried" in rest else {}
-        # Other workers than before get a replay of their own.
-        state.unchecked = set(state.loss_scales if workers.size > 1 else rest.get("unchecked", ()))
+        state.unchecked = dict.fromkeys(rest.get("unchecked", ()), 1)
+        if workers.size > 1:
+            state.owe_replays()
         state.loss_scales = {
             name: LossScale(**values) if job.precision == saved.state["precision"] else LossScale.initial(job.precision)
             for name, values in rest["scalings"].items()

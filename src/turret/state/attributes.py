@@ -50,7 +50,7 @@ class Attributes:
         self._outside = Record(self._tower, _holds_no_flag, contents=False, known=self._known)
         self._globals: Record | None = None  # once towers have taken turns
         self.kept: Writes = []  # the first tower's
-        self.last: Writes = []  # the last tower's, if that is another
+        self.last: Writes | None = None  # the last tower's, if that is another and they have been asked for
         self._others_ran = False
 
     def save(self) -> None:
@@ -58,13 +58,13 @@ class Attributes:
         for record in (self._inside, self._outside, self._globals):
             if record:
                 record.catch_up()
-        self.kept, self.last, self._others_ran = [], [], False
+        self.kept, self.last, self._others_ran = [], None, False
 
     def _writes(self) -> Writes:
         """The model's, and with them any flag outside it that says that they have been made."""
         found = self._inside.differences()
         if found:
-            found += [each for each in self._outside.differences() if _is_raised(each)]
+            found += [each for each in self._outside.differences() if is_raised(each)]
         return [each for each in found if each.can_be_undone]
 
     def keep(self, with_buffers: Callable[[], Collection[tuple[int, str]]]) -> None:
@@ -74,22 +74,23 @@ class Attributes:
             self.kept = [each.kept() for each in writes if (id(each.owner), each.key) not in theirs]
             self._others_ran |= len(self.kept) < len(writes)
 
+    def keep_last(self, with_buffers: Callable[[], Collection[tuple[int, str]]]) -> None:
+        theirs = with_buffers() if (writes := self._writes()) else ()
+        self.last = [each.kept() for each in writes if (id(each.owner), each.key) not in theirs]
+
     def reset(self) -> None:
         self._others_ran = True
         undo(self._writes())
 
-    def commit(self, with_buffers: Callable[[], Collection[tuple[int, str]]]) -> None:
+    def commit(self) -> None:
         if self._others_ran:
-            writes = self._writes()
-            theirs = with_buffers() if writes else ()
-            self.last = [each.kept() for each in writes if (id(each.owner), each.key) not in theirs]
-            undo(writes)
+            undo(self._writes())
             redo(self.kept)
 
     def unequal(self) -> list[str]:
-        """After `commit`: the attributes that this worker's first and last tower have left with different values."""
-        first, last = ({each.place: each for each in writes} for writes in (self.kept, self.last))
-        either = first | last if self._others_ran else {}
+        """After `keep_last`: the attributes that this worker's first and last tower have left with different values."""
+        first, last = ({each.place: each for each in writes} for writes in (self.kept, self.last or ()))
+        either = {} if self.last is None else first | last
         return [
             str(each)
             for place, each in either.items()
@@ -135,7 +136,8 @@ def _code_of(module: nn.Module) -> list[Any]:
     return [type(module), *(each for each in own if is_a(each, (FunctionType, MethodType)))]
 
 
-def _is_raised(change: Difference) -> bool:
+def is_raised(change: Difference) -> bool:
+    """Whether it may be a flag which says that something has been done."""
     if change.key == WHOLE:
         return is_a(change.owner, set)
     return change.old is None or change.old is False or change.old is Absent

@@ -40,7 +40,7 @@ class TrainState:
     carried: dict[str, Carried] = field(default_factory=dict)  # while training, each worker has only its own towers'
     # By its path: what is added to the seeds of each generator in the script's state. None for one that is not seeded.
     generators: dict[Path, int | None] = field(default_factory=dict)
-    unchecked: set[str] = field(default_factory=set)  # the objectives that have yet to get their first replay
+    unchecked: dict[str, int] = field(default_factory=dict)  # by objective: its next updates that get a replay
     unrepeatable: set[str] = field(default_factory=set)  # those that draw fresh entropy, and so get no more
     unreached: set[str] | None = None  # trained parameters that have had no gradient; None before the first step
     epochs: int = 0  # finished, and announced to the callbacks
@@ -68,3 +68,7 @@ class TrainState:
     def __getstate__(self) -> dict[str, Any]:
         own = {"history": History(), "given": Given(), "schedulers": {}, "callbacks": [], "owed": {}, "switched": None}
         return vars(self) | own
+
+    def owe_replays(self) -> None:
+        """For other workers than before. They start alike, so only a second update can read what a tower has left."""
+        self.unchecked = dict.fromkeys(self.loss_scales, 2)

@@ -310,7 +310,8 @@ class SynchronousExecutor(Executor):
         loss_scale = replace(loss_scale) if ahead else loss_scale
         self._advance(_Queued(turn, objective, batch.size, stats, loss_scale, carried, objective.towers.writes), ahead)
         if step >= replay.FIRST_STEP and stats.ok is not False and objective.name in self.state.unchecked:
-            self.state.unchecked.remove(objective.name)
+            if left := self.state.unchecked.pop(objective.name) - 1:
+                self.state.unchecked[objective.name] = left
             self.compare()
         if objective.has_step_hooks:
             self.group.agree(objective.reducer.raise_hook_error)

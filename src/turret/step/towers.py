@@ -172,7 +172,7 @@ class Towers:
                 for gatherer in self.gatherers.values():
                     gatherer.close()
                 if self.attributes:
-                    self.attributes.commit(self._buffers.attributes_along)
+                    self.attributes.commit()
                     self.writes = self.attributes.kept
                     note_writes(self._state, self.writes)
         for parameter in self._trained if self._abandoned else ():
@@ -225,6 +225,8 @@ class Towers:
         finally:
             if self.attributes and part is self._parts[0]:
                 self.attributes.keep(self._buffers.attributes_along)
+            elif self.attributes and part is self._parts[-1] and self.meetings is not None:  # for a replay
+                self.attributes.keep_last(self._buffers.attributes_along)
             if part.tower in self.gatherers:
                 torch.autograd.set_multithreading_enabled(threads)
 

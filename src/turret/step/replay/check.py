@@ -73,11 +73,11 @@ class Replay:
         objective, attributes = self._objective, self._objective.towers.attributes
         if not (attributes and self._message and (names := attributes.unequal())):
             return
-        first, last = attributes.kept, attributes.last
+        first, last = attributes.kept, attributes.last or []
         one, other = (
             rerun(objective, at, self._message, attributes=each, backward=False).result for each in (first, last)
         )
-        within = self._tolerance(same_kernels=True).loss
+        within = 0.0 if objective.job.exact else self._tolerance(same_kernels=True).loss
         if one and other and not results.same_loss(one.loss, other.loss, within):
             again = rerun(objective, at, self._message, attributes=first, backward=False).result
             if again and results.same_loss(one.loss, again.loss, within):  # or it is random
@@ -115,6 +115,11 @@ class Replay:
         finding = Finding(sample.worker, self._group.index, sample.tower, data=loaded.cause)
         if again.result and results.agree(sample.result, again.result, within, floor):
             objective.has_agreed_closely |= results.gap(sample.result, again.result, floor)[0] < 1e-5
+            if again.counts and not objective.last_agreed:  # two workers' counters may be equal by chance
+                later = rerun(objective, at, message, attributes=again.counts).result
+                if not (later and results.agree(sample.result, later, within, floor)):
+                    how = causes.describe(sample.result, later, within, floor, objective.plan.names)
+                    return finding._replace(how=how, written=again.written)
             return finding._replace(agrees=not loaded.is_random, is_random=loaded.is_random)
         more, first = (rerun(objective, at, message).result for _ in range(_REPEATS)), again.result
         iterators = iterators_in(objective.job, tower_roots(objective.job, objective.state))

@@ -13,6 +13,7 @@ from turret.data.source import Part
 from turret.gradients.transforms import Transform
 from turret.objects.record import Difference, Record, redo, undo
 from turret.objects.walking import is_writer
+from turret.state.attributes import is_raised
 from turret.state.places import tower_roots
 from turret.step.objective import ActiveObjective
 from turret.step.replay.results import Result, Sketcher
@@ -26,6 +27,7 @@ class Rerun(NamedTuple):
     result: Result | None  # None if the tower raised
     written: list[str]  # what it has changed outside the model
     is_undone: bool  # whether all of that has been put back
+    counts: list[Difference]  # those of these changes that the next call would change again, as to a counter
 
 
 def packed(objective: ActiveObjective, part: Part) -> bytes | None:
@@ -73,15 +75,15 @@ def rerun(
             has_failed = towers.failure is not None or not losses
     finally:
         objective.buffers.reset()
-        changes = record.undo()
+        undo(changes := [each.kept() for each in record.differences()])
     written = [
         str(each)
         for each in changes
         if each.path[0].kind == "code" or "__class__" in each.path or not each.can_be_undone
     ]
-    return Rerun(
-        None if has_failed else sketcher.result(losses[0]), written, all(each.can_be_undone for each in changes)
-    )
+    is_undone = all(each.can_be_undone for each in changes)
+    counts = [each for each in changes if is_undone and each.path[0].kind == "code" and not is_raised(each)]
+    return Rerun(None if has_failed else sketcher.result(losses[0]), written, is_undone, counts)
 
 
 def transform_with_a_memory(objective: ActiveObjective) -> str | None:
