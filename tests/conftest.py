@@ -63,6 +63,7 @@ def _workers(request, monkeypatch):
     torch.set_num_threads(1)  # tests run side by side, where idle threads would spin
     torch.manual_seed(0)
     yield
+    assert "data" not in vars(torch.Tensor), "A trainer has left torch patched."
     torch.set_num_threads(threads)
 
 

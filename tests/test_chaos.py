@@ -5,6 +5,7 @@ import pytest
 from benchmarks import chaos, survival
 
 
+@pytest.mark.slow
 def test_killed_and_resized_run_equals_the_calm_one_bit_for_bit(tmp_path):
     outcome = chaos.run(tmp_path, kills=6, seed=0, most_workers=3)
 

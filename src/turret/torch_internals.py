@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import timedelta
-from functools import partial, wraps
+from functools import wraps
 from typing import Any, TypeVar
 
 import torch
@@ -387,11 +387,22 @@ def wrap_call(module: nn.Module, wrapper: Callable[[Callable[..., Any]], Callabl
     return undo
 
 
+_patches: dict[tuple[type, str], list[tuple[Any, list[bool]]]] = {}  # what each has covered, and whether it is undone
+
+
 def patch(kind: type, name: str, value: Any) -> Callable[[], None]:
-    """Set an attribute of one of torch's classes, and return what undoes that. Undo the latest first."""
-    before = vars(kind).get(name)
+    """Set an attribute of one of torch's classes, and return what undoes that once all later patches are undone."""
+    stack, is_undone = _patches.setdefault((kind, name), []), list[bool]()
+    stack.append((vars(kind).get(name), is_undone))
     setattr(kind, name, value)
-    return partial(delattr, kind, name) if before is None else partial(setattr, kind, name, before)
+
+    def undo() -> None:
+        is_undone.append(True)
+        while stack and stack[-1][1]:
+            before = stack.pop()[0]
+            delattr(kind, name) if before is None else setattr(kind, name, before)
+
+    return undo
 
 
 def around_module_calls(around: Callable[[nn.Module], AbstractContextManager[object]]) -> Callable[[], None]:

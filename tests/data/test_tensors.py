@@ -168,6 +168,7 @@ def test_a_tensor_that_has_moved_to_shared_memory_is_still_the_callers_own(tmp_p
     assert torch.load(tmp_path / "data.pt").eq(3).all() and view.eq(3).all()
 
 
+@pytest.mark.slow
 @needs_moving
 def test_a_gigabyte_on_four_workers_is_in_memory_about_once():
     def memory():

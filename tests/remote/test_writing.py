@@ -183,6 +183,7 @@ def test_failures_that_pass_cost_nothing(undisturbed, warned):
     assert all("slow down" in warning and "Trying again" in warning for warning in warned())
 
 
+@pytest.mark.slow
 @given(cut=st.integers(0, 24), machine=st.sampled_from(["first", "second"]))
 def test_wherever_the_uploads_stop_the_run_goes_on_from_a_whole_checkpoint(cut, machine, undisturbed, tmp_path):
     Flaky.reset()

@@ -68,7 +68,8 @@ class _PerTowerReader(Reader):
                 )
             items = loaders.replacing_dead(partial(self._passes[tower].take, 1), self.shard.replaces_loaders)
             reading = self._passes.pop(tower)  # so that no later save takes the place of a refused one for sound
-            check_replay(reading, self.shard, partial(self._source.begin, self.shard, self._number, tower, 0, None))
+            begin = partial(self._source.begin, self.shard, self._number, tower, 0, None)
+            check_replay(reading, self.shard, begin, makes_stream=True)
             self._passes[tower] = reading
             for item in items:
                 fields = Fields(item, "batch", self._habits)

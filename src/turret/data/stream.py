@@ -29,13 +29,16 @@ REPLAY_DIFFERS = refusal(
 )
 
 
-def check_replay(reading: "Pass", shard: DataShard, begin: Callable[[], "Pass"]) -> None:
-    """Raise if a stream has given other items than before, unless that is chance. `begin` starts its pass anew."""
+def check_replay(reading: "Pass", shard: DataShard, begin: Callable[[], "Pass"], *, makes_stream: bool = False) -> None:
+    """Raise if a stream has given other items than before, unless that is chance.
+
+    `begin` starts its pass anew. If it `makes_stream` too, even one that is read only once can be compared.
+    """
     if not reading.differs or "stream" in shard.allow:
         return
     if (
         shard.exact
-        or not reading.can_begin_anew
+        or not (makes_stream or reading.can_begin_anew)
         or len({checksum(list(map(_checksum, begin().take(8)))) for _ in range(3)}) == 1
     ):
         raise TurretError(REPLAY_DIFFERS)

@@ -50,7 +50,7 @@ class Attributes:
         self._outside = Record(self._tower, _holds_no_flag, contents=False, known=self._known)
         self._globals: Record | None = None  # once towers have taken turns
         self.kept: Writes = []  # the first tower's
-        self.last: Writes | None = None  # the last tower's, if that is another and they have been asked for
+        self.last: Writes | None = None  # the last tower's, if that is another
         self._others_ran = False
 
     def save(self) -> None:

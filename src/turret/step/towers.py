@@ -225,7 +225,7 @@ class Towers:
         finally:
             if self.attributes and part is self._parts[0]:
                 self.attributes.keep(self._buffers.attributes_along)
-            elif self.attributes and part is self._parts[-1] and self.meetings is not None:  # for a replay
+            elif self.attributes and part is self._parts[-1]:
                 self.attributes.keep_last(self._buffers.attributes_along)
             if part.tower in self.gatherers:
                 torch.autograd.set_multithreading_enabled(threads)
