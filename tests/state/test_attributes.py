@@ -128,6 +128,26 @@ def test_a_set_up_whose_flag_is_outside_the_model_reaches_every_tower():
     assert_devices_do_not_matter(script, 6, towers=4, expected=by_hand(net(), script()["tower"]))
 
 
+@pytest.mark.parametrize("flag", [1.0, torch.ones(()), True])
+def test_a_flag_that_has_been_lowered_in_an_earlier_step_goes_with_its_set_up_too(flag):
+    def script():
+        kept = {"flag": flag, "labels": None}
+
+        def tower(model, x, y):
+            kept["labels"] = y
+            if (step := int(x[0, 0])) == 3:
+                kept["flag"] = None
+            if step == 5 and kept["flag"] is None:
+                model[0].register_forward_hook(lambda module, inputs, output: 2 * output)
+                kept["flag"] = flag
+            return mse(model, x, y)
+
+        return {"tower": tower, "data": data}
+
+    data = [(x.index_fill(1, torch.tensor(0), step), y) for step, (x, y) in enumerate(BATCHES[:6], 1)]
+    assert_devices_do_not_matter(script, 6, towers=4, expected=by_hand(net(), script()["tower"], data=data))
+
+
 @on_1_and_2
 def test_a_dropped_update_and_an_evaluation_count_nothing(devices):
     def tower(model, x, y):

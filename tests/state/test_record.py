@@ -111,3 +111,18 @@ def test_a_count_that_goes_back_is_a_change():
     assert record.differences() == []
     counter.calls = 0
     assert [(each.old, each.new) for each in record.differences()] == [(1, 0)]
+
+
+def test_a_variable_of_a_closure_is_followed_when_it_is_deleted_and_set_again():
+    kept = [1]
+
+    def drop():
+        nonlocal kept
+        del kept
+
+    record = Record({ROOT: drop})
+    drop()
+    assert not record.is_alike() and [str(each) for each in record.differences()] == ["root.kept"]
+    record.catch_up()
+    kept = [2]
+    assert [each.new for each in record.differences()] == [kept]

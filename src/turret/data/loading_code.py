@@ -21,7 +21,7 @@ def _methods(kind: type, names: Iterable[str]) -> Iterator[tuple[str, Any, CodeT
 
 
 @lru_cache(1024)
-def _steps(code: CodeType) -> _Steps:
+def instructions(code: CodeType) -> _Steps:
     return tuple(dis.get_instructions(code))
 
 
@@ -42,10 +42,10 @@ def set_with(kind: type, name: str, used: frozenset[str]) -> frozenset[str]:
     leads = [name]  # the attribute, and then the methods that come to it
     for at, lead in enumerate(leads):
         for title, _, code in methods:
-            if title not in leads[1:] and any(_marks(step, lead, is_method=at > 0) for step in _steps(code)):
+            if title not in leads[1:] and any(_marks(step, lead, is_method=at > 0) for step in instructions(code)):
                 leads.append(title)
     cached = [title for title, method, _ in methods if title == name and isinstance(method, cached_property)]
-    stored = (_stored_along(_steps(code), leads) for title, _, code in methods if title in leads[1:])
+    stored = (_stored_along(instructions(code), leads) for title, _, code in methods if title in leads[1:])
     return frozenset(cached).union(*stored)
 
 
@@ -64,7 +64,7 @@ def _stored_along(steps: _Steps, leads: list[str]) -> Iterator[str]:
 def at_first(kind: type, name: str, otherwise: Any) -> Any:
     """The constant that `__init__` gives an attribute; `otherwise` if it is something else, and `Absent` if nothing."""
     for *_, code in _methods(kind, ["__init__"]):
-        steps = _steps(code)
+        steps = instructions(code)
         for at in reversed(range(2, len(steps))):
             if (steps[at].opname, steps[at].argval) == ("STORE_ATTR", name):
                 source = steps[at - 2]  # the one between loads `self`

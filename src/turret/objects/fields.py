@@ -9,7 +9,7 @@ import sys
 import sysconfig
 from argparse import Namespace
 from collections import ChainMap, OrderedDict, UserDict, UserList, deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property, lru_cache, partial
 from itertools import islice
@@ -93,6 +93,17 @@ def _variables(function: FunctionType) -> dict[str, Any]:
         | closure_of(function)
         | {"__defaults__": function.__defaults__, "__kwdefaults__": function.__kwdefaults__}
     )
+
+
+def readers(function: FunctionType) -> list[Callable[[], Any]]:
+    """Calls that run in C, and whose results change whenever its fields do. One of an empty cell raises ValueError."""
+    names = () if is_library(function.__globals__.get("__name__")) else names_in(function.__code__)
+    own, cells = _variables(function), zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return [
+        *(partial(function.__globals__.get, name, Absent) for name in names),
+        *(partial(getattr, cell, "cell_contents") for name, cell in cells if name in own),
+        *(partial(getattr, function, name, None) for name in ("__defaults__", "__kwdefaults__", "__wrapped__")),
+    ]
 
 
 def builtin_of(container: Any) -> Any:

@@ -1,20 +1,17 @@
 """Record what some roots lead to, and later find all that has changed there, or undo it.
 
-A record keeps a live view of each container beside a copy of its references. Finding that nothing has changed is
-one pass over those, in C. So it needs no budget, and is cheap enough for every tower and every callback.
+Finding that nothing has changed is one pass over `Views`. So it needs no budget, and is cheap enough for every tower
+and every callback.
 """
 
-from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Mapping
 from itertools import chain
 from operator import is_
-from types import FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
-from turret import seeding, torch_internals
+from turret import seeding
 from turret.objects.contents import Content, digest
 from turret.objects.fields import (
     LEAVES,
@@ -23,15 +20,14 @@ from turret.objects.fields import (
     Absent,
     Path,
     assign,
-    attributes_of,
     fields,
     get,
     is_a,
     is_name,
     same,
-    slots_of,
     spelled,
 )
+from turret.objects.views import Views, views_of
 from turret.objects.walking import LARGE, Large, Node, Skip, walk_from, weights_in
 
 
@@ -64,55 +60,6 @@ class Difference(NamedTuple):
         )
 
 
-def _views(value: Any) -> list[Any] | None:
-    """Live views that change whenever its fields do, or None if the fields themselves have to be read."""
-    kind: Any = type(value)
-    if kind in (list, deque, set):
-        return [value]
-    if kind is dict or kind is OrderedDict:
-        return [value.keys(), value.values()] if value else [value]
-    if issubclass(kind, tuple | MethodType | property | staticmethod | classmethod):
-        return []
-    if issubclass(kind, nn.Module) and not issubclass(kind, torch.jit.ScriptModule):
-        own = vars(value)
-        hooks = (each for name in torch_internals.MODULE_HOOKS if type(each := own.get(name)) is OrderedDict)
-        return [own.keys(), own.values(), *(each.values() if each else each for each in hooks)]
-    if issubclass(kind, type | ModuleType):
-        return [vars(value).keys(), vars(value).values()]
-    is_plain = not (issubclass(kind, dict | list | set | deque | nn.Module) or kind is FunctionType or slots_of(kind))
-    own = attributes_of(value) if is_plain else None
-    return None if own is None else _views(own)
-
-
-class _Views:
-    """Those of some objects, with what they showed."""
-
-    def __init__(self, values: list[Any], views: list[Any]) -> None:
-        self._values, self._classes = values, list(map(type, values))
-        self._empty, self._filled = [each for each in views if not each], [each for each in views if each]
-        self._lengths, self._items = list(map(len, self._filled)), list(chain.from_iterable(self._filled))
-
-    @classmethod
-    def joined(cls, parts: Iterable["_Views"]) -> "_Views":
-        joined = cls([], [])
-        for part in parts:
-            for name, own in vars(joined).items():
-                own += vars(part)[name]
-        return joined
-
-    def read_again(self) -> None:
-        """After items have been replaced, and none added or removed."""
-        self._items = list(chain.from_iterable(self._filled))
-
-    def are_unchanged(self) -> bool:
-        return (
-            not any(self._empty)
-            and list(map(len, self._filled)) == self._lengths
-            and all(map(is_, chain.from_iterable(self._filled), self._items))
-            and all(map(is_, map(type, self._values), self._classes))
-        )
-
-
 class _Region:
     """What one root leads to."""
 
@@ -121,10 +68,10 @@ class _Region:
         self.look_again()
 
     def look_again(self) -> None:
-        pairs = [(node, _views(node.value)) for node in self.nodes if node.fields is not None]
+        pairs = [(node, views_of(node.value)) for node in self.nodes if node.fields is not None]
         self.viewed = [node for node, views in pairs if views]
         self.unviewed = [node for node, views in pairs if views is None]
-        self.views = _Views([n.value for n in self.viewed], [view for _, views in pairs for view in views or ()])
+        self.views = Views([n.value for n in self.viewed], [view for _, views in pairs for view in views or ()])
 
 
 class Record:
@@ -172,7 +119,7 @@ class Record:
 
     def _join(self) -> None:
         regions = self._regions.values()
-        self._views = _Views.joined(region.views for region in regions)
+        self._views = Views.joined(region.views for region in regions)
         self._unviewed = [node for region in regions for node in region.unviewed]
         self._contents = [each for region in regions for each in region.contents]
 
@@ -249,6 +196,10 @@ class Record:
             next(node for node in region.nodes if node.value is each.owner).fields[each.key] = each.new
             region.views.read_again()
         self._views.read_again()
+
+    def is_alike(self) -> bool:
+        """Whether no field has changed, but for tensors and floats that others have replaced."""
+        return self._views.are_alike() and not any(map(_differences, self._unviewed))
 
     def _is_an_end(self, value: Any) -> bool:
         return type(value) in LEAVES or bool(type(value) is torch.Tensor and self._skip and self._skip(value))

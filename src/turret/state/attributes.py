@@ -55,28 +55,31 @@ class Attributes:
 
     def save(self) -> None:
         """Take the model as it is now for that from which every tower starts."""
-        for record in (self._inside, self._outside, self._globals):
-            if record:
-                record.catch_up()
+        self._inside.catch_up()
+        if not self._outside.is_alike():  # only its flags matter
+            self._outside.catch_up()
+        if self._globals:
+            self._globals.catch_up()
         self.kept, self.last, self._others_ran = [], None, False
 
     def _writes(self) -> Writes:
         """The model's, and with them any flag outside it that says that they have been made."""
-        found = self._inside.differences()
-        if found:
-            found += [each for each in self._outside.differences() if is_raised(each)]
-        return [each for each in found if each.can_be_undone]
+        if not (found := self._inside.differences()):
+            return []
+        return [each for each in (*found, *filter(is_raised, self._outside.differences())) if each.can_be_undone]
 
-    def keep(self, with_buffers: Callable[[], Collection[tuple[int, str]]]) -> None:
-        """Attributes that go `with_buffers`, each by its module's `id` and its name, are left to those."""
-        if writes := self._writes():
-            theirs = with_buffers()
-            self.kept = [each.kept() for each in writes if (id(each.owner), each.key) not in theirs]
-            self._others_ran |= len(self.kept) < len(writes)
+    def keep(self, with_buffers: Callable[[], Collection[tuple[int, str]]], *, is_first: bool) -> None:
+        """After the first tower, and after the last if that is another.
 
-    def keep_last(self, with_buffers: Callable[[], Collection[tuple[int, str]]]) -> None:
+        Attributes that go `with_buffers`, each by its module's `id` and its name, are left to those.
+        """
         theirs = with_buffers() if (writes := self._writes()) else ()
-        self.last = [each.kept() for each in writes if (id(each.owner), each.key) not in theirs]
+        own = [each.kept() for each in writes if (id(each.owner), each.key) not in theirs]
+        if is_first:
+            self.kept = own
+            self._others_ran |= len(own) < len(writes)
+        else:
+            self.last = own
 
     def reset(self) -> None:
         self._others_ran = True
@@ -88,7 +91,7 @@ class Attributes:
             redo(self.kept)
 
     def unequal(self) -> list[str]:
-        """After `keep_last`: the attributes that this worker's first and last tower have left with different values."""
+        """The attributes that this worker's first and last tower have left with different values."""
         first, last = ({each.place: each for each in writes} for writes in (self.kept, self.last or ()))
         either = {} if self.last is None else first | last
         return [

@@ -4,7 +4,6 @@ The chief lists the globals and class attributes that the job's code can name, w
 compares those with its own import, and is sent what differs, such as a registry's entries or a swapped function.
 """
 
-import dis
 import importlib
 import pickle
 import sys
@@ -12,7 +11,7 @@ import zlib
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from functools import lru_cache, partial
+from functools import partial
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -20,6 +19,7 @@ import numpy as np
 import torch
 
 from turret.cluster.transport import shippable
+from turret.data.loading_code import instructions
 from turret.objects import frames
 from turret.objects.assignments import Assignment, Place, Root, can_change
 from turret.objects.contents import digest
@@ -202,23 +202,16 @@ def _owner(path: Path) -> Any:
     return find({path[0]: sys.modules.get(path[0].owner, Absent)}, path)
 
 
-@lru_cache(4096)
-def _assigned_in(code: CodeType) -> frozenset[str]:
-    return frozenset(
-        step.argval for step in dis.get_instructions(code) if step.opname in ("STORE_GLOBAL", "STORE_ATTR")
-    )
+def _names(code: CodeType, how: str) -> set[str]:
+    """The globals and attributes that code reads or sets. `how` is "LOAD" or "STORE"."""
+    return {step.argval for step in instructions(code) if step.opname in (f"{how}_GLOBAL", f"{how}_ATTR")}
 
 
 def _flags_for(codes: list[CodeType], handles: set[Any]) -> set[str]:
     """The names that one of these functions both reads and sets where it sets one of the `handles`."""
-    codes = [code for code in codes if _assigned_in(code) & handles]
-    read = {
-        step.argval
-        for code in codes
-        for step in dis.get_instructions(code)
-        if step.opname in ("LOAD_GLOBAL", "LOAD_ATTR")
-    }
-    return read & set().union(*map(_assigned_in, codes))
+    codes = [code for code in codes if _names(code, "STORE") & handles]
+    read, stored = ({name for code in codes for name in _names(code, how)} for how in ("LOAD", "STORE"))
+    return read & stored
 
 
 def _is_by_key(value: Any, own: Any) -> bool:

@@ -134,7 +134,7 @@ class Towers:
         self._stage = Stager(group.device) if group.device.type == "cuda" else None
         self._context = WatchedContext if job.cuda_graphs and self._stage and trained is not None else Context
         self._abandoned = False
-        self._busy: list[bool] = []  # by worker, whether it had a tower in the latest run; empty if all had
+        self._busy: list[bool] = []  # by worker, whether it had a tower in the latest run; empty if it is alone
         self._collectives_due = False  # whether any worker has announced them, in the latest run
         self._jit_optimizes = is_jit_optimizing()
 
@@ -223,10 +223,8 @@ class Towers:
             self.fail(part.tower, hints + describe(error), error)
             raise Abandoned from None
         finally:
-            if self.attributes and part is self._parts[0]:
-                self.attributes.keep(self._buffers.attributes_along)
-            elif self.attributes and part is self._parts[-1]:
-                self.attributes.keep_last(self._buffers.attributes_along)
+            if self.attributes and (part is self._parts[0] or part is self._parts[-1]):
+                self.attributes.keep(self._buffers.attributes_along, is_first=part is self._parts[0])
             if part.tower in self.gatherers:
                 torch.autograd.set_multithreading_enabled(threads)
 
