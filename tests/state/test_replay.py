@@ -115,6 +115,12 @@ def test_a_readonly_callback_that_leaves_the_model_in_eval_mode_is_found_out():
         run(lambda: {"model": nn.Sequential(nn.Dropout(), net()), "callbacks": [slip]}, 6, towers=2, devices=2)
 
 
+def test_under_exact_a_difference_in_the_last_bits_is_refused_too():
+    with refused("replay", r"At step 2.*of another kind"):
+        run(lambda: faulty(1, 0, lambda g: g * (1 + 2e-7)), 3, towers=2, devices=2)
+    run(lambda: faulty(1, 0, lambda g: g * (1 + 2e-7)), 3, towers=2, devices=2, exact=False)
+
+
 @pytest.mark.cuda
 @pytest.mark.parametrize("precision", [None, "bf16"])
 def test_the_rounding_of_other_kernels_raises_nothing(precision):

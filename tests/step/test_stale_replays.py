@@ -179,3 +179,20 @@ def test_updates_are_watched_less_and_less_often():
     eager_calls()
     run.fit(720)
     assert eager_calls() == 4 + 3 + 1  # up to the capture, after 100, 200 and 400 more steps, and at the end
+
+
+@pytest.mark.parametrize("nan_at", [2, 3])
+def test_a_dropped_update_leaves_no_trace_when_it_turns_out_to_rule_graphs_out(nan_at):
+    """The check of the other objective's replays that follows must not come between the update and its roll-back."""
+
+    def tower(model, x, y):
+        return classify(model, x + np.random.rand(), y)
+
+    def build():
+        model, (x, y) = nn.Sequential(nn.BatchNorm1d(examples(1)[0].shape[1]), mlp()), examples(192)
+        batches = [(x[:32] * (torch.nan if step == nan_at else 1), y[:32]) for step in range(1, 7)]
+        second = turret.Objective(classify, sgd(model), (x, y), name="second", batch_size=32, repeat=5)
+        options = {"optimizer": torch.optim.RMSprop(model.parameters()), "batch_size": None, "secondary": [second]}
+        return {"model": model, "tower": tower, "data": batches, **options}
+
+    assert_alike(build, 6, nonfinite="skip", self_check=False)

@@ -89,6 +89,7 @@ class Replays:
         """How to make this update, which `eager` makes without graphs. Collective."""
         if self._stale:
             raise self._group.together(self._stale)
+        self._drop_graphs_of_eager()
         if objective.name not in self._eager and (hazard := hazards.of_options(objective)):
             self._give_up(objective, hazard)
         if objective.name in self._unlocated and not careful:
@@ -220,6 +221,7 @@ class Replays:
     def check(self, *, alone: bool = False) -> None:
         """Raise if a step that has been replayed may be stale. The graphs have to be captured again afterwards.
 
+        Call it only between updates, since it overwrites the copy of the buffers to which an update is rolled back.
         Collective, unless this worker is `alone`, and so can vouch only for its own towers.
         """
         if not self.unchecked:
@@ -273,7 +275,7 @@ class Replays:
             form.interval, form.unchecked, form.latest = min(2 * form.interval, _LONGEST_INTERVAL), [], None
         if hazard and not (hazard.line or self._recordings(objective)):
             self._unlocated[objective.name] = hazard, watch.probe
-            self._stop_replaying(objective.name)
+            self._eager.add(objective.name)
         elif hazard:
             self._give_up(objective, hazard)
         form.trace, form.watched = form.trace or watch.trace, form.watched + 1
@@ -314,8 +316,8 @@ class Replays:
                 raise
             let_go(error)
         objective.roll_back()
-        for name in self._forms:
-            self._stop_replaying(name)
+        self._eager.update(self._forms)
+        self._drop_graphs_of_eager()
         torch.cuda.empty_cache()
         self._warn("memory", f"Steps run eagerly from now on, because {hazards.OUT_OF_MEMORY}")
         return eager(at, control)
@@ -324,10 +326,10 @@ class Replays:
         forms = (self._forms[name].values() for name in ([objective.name] if objective else self._forms))
         return [form.recording for form in chain.from_iterable(forms) if form.recording]
 
-    def _stop_replaying(self, name: str) -> None:
-        self.check()
-        self._eager.add(name)
-        self._forget(name)
+    def _drop_graphs_of_eager(self) -> None:
+        for name in sorted(name for name in self._eager if self._forms[name]):
+            self.check()
+            self._forget(name)
 
     def _forget(self, name: str) -> None:
         while self._forms[name]:
@@ -343,7 +345,7 @@ class Replays:
         return max(found, key=lambda each: each.line is not None, default=None)
 
     def _give_up(self, objective: ActiveObjective, hazard: Hazard) -> None:
-        self._stop_replaying(objective.name)
+        self._eager.add(objective.name)
         self._warn(f"eager {objective.name}", f"`{objective.checked.title}` runs eagerly, because {hazard}")
 
     def _warn(self, about: str, message: str) -> None:

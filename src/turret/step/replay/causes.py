@@ -20,6 +20,7 @@ ENTROPY = (
     "{} gives another result each time, as when it makes a generator without a seed. So the run cannot be repeated, "
     "and its devices cannot be compared. Draw from the global generators, or from one that is made before `fit`."
 )
+OTHER_KIND = " Under `exact` the bits have to agree, which also rules out a device of another kind than the rest."
 TRANSFORM = (
     "The result of `{}`, among `tower_grad_transforms`, depends on the gradients that it has had before, which differ "
     "from worker to worker. Put it in `grad_transforms`."

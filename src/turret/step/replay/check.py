@@ -77,7 +77,7 @@ class Replay:
         one, other = (
             rerun(objective, at, self._message, attributes=each, backward=False).result for each in (first, last)
         )
-        within = 0.0 if objective.job.exact else self._tolerance(same_kernels=True).loss
+        within = self._tolerance().loss
         if one and other and not results.same_loss(one.loss, other.loss, within):
             again = rerun(objective, at, self._message, attributes=first, backward=False).result
             if again and results.same_loss(one.loss, again.loss, within):  # or it is random
@@ -110,7 +110,7 @@ class Replay:
         loaded = memory.load_again(source, shard, self._batch.rows, part)
         message = shipping.dumps((loaded.part, carried))
         again = rerun(objective, at, message)
-        within, floor = self._tolerance(same_kernels=self._has_same_kernels()), objective.largest_gradient / 10
+        within, floor = self._tolerance(), objective.largest_gradient / 10
         objective.largest_gradient = max(objective.largest_gradient, sample.result.size)
         finding = Finding(sample.worker, self._group.index, sample.tower, data=loaded.cause)
         if again.result and results.agree(sample.result, again.result, within, floor):
@@ -146,24 +146,28 @@ class Replay:
         told = group.exchange((str(group.device), causes.marks(objective.job, objective.state) if is_party else {}))
         devices, marks = zip(*told, strict=True)
         cause = causes.find(failed, findings, devices, marks[failed.owner], marks[failed.replayer])
-        since = f" The workers last agreed at step {objective.last_agreed}." if objective.last_agreed else ""
+        since = causes.OTHER_KIND if objective.job.exact and not failed.data else ""
+        since = f" The workers last agreed at step {objective.last_agreed}." if objective.last_agreed else since
         raise self._refusal(at, f"At step {at.step}, {title[0].lower()}{title[1:]} {cause}{since}", failed.tower)
 
     def _is_random(self, at: StepContext, own: _Sample | None) -> bool:
         assert own is not None
-        within = self._tolerance(same_kernels=self._has_same_kernels())
+        within = self._tolerance()
         more = (rerun(self._objective, at, own.message).result for _ in range(_REPEATS))
         return _vary(own.result, more, within, 0.0)
 
     def _has_same_kernels(self) -> bool:
         """A compiler or cuDNN may choose others on each worker, and another machine may have another processor."""
         job, group = self._objective.job, self._group
-        if job.exact or (group.device.type == "cpu" and group.one_host and not job.compile):
+        if group.size == 1 or (group.device.type == "cpu" and group.one_host and not job.compile):
             return True
         return self._objective.has_agreed_closely and not (job.compile or torch.backends.cudnn.benchmark)
 
-    def _tolerance(self, *, same_kernels: bool) -> Tolerance:
-        return results.tolerance(self._objective.state.model, self._objective.job.precision, same_kernels=same_kernels)
+    def _tolerance(self) -> Tolerance:
+        job, model = self._objective.job, self._objective.state.model
+        if job.exact:  # which promises the same bits
+            return Tolerance(0.0, 0.0)
+        return results.tolerance(model, job.precision, same_kernels=self._has_same_kernels())
 
     def _refusal(self, at: StepContext, message: str, tower: int | None = None) -> TowerError:
         self._objective.state.stale = text = refusal("replay", message)
