@@ -20,8 +20,8 @@ from torch import Tensor, nn
 import turret
 from benchmarks.processes import Child
 from benchmarks.tables import show
-from turret.cluster.transport import mailbox, memory
-from turret.cluster.transport.messages import GlooTransport
+from turret.distributed.transport import mailbox, memory
+from turret.distributed.transport.messages import GlooTransport
 
 FIRST, LAST = 5, 15  # the steps between whose towers it counts
 

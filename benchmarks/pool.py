@@ -5,8 +5,8 @@ from typing import ClassVar
 
 import torch
 
-from turret.cluster.group import WorkerGroup
-from turret.cluster.processes.supervision import WorkerProcesses
+from turret.distributed.group import WorkerGroup
+from turret.distributed.processes.supervision import WorkerProcesses
 
 
 class PooledProcesses(WorkerProcesses):

@@ -14,7 +14,7 @@ from tests import rotation
 from tests.forking import ForkedPopen
 from tests.helpers import ON_STANDIN
 from turret.chief import connection
-from turret.cluster.processes import process
+from turret.distributed.processes import process
 
 settings.register_profile(
     "quick", max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)

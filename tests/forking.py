@@ -59,7 +59,7 @@ def _serve():
     """Returns only in a new worker, with the request for it and the descriptors that came with that."""
     signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM, signal.SIGUSR2])  # as a chief does
     del sys.path[0]  # this folder
-    for name in ("turret.worker", "torch._dynamo"):  # an optimizer's first step imports the latter
+    for name in ("turret.worker.commands", "torch._dynamo"):  # an optimizer's first step imports the latter
         importlib.import_module(name)
     gc.freeze()
     link, nothing = socket.socket(fileno=os.dup(0)), os.open(os.devnull, os.O_RDWR)

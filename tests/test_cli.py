@@ -13,8 +13,8 @@ import turret
 from tests import oracle
 from tests.helpers import classify, examples, mlp, sgd, trainer
 from turret.callbacks import Checkpoint, Evaluate
-from turret.cli import main
-from turret.runs.plotting import plot
+from turret.checkpoint.plotting import plot
+from turret.cli.main import main
 
 ODD = "$\\oops_$ \x1b[31m"
 
@@ -72,7 +72,7 @@ def test_show_reads_past_a_cut_off_line_and_damaged_settings(command):
 
 def test_the_commands_work_on_a_live_run_without_torch_and_leave_it_alone(command):
     script = (
-        "import sys; from turret.cli import main\n"
+        "import sys; from turret.cli.main import main\n"
         "print([main(line.split()) for line in ('show live', 'diff live other', 'plot live')], 'torch' in sys.modules)"
     )
     outputs = []

@@ -13,7 +13,7 @@ from benchmarks.workloads import SEED
 def train(job: Job, pause: Pause, shared_memory: bool = True, **options: Any) -> None:
     """Without `shared_memory`, all that the workers exchange goes through sockets, as between hosts."""
     if not shared_memory:
-        mock.patch("turret.cluster.transport.memory.Segment", side_effect=OSError("no shared memory")).start()
+        mock.patch("turret.distributed.transport.memory.Segment", side_effect=OSError("no shared memory")).start()
     model = job.workload.model()
     with turret.Trainer(
         model,

@@ -14,7 +14,7 @@ import torch
 import turret
 from benchmarks.fuzz import parts
 from turret import callbacks
-from turret.step.graphs.recording import Recording
+from turret.cuda_graphs.recording import Recording
 
 STEPS = 12
 LOSS_TOLERANCE = 0.01  # without `exact`

@@ -6,15 +6,16 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from turret import callbacks
     from turret.callbacks.base import Callback, at, every, on
+    from turret.checkpoint.history import History
+    from turret.checkpoint.weights import load_weights
+    from turret.checks.verify.diagnosis import Report
     from turret.chief.objective import Objective
-    from turret.cluster.parallel import parallel_map
     from turret.data.per_tower import PerTower
+    from turret.distributed.parallel import parallel_map
     from turret.errors import CheckpointError, NonFiniteError, TowerError, TurretError, WorkerError
     from turret.gradients.average import average_gradients
     from turret.gradients.transforms import clip_norm, clip_value, scale_gradients
-    from turret.runs.history import History
-    from turret.runs.weights import load_weights
-    from turret.schedules import exponential_decay
+    from turret.step.exponential_decay import exponential_decay
     from turret.strategies.asynchronous.strategy import Async
     from turret.strategies.fully_sharded.strategy import FullySharded
     from turret.strategies.replicated import Replicated
@@ -22,7 +23,6 @@ if TYPE_CHECKING:
     from turret.tower.batch_norm import sync_batch_norm
     from turret.tower.context import Loss, context, count_tokens, expose, gather, log
     from turret.trainer import Trainer
-    from turret.verify.diagnosis import Report
 
 __all__ = [
     "Async",
@@ -64,15 +64,15 @@ __all__ = [
 _HOMES = {
     "callbacks.base": ["Callback", "at", "every", "on"],
     "chief.objective": ["Objective"],
-    "cluster.parallel": ["parallel_map"],
+    "distributed.parallel": ["parallel_map"],
     "data.per_tower": ["PerTower"],
-    "verify.diagnosis": ["Report"],
+    "checks.verify.diagnosis": ["Report"],
     "errors": ["CheckpointError", "NonFiniteError", "TowerError", "TurretError", "WorkerError"],
     "gradients.average": ["average_gradients"],
     "gradients.transforms": ["clip_norm", "clip_value", "scale_gradients"],
-    "runs.history": ["History"],
-    "runs.weights": ["load_weights"],
-    "schedules": ["exponential_decay"],
+    "checkpoint.history": ["History"],
+    "checkpoint.weights": ["load_weights"],
+    "step.exponential_decay": ["exponential_decay"],
     "strategies.asynchronous.strategy": ["Async"],
     "strategies.fully_sharded.strategy": ["FullySharded"],
     "strategies.replicated": ["Replicated"],

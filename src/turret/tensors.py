@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from turret.objects.trees import branches, map_tensors
 from turret.torch_internals import buffer_slots
-from turret.trees import branches, map_tensors
 
 Edit = Callable[[int], Iterable[tuple[torch.Tensor, torch.Tensor]]]  # from a step: tensors, each with its new value
 
@@ -181,3 +181,8 @@ def placed(saved: dict[str, Any], device: torch.device) -> Any:
     if device.type == "cpu" or all(saved["on host"]):
         return saved["tree"]
     return map_tensors(lambda tensor: tensor if next(flags) else tensor.to(device), saved["tree"])
+
+
+def plain_name(name: str) -> str:
+    """A module's or tensor's name without the level that `torch.compile` adds."""
+    return ".".join(piece for piece in name.split(".") if piece != "_orig_mod") if "_orig_mod" in name else name

@@ -17,21 +17,22 @@ from torch.utils.data import DataLoader
 from turret.callbacks import base
 from turret.callbacks.base import Callback
 from turret.callbacks.checkpoint import Checkpoint
+from turret.checkpoint.history import History
+from turret.checkpoint.places import local_folder, place
+from turret.checks.verify.diagnosis import Report, verify
 from turret.chief import fitting, preparation
-from turret.chief.frozen import FrozenWeights
+from turret.chief.checkpointing.frozen import FrozenWeights
+from turret.chief.checkpointing.origin import Origin
+from turret.chief.checkpointing.storage import Storage
 from turret.chief.objective import Objective, check_model, checked_objectives
-from turret.chief.origin import Origin
 from turret.chief.run import Retention, Run
-from turret.chief.storage import Storage
 from turret.chief.workers import Workers
-from turret.cluster import devices as device_choice
-from turret.cluster import launchers
-from turret.cluster.devices import Devices
 from turret.data.kinds import holds_examples, source_beside
+from turret.distributed import devices as device_choice
+from turret.distributed import launchers
+from turret.distributed.devices import Devices
 from turret.errors import ALLOWANCES, TowerError, TurretError, number, one_of, whole_number
 from turret.gradients.transforms import Transform
-from turret.runs.history import History
-from turret.runs.places import local_folder, place
 from turret.state import eval_weights
 from turret.state.job import Job
 from turret.state.loss_scale import LossScale
@@ -45,7 +46,6 @@ from turret.tower.binding import Binding, Input
 from turret.tower.context import Context
 from turret.tower.modes import PRECISIONS
 from turret.tower.predictor import Predictor, names_of
-from turret.verify.diagnosis import Report, verify
 
 
 class Trainer:

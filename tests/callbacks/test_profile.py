@@ -9,7 +9,7 @@ from tests import oracle
 from tests.helpers import assert_close, classify, examples, mlp, sgd, trainer
 from turret.callbacks import Profile
 from turret.callbacks.profile import report
-from turret.clock import PHASES
+from turret.distributed.clock import PHASES
 
 NAP = 0.2  # seconds: long beside a step, also on a busy machine
 

@@ -22,7 +22,7 @@ from tests.cluster.processes import is_alive, started, wait_until
 from tests.helpers import assert_identical, slow
 from tests.remote.s3 import Relay
 from turret.callbacks import Branch, MLflow, WandB
-from turret.trackers import mlflow_run, wandb_run
+from turret.integrations.trackers import mlflow_run, wandb_run
 
 pytestmark = pytest.mark.timeout(300)
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import turret
-from turret.cluster import devices
+from turret.distributed import devices
 
 CPU = torch.device("cpu")
 LOADS = "GPU-a, 30000, 99\nGPU-b, 4, 0\nGPU-c, 4, 80\nGPU-d, 900, [N/A]\n"

@@ -20,7 +20,7 @@ from tests.cluster import jobs
 from tests.cluster.processes import ROOT, SCRIPTS, TORCHRUN, on_own_host, run, started
 from tests.helpers import examples, trainer
 from turret.callbacks import Evaluate
-from turret.cluster.launchers import Launch, detect, first_host
+from turret.distributed.launchers import Launch, detect, first_host
 
 pytestmark = pytest.mark.timeout(600)
 VETH = ("ip", "link", "add", "name", "near", "type", "veth", "peer", "name", "far")
@@ -192,7 +192,7 @@ def test_the_manuals_batch_script_goes_on_through_a_time_limit_and_a_requeue(tmp
 
 @pytest.mark.skipif(shutil.which("slurmctld") is None, reason="needs SLURM")
 def test_a_script_that_is_typed_into_sruns_shell_waits_for_nobody(tmp_path):
-    (tmp_path / "ask.py").write_text("from turret.cluster.launchers import detect; print('found', detect())")
+    (tmp_path / "ask.py").write_text("from turret.distributed.launchers import detect; print('found', detect())")
     typed = f"echo '{sys.executable} ask.py; exit' | script --quiet --command 'srun --ntasks=2 --pty bash' /dev/null"
     with tempfile.TemporaryDirectory() as folder:
         assert "found None" in run(

@@ -8,11 +8,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from turret.cluster import group as groups
-from turret.cluster.group import WorkerGroup
-from turret.cluster.transport import shipping
-from turret.cluster.transport.collectives import PeerLostError
-from turret.cluster.transport.messages import GlooTransport, SocketTransport
+from turret.distributed import group as groups
+from turret.distributed.group import WorkerGroup
+from turret.distributed.transport import shipping
+from turret.distributed.transport.collectives import PeerLostError
+from turret.distributed.transport.messages import GlooTransport, SocketTransport
 
 LARGE = 8 << 20
 

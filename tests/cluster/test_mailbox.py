@@ -8,8 +8,8 @@ from ctypes.util import find_library
 
 import pytest
 
-from turret.cluster.transport import mailbox
-from turret.cluster.transport.mailbox import _CAPACITY, Mailbox, find_fence
+from turret.distributed.transport import mailbox
+from turret.distributed.transport.mailbox import _CAPACITY, Mailbox, find_fence
 
 LENGTHS = [0, 1, _CAPACITY - 1, _CAPACITY, _CAPACITY + 1, 2 * _CAPACITY, 3 * _CAPACITY + 7]
 SIZE = 3

@@ -11,7 +11,7 @@ from tests.cluster import jobs
 from tests.cluster.processes import is_alive, workers_of
 from tests.helpers import classify, examples, gpus, slow
 from turret.callbacks import EMA, Evaluate
-from turret.cluster import devices
+from turret.distributed import devices
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,9 @@ from torch.utils.data import TensorDataset
 import turret
 from tests import oracle
 from tests.helpers import assert_close, classify, examples, mlp, sgd, trainer
-from turret.cluster.group import WorkerGroup
-from turret.cluster.transport import shipping
-from turret.cluster.transport.parcels import Parcel
+from turret.distributed.group import WorkerGroup
+from turret.distributed.transport import shipping
+from turret.distributed.transport.parcels import Parcel
 
 
 def shipped(value):

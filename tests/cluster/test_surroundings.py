@@ -15,8 +15,8 @@ from torch.utils.data import Dataset, IterableDataset
 import turret
 from tests.helpers import mlp, slow, trainer
 from turret.callbacks import Checkpoint
-from turret.cluster import devices, launchers
 from turret.data import self_sharding
+from turret.distributed import devices, launchers
 
 
 @pytest.mark.parametrize(

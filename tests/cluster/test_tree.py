@@ -12,7 +12,7 @@ import turret
 from benchmarks import control_bytes
 from tests.cluster import jobs
 from tests.helpers import classify, slow
-from turret.cluster.transport import tree
+from turret.distributed.transport import tree
 from turret.step.metrics import Row, add_totals, metrics_of, totals_of
 
 

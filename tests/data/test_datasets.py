@@ -13,7 +13,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, Subset, 
 import turret
 from tests.data.watching import Draws, Ids, batches_of, chunks, flat, joined, parts_of, watched
 from tests.helpers import on_1_2_3
-from turret.cluster.processes import loaders
+from turret.distributed.processes import loaders
 
 
 class Pids(Ids):

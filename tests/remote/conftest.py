@@ -2,7 +2,7 @@ import fsspec
 import pytest
 
 from tests.remote.storage import Flaky, Folders
-from turret.runs.remote import claim, store
+from turret.integrations.object_storage import claim, store
 
 
 @pytest.fixture(autouse=True)

@@ -4,7 +4,7 @@ import sys
 
 import turret
 from tests.remote.storage import training
-from turret.runs.remote import claim
+from turret.integrations.object_storage import claim
 
 claim.BEAT_SECONDS = 0.3
 

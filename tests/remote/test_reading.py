@@ -17,8 +17,8 @@ import turret
 from tests.helpers import assert_identical, noisy_mlp
 from tests.remote.storage import URL, Flaky, delete, essence, on_disk, stored, training
 from turret.callbacks import Branch, Checkpoint, Profile, Restore, TensorBoard
-from turret.cli import main
-from turret.runs.places import Url
+from turret.checkpoint.places import Url
+from turret.cli.main import main
 
 
 @pytest.fixture
@@ -139,7 +139,7 @@ def test_the_commands_say_what_they_say_of_a_path(local, tmp_path, capsys):
 
 
 def test_show_names_the_live_writer(capsys, monkeypatch):
-    monkeypatch.setattr("turret.runs.remote.claim.BEAT_SECONDS", 100)
+    monkeypatch.setattr("turret.integrations.object_storage.claim.BEAT_SECONDS", 100)
     training(URL, turret.on("train_end", lambda _: main(["show", URL]))).fit(2)
     assert "running as process" in capsys.readouterr().out
 

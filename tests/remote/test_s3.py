@@ -13,7 +13,7 @@ from tests.cluster.processes import is_alive, started, wait_until
 from tests.helpers import assert_identical, noisy_mlp
 from tests.remote import s3
 from tests.remote.storage import essence, on_disk, steps_in, training
-from turret.runs.remote import claim
+from turret.integrations.object_storage import claim
 
 URL = "s3://bucket/runs/first run"
 pytestmark = pytest.mark.timeout(400)

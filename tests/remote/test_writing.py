@@ -15,7 +15,7 @@ import turret
 from tests.helpers import assert_identical, noisy_mlp, slow
 from tests.remote.storage import URL, Flaky, delete, essence, on_disk, outage, steps_in, stored, training
 from turret.callbacks import Checkpoint, TensorBoard
-from turret.runs.remote import claim, uploader
+from turret.integrations.object_storage import claim, uploader
 
 
 @pytest.fixture(scope="module")
@@ -410,7 +410,7 @@ def test_a_local_run_that_is_copied_to_a_url_resumes(tmp_path, undisturbed):
 
 
 def test_credentials_reach_no_file_log_or_message(tmp_path, caplog, capsys):
-    from turret.cli import main
+    from turret.cli.main import main
 
     def refuse(method, name):
         raise PermissionError("flaky://ann:open/sesame@bucket is forbidden for open/sesame")

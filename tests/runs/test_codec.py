@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import turret
-from turret.runs import checkpoints, log
-from turret.runs.checkpoints import DamagedError
-from turret.runs.tensors import copy_parts, read_part
+from turret.checkpoint import checkpoints, log
+from turret.checkpoint.checkpoints import DamagedError
+from turret.checkpoint.tensors import copy_parts, read_part
 
 DTYPES = [torch.bool, torch.uint8, torch.int64, torch.float16, torch.bfloat16, torch.float64, torch.complex128]
 VIEWS = [torch.clone, torch.t, torch.conj, torch.Tensor.to_sparse, lambda t: t[::2], lambda t: t.sum().expand(2, 2)]

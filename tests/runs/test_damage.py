@@ -9,7 +9,7 @@ import turret
 from tests.helpers import assert_close
 from tests.promise.plain import BATCHES, by_hand, fit, net
 from turret.callbacks import EMA, Checkpoint, Restore, TensorBoard
-from turret.cli import main
+from turret.cli.main import main
 
 LAST = "checkpoints/step-000000004"
 

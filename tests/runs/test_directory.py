@@ -18,7 +18,7 @@ import turret
 from tests import oracle
 from tests.helpers import adamw, assert_close, assert_identical, classify, examples, mlp, sgd, trainer
 from turret.callbacks import Checkpoint
-from turret.runs import checkpoints
+from turret.checkpoint import checkpoints
 
 FILES = ["model.safetensors", "optimizer.safetensors", "state.json", "state.safetensors"]
 ROOT = Path(__file__).parents[2]
@@ -296,7 +296,7 @@ def test_training_goes_on_while_a_checkpoint_is_written(tmp_path, monkeypatch):
 def test_a_second_run_is_kept_out_even_after_a_backup_has_read_the_lock(tmp_path):
     outsider = """
 import sys, pathlib
-from turret.runs import lock
+from turret.checkpoint import lock
 with lock.held(pathlib.Path(sys.argv[1])): pass
 """
 
@@ -313,7 +313,7 @@ with lock.held(pathlib.Path(sys.argv[1])): pass
 KILLED_WHILE_SAVING = """
 import os, pathlib, shutil, signal, sys, time
 from tests.runs.test_directory import saving
-from turret.runs import files, tensors
+from turret.checkpoint import files, tensors
 
 def kill_after(owner, name, clue):
     real = getattr(owner, name)

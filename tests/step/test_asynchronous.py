@@ -11,7 +11,7 @@ from torch import nn
 import turret
 from tests import oracle
 from tests.helpers import adamw, assert_close, classify, examples, mlp, noisy_mlp, on_1_2_3, trainer
-from turret.cluster.group import WorkerGroup
+from turret.distributed.group import WorkerGroup
 from turret.strategies.asynchronous.server import Server
 
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import turret
-from turret.step.graphs.trace import Trace
+from turret.cuda_graphs.trace import Trace
 from turret.tower.compiling import compiled
 from turret.tower.context import WatchedContext, active
 

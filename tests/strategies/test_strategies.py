@@ -12,8 +12,8 @@ from torch import nn
 import turret
 from tests import oracle
 from tests.helpers import adamw, assert_close, classify, examples, mlp, trainer
-from turret.cluster.transport.collectives import Collectives
-from turret.cluster.transport.messages import SocketTransport
+from turret.distributed.transport.collectives import Collectives
+from turret.distributed.transport.messages import SocketTransport
 from turret.strategies.flat import CUT
 from turret.strategies.shared import slice_of
 

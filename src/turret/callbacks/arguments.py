@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from turret.checkpoint.places import Url, local_folder, place
 from turret.errors import TurretError
-from turret.runs.places import Url, local_folder, place
-from turret.runs.remote import operations
+from turret.integrations.object_storage import operations
 
 
 def _path_like(name: str, value: Any) -> str | os.PathLike[str]:

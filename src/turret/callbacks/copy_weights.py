@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 from turret.callbacks.base import Callback, handles
 from turret.errors import TurretError, listed, number, whole_number
-from turret.names import plain_name
-from turret.tensors import Edit
+from turret.tensors import Edit, plain_name
 
 if TYPE_CHECKING:
     from turret.trainer import Trainer

@@ -9,7 +9,7 @@ import torch
 
 from turret.callbacks.base import Callback, start_afresh
 from turret.errors import TurretError, number
-from turret.names import plain_name
+from turret.tensors import plain_name
 from turret.torch_internals import foreach_lerp_
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ import torch
 from turret.callbacks.arguments import strings
 from turret.callbacks.tensorboard import EventWriter
 from turret.errors import TurretError, listed, one_of
-from turret.names import plain_name
+from turret.tensors import plain_name
 
 if TYPE_CHECKING:
     from turret.trainer import Trainer

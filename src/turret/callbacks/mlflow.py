@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from turret.callbacks.tracker import Identity, Tracker, by_name, text
 from turret.errors import import_extra, logger
-from turret.trackers.apart import Apart
-from turret.trackers.base import TrackedRun
-from turret.trackers.mlflow_run import MlflowRun, Request, key_of
+from turret.integrations.trackers.apart import Apart
+from turret.integrations.trackers.base import TrackedRun
+from turret.integrations.trackers.mlflow_run import MlflowRun, Request, key_of
 
 if TYPE_CHECKING:
     from turret.trainer import Trainer

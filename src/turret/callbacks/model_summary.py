@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from turret.callbacks.base import Callback
-from turret.names import plain_name
+from turret.tensors import plain_name
 from turret.text import table
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ from tqdm.auto import tqdm
 
 from turret.callbacks.arguments import location
 from turret.callbacks.base import Callback
-from turret.clock import PHASES
+from turret.distributed.clock import PHASES
 from turret.errors import TurretError, logger, whole_number
 from turret.text import printable, table
 

@@ -11,12 +11,12 @@ from safetensors.torch import load_file
 
 from turret.callbacks.arguments import source
 from turret.callbacks.base import Callback
+from turret.checkpoint import checkpoints, frozen, weights
+from turret.checkpoint.places import Url
+from turret.checkpoint.tensors import read_part
 from turret.errors import CheckpointError, TurretError, listed, logger, one_of
-from turret.names import plain_name
-from turret.runs import checkpoints, frozen, weights
-from turret.runs.places import Url
-from turret.runs.remote.downloads import RemoteRun
-from turret.runs.tensors import read_part
+from turret.integrations.object_storage.downloads import RemoteRun
+from turret.tensors import plain_name
 
 if TYPE_CHECKING:
     from turret.trainer import Trainer

@@ -12,9 +12,9 @@ import torch
 
 from turret.callbacks.arguments import location, strings
 from turret.callbacks.base import Callback
+from turret.checkpoint.events import EventFile, require
+from turret.checkpoint.history import History
 from turret.errors import CheckpointError, TurretError, whole_number
-from turret.runs.events import EventFile, require
-from turret.runs.history import History
 from turret.text import table
 
 if TYPE_CHECKING:

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from turret.callbacks.base import Callback, handles
 from turret.errors import TurretError, logger, number
+from turret.integrations.trackers.base import Outcome, TrackedRun
+from turret.integrations.trackers.delivery import Delivery
 from turret.text import printable
-from turret.trackers.base import Outcome, TrackedRun
-from turret.trackers.delivery import Delivery
 
 if TYPE_CHECKING:
     from turret.trainer import Trainer

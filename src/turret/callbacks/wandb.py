@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from turret.callbacks.tracker import Identity, Tracker, by_name, text
 from turret.errors import TurretError, import_extra, listed, logger
+from turret.integrations.trackers.base import TrackedRun
+from turret.integrations.trackers.wandb_run import WandbRun, key_of
 from turret.text import printable
-from turret.trackers.base import TrackedRun
-from turret.trackers.wandb_run import WandbRun, key_of
 
 if TYPE_CHECKING:
     from turret.trainer import Trainer

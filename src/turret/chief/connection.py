@@ -8,27 +8,28 @@ from typing import Any
 import torch
 
 from turret import seeding
+from turret.chief.checkpointing.script_saving import ScriptSaver
 from turret.chief.faulty import FaultyDevices
 from turret.chief.preparation import check_combination, check_shipping, prepare, prepare_to_follow
 from turret.chief.script import Script
-from turret.chief.script_saving import ScriptSaver
-from turret.cluster import devices as device_choice
-from turret.cluster import settings
-from turret.cluster.group import WorkerGroup
-from turret.cluster.launchers import Launch
-from turret.cluster.processes import interpreter_state
-from turret.cluster.processes.heartbeat import Heartbeat
-from turret.cluster.processes.stalls import Watchdog, warning_if_slow
-from turret.cluster.processes.supervision import WorkerProcesses
-from turret.cluster.transport import shippable, shipping
-from turret.cluster.transport.arena import Arena
-from turret.cluster.transport.collectives import PeerLostError
-from turret.cluster.transport.shipping import Shipment
-from turret.cluster.turns import taking_turns
 from turret.data import handles
 from turret.data.source import Source
+from turret.distributed import devices as device_choice
+from turret.distributed import settings
+from turret.distributed.group import WorkerGroup
+from turret.distributed.launchers import Launch
+from turret.distributed.processes import interpreter_state
+from turret.distributed.processes.heartbeat import Heartbeat
+from turret.distributed.processes.stalls import Watchdog, warning_if_slow
+from turret.distributed.processes.supervision import WorkerProcesses
+from turret.distributed.transport import shippable, shipping
+from turret.distributed.transport.arena import Arena
+from turret.distributed.transport.collectives import PeerLostError
+from turret.distributed.transport.shipping import Shipment
+from turret.distributed.turns import taking_turns
 from turret.errors import TurretError, WorkerError, listed, logger
 from turret.objects.assignments import ON_CHIEF, Assignment
+from turret.objects.trees import tensors_in
 from turret.objects.walking import is_writer
 from turret.state import generators, imports, plain_attributes
 from turret.state.changes import Changes
@@ -39,8 +40,7 @@ from turret.state.placing import withheld
 from turret.state.train_state import TrainState
 from turret.strategies.fully_sharded.released import is_guarded
 from turret.torch_internals import storage_id
-from turret.trees import tensors_in
-from turret.worker import INTERPRETER, PARTING, ROUTINE, USERS_OBJECTS, Worker, serve
+from turret.worker.commands import INTERPRETER, PARTING, ROUTINE, USERS_OBJECTS, Worker, serve
 
 # Connections that a fork has inherited. Freeing their Gloo groups there would wait for threads that it lacks.
 _inherited: list["Connection"] = []

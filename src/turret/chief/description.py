@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from turret.chief.origin import Origin
-from turret.chief.saving import identity
+from turret.chief.checkpointing.origin import Origin
+from turret.chief.checkpointing.saving import identity
 from turret.chief.workers import Workers
 
 # run.json is read up to a limit, and a setting may be a whole vocabulary.

@@ -11,7 +11,7 @@ import torch
 
 from turret import seeding
 from turret.callbacks.base import EVENTS, Callback, handles
-from turret.chief import slips
+from turret.checks import slips
 from turret.chief.run import Run
 from turret.errors import TowerError, TurretError, WorkerError, listed, logger
 from turret.state.train_state import PRIMARY

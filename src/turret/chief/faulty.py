@@ -5,7 +5,7 @@ from collections import defaultdict
 
 import torch
 
-from turret.cluster.processes.supervision import Death
+from turret.distributed.processes.supervision import Death
 from turret.errors import logger
 
 _STRIKES = 3

@@ -7,13 +7,13 @@ from contextlib import ExitStack, contextmanager
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from turret.chief import slips
-from turret.chief.branching import branch
+from turret.checks import slips
+from turret.chief.checkpointing.branching import branch
+from turret.chief.checkpointing.saving import Saver, prepare_for
 from turret.chief.dispatch import Dispatcher
 from turret.chief.loop import Loop
 from turret.chief.run import Run
-from turret.chief.saving import Saver, prepare_for
-from turret.cluster.processes import signals
+from turret.distributed.processes import signals
 from turret.errors import TowerError, WorkerError, listed, logger
 from turret.state import eval_weights
 from turret.text import printable

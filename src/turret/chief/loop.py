@@ -5,16 +5,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from turret.callbacks.base import Callback
+from turret.checkpoint.history import UnknownMetricError
 from turret.chief.dispatch import Dispatcher
 from turret.chief.progress import Progress
 from turret.chief.run import Run
 from turret.errors import TowerError, TurretError, WorkerError, listed, logger
 from turret.out_of_memory import is_out_of_memory
-from turret.runs.history import UnknownMetricError
 from turret.state.train_state import PRIMARY
 from turret.step.captured import CaptureRequest
-from turret.step.executor import ChiefHooks
 from turret.step.objective import DataEndedError
+from turret.worker.executor import ChiefHooks
 
 _UNREACHED_STEP = 100
 

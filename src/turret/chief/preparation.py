@@ -7,11 +7,11 @@ import torch
 from torch import nn
 
 from turret import seeding
-from turret.cluster.group import WorkerGroup
-from turret.cluster.transport import shippable
 from turret.data import handles
 from turret.data.per_tower import PerTowerSource
 from turret.data.source import Part
+from turret.distributed.group import WorkerGroup
+from turret.distributed.transport import shippable
 from turret.errors import TurretError, warn_once
 from turret.seeding import CPU
 from turret.state.buffers import Buffers

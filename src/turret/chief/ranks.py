@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
-from turret.chief.saving import stateful_objects
+from turret.checkpoint.history import History
+from turret.chief.checkpointing.saving import stateful_objects
 from turret.chief.workers import Workers
-from turret.cluster.transport import shipping
+from turret.distributed.transport import shipping
 from turret.errors import TurretError
-from turret.runs.history import History
 from turret.seeding import CPU
 from turret.state.changes import Changes
 from turret.tensors import move

@@ -8,13 +8,13 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
+from turret.chief.checkpointing.origin import Origin
+from turret.chief.checkpointing.storage import Storage
 from turret.chief.description import describe
-from turret.chief.origin import Origin
 from turret.chief.ranks import as_chief, follow
-from turret.chief.storage import Storage
 from turret.chief.workers import Workers
-from turret.cluster.processes import signals
 from turret.data.source import Source
+from turret.distributed.processes import signals
 from turret.errors import TowerError, TurretError, WorkerError, logger
 from turret.out_of_memory import OutOfMemoryError, is_out_of_memory, let_go
 from turret.state.job import Job

@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 from turret import torch_internals
-from turret.cluster.group import WorkerGroup
-from turret.cluster.transport import shippable
 from turret.data import handles
+from turret.distributed.group import WorkerGroup
+from turret.distributed.transport import shippable
 from turret.errors import TurretError, listed, refusal
 from turret.objects.assignments import Assignment, Place, current, with_aliases
 from turret.objects.contents import fingerprint

@@ -9,8 +9,8 @@ import torch
 
 from turret import seeding
 from turret.chief.connection import Connection
-from turret.cluster.launchers import Launch
 from turret.data.source import Part
+from turret.distributed.launchers import Launch
 from turret.errors import TurretError, WorkerError, warn_once
 from turret.objects.assignments import Place
 from turret.state import eval_weights, generators, plain_attributes, touched
@@ -22,10 +22,10 @@ from turret.state.snapshot import Snapshot
 from turret.state.train_state import TrainState
 from turret.step.captured import Captured, CaptureRequest
 from turret.step.evaluation import Request
-from turret.step.executor import Executor
 from turret.step.scoring import Scoring
 from turret.strategies.weights import Weights
 from turret.tensors import Edit, buffers_of, keeping_attributes, on_host, set_tensors, weighted_bits
+from turret.worker.executor import Executor
 
 _LOST = (
     "The weights were sharded among workers that have ended, so the model now holds NaN. With a `run_dir`, fit goes "

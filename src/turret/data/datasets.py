@@ -24,16 +24,16 @@ from torch.utils.data import (
 )
 
 from turret import seeding
-from turret.cluster.processes import loaders
-from turret.cluster.transport import shippable
 from turret.data import handles, order
 from turret.data.fields import collate
 from turret.data.pass_start import Drawer, rewinding
 from turret.data.source import Batch, DataShard, Part, Reader, Source, describe, failed_batch, set_epoch, split
+from turret.distributed.processes import loaders
+from turret.distributed.transport import shippable
 from turret.objects.opaque import is_generator
+from turret.objects.trees import map_tensors
 from turret.objects.walking import walk
 from turret.tensors import checksum, sampled_checksum
-from turret.trees import map_tensors
 
 # A bare dataset moves to a loader process once this many batches running have each taken this long.
 _SLOW_BATCHES, _SLOW_SECONDS = 3, 0.005

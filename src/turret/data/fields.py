@@ -9,8 +9,8 @@ import torch
 from torch.utils.data import default_collate
 
 from turret.errors import TurretError
+from turret.objects.trees import branches
 from turret.tensors import is_dense
-from turret.trees import branches
 
 Rows = torch.Tensor  # indices of examples
 Take = Callable[[Rows], Any]

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from turret.cluster.transport import shippable, shipping
 from turret.data import loading_code
+from turret.distributed.transport import shippable, shipping
 from turret.objects.fields import SCALARS, WHOLE, Absent, assign, fields, is_code, is_library
 from turret.objects.record import Difference, Record
 from turret.objects.walking import Node, walk

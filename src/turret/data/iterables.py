@@ -8,14 +8,14 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from turret import seeding
-from turret.cluster.processes import loaders
-from turret.cluster.transport import shipping
-from turret.cluster.transport.collectives import PeerLostError
 from turret.data import collating
 from turret.data.fields import Fields, collate
 from turret.data.pass_start import Drawer, rewinding
 from turret.data.source import Batch, DataShard, Part, Reader, Source, failed_batch, split
 from turret.data.stream import END, Pass, Stream, check_replay, has_state
+from turret.distributed.processes import loaders
+from turret.distributed.transport import shipping
+from turret.distributed.transport.collectives import PeerLostError
 from turret.errors import TurretError, logger
 
 

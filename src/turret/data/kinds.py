@@ -17,7 +17,7 @@ from turret.data.per_tower import PerTower, PerTowerSource
 from turret.data.source import Source
 from turret.data.tensors import TensorSource
 from turret.errors import TurretError, logger, whole_number
-from turret.trees import branches
+from turret.objects.trees import branches
 
 _DEFAULT_BATCH_SIZE = 64  # for evaluation, where training has none to offer
 

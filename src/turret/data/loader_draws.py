@@ -8,7 +8,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from turret import seeding
-from turret.cluster.processes import loaders
+from turret.distributed.processes import loaders
 from turret.tensors import checksum
 
 

@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any
 
 from turret import seeding
-from turret.cluster.processes import loaders
 from turret.data.fields import Fields
 from turret.data.source import Batch, DataShard, Part, Reader, Source, describe
 from turret.data.stream import Pass, Stream, check_replay, moved_on
+from turret.distributed.processes import loaders
 from turret.errors import TurretError
 
 

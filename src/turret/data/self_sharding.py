@@ -8,8 +8,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from turret.cluster import launchers
-from turret.cluster.environment import variables_set
+from turret.distributed import launchers
+from turret.distributed.environment import variables_set
 from turret.errors import TurretError, logger
 from turret.objects.walking import walk
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
-from turret.cluster.group import WorkerGroup
 from turret.data.pass_start import Drawer, PassStart
+from turret.distributed.group import WorkerGroup
 from turret.errors import TurretError
 from turret.strategies.plan import even_share
 

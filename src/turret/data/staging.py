@@ -5,10 +5,10 @@ from typing import Any
 
 import torch
 
+from turret.objects.trees import to_device
 from turret.strategies.flat import padded_bytes
 from turret.tensors import is_dense, is_packed
 from turret.torch_internals import foreach_copy_
-from turret.trees import to_device
 
 _BUFFERS = 8  # each is written again once its copy, which waits for no computation, has ended
 _WORTH_SENDING_DIRECTLY = 1 << 18  # bytes. A smaller pinned tensor is copied sooner than its transfer is waited for.

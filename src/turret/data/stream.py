@@ -11,10 +11,10 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
 from turret import seeding
-from turret.cluster.processes import loaders
 from turret.data import self_sharding
 from turret.data.loader_draws import LoaderDraws
 from turret.data.source import DataShard, set_epoch
+from turret.distributed.processes import loaders
 from turret.errors import TurretError, logger, refusal
 from turret.objects.fields import is_code
 from turret.objects.walking import walk

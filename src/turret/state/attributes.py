@@ -13,15 +13,15 @@ import numpy as np
 import torch
 from torch import nn
 
-from turret.cluster.transport import shipping
+from turret.distributed.transport import shipping
 from turret.objects.assignments import Assignment, Root, carry_out
 from turret.objects.contents import fingerprint
 from turret.objects.fields import SCALARS, WHOLE, Absent, is_a, is_code
 from turret.objects.record import Difference, Record, redo, undo
+from turret.objects.trees import tensors_in
 from turret.objects.walking import LARGE, is_writer, length
 from turret.state.places import module_roots
 from turret.tower.side_effects import is_metric
-from turret.trees import tensors_in
 
 Writes = list[Difference]
 

@@ -18,8 +18,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from turret.cluster.transport import shippable
 from turret.data.loading_code import instructions
+from turret.distributed.transport import shippable
 from turret.objects import frames
 from turret.objects.assignments import Assignment, Place, Root, can_change
 from turret.objects.contents import digest

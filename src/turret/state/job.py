@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from turret.cluster.group import WorkerGroup
-from turret.cluster.transport import serialization
 from turret.data.source import DataShard, Source
+from turret.distributed.group import WorkerGroup
+from turret.distributed.transport import serialization
 from turret.gradients.transforms import Transform
+from turret.objects.trees import tensors_in
 from turret.state.train_state import TrainState
 from turret.strategies.base import Strategy
 from turret.strategies.plan import Plan, even_share
 from turret.tower.binding import Binding
-from turret.trees import tensors_in
 
 
 @dataclass

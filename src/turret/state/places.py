@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import nn
 
-from turret.names import plain_name
 from turret.objects.assignments import Root
 from turret.objects.fields import is_a, spelled
 from turret.objects.walking import is_writer, walk
 from turret.state.job import CheckedObjective, Job
 from turret.state.train_state import TrainState
+from turret.tensors import plain_name
 from turret.torch_internals import gradient_hooks
 
 

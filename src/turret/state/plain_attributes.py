@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 
 from turret.errors import TurretError
-from turret.names import plain_name
 from turret.state import hyper
 from turret.state.train_state import TrainState
 from turret.strategies.plan import names_in_groups
+from turret.tensors import plain_name
 from turret.torch_internals import module_fields
 
 # By ("module", name, attribute), ("requires_grad", name), ("optimizer", its key, attribute),

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from turret.checkpoint import codec
 from turret.errors import CheckpointError, TurretError, refusal
 from turret.objects import frames
 from turret.objects.fields import (
@@ -29,7 +30,6 @@ from turret.objects.fields import (
     is_library,
     items_of,
 )
-from turret.runs import codec
 
 # Keys that no dict of the user's has.
 _OBJECT, _FRAME, _PARAMETER, _SECRET, _LOST = (

@@ -10,15 +10,15 @@ from typing import Any
 import torch
 from torch import nn
 
-from turret.names import plain_name
 from turret.objects import aliases
+from turret.objects.trees import branches, tensors_in
 from turret.state import hyper, plain_attributes
 from turret.state.buffers import Buffers
 from turret.state.changes import Changes
 from turret.state.train_state import TrainState
 from turret.strategies.fully_sharded.released import is_guarded
 from turret.strategies.wrappers import within
-from turret.tensors import buffers_of, form, is_dense, marks, on_host, same_bits
+from turret.tensors import buffers_of, form, is_dense, marks, on_host, plain_name, same_bits
 from turret.torch_internals import (
     as_plain_tensors,
     gradient_hooks,
@@ -27,7 +27,6 @@ from turret.torch_internals import (
     step_hook_count,
     version,
 )
-from turret.trees import branches, tensors_in
 
 
 def _values(states: list[Any]) -> tuple[list[torch.Tensor], list[Any]]:

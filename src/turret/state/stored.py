@@ -16,7 +16,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from turret.cluster.transport import shippable
+from turret.distributed.transport import shippable
 from turret.objects import frames
 from turret.objects.assignments import Alias, Assignment, Place, Root, carry_out
 from turret.objects.contents import fingerprint, fingerprint_of_code, is_large_map

@@ -6,9 +6,9 @@ from typing import Any
 from torch import nn
 from torch.optim import Optimizer
 
+from turret.checkpoint.history import History
 from turret.data.feed import Position
 from turret.objects.fields import Path
-from turret.runs.history import History
 from turret.state.given import Given
 from turret.state.loss_scale import LossScale
 from turret.tower.carried import Carried

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import torch
 
 from turret import seeding
-from turret.cluster.group import WorkerGroup
-from turret.cluster.transport import shipping
-from turret.cluster.transport.shipping import Shipment
 from turret.data.source import Part, Source
+from turret.distributed.group import WorkerGroup
+from turret.distributed.transport import shipping
+from turret.distributed.transport.shipping import Shipment
 from turret.errors import TowerError, TurretError, listed, logger
+from turret.objects.trees import branches, map_tensors
 from turret.state import generators
 from turret.state.attributes import Attributes
 from turret.state.buffers import Buffers
@@ -29,7 +30,6 @@ from turret.tower.binding import Binding
 from turret.tower.capture import Capture, Finished
 from turret.tower.carried import Carried
 from turret.tower.results import checked, checked_weight, scalar
-from turret.trees import branches, map_tensors
 
 _NO_LOSS = torch.zeros((), device="cpu")
 _DIFFERENT_BATCHES = (

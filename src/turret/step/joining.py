@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from turret.cluster.transport.arena import bytes_at
+from turret.distributed.transport.arena import bytes_at
 from turret.errors import TurretError
-from turret.trees import branches
+from turret.objects.trees import branches
 
 _BLOCK = 1 << 20  # the fewest bytes in one
 

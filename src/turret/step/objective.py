@@ -4,9 +4,9 @@ from contextlib import ExitStack
 
 import torch
 
-from turret.cluster.group import WorkerGroup
 from turret.data.feed import Feed
 from turret.data.source import Batch
+from turret.distributed.group import WorkerGroup
 from turret.errors import TurretError
 from turret.objects.record import undo as undo_writes
 from turret.state.buffers import Buffers

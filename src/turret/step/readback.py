@@ -2,7 +2,7 @@
 
 import torch
 
-from turret import tape
+from turret.cuda_graphs import tape
 
 
 class Readback:

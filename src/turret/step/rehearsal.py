@@ -7,6 +7,7 @@ import torch
 from turret import seeding
 from turret.errors import TowerError
 from turret.objects.record import Record
+from turret.objects.trees import map_tensors
 from turret.objects.walking import is_writer
 from turret.out_of_memory import as_turret_error, let_go
 from turret.state.places import tower_roots
@@ -15,7 +16,6 @@ from turret.step.reports import CalledOffError
 from turret.step.towers import StepContext
 from turret.step.update import update
 from turret.strategies.fused import state_to_come
-from turret.trees import map_tensors
 
 
 def rehearse(objectives: list[ActiveObjective], spares: bool) -> None:

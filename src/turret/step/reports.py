@@ -12,11 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from turret.cluster.group import WorkerGroup
-from turret.cluster.transport.collectives import wait
-from turret.cluster.transport.parcels import Label, Parcel
-from turret.cluster.transport.tree import Tally
 from turret.data.source import Batch
+from turret.distributed.group import WorkerGroup
+from turret.distributed.transport.collectives import wait
+from turret.distributed.transport.parcels import Label, Parcel
+from turret.distributed.transport.tree import Tally
 from turret.errors import TowerError, TurretError
 from turret.gradients.summation import Gradients, Number, add_pieces, scale
 from turret.state import hyper

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 
 from turret import torch_internals
+from turret.objects.trees import branches
 from turret.state import hyper
 from turret.state.job import Job
 from turret.state.train_state import TrainState
-from turret.trees import branches
 
 
 def stepped_schedulers(state: TrainState, key: str) -> list[Any]:

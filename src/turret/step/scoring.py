@@ -12,9 +12,9 @@ from torch import nn
 from turret import seeding
 from turret.data.source import describe
 from turret.errors import TurretError, listed
+from turret.objects.trees import branches, map_tensors
 from turret.step.joining import Joiner, joined
 from turret.tower.binding import sketch
-from turret.trees import branches, map_tensors
 
 _MOST_NUMBERS = 1000  # in a vector, each of which becomes a metric
 

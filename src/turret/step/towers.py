@@ -9,13 +9,14 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from turret import seeding
-from turret.cluster.group import WorkerGroup
-from turret.cluster.transport.parcels import Parcel
-from turret.cluster.transport.tree import Tally
 from turret.data.source import Part, describe
 from turret.data.staging import Stager
+from turret.distributed.group import WorkerGroup
+from turret.distributed.transport.parcels import Parcel
+from turret.distributed.transport.tree import Tally
 from turret.errors import TowerError, TurretError, listed
 from turret.objects.assignments import Root
+from turret.objects.trees import map_tensors, moves_its_own_way
 from turret.out_of_memory import is_out_of_memory, let_go
 from turret.state.attributes import Attributes, Writes
 from turret.state.buffers import Buffers
@@ -36,7 +37,6 @@ from turret.tower.gathering import Contribution, Gatherer, Meeting
 from turret.tower.results import Output
 from turret.tower.scheduler import Abandoned, TowerScheduler
 from turret.tower.side_effects import SideEffects
-from turret.trees import map_tensors, moves_its_own_way
 
 # In each round of messages, a worker is at a meeting of towers, is about to start the gradients' collectives, or has
 # finished: with towers or with none.

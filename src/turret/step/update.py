@@ -6,16 +6,16 @@ from contextlib import closing, nullcontext
 from functools import partial
 
 from turret import seeding
-from turret.cluster.transport import shipping
-from turret.cluster.transport.collectives import PeerLostError
+from turret.checks.replay.check import Replay
 from turret.data.source import Batch, Part
+from turret.distributed.transport import shipping
+from turret.distributed.transport.collectives import PeerLostError
 from turret.errors import NonFiniteError
 from turret.gradients.summation import Gradients
 from turret.out_of_memory import as_turret_error
 from turret.state.snapshot import Snapshot
 from turret.step.metrics import Row, is_large
 from turret.step.objective import ActiveObjective
-from turret.step.replay.check import Replay
 from turret.step.reports import exchange_reports
 from turret.step.stats import Stats, StepControl
 from turret.step.towers import StepContext

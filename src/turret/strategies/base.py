@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from turret import seeding
-from turret.cluster.group import WorkerGroup
+from turret.distributed.group import WorkerGroup
 from turret.errors import TurretError
 from turret.gradients.summation import Gradients, Number
 from turret.out_of_memory import as_turret_error

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from turret.cluster.group import WorkerGroup
-from turret.cluster.transport.collectives import wait_for_all
+from turret.distributed.group import WorkerGroup
+from turret.distributed.transport.collectives import wait_for_all
 from turret.gradients.half import sum_dtype
 from turret.gradients.summation import Gradients, merge, scale, tree_sum
 from turret.strategies.base import Collect, Reduced, Reducer

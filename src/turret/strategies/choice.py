@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 from torch import nn
 
-from turret.cluster.group import WorkerGroup
+from turret.distributed.group import WorkerGroup
 from turret.errors import TurretError, logger
 from turret.strategies import shared
 from turret.strategies.asynchronous.strategy import Async

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from turret import tape
+from turret.cuda_graphs import tape
 from turret.gradients.summation import Gradients
 from turret.strategies.flat import laid_out_as
 from turret.strategies.plan import Plan

@@ -1,6 +1,6 @@
 """The update of a single worker, which every synchronous strategy comes down to."""
 
-from turret.cluster.group import WorkerGroup
+from turret.distributed.group import WorkerGroup
 from turret.gradients.summation import Gradients, add_gradients, merge, scale, tree_sum
 from turret.strategies.base import Reduced, Reducer
 from turret.strategies.fused import Fused

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
+from turret.objects.trees import map_tensors
 from turret.strategies.flat import laid_out_as
-from turret.trees import map_tensors
 
 
 def map_state(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:

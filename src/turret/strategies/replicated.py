@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from turret.cluster.group import WorkerGroup
+from turret.distributed.group import WorkerGroup
 from turret.strategies.base import Reducer, Strategy
 from turret.strategies.buckets import BucketReducer
 from turret.strategies.plan import Plan

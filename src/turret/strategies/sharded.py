@@ -10,9 +10,10 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from turret import seeding, tape
-from turret.cluster.group import WorkerGroup
-from turret.cluster.transport.collectives import wait, wait_for_all
+from turret import seeding
+from turret.cuda_graphs import tape
+from turret.distributed.group import WorkerGroup
+from turret.distributed.transport.collectives import wait, wait_for_all
 from turret.errors import TurretError
 from turret.gradients.summation import Gradients
 from turret.strategies.base import Reduced, Reducer, Strategy

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from turret.cluster import heap
-from turret.cluster.group import WorkerGroup
-from turret.cluster.transport.collectives import PeerLostError
+from turret.distributed import heap
+from turret.distributed.group import WorkerGroup
+from turret.distributed.transport.collectives import PeerLostError
 from turret.gradients.summation import Gradients, Number, merge, scale, tree_sum
 from turret.strategies.base import Reduced, Reducer
 from turret.strategies.flat import CUT, laid_out_as, total_bytes, views_in

@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from turret.cluster.group import WorkerGroup
-from turret.cluster.transport.tree import Tally
+from turret.distributed.group import WorkerGroup
+from turret.distributed.transport.tree import Tally
 from turret.torch_internals import write_stamp
 
 _NOTHING = nullcontext()

@@ -13,9 +13,9 @@ from torch.optim import Optimizer
 
 from turret.objects.aliases import write_into
 from turret.objects.fields import SCALARS, WHOLE, Path, assign
+from turret.objects.trees import map_tensors
 from turret.tensors import same_bits
 from turret.torch_internals import optimizer_attributes
-from turret.trees import map_tensors
 
 _PARAMETER, _GENERATOR = "the parameter at", "a generator in the state"
 

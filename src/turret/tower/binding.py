@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 
 from turret.errors import TurretError
+from turret.objects.trees import branches
 from turret.tower.context import active
-from turret.trees import branches
 
 Arguments = tuple[tuple[Any, ...] | list[Any], dict[str, Any]]
 _Kind = inspect.Parameter

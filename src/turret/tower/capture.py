@@ -4,7 +4,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from turret.errors import TurretError, listed
-from turret.trees import map_tensors
+from turret.objects.trees import map_tensors
 
 
 class Finished(BaseException):

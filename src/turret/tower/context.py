@@ -9,9 +9,9 @@ import torch
 
 from turret import torch_internals
 from turret.errors import TurretError
-from turret.lines import Line, users_line
 from turret.seeding import CPU
 from turret.tower.capture import Capture
+from turret.tower.lines import Line, users_line
 
 T = TypeVar("T")
 REDUCTIONS = ("mean", "sum", "min", "max")

@@ -11,11 +11,11 @@ from torch import nn
 
 from turret import torch_internals
 from turret.errors import TurretError, listed
+from turret.objects.trees import map_tensors, to_device
 from turret.tower import modes
 from turret.tower.binding import Binding
 from turret.tower.capture import Capture, Finished
 from turret.tower.context import Active, Context, active
-from turret.trees import map_tensors, to_device
 
 
 def names_of(what: str, names: Sequence[str] | str) -> list[str]:

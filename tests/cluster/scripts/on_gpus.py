@@ -12,7 +12,7 @@ import torch.distributed as dist
 import turret
 from tests.cluster import jobs
 from tests.helpers import classify
-from turret.cluster import launchers
+from turret.distributed import launchers
 
 RANK = int(sys.argv[1])
 os.environ.update(RANK=str(RANK), WORLD_SIZE="2", MASTER_ADDR="unused", MASTER_PORT="0")

@@ -8,19 +8,19 @@ from typing import Any
 import torch
 
 from turret import seeding
-from turret.cluster.group import WorkerGroup
 from turret.data.feed import Feed
+from turret.distributed.group import WorkerGroup
 from turret.gradients.summation import Gradients, add_pieces, merge
 from turret.state.job import Job
 from turret.state.train_state import PRIMARY, TrainState
 from turret.step.accumulation import Accumulator
 from turret.step.captured import Captured, CaptureRequest
-from turret.step.executor import ChiefHooks, Executor
 from turret.step.metrics import Row, take_numbers, with_numbers
 from turret.step.towers import StepContext, Towers
 from turret.strategies.asynchronous.server import Result, Server, Ticket
 from turret.strategies.flat import total_bytes, views_in
 from turret.tensors import set_tensors
+from turret.worker.executor import ChiefHooks, Executor
 
 
 class _Courier:

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from turret.cluster.group import WorkerGroup
 from turret.data.source import Part
+from turret.distributed.group import WorkerGroup
 from turret.errors import NonFiniteError, TowerError
 from turret.gradients.average import average_gradients
 from turret.gradients.finite import SAFE
@@ -20,7 +20,6 @@ from turret.state import hyper
 from turret.state.loss_scale import LossScale
 from turret.state.train_state import PRIMARY
 from turret.step.captured import Captured, CaptureRequest
-from turret.step.executor import ChiefHooks, Executor
 from turret.step.metrics import Row, beside, check_reductions, reduce_rows
 from turret.step.objective import DataEndedError
 from turret.step.schedulers import Schedulers
@@ -30,6 +29,7 @@ from turret.step.transforming import by_name, copies, transform_average
 from turret.strategies.local import LocalReducer
 from turret.strategies.plan import Plan
 from turret.strategies.wrappers import within
+from turret.worker.executor import ChiefHooks, Executor
 
 _STOCK = 16  # the most towers that are loaded ahead for each worker, however large `max_staleness` is
 

@@ -7,8 +7,8 @@ from functools import partial
 import torch
 from torch import nn
 
-from turret.cluster.group import WorkerGroup
-from turret.cluster.transport.collectives import wait_for_all
+from turret.distributed.group import WorkerGroup
+from turret.distributed.transport.collectives import wait_for_all
 from turret.out_of_memory import as_turret_error
 from turret.strategies.flat import CUT, FINE_CUT, Layout
 from turret.strategies.fully_sharded.released import placeholder, point

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from turret.cluster.transport.collectives import wait
+from turret.distributed.transport.collectives import wait
 from turret.gradients.norms import BLOCK, block_squares, count_blocks, quick_norm
 from turret.gradients.summation import Gradients, numbers, scale
 from turret.gradients.transforms import BuiltIn, Named

@@ -9,7 +9,7 @@ from torch import nn
 
 from turret import torch_internals
 from turret.errors import TurretError
-from turret.trees import tensors_in
+from turret.objects.trees import tensors_in
 
 _ATTRIBUTES = "shape ndim dtype device layout itemsize nbytes requires_grad grad grad_fn is_leaf names output_nr"
 _FLAGS = "cpu cuda meta sparse sparse_csr quantized nested mkldnn mps xpu xla"

@@ -16,9 +16,10 @@ import torch
 from torch import nn
 
 from turret import torch_internals
-from turret.cluster.group import WorkerGroup
-from turret.cluster.transport.tree import Tally
+from turret.distributed.group import WorkerGroup
+from turret.distributed.transport.tree import Tally
 from turret.errors import TurretError
+from turret.objects.trees import map_tensors
 from turret.strategies.fully_sharded import saved
 from turret.strategies.fully_sharded.casts import Uses, as_cast_of, autocast_dtype
 from turret.strategies.fully_sharded.released import Guarded, is_guarded, keepers
@@ -28,7 +29,6 @@ from turret.strategies.fully_sharded.units import ROOT
 from turret.strategies.weights import Weights
 from turret.tensors import same_bits
 from turret.torch_internals import as_plain_tensors
-from turret.trees import map_tensors
 
 _COMPARED_RUNS = 2  # at first, on a CPU, weights are compared, since NumPy writes to them unnoticed
 

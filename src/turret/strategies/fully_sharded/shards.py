@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from turret.cluster.group import WorkerGroup
+from turret.distributed.group import WorkerGroup
 from turret.strategies.flat import Layout, in_memory_order, laid_out_as
 from turret.strategies.fully_sharded.released import placeholder, point
 from turret.strategies.moving import to_host

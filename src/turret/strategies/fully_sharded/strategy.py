@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from turret.cluster.group import WorkerGroup
+from turret.distributed.group import WorkerGroup
 from turret.errors import TurretError, listed
 from turret.strategies.base import Reducer, Strategy
 from turret.strategies.fully_sharded.model import ShardedModel

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 import torch
 
-from turret.cluster.group import WorkerGroup
-from turret.cluster.transport.collectives import wait_for_all
-from turret.cluster.transport.tree import Tally
+from turret.distributed.group import WorkerGroup
+from turret.distributed.transport.collectives import wait_for_all
+from turret.distributed.transport.tree import Tally
 from turret.errors import TurretError
 from turret.gradients.half import sum_dtype
 from turret.gradients.summation import Gradients, Partials, add_gradients, numbers, subtrees, tree_sum

@@ -1,0 +1,209 @@
+"""Checkpoint folders: how they are named, checked, published and pruned."""
+
+import hashlib
+import json
+import re
+import shutil
+import stat
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from turret.checkpoint import files
+from turret.errors import CheckpointError, logger
+
+FORMAT = 1
+FOLDER, STATE = "checkpoints", "state.json"
+MODEL, OPTIMIZER, OTHER = "model.safetensors", "optimizer.safetensors", "state.safetensors"
+TENSORS = MODEL, OPTIMIZER, OTHER
+STATE_BYTES = 256 << 20
+_NAME = re.compile(r"step-(\d{9,})")
+
+
+class DamagedError(CheckpointError):
+    """A checkpoint is not as it was written."""
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A checkpoint that is whole. `state` is the content of its state.json."""
+
+    path: Path
+    state: dict[str, Any]
+    keeper: object = None  # a download stays on the disk for as long as this lives
+
+    @property
+    def step(self) -> int:
+        return self.state["step"]
+
+
+def path_of(run: Path, step: int) -> Path:
+    return run / FOLDER / f"step-{step:09d}"
+
+
+def listing(run: Path) -> dict[int, Path]:
+    """The published checkpoints by step, oldest first, whole or not."""
+    folder = run / FOLDER
+    found = {
+        int(m[1]): path for path in (folder.iterdir() if folder.is_dir() else ()) if (m := _NAME.fullmatch(path.name))
+    }
+    return dict(sorted(found.items()))
+
+
+def is_checkpoint(path: Path) -> bool:
+    """Whether `path` is meant as one checkpoint, whole or not, rather than as a run directory."""
+    return not listing(path) and path.is_dir() and bool(_NAME.fullmatch(path.name) or (path / STATE).exists())
+
+
+def _file_checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def _has_its_size(path: Path) -> bool:
+    """Whether a safetensors file is as long as its header says, which spares reading a huge one to its end."""
+    if not stat.S_ISREG(path.stat().st_mode):
+        return False
+    with path.open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(min(length, STATE_BYTES)))
+    ends = [entry["data_offsets"][1] for name, entry in header.items() if name != "__metadata__"]
+    return path.stat().st_size == 8 + length + max(ends, default=0)
+
+
+def _state_checksum(state: dict[str, Any]) -> str:
+    content = {key: value for key, value in state.items() if key != "checksum"}
+    return hashlib.sha256(json.dumps(content, separators=(",", ":")).encode()).hexdigest()
+
+
+def verify(path: Path, tensors: Collection[str] = TENSORS, shown_as: str | None = None) -> Saved:
+    """Check state.json and the files in `tensors`. Raises DamagedError, or CheckpointError if it cannot be judged."""
+    name, shown = STATE, shown_as or path
+    try:
+        state = json.loads(files.read(path / STATE, STATE_BYTES))
+        if state["format"] > FORMAT:
+            raise CheckpointError(
+                f"{shown} has format version {state['format']}, but this Turret reads versions up to {FORMAT}. "
+                "Upgrade Turret to open it. Nothing has been changed."
+            )
+        whole = state["checksum"] == _state_checksum(state)
+        for name in tensors if whole else ():
+            if not (whole := _has_its_size(path / name) and state["files"][name] == _file_checksum(path / name)):
+                break
+    except (FileNotFoundError, NotADirectoryError):
+        raise DamagedError(f"{shown} is damaged: {name} is missing.") from None
+    except OSError as error:
+        raise CheckpointError(f"Could not read {path / name}: {error.strerror}.") from error
+    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+        whole = False
+    if not whole:
+        raise DamagedError(f"{shown} is damaged: {name} is cut off, too large, or does not match its checksum.")
+    return Saved(path, state)
+
+
+def newest_whole(run: Path) -> Saved | None:
+    """The checkpoint to resume from; None if there has never been one."""
+    found = listing(run)
+    return first_whole(run, reversed(found), lambda step: verify(found[step]))
+
+
+def first_whole(run: Path | str, steps: Iterable[int], verified: Callable[[int], Saved]) -> Saved | None:
+    """Pass over damaged checkpoints, with a warning. Raises if all are."""
+    problems = []
+    for step in steps:
+        try:
+            saved = verified(step)
+        except DamagedError as error:
+            problems.append(str(error))
+            continue
+        for problem in problems:
+            logger.warning("%s Using %s instead.", problem, saved.path.name)
+        return saved
+    if problems:
+        raise CheckpointError(
+            "\n".join([f"No checkpoint in {run} is whole.", *problems])
+            + "\nRestore one from a backup, or choose another `run_dir` to start afresh."
+        )
+    return None
+
+
+def tidy(run: Path) -> None:
+    """Clear up after a save that was cut short. Only the holder of the lock may call this."""
+    for path in (run / FOLDER).glob("step-*.old"):
+        if not path.with_suffix("").exists():
+            path.rename(path.with_suffix(""))
+    for path in [*(run / FOLDER).glob("step-*.tmp"), *(run / FOLDER).glob("step-*.old")]:
+        shutil.rmtree(path, ignore_errors=True)
+
+
+def rehearse(run: Path) -> None:
+    """Refuse now a file system that cannot do what a save will."""
+    first, second = (run / FOLDER / f"step-{name}.tmp" for name in ("trial", "renamed"))
+    advice = "A run needs to append to files and to rename folders. For a mounted bucket, pass its URL as `run_dir`"
+    try:
+        with files.writing(first):
+            first.mkdir(exist_ok=True)
+            (first / STATE).write_bytes(b"{")
+        with files.writing(first, advice):
+            with (first / STATE).open("ab") as file:
+                file.write(b"}")
+            files.sync(first / STATE)
+            first.rename(second)
+    finally:
+        for path in (first, second):
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def set_aside(run: Path, after: int) -> None:
+    """Rename the damaged checkpoints that a resume passed over, so that they are neither used nor deleted."""
+    for step, path in listing(run).items():
+        if step > after:
+            path.rename(files.damaged_name(path))
+
+
+def publish(run: Path, state: dict[str, Any], write_tensors: Callable[[Path], None]) -> None:
+    """Write a checkpoint under another name, and rename it once all of it is on the disk."""
+    path = path_of(run, state["step"])
+    draft, old = path.with_suffix(".tmp"), path.with_suffix(".old")
+    try:
+        with files.writing(path):
+            draft.mkdir(parents=True, exist_ok=True)
+            write_tensors(draft)
+            state = {
+                "format": FORMAT,
+                **state,
+                "files": {n: _file_checksum(draft / n) for n in TENSORS},
+            }
+            text = json.dumps(state | {"checksum": _state_checksum(state)}, indent=1, allow_nan=False)
+            if len(text) > STATE_BYTES:
+                raise CheckpointError(
+                    f"{path / STATE} would be larger than {STATE_BYTES >> 20} MB. Nothing that was saved is lost. Have "
+                    "each `state_dict()` keep long lists of numbers in tensors or arrays."
+                )
+            (draft / STATE).write_text(text)
+            for written in (*draft.iterdir(), draft):
+                files.sync(written)
+            if path.exists():  # a stream's epoch ended after this step had been saved
+                path.rename(old)
+            draft.rename(path)
+            for folder in (path.parent, run):
+                files.sync(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    shutil.rmtree(old, ignore_errors=True)
+
+
+def prune(run: Path, keep: int, best: int | None) -> None:
+    """Delete all but the last `keep` checkpoints and the best."""
+    for step, path in list(listing(run).items())[:-keep]:
+        try:
+            if step != best:
+                delete(path)
+        except CheckpointError as error:  # as on NFS, while someone has a file open
+            logger.warning("Could not delete %s (%s). A later `fit` tries again.", path, error.__cause__)
+
+
+def delete(path: Path) -> None:
+    with files.writing(path):
+        shutil.rmtree(path.rename(path.with_suffix(".tmp")))  # half deleted, it must not look published

@@ -1,0 +1,1 @@
+"""Checks that a run keeps Turret's promise, and warnings about common slips."""

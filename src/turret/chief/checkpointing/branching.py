@@ -1,0 +1,163 @@
+"""Start a run from a checkpoint of another: what that has learned carries over, and this script's settings win."""
+
+import warnings
+from typing import Any
+
+from turret import seeding, torch_internals
+from turret.checkpoint import log, weights
+from turret.checkpoint.checkpoints import Saved
+from turret.checkpoint.history import History
+from turret.chief.checkpointing.branched_groups import ScriptedOptimizer
+from turret.chief.checkpointing.saving import Saver, fitting, identity, is_structural, stateful_objects
+from turret.chief.workers import Workers
+from turret.data.feed import Position
+from turret.data.source import Source, describe
+from turret.distributed.group import WorkerGroup
+from turret.errors import CheckpointError, TurretError, logger
+from turret.objects.fields import WHOLE
+from turret.state import hyper
+from turret.state.job import CheckedObjective, Job
+from turret.state.train_state import PRIMARY, TrainState
+from turret.step.schedulers import stepped_schedulers
+
+
+def branch(saved: Saved, workers: Workers, saver: Saver) -> None:
+    """Take on `saved`, in a trainer that is still as its script has made it."""
+    job, state = workers.job, workers.state
+    old, new = saved.state["identity"], identity(job, state)
+    for fact in filter(is_structural, new):
+        if old.get(fact) != new[fact]:
+            raise CheckpointError(
+                f"{saved.path} was trained with {fact} = {old.get(fact)!r}, but this trainer has {new[fact]!r}, which "
+                f"cannot take on that state. {weights.WAY_ON}"
+            )
+    _refuse_used_schedulers(state)
+    with fitting(saved):
+        parts, history = saver.read(saved), _history(saved)
+        rest = parts.rest
+        scripted = [ScriptedOptimizer(state, key, saved, parts) for key in state.optimizers]
+        _move_to_new_data(job, rest, old, new, saved.step)
+        _keep_edited_settings(state, rest)
+        owners = stateful_objects(job, state)
+        goes_on = [name for name in owners if name.startswith("transform") or getattr(owners[name], "branches", False)]
+        rest["objects"] = {name: rest["objects"][name] for name in goes_on if name in rest["objects"]}
+        rest["owed"] = {event: [name for name in due if name in goes_on] for event, due in rest.get("owed", {}).items()}
+        # What the other run's towers have collected in their own lists is that run's record.
+        own = rest.get("assignments", ())
+        rest["assignments"] = [
+            e for e in own if not (e["path"][0][1] == "code" and e["key"] == WHOLE and "by training" in e)
+        ]
+        rest["callbacks"], rest["callbacks' optimizers"] = [], {}
+        rest["scripted"], rest["unchecked"] = {}, list(state.loss_scales)
+        saver.load(saved, parts)
+        for each in scripted:
+            each.put_back()
+    _advance_schedulers(job, state, saved.step)
+    state.history = history
+    logger.info("Branched from %s.", saved.path)
+
+
+def _refuse_used_schedulers(state: TrainState) -> None:
+    for key, optimizer in state.optimizers.items():
+        schedulers = stepped_schedulers(state, key)
+        if schedulers and (optimizer.state or any(getattr(each, "last_epoch", 0) > 0 for each in schedulers)):
+            raise TurretError(
+                "A Branch advances the scheduler from its start, but this optimizer or scheduler has been stepped "
+                "already. Build both anew."
+            )
+
+
+def _keep_edited_settings(state: TrainState, rest: dict[str, Any]) -> None:
+    """What the other run has made of a setting holds only if this script gives it the same value as that one did."""
+    given = rest.get("given settings", {})
+    for name, value in state.settings.items():
+        if name not in given or given[name] != hyper.plain(value):
+            rest["controls"].pop(("setting", name), None)
+
+
+def _history(saved: Saved) -> History:
+    """The other run's, up to the checkpoint."""
+    history, content = History(), log.read(saved.path.parent.parent / log.NAME, saved.state["log"]["bytes"])
+    rows = [(step, metrics) for step, metrics in log.rows(content) if step < saved.step]
+    if len(rows) < saved.step - 1:
+        logger.warning("The log beside %s has only %d of its %d earlier steps.", saved.path, len(rows), saved.step - 1)
+    for step, metrics in [*rows, (saved.step, log.from_json(saved.state["metrics"]))]:
+        history.append(step, metrics)
+    return history
+
+
+def _move_to_new_data(job: Job, rest: dict[str, Any], old: dict[str, Any], new: dict[str, Any], step: int) -> None:
+    """Keep of the checkpoint what still fits this script's data and towers."""
+    carried = rest.get("carried")
+    for objective in job.objectives:
+        prefix, source = f"{objective.name}/" if objective.name else "", objective.source
+        size, is_same_data = old[f"{prefix}batch_size"], old[f"{prefix}data length"] == source.length
+        if position := rest["positions"].get(objective.name):
+            fits = is_same_data and (old["towers"] == job.towers or not source.depends_on_towers)
+            if fits and not _has_same_items(job, objective, position, rest):
+                fits = is_same_data = False
+                logger.warning("The branch's data has other items or batches, so the pass in hand starts again.")
+            rest["positions"][objective.name] = _position(position, size, source) if fits else _restarted(position)
+        if not is_same_data:
+            own = [(kind, objective.name) for kind in ("data", "stream")]
+            rest["assignments"] = [each for each in rest.get("assignments", ()) if each["path"][0][1:] not in own]
+            rest["pass starts"] = [each for each in rest.get("pass starts", ()) if each["path"][0][1:] not in own]
+        if not (is_same_data and size == source.batch_size and all(old[k] == new[k] for k in ("towers", "seed"))):
+            carried = None  # it belongs to the examples that each tower has just had
+    if carried is None:
+        rest.pop("carried", None)
+    if old["steps_per_epoch"] != job.steps_per_epoch:
+        rest["epochs"] = job.epoch_of(step + 1, rest["positions"].get(PRIMARY, {}).get("passes", 0)) - 1
+
+
+def _has_same_items(job: Job, objective: CheckedObjective, position: Position, rest: dict[str, Any]) -> bool:
+    """Of data whose length and batch size do not tell: a stream, or a sampler's own batches."""
+    source = objective.source
+    batches = rest.get("batches per pass", {}).get(objective.name, source.batches)
+    if source.batch_size is None and position["batches"] and batches != source.batches:
+        return False
+    with seeding.preserved():
+        return source.is_same_stream(job.shard(WorkerGroup(seeding.CPU), objective.name), position["streams"])
+
+
+def _restarted(position: Position) -> Position:
+    return {"passes": position["passes"], "batches": 0, "streams": {}, "order": "keyed"}
+
+
+def _position(position: Position, old_size: int | None, source: Source) -> Position:
+    """The same example of the same pass, for batches of another size."""
+    if old_size == source.batch_size:
+        return position
+    if old_size is None or source.batch_size is None:
+        return _restarted(position)
+    used = position.get("skipped", 0) + position["batches"] * old_size
+    if source.length is not None and source.drops_last and source.length - used < source.batch_size:
+        return position | {"passes": position["passes"] + 1, "batches": 0, "skipped": 0}
+    return position | {"batches": 0, "skipped": used}
+
+
+def _advance_schedulers(job: Job, state: TrainState, step: int) -> None:
+    """Step each as often as its objective has been updated."""
+    begun = len(state.finished_updates)  # of the step after
+    for objective in job.objectives:
+        extra = min(begun, objective.repeat) if (step + 1) % objective.every == 0 else 0
+        begun -= extra
+        for key in objective.optimizer_keys:
+            schedulers = stepped_schedulers(state, key)
+            torch_internals.mark_stepped(state.optimizers[key])
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    for _ in range(step // objective.every * objective.repeat + extra if schedulers else 0):
+                        for scheduler in schedulers:
+                            scheduler.step()
+            except Exception as error:
+                raise TurretError(
+                    f"The scheduler cannot be advanced to step {step}, where the branch begins. Give it the length of "
+                    f"the whole run, and build the model and the trainer anew. It raised {describe(error)}"
+                ) from error
+            if schedulers and not any(group.get("lr", 1) for group in state.optimizers[key].param_groups):
+                logger.warning(
+                    "At step %d, where the branch begins, the scheduler has brought the rate to 0. Its length counts "
+                    "the other run's steps too, whatever their batch size.",
+                    step,
+                )

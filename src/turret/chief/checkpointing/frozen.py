@@ -1,0 +1,69 @@
+"""Follow which parameters are still as the script has made them, so that a checkpoint can leave them out."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+import torch
+
+from turret.checkpoint.frozen import fingerprint, fingerprints, has_fingerprint
+from turret.chief.workers import Workers
+from turret.state import touched
+from turret.strategies.wrappers import parameters_of
+from turret.tensors import buffers_of, plain_name
+
+
+class LeftOut(NamedTuple):
+    fingerprints: dict[str, str]  # by each of their keys in the model's `state_dict`
+    not_needed: list[str]  # the parameters that a save need not bring together
+
+
+class FrozenWeights:
+    def __init__(self, workers: Workers, *, keeps_originals: bool) -> None:
+        """A worker that dies takes its shards along, so a run that restarts itself `keeps_originals` of those."""
+        self._workers = workers
+        self._keeps_originals = keeps_originals
+        self._scripted: dict[str, str] = {}
+        self._is_plain = False  # whether the model's `state_dict` computes nothing from its weights
+        self.originals: dict[str, torch.Tensor] = {}
+
+    def note_script(self) -> None:
+        """Before anything is loaded or trained."""
+        state = self._workers.state
+        entries = state.model.state_dict(keep_vars=True)
+        named = dict(state.model.named_parameters(remove_duplicate=False))
+        groups = map(parameters_of, state.optimizers.values())
+        stepped = {id(p): p for group in groups for p in group if p.requires_grad and has_fingerprint(p)}
+        unfit = stepped.keys() | touched.ids_in(state.model)
+        frozen = {
+            plain_name(name): p
+            for name, p in named.items()
+            if id(p) not in unfit and entries.get(name) is p and has_fingerprint(p)
+        }
+        # The twin of a trained parameter may be as random as that: peft keeps a frozen copy of a new head.
+        shapes = {parameter.shape for parameter in frozen.values()}
+        twins = set(fingerprints({str(key): p for key, p in stepped.items() if p.shape in shapes}).values())
+        self._scripted = {name: mark for name, mark in fingerprints(frozen).items() if mark not in twins}
+        own = set(map(id, [*named.values(), *buffers_of(state.model).values()]))
+        self._is_plain = own.issuperset(map(id, entries.values()))
+        if self._keeps_originals and self._workers.job.strategy.shards_weights:
+            self.originals = {name: parameter.detach() for name, parameter in frozen.items()}
+
+    def note_checkpoint(self, left_out: Collection[str]) -> None:
+        """What a small checkpoint has had to hold stays in the next, even if the model had it already."""
+        if left_out:
+            self._scripted = {name: mark for name, mark in self._scripted.items() if name in left_out}
+
+    def left_out(self) -> LeftOut:
+        """Those that have the script's bits now, whatever has been done to them. None is copied for this."""
+        model = self._workers.state.model
+        first = {name: p for name, p in model.named_parameters() if plain_name(name) in self._scripted}
+        bits = self._workers.weighted_bits([name for name, p in first.items() if p.element_size() <= 8])
+        now = {id(first[name]): fingerprint(first[name], number) for name, number in bits.items()}
+        same = {
+            plain_name(name): now[id(parameter)]
+            for name, parameter in model.named_parameters(remove_duplicate=False)
+            if now.get(id(parameter), "") == self._scripted.get(plain_name(name))
+        }
+        changed = {id(p) for name, p in model.named_parameters(remove_duplicate=False) if plain_name(name) not in same}
+        touched.note(model, changed)
+        return LeftOut(same, [name for name in bits if self._is_plain and id(first[name]) not in changed])

@@ -1,0 +1,87 @@
+"""An optimizer's part of a checkpoint, whose state goes by the parameters' names."""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from turret.checkpoint import weights
+from turret.checkpoint.checkpoints import Saved
+from turret.errors import CheckpointError, listed
+from turret.objects.trees import tensors_in
+from turret.state import optimizers
+from turret.state.changes import conform_state
+from turret.strategies.moving import map_state
+from turret.strategies.plan import names_in_groups
+from turret.strategies.wrappers import is_torchs
+from turret.tensors import plain_name
+from turret.torch_internals import step_hook_count
+
+
+def _names(model: nn.Module, optimizer: Optimizer) -> list[str]:
+    return [plain_name(name) for group in names_in_groups(model, optimizer) for name in group]
+
+
+def check_groups(model: nn.Module, optimizer: Optimizer, groups: list[dict[str, Any]], saved: Saved) -> None:
+    known = {name for group in groups for name in group["params"]}
+    if new := [name for name in _names(model, optimizer) if name not in known]:
+        raise CheckpointError(
+            f"The optimizer trains {listed(new)}, which the one in {saved.path} did not. {weights.BRANCH}"
+        )
+
+
+def optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
+    """Its `state_dict`, with state by parameter name. Plain hyper-parameters are among the controls."""
+    whole, names, exported = optimizer.state_dict(), _names(model, optimizer), optimizers.export(optimizer)
+    is_usual = isinstance(whole, dict) and {"state", "param_groups"} <= whole.keys()
+    if not is_usual or (len(exported) > 1 and type(optimizer).state_dict is not Optimizer.state_dict):
+        covered = set(map(id, tensors_in(whole)))
+        for each in exported:  # a wrapper's `state_dict` may give only the inner one's
+            each["state"] = None if covered.issuperset(map(id, tensors_in(each["state"]))) else each["state"]
+        return {"own": whole, "within": exported}
+    whole, exported[0]["state"] = dict(whole), None
+    state = dict(whole.pop("state"))
+    by_name = {name: found for index, name in enumerate(names) if (found := state.pop(index, None))}
+    groups = [{k: v for k, v in group.items() if isinstance(v, torch.Tensor)} for group in whole.pop("param_groups")]
+    saved = {"state": by_name, "other state": state, "group tensors": groups, "extra": whole}
+    is_torchs_alone = is_torchs(optimizer) and not step_hook_count(optimizer)
+    return saved if is_torchs_alone else saved | {"within": exported}
+
+
+def load_optimizer_state(
+    model: nn.Module, optimizer: Optimizer, saved: dict[str, Any], saved_weights: dict[str, Any]
+) -> None:
+    if "own" in saved:
+        with optimizers.keeping_identity(optimizer):
+            optimizer.load_state_dict(saved["own"])
+        optimizers.adopt(optimizer, saved["within"])
+        conform_state(optimizer)
+        return
+    names = _names(model, optimizer)
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    found = {index: saved["state"][name] for index, name in enumerate(names) if name in saved["state"]}
+    # torch's loading garbles strings and arrays, and casts each tensor to its parameter's dtype, which may lose bits.
+    simple = {
+        index: {key: value for key, value in state.items() if isinstance(value, torch.Tensor | int | float)}
+        for index, state in found.items()
+    }
+    with optimizers.keeping_identity(optimizer):
+        optimizer.load_state_dict(optimizer.state_dict() | saved["extra"] | {"state": simple | saved["other state"]})
+    if "within" in saved:
+        optimizers.adopt(optimizer, saved["within"])
+    for index, state in found.items():
+        parameter = parameters[index]
+        loaded = optimizer.state[parameter]
+        recast = getattr(saved_weights.get(names[index]), "dtype", parameter.dtype) != parameter.dtype
+        for key, value in state.items():
+            if key not in simple[index]:
+                loaded[key] = map_state(partial(torch.Tensor.to, device=parameter.device), value)
+            elif isinstance(value, torch.Tensor) and key in loaded and loaded[key].dtype != value.dtype and not recast:
+                loaded[key] = value
+    for group, tensors in zip(optimizer.param_groups, saved["group tensors"], strict=True):
+        group.update(
+            {k: v.to(group[k].device) if isinstance(group.get(k), torch.Tensor) else v for k, v in tensors.items()}
+        )
+    conform_state(optimizer)

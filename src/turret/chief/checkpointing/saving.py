@@ -1,0 +1,290 @@
+"""What goes into a checkpoint, and how a trainer is put back from one."""
+
+import inspect
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+
+from turret.checkpoint import codec, weights
+from turret.checkpoint.checkpoints import Saved
+from turret.checkpoint.tensors import copy_parts, read_part
+from turret.chief.checkpointing import migration
+from turret.chief.checkpointing.frozen import FrozenWeights, LeftOut
+from turret.chief.checkpointing.optimizer_saving import check_groups, load_optimizer_state, optimizer_state
+from turret.chief.preparation import prepare
+from turret.chief.workers import Workers
+from turret.errors import CheckpointError, listed, logger
+from turret.state import given, plain_attributes
+from turret.state.job import Job
+from turret.state.loss_scale import LossScale
+from turret.state.train_state import TrainState
+from turret.tensors import buffers_of, placed, plain_name, set_tensors, with_places
+from turret.tower.carried import Carried
+
+_RESHAPED = "If a callback changed the model's structure, as pruning does, make the same change before `fit`. "
+
+
+def identity(job: Job, state: TrainState) -> dict[str, Any]:
+    """What may not change on a resume, since the run would silently become another."""
+    facts: dict[str, Any] = {"towers": job.towers, "seed": job.seed, "steps_per_epoch": job.steps_per_epoch}
+    facts["secondary"] = [objective.name for objective in job.objectives[:-1]]
+    for objective in job.objectives:
+        prefix = f"{objective.name}/" if objective.name else ""
+        facts[f"{prefix}batch_size"] = objective.source.batch_size
+        facts[f"{prefix}data length"] = objective.source.length
+        facts[f"{prefix}optimizer"] = ", ".join(type(state.optimizers[k]).__name__ for k in objective.optimizer_keys)
+    return facts
+
+
+def is_structural(fact: str) -> bool:
+    """Whether a branch, too, has to keep this part of the `identity`."""
+    return fact == "secondary" or fact.rpartition("/")[2] == "optimizer"
+
+
+def stateful_objects(job: Job, state: TrainState) -> dict[str, Any]:
+    """Each object with a `state_dict`, by a name that survives adding one of another class."""
+    owners = [("scheduler", f"{key}/", each) for key, own in state.schedulers.items() for each in own]
+    owners += [("transform", f"{each.name}/", t) for each in job.objectives for t in each.grad_transforms]
+    owners += [("callback", "", callback) for callback in state.callbacks]
+    found, seen = {}, Counter[str]()
+    for kind, prefix, owner in owners:
+        if hasattr(owner, "state_dict") and hasattr(owner, "load_state_dict"):
+            name = f"{kind} {prefix.lstrip('/')}{type(owner).__name__}"
+            seen[name] += 1
+            found[f"{name} {seen[name]}"] = owner
+    return found
+
+
+def group_title(optimizer_key: str, at: int) -> str:
+    return f"{optimizer_key} optimizer group {at}".strip()
+
+
+def prepare_for(saved: Saved | None, workers: Workers, towers_given: bool) -> None:
+    """Get ready to train, from a checkpoint if there is one."""
+    if saved and not towers_given:
+        workers.job.towers = saved.state["identity"]["towers"]
+    workers.summon()
+    prepare(workers.job, workers.state, workers.devices[0], workers.size, for_loading=saved is not None)
+
+
+@contextmanager
+def fitting(saved: Saved) -> Iterator[None]:
+    """Around loading, in which the user's objects may raise."""
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        raise CheckpointError(f"{saved.path} does not fit this trainer: {type(error).__name__}: {error}") from error
+
+
+class Parts(NamedTuple):
+    """A checkpoint in memory."""
+
+    optimizers: dict[str, Any]
+    model: dict[str, Any]
+    rest: dict[str, Any]
+
+
+class Saver:
+    """Copies a `TrainState` out and in."""
+
+    def __init__(self, workers: Workers, frozen: FrozenWeights | None = None) -> None:
+        """Make it while the state is still the script's."""
+        self._workers = workers
+        self._frozen = frozen
+        if frozen:
+            frozen.note_script()
+        self._job, self._state = workers.job, workers.state
+        # Only what differs from this is saved, so that a script may be edited between a stop and a resume.
+        self._baseline = plain_attributes.controls(self._state)
+        self._scripted = self._numbers()
+
+    def _numbers(self) -> dict[str, Any]:
+        """The optimizers' and schedulers' numbers, by names for a message."""
+        owners = {
+            group_title(name, at): group
+            for name, optimizer in self._state.optimizers.items()
+            for at, group in enumerate(optimizer.param_groups)
+        }
+        owners |= {
+            f"{name} scheduler {at or ''}".strip(): each.state_dict()
+            for name, own in self._state.schedulers.items()
+            for at, each in enumerate(own)
+        }
+        return {
+            f"{key} of the {owner}": value
+            for owner, values in owners.items()
+            for key, value in values.items()
+            if type(value) in (int, float) and not key.startswith("_")
+        }
+
+    def _warn_of_edits(self, saved: Saved, first: dict[str, Any]) -> None:
+        """A resume keeps the checkpoint's hyper-parameters, so an edit of them in the script has no effect."""
+        now, self._scripted = self._scripted, first or self._scripted
+        if edits := [f"{key} from {old} to {now[key]}" for key, old in first.items() if now.get(key, old) != old]:
+            logger.warning(
+                "The script has changed %s, but the run goes on with the values in %s. %s",
+                *("; ".join(edits), saved.path, weights.BRANCH),
+            )
+
+    def rehearse(self) -> None:
+        """Refuse now whatever the first save would refuse."""
+        for name, owner in stateful_objects(self._job, self._state).items():
+            codec.encode(_state_of(owner), name, {})
+
+    def copy(self) -> tuple[dict[str, Any], Callable[[Path], None]]:
+        """What a checkpoint's state.json holds of the state, and a function that writes copies of its tensors."""
+        workers, job, state = self._workers, self._job, self._state
+        with workers.eval_weights():
+            switches = state.switched.weights if state.switched else ()
+            scored = {id(each.parameter): each.parameter.detach().to("cpu", copy=True) for each in switches}
+        left_out = self._frozen.left_out() if self._frozen else LeftOut({}, [])
+        with workers.all_gathered(but=left_out.not_needed):
+            trees, write = copy_parts(self._capture(scored, left_out.fingerprints))
+        head = {"identity": identity(job, state), "precision": job.precision}
+        return head | ({"frozen": left_out.fingerprints} if left_out.fingerprints else {}) | trees, write
+
+    def _capture(self, scored: dict[int, torch.Tensor], left_out: Collection[str]) -> dict[str, Any]:
+        """The three parts, with the live tensors. `scored` has the parameters that differ in evaluation, by `id`."""
+        self._workers.gather_progress()
+        state, now, device = self._state, plain_attributes.controls(self._state), self._workers.devices[0]
+        model = {plain_name(name): value for name, value in state.model.state_dict().items()}
+        named = state.model.named_parameters(remove_duplicate=False)
+        scored_by_name = {plain_name(n): scored[id(p)] for n, p in named if id(p) in scored and plain_name(n) in model}
+        groups = {key: value for key, value in now.items() if key[0] == "groups"}
+        objects = stateful_objects(self._job, state)
+        names = {id(owner): name for name, owner in objects.items()}
+        return {
+            "model": {name: scored_by_name.get(name, value) for name, value in model.items() if name not in left_out},
+            "optimizer": {name: optimizer_state(state.model, each) for name, each in state.optimizers.items()},
+            "state": {
+                "training weights": {name: model[name] for name in scored_by_name},
+                "epochs": state.epochs,
+                "examples": state.examples,
+                "positions": state.positions,
+                "finished_updates": state.finished_updates,
+                "started": state.started,
+                "owed": {event: [names[id(each)] for each in due] for event, due in state.owed.items() if due},
+                "carried": with_places(_in_order(state.carried), device),
+                "unchecked": sorted(state.unchecked),
+                **self._workers.script_saver.save(list(objects.values()), device),
+                "scalings": {name: asdict(loss_scale) for name, loss_scale in state.loss_scales.items()},
+                "controls": plain_attributes.changed(self._baseline, now) | groups,
+                "buffers": {plain_name(n): b for n, b in buffers_of(state.model).items() if plain_name(n) not in model},
+                "unreached": sorted(map(plain_name, state.unreached or ())) if state.step else None,
+                "scripted": self._scripted,
+                "given": state.given.groups(state.optimizers),
+                "given settings": state.given.settings(state.settings),
+                "batches per pass": {each.name: each.source.batches for each in self._job.objectives},
+                "users' metrics": sorted(state.users_metrics),
+                "warned_unreached": state.warned_unreached,
+                "objects": {name: saved for name, owner in objects.items() if (saved := _state_of(owner))},
+            },
+        }
+
+    def restore(self, saved: Saved) -> None:
+        """Take on the state that `saved` holds. Nothing is changed unless the checkpoint fits."""
+        for name, now in identity(self._job, self._state).items():
+            if saved.state["identity"].get(name) != now:
+                raise CheckpointError(
+                    f"{saved.path} was trained with {name} = {saved.state['identity'].get(name)!r}, but this trainer "
+                    f"has {now!r}. Set it back to resume. {weights.WAY_ON if is_structural(name) else weights.BRANCH}"
+                )
+        parts = self.read(saved)
+        self.load(saved, parts)
+        self._state.given.resume(parts.rest.get("given") or self._first_groups())
+
+    def _first_groups(self) -> given.Groups:
+        """For a checkpoint that does not say what the script gave: its groups, with the first script's numbers."""
+        return {
+            key: {
+                at: given.of_group(
+                    {name: self._scripted.get(f"{name} of the {group_title(key, at)}", v) for name, v in group.items()}
+                )
+                for at, group in enumerate(optimizer.param_groups)
+            }
+            for key, optimizer in self._state.optimizers.items()
+        }
+
+    def read(self, saved: Saved) -> Parts:
+        # The largest part goes first, since each is both mapped and copied while it is read.
+        optimizer_states = read_part(saved, "optimizer")
+        model = weights.read(saved, self._state.model, self._frozen.originals if self._frozen else None)
+        rest = read_part(saved, "state")
+        return Parts(optimizer_states, model | rest.get("training weights", {}), rest)
+
+    def load(self, saved: Saved, parts: Parts) -> None:
+        job, state, workers = self._job, self._state, self._workers
+        optimizer_states, model, rest = parts
+        weights.check_fit(state.model, model, saved.path, optional=rest["buffers"], advice=_RESHAPED)
+        for key, optimizer in state.optimizers.items():
+            check_groups(state.model, optimizer, rest["controls"]["groups", key], saved)
+        for objective in job.objectives:
+            objective.source.check_rewind()
+
+        workers.script_saver.go_back_to_script(rest)
+        while workers.worker.feeds:
+            workers.worker.feeds.popitem()[1].close()
+        if self._frozen:
+            self._frozen.note_checkpoint(weights.left_out(saved))
+        self._warn_of_edits(saved, rest.get("scripted", {}))
+        controls = plain_attributes.changed(plain_attributes.controls(state), self._baseline) | rest["controls"]
+        if "generators" in rest:
+            plain_attributes.write(state, controls)
+        else:
+            migration.load_attributes(workers, controls, rest.get("assignments", []))
+        workers.script_saver.restore(rest, workers.devices[0])
+        names = [name for name in buffers_of(state.model) if plain_name(name) in rest["buffers"]]
+        set_tensors(state.model, {name: rest["buffers"][plain_name(name)] for name in names}, workers.devices[0])
+        weights.assign(state.model, model)
+        for name, optimizer in state.optimizers.items():
+            load_optimizer_state(state.model, optimizer, optimizer_states[name], model)
+        owners = stateful_objects(job, state)
+        for name, owner in owners.items():
+            if name in rest["objects"]:
+                owner.load_state_dict(rest["objects"][name])
+        if orphans := [name for name in rest["objects"] if name not in owners]:
+            logger.warning("%s has state for %s, which this trainer lacks.", saved.path, listed(orphans))
+        state.positions, state.finished_updates = rest["positions"], rest.get("finished_updates", [])
+        state.users_metrics, state.built_in_metrics = set(rest.get("users' metrics", ())), {}
+        state.started, owed = rest.get("started", []), rest.get("owed", {})
+        state.owed = {event: [owners[name] for name in due if name in owners] for event, due in owed.items()}
+        state.carried = placed(rest["carried"], workers.devices[0]) if "carried" in rest else {}
+        state.unchecked = dict.fromkeys(rest.get("unchecked", ()), 1)
+        if workers.size > 1:
+            state.owe_replays()
+        state.loss_scales = {
+            name: LossScale(**values) if job.precision == saved.state["precision"] else LossScale.initial(job.precision)
+            for name, values in rest["scalings"].items()
+        }
+        names, unreached = [name for name, _ in state.model.named_parameters()], rest["unreached"]
+        state.unreached = None if unreached is None else {name for name in names if plain_name(name) in unreached}
+        state.epochs, state.examples, state.warned_unreached = (
+            rest["epochs"],
+            rest["examples"],
+            rest["warned_unreached"],
+        )
+
+
+def _in_order(carried: dict[str, Carried]) -> dict[str, Carried]:
+    """The same, whichever workers held them."""
+    return {name: {tower: own for tower, own in sorted(each.items()) if own} for name, each in sorted(carried.items())}
+
+
+def _state_of(owner: Any) -> Any:
+    """A scheduler's `state_dict` is all its attributes. Its functions are code, which the script brings again."""
+    state = owner.state_dict()
+    return _without_functions(state) if isinstance(owner, LRScheduler) else state
+
+
+def _without_functions(state: dict[str, Any]) -> dict[str, Any]:
+    kept = {name: value for name, value in state.items() if not inspect.isroutine(value) and type(value) is not partial}
+    if "_schedulers" in kept:  # of a SequentialLR or a ChainedScheduler
+        kept["_schedulers"] = [_without_functions(inner) for inner in kept["_schedulers"]]
+    return kept

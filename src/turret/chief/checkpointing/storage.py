@@ -1,0 +1,86 @@
+"""A trainer's run directory: decide whether to resume, and save."""
+
+from pathlib import Path
+
+from turret.checkpoint.directory import RunDirectory
+from turret.checkpoint.places import Url
+from turret.chief.checkpointing.branching import branch
+from turret.chief.checkpointing.frozen import FrozenWeights
+from turret.chief.checkpointing.origin import Origin
+from turret.chief.checkpointing.saving import Saver, fitting, prepare_for
+from turret.chief.workers import Workers
+from turret.errors import TowerError, logger
+from turret.integrations.object_storage.directory import MirroredDirectory
+
+
+class Storage:
+    def __init__(self, place: Path | Url, workers: Workers) -> None:
+        self.directory = MirroredDirectory(place) if isinstance(place, Url) else RunDirectory(place)
+        self.frozen: FrozenWeights | None = None  # if checkpoints are to leave those out
+        self._workers = workers
+        self._state = workers.state
+        self._saver: Saver | None = None
+        self._warned = False
+        self._level = False  # whether the trainer and the directory tell of the same run
+
+    @property
+    def has_begun(self) -> bool:
+        return self._saver is not None
+
+    def resume(self, towers_given: bool, origin: Origin | None) -> bool:
+        """Go on from the newest checkpoint, unless this trainer has itself gone on from there.
+
+        If there is none, go on from the `origin` of a branch, and return True.
+        """
+        workers, directory = self._workers, self.directory
+        if self._level and directory.untouched and not (workers.interrupted or self._state.stale):
+            return False
+        self._level = False
+        saved = directory.newest()
+        foreign = origin.find() if origin and not saved and not self._state.step else None
+        prepare_for(saved or foreign, workers, towers_given)
+        self._saver = self._saver or Saver(workers, self.frozen)
+        if foreign:
+            branch(foreign, workers, self._saver)
+        if saved:
+            with fitting(saved):
+                self._saver.restore(saved)
+            self._state.history, self._state.stale = directory.rewind(saved), None
+            logger.info("Resumed from %s.", saved.path)
+        elif self._state.stale:
+            raise TowerError(self._state.stale)
+        elif self._state.step:
+            directory.adopt(self._state.history)
+        else:
+            self._state.history = directory.rewind(None)
+        self._level, directory.untouched, workers.interrupted = True, True, False
+        return foreign is not None
+
+    def warn_if_not_resumed(self, method: str) -> None:
+        if not self._saver and not self._warned and (step := self.directory.newest_step()):
+            self._warned = True
+            logger.warning(
+                "%s uses the model as it is, not step %d of %s: only fit resumes. For that step, call fit(steps=0) or "
+                "turret.load_weights first.",
+                *(method, step, self.directory.place),
+            )
+
+    def rehearse(self) -> None:
+        assert self._saver is not None
+        self._saver.rehearse()
+
+    def save(self, keep: int | None, best: int | None) -> None:
+        """Copy the state, and leave the writing to the background."""
+        assert self._saver is not None
+        self._workers.sync()
+        self._workers.check_replays()
+        if self._state.stale:
+            raise TowerError(self._state.stale)
+        self.directory.await_save()
+        copy = self._saver.copy()
+        self._workers.check_intact()
+        self.directory.save(self._state.history, *copy, keep, best)
+
+    def let_go(self) -> None:
+        if self._level:
+            self.directory.let_go(self._state.history)

@@ -1,0 +1,122 @@
+"""Read a run directory that a trainer may be writing."""
+
+import json
+import shutil
+import weakref
+from collections.abc import Iterator
+from contextlib import suppress
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from turret.checkpoint import checkpoints, files, lock, log
+from turret.checkpoint.directory import SETTINGS
+from turret.checkpoint.history import History
+from turret.checkpoint.places import Url, guarded, place
+from turret.errors import CheckpointError, TurretError, listed
+from turret.integrations.object_storage import claim
+from turret.integrations.object_storage.downloads import RemoteRun
+from turret.integrations.object_storage.store import Store
+
+_SETTINGS_BYTES = 1 << 20
+
+
+class Run:
+    """The log is read once, so all that is said of it fits together. For a URL, `path` holds the downloads."""
+
+    def __init__(self, name: str) -> None:
+        self.name = guarded(name)
+        self.remote = RemoteRun(where) if isinstance(where := place("RUN", name), Url) else None
+        if self.remote:
+            weakref.finalize(self, self.remote.store.close)
+            self.path, self.holder = self.remote.path, _download(self.remote)
+        else:
+            self.path = Path(where if isinstance(self.name, Url) else name).expanduser()
+            if not _is_run(self.path):
+                raise TurretError(_why_no_run(self.path))
+            self.holder = lock.holder(self.path)
+        size = log.Log(self.path / log.NAME).size()
+        self._log = log.read(self.path / log.NAME)
+        self._unread = max(0, size - len(self._log))  # bytes
+
+    def steps(self) -> list[int]:
+        """Those that have a checkpoint, whole or not."""
+        return self.remote.steps() if self.remote else list(checkpoints.listing(self.path))
+
+    def checkpoint(self, step: int) -> Path:
+        """Its folder on this disk, unless a live run has just pruned it. A download replaces the one before."""
+        if self.remote:
+            shutil.rmtree(self.path / checkpoints.FOLDER, ignore_errors=True)
+            return self.remote.fetch(step)
+        return checkpoints.path_of(self.path, step)
+
+    def best_step(self) -> int | None:
+        """As the newest checkpoint names it. No tensor is read."""
+        for step in reversed(self.steps()):
+            if self.remote:
+                self.remote.fetch(step, tensors=())
+            with suppress(CheckpointError):
+                return checkpoints.verify(checkpoints.path_of(self.path, step), tensors=()).state["best"]
+        return None
+
+    def damage(self) -> str | None:
+        """What had to be passed over in the log, if anything. A live run's last line may be half written."""
+        lines = self._log.splitlines(keepends=True)
+        unfinished = bool(self.holder and lines and not lines[-1].endswith(b"\n"))
+        passed = sum(bool(line.strip()) for line in lines) - sum(1 for _ in self.rows()) - unfinished
+        found = [f"{passed:,} damaged line(s)"] if passed > 0 else []
+        if (self.path / log.NAME).exists() and not (self.path / log.NAME).is_file():
+            found.append("all")
+        elif self._unread and not self.holder:
+            limits = f"a line may have {log.LINE_BYTES >> 20} MB and the file {log.FILE_BYTES >> 30} GB"
+            found.append(f"its last {self._unread:,} bytes ({limits})")
+        file = f"{self.name}/{log.NAME}" if self.remote else self.path / log.NAME
+        return f"Passed over {' and '.join(found)} of {file}." if found else None
+
+    def rows(self) -> Iterator[tuple[int, dict[str, float]]]:
+        return log.rows(self._log)
+
+    def history(self) -> History:
+        return log.history_of(self._log)
+
+    def settings(self) -> dict[str, Any]:
+        """Those of the latest `fit`; none if they are missing or damaged."""
+        try:
+            return dict(json.loads(files.read(self.path / SETTINGS, _SETTINGS_BYTES)))
+        except (FileNotFoundError, ValueError, TypeError, RecursionError):
+            return {}
+
+
+def expanded(names: list[str]) -> list[str]:
+    """A shell cannot expand a `*` in the last part of a URL."""
+    found: list[str] = []
+    for name in map(guarded, names):
+        parent, _, last = name.whole.rstrip("/").rpartition("/") if isinstance(name, Url) else ("", "", "")
+        if "*" in last and isinstance(where := place("RUN", parent), Url):
+            with Store(where) as store:
+                found += [Url(f"{parent}/{each}") for each in store.folders() if fnmatchcase(each, last)] or [name]
+        else:
+            found.append(name)
+    return found
+
+
+def _download(remote: RemoteRun) -> str | None:
+    """Fetch the log and the settings, and return who is writing."""
+    holder = claim.holder(remote.store)
+    if not remote.get(log.NAME) and not remote.steps():
+        raise TurretError(f"{remote.url} is no run directory: it has no {log.NAME}. Pass a trainer's `run_dir`.")
+    remote.get(SETTINGS)
+    return holder
+
+
+def _is_run(path: Path) -> bool:
+    return (path / log.NAME).is_file() or (path / checkpoints.FOLDER).is_dir()
+
+
+def _why_no_run(path: Path) -> str:
+    if not path.exists():
+        return f"{path} does not exist. Pass a trainer's `run_dir`."
+    near = [*list(path.absolute().parents)[:2], *(sorted(path.iterdir()) if path.is_dir() else ())]
+    runs = [str(other) for other in near if _is_run(other)]
+    advice = f"Did you mean {listed(runs)}?" if runs else "Pass a trainer's `run_dir`."
+    return f"{path} is no run directory: it has no {log.NAME}. {advice}"

@@ -1,0 +1,370 @@
+"""Decide how each update is made: eagerly, eagerly under watch, or by a replay. All workers decide alike.
+
+Batches of one form get a plain update, which may fill caches, two under watch, and then a capture under watch.
+
+A replay is stale if the tower has changed in a way that Turret cannot see. So a replayed step is unchecked until
+the tower is traced again: in a watched update, or by `check`, as before a save.
+"""
+
+from collections.abc import Callable, Hashable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain, count
+from typing import Any, NoReturn
+
+import torch
+
+from turret.cuda_graphs import hazards
+from turret.cuda_graphs.hazards import Hazard
+from turret.cuda_graphs.recording import Control, Recording, hazard_now
+from turret.cuda_graphs.surroundings import Surroundings
+from turret.cuda_graphs.trace import Trace
+from turret.cuda_graphs.watch import Watch
+from turret.data.source import Batch
+from turret.distributed.group import WorkerGroup
+from turret.errors import TowerError, warn_once
+from turret.objects.fields import SCALARS
+from turret.objects.trees import branches, moves_its_own_way
+from turret.out_of_memory import is_out_of_memory, let_go
+from turret.state.buffers import Buffers
+from turret.state.job import Job
+from turret.state.loss_scale import LossScale
+from turret.state.train_state import TrainState
+from turret.step.objective import ActiveObjective
+from turret.step.stats import Stats
+from turret.step.towers import StepContext
+from turret.step.update import update
+from turret.tensors import is_dense
+from turret.tower.lines import Line, first_to_change
+
+FORMS = 8  # of an objective's batches, that get graphs
+_FIRST_INTERVAL, _LONGEST_INTERVAL = 100, 3200  # updates from one watched one to the next. It doubles each time.
+_FREQUENT = 500  # updates between two calls of a callback
+_WATCHED = 2
+_REMEMBERED = 64  # forms
+_WORTHWHILE = 20  # replays, which pay for a capture
+_ODD, _UNLOADED = -1, -2  # in place of a form's number
+
+Probe = Callable[[], object]
+Way = Callable[[StepContext, Control], Stats]
+
+
+@dataclass
+class _Form:
+    """What is known of the updates on batches of one form."""
+
+    watched: int = 0
+    trace: Trace | None = None
+    recording: Recording | None = None
+    interval: int = _FIRST_INTERVAL
+    unchecked: list[int] = field(default_factory=list)  # the steps that were replayed since the tower was last traced
+    latest: tuple[ActiveObjective, Batch, StepContext] | None = None  # of the last of those
+
+
+class Replays:
+    def __init__(self, job: Job, state: TrainState, group: WorkerGroup, buffers: Buffers, undo: ExitStack) -> None:
+        undo.callback(self._forget_all)
+        self._may_have_changed = False  # whether the user's code has run since the surroundings were compared
+        self._state = state
+        self._group = group
+        self._look = partial(Surroundings, job, state, buffers)
+        self._surroundings: Surroundings | None = None
+        self._forms: dict[str, dict[Hashable, _Form]] = {objective.name: {} for objective in job.objectives}
+        self._numbers: dict[Hashable, int] = {}  # of this worker's forms
+        self._new_numbers = count()
+        self._scales: dict[str, tuple[float, float]] = {}
+        self._eager: set[str] = set()  # objectives that are known not to be replayable
+        self._unlocated: dict[str, tuple[Hazard, Probe | None]] = {}  # whose line the next update is to find
+        self._replays = 0  # since the graphs were last dropped
+        self._wasted = 0  # how often in a row they were dropped before they had paid
+        self._rest = 0  # updates until the next try
+        self._shown = 0  # updates in a row that a callback has looked into
+        self._has_looked = True  # whether the surroundings were compared just before the latest replay
+        self._missed: str | None = None  # what has changed among replays, with no comparison before them
+        self._harmless: set[int] = set()  # the callbacks that have run since the surroundings last changed
+        self._stale: TowerError | None = None
+
+    def way(self, objective: ActiveObjective, batch: Batch, is_shown: bool, careful: bool, eager: Way) -> Way:
+        """How to make this update, which `eager` makes without graphs. Collective."""
+        if self._stale:
+            raise self._group.together(self._stale)
+        self._drop_graphs_of_eager()
+        if objective.name not in self._eager and (hazard := hazards.of_options(objective)):
+            self._give_up(objective, hazard)
+        if objective.name in self._unlocated and not careful:
+            self._may_have_changed = True
+            return partial(self._locate, objective, eager)
+        if len(self._eager) == len(self._forms):
+            return eager
+        self._note_shown(is_shown)
+        batch = batch._replace(parts=list(map(objective.towers.trimmed, batch.parts)))
+        form = None if careful or is_shown or objective.name in self._eager else self._form_of(objective, batch)
+        if form and form.recording and len(form.unchecked) < form.interval - 1:
+            return partial(self._replay, objective, batch, form)
+        self._look_back()
+        self._may_have_changed = True
+        if form and not form.recording and form.watched >= _WATCHED:
+            return partial(self._capture, objective, batch, form)
+        first_try = partial(self._watch, objective, batch, form) if form else eager
+        return partial(self._beside_graphs, objective, first_try, eager)
+
+    def _note_shown(self, is_shown: bool) -> None:
+        self._shown = self._shown + 1 if is_shown else 0
+        if self._shown == _WORTHWHILE:
+            self._warn(
+                "shown",
+                "Every step runs eagerly, because a callback wants exposed tensors or gradients from it. "
+                "Make that callback due less often.",
+            )
+
+    def _form_of(self, objective: ActiveObjective, batch: Batch) -> _Form | None:
+        """None for an update that is not even to be watched. Collective."""
+        around = self._surroundings
+        self._has_looked = not around or self._may_have_changed or around.has_optimizer
+        change = self._missed or (around.change() if around and self._has_looked else None)
+        self._may_have_changed, self._missed = False, None
+        told = self._group.exchange((self._number_of(batch), change))
+        key = tuple(number for number, _ in told)
+        scale = objective.loss_scale.scale, objective.loss_scale.unit
+        if self._scales.setdefault(objective.name, scale) != scale:
+            self.check()
+            self._scales[objective.name] = scale
+            self._forget(objective.name)
+        if change := next((change for _, change in told if change), None):
+            self._start_again(change)
+        if _ODD in key:
+            self._give_up(objective, hazards.ODD_BATCH)
+        self._rest -= 1
+        if self._rest >= 0 or min(key) < 0:
+            return None
+        forms = self._forms[objective.name]
+        form = forms.get(key)
+        if form and (form.watched or sum(bool(each.watched) for each in forms.values()) < FORMS):
+            return form
+        if form or len(forms) >= _REMEMBERED:
+            self._warn(
+                f"forms {objective.name}",
+                f"Some steps of `{objective.checked.title}` run eagerly, because its batches come in more than {FORMS} "
+                "forms. Pad them to a few shapes, and leave out numbers and strings that differ from batch to batch.",
+            )
+        if len(forms) >= _REMEMBERED:
+            del forms[next(key for key, each in forms.items() if not each.watched)]
+        forms.setdefault(key, _Form())
+        return None
+
+    def _number_of(self, batch: Batch) -> int:
+        if any(part.failure is not None for part in batch.parts):
+            return _UNLOADED
+        try:
+            form = batch.size, batch.first, *((*part[:3], _form(part.data)) for part in batch.parts)
+        except TypeError:
+            return _ODD
+        number = self._numbers.pop(form, None)
+        self._numbers[form] = number = next(self._new_numbers) if number is None else number
+        if len(self._numbers) > _REMEMBERED * len(self._forms):
+            del self._numbers[next(iter(self._numbers))]
+        return number
+
+    def _start_again(self, change: str) -> None:
+        self.check()
+        self._harmless.clear()
+        self._wasted = 0 if self._replays >= _WORTHWHILE else self._wasted + 1
+        self._rest, self._replays, self._surroundings = min(2**self._wasted - 1, _FIRST_INTERVAL), 0, None
+        self._forget_all()
+        if self._wasted == 3:
+            self._warn(
+                "changes",
+                f"Steps run eagerly for as long as {change} keeps changing between them, since each change needs a "
+                "new capture. Keep such a number in a buffer of the model, and change that in place.",
+            )
+
+    def _replay(
+        self, objective: ActiveObjective, batch: Batch, form: _Form, at: StepContext, control: Control
+    ) -> Stats:
+        assert form.recording is not None
+        form.unchecked.append(at.step)
+        form.latest = objective, batch, at
+        self._replays += 1
+        self._may_have_changed = not objective.steps_blindly  # the user's optimizer, hooks or transforms
+        stats = form.recording.replay(batch, at, control)
+        if stats.control.pause:  # now, since what a scheduler's function changes next is in time for the next step
+            self._look_back()
+        return stats
+
+    def note_pause(self) -> None:
+        """The workers have stopped, for whatever reason, and the user's code may run."""
+        self._look_back()
+        self._may_have_changed = True
+
+    def _look_back(self) -> None:
+        """Before the user's code runs. What has changed so far did so among replays, so `check` must not undo it."""
+        if self._surroundings and not (self._has_looked or self._may_have_changed):
+            self._has_looked = True
+            if change := self._surroundings.change():
+                self._surroundings, self._missed = self._look(), change
+
+    @property
+    def unchecked(self) -> int:
+        """How many replayed updates may yet turn out to be stale."""
+        return sum(len(form.unchecked) for own in self._forms.values() for form in own.values())
+
+    def wants_check_before(self, callbacks: set[int]) -> bool:
+        """On the chief: whether to `check` before these callbacks run, since not all that they change can be put back.
+
+        That costs captures, so frequent callbacks are trusted for as long as they have changed nothing.
+        """
+        are_trusted = callbacks <= self._harmless and self.unchecked < _FREQUENT
+        self._harmless |= callbacks
+        return bool(callbacks) and not are_trusted
+
+    def check(self, *, alone: bool = False) -> None:
+        """Raise if a step that has been replayed may be stale. The graphs have to be captured again afterwards.
+
+        Call it only between updates, since it overwrites the copy of the buffers to which an update is rolled back.
+        Collective, unless this worker is `alone`, and so can vouch only for its own towers.
+        """
+        if not self.unchecked:
+            return
+        self._look_back()
+        forms = [form for own in self._forms.values() for form in own.values()]
+        for form in forms:  # which makes room
+            _erase(form)
+        for form in (form for form in forms if form.unchecked):
+            hazard = self._hazard_now(form)
+            if hazard := hazard if alone else self._agreed(hazard):
+                self._refuse(form, hazard)
+            form.unchecked, form.latest = [], None
+
+    def _hazard_now(self, form: _Form) -> Hazard | None:
+        """With all as it was in the replays: what callbacks have changed since is put back for a while."""
+        assert form.latest and form.trace and self._surroundings
+        objective, batch, at = form.latest
+        loss_scale = self._state.loss_scales[objective.name]
+        self._state.loss_scales[objective.name] = LossScale(*self._scales[objective.name])
+        try:
+            with self._surroundings.as_they_were():
+                if self._surroundings.change():  # which cannot be put back, so a difference would prove nothing
+                    return None
+                return hazard_now(objective, batch, at, self._look(), form.trace)
+        finally:
+            self._state.loss_scales[objective.name] = loss_scale
+
+    def _refuse(self, form: _Form, hazard: Hazard) -> NoReturn:
+        assert form.latest
+        objective = form.latest[0]
+        steps = [step for each in self._forms[objective.name].values() for step in each.unchecked]
+        self._state.stale = (
+            f"Steps {min(steps)} to {max(steps)} may be wrong, so they are in no checkpoint, and the model is not to "
+            f"be used. With cuda_graphs=True they replayed `{objective.checked.title}` as it was before, but now "
+            f"{hazard} Then run the script again: with a `run_dir`, it goes on from the last checkpoint."
+        )
+        self._stale = TowerError(self._state.stale, step=min(steps))
+        self._forget_all()
+        raise self._group.together(self._stale)
+
+    def _watch(self, objective: ActiveObjective, batch: Batch, form: _Form, at: StepContext, control: Control) -> Stats:
+        self._surroundings = self._look()
+        seed = partial(objective.towers.seed, at=at)
+        watch = Watch(objective, self._surroundings, seed, for_waits=not form.recording)
+        stats = update(objective, watch.staged(batch), at._replace(watcher=watch), control, False, None)
+        hazard = self._agreed(watch.hazard(stats, form.trace))
+        if form.unchecked:
+            if hazard:
+                self._refuse(form, hazard)
+            form.interval, form.unchecked, form.latest = min(2 * form.interval, _LONGEST_INTERVAL), [], None
+        if hazard and not (hazard.line or self._recordings(objective)):
+            self._unlocated[objective.name] = hazard, watch.probe
+            self._eager.add(objective.name)
+        elif hazard:
+            self._give_up(objective, hazard)
+        form.trace, form.watched = form.trace or watch.trace, form.watched + 1
+        return stats
+
+    def _locate(self, objective: ActiveObjective, eager: Way, at: StepContext, control: Control) -> Stats:
+        hazard, probe = self._unlocated[objective.name]
+        search: AbstractContextManager[list[Line]] = first_to_change(probe) if probe else nullcontext([])
+        with search as lines:
+            stats = eager(at, control)
+        del self._unlocated[objective.name]
+        self._give_up(objective, self._agreed(hazard._replace(line=lines[0]) if lines else None) or hazard)
+        return stats
+
+    def _capture(
+        self, objective: ActiveObjective, batch: Batch, form: _Form, at: StepContext, control: Control
+    ) -> Stats:
+        assert form.trace is not None
+        self._surroundings = self._look()
+        pools = (each.tape.pool for each in self._recordings())
+        recording = Recording(objective, batch, next(pools, None) or torch.cuda.graph_pool_handle())
+        if hazard := self._agreed(recording.capture(batch, at, self._surroundings, form.trace)):
+            recording.tape.erase()
+            del recording
+            self._give_up(objective, hazard)
+            return update(objective, batch, at, control, False, None)
+        form.recording = recording
+        return self._replay(objective, batch, form, at, control)
+
+    def _beside_graphs(
+        self, objective: ActiveObjective, first_try: Way, eager: Way, at: StepContext, control: Control
+    ) -> Stats:
+        """An eager update cannot use the graphs' memory. If it runs out, they have to go."""
+        try:
+            return first_try(at, control)
+        except TowerError as error:
+            if error is not self._group.shared_error or not (is_out_of_memory(error) and self._recordings()):
+                raise
+            let_go(error)
+        objective.roll_back()
+        self._eager.update(self._forms)
+        self._drop_graphs_of_eager()
+        torch.cuda.empty_cache()
+        self._warn("memory", f"Steps run eagerly from now on, because {hazards.OUT_OF_MEMORY}")
+        return eager(at, control)
+
+    def _recordings(self, objective: ActiveObjective | None = None) -> list[Recording]:
+        forms = (self._forms[name].values() for name in ([objective.name] if objective else self._forms))
+        return [form.recording for form in chain.from_iterable(forms) if form.recording]
+
+    def _drop_graphs_of_eager(self) -> None:
+        for name in sorted(name for name in self._eager if self._forms[name]):
+            self.check()
+            self._forget(name)
+
+    def _forget(self, name: str) -> None:
+        while self._forms[name]:
+            _erase(self._forms[name].popitem()[1])
+
+    def _forget_all(self) -> None:
+        for name in self._forms:
+            self._forget(name)
+
+    def _agreed(self, hazard: Hazard | None) -> Hazard | None:
+        """Any worker's, and one with a line if there is one. Collective."""
+        found = [Hazard._make(each) for each in self._group.exchange(hazard and tuple(hazard)) if each]
+        return max(found, key=lambda each: each.line is not None, default=None)
+
+    def _give_up(self, objective: ActiveObjective, hazard: Hazard) -> None:
+        self._eager.add(objective.name)
+        self._warn(f"eager {objective.name}", f"`{objective.checked.title}` runs eagerly, because {hazard}")
+
+    def _warn(self, about: str, message: str) -> None:
+        if self._group.index == 0:
+            warn_once(self._state.warned, f"cuda_graphs {about}", f"cuda_graphs: {message}")
+
+
+def _erase(form: _Form) -> None:
+    if form.recording:
+        form.recording.tape.erase()
+    form.recording = None
+
+
+def _form(data: Any) -> object:
+    """All of a tower's input but its tensors' values. A TypeError for what a graph cannot take in."""
+    if type(data) is torch.Tensor and is_dense(data) and not data.requires_grad:
+        return data.shape, data.stride(), data.dtype, data.is_cpu
+    if type(data) in SCALARS:
+        return repr(data)
+    if not moves_its_own_way(data) and (found := branches(data)):
+        return type(data), *found[0], *map(_form, found[1])
+    raise TypeError

@@ -1,0 +1,115 @@
+"""Run one update's towers while looking for anything that a replay would get wrong."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import torch
+
+from turret.cuda_graphs import hazards, tape
+from turret.cuda_graphs.hazards import Hazard
+from turret.cuda_graphs.surroundings import SEEDED_GENERATORS, Surroundings
+from turret.cuda_graphs.trace import Call, Trace, UncapturableError
+from turret.data.source import Batch, Part
+from turret.objects.trees import map_tensors
+from turret.step.metrics import Row
+from turret.step.objective import ActiveObjective
+from turret.step.stats import Stats
+from turret.tower.context import Context, WatchedContext
+from turret.tower.lines import users_line
+
+
+class Watch:
+    """It is the `Watcher` of an eager update's towers, or of a capture's."""
+
+    def __init__(
+        self,
+        objective: ActiveObjective,
+        surroundings: Surroundings,
+        seed: Callable[[Part], None],
+        *,
+        capturing: bool = False,
+        for_waits: bool = False,
+    ) -> None:
+        """`seed` seeds a tower."""
+        self.trace = Trace(objective.group.device, capturing=capturing, exact=objective.job.exact)
+        self.probe: Callable[[], object] | None = None  # with which to find the line of the trace's hazard
+        self._objective = objective
+        self._surroundings = surroundings
+        self._seed = seed
+        self._for_waits = for_waits
+        self._listening = ExitStack()
+        self._is_first = True
+        if surroundings.has_trainer:
+            self.trace.note(hazards.SEES_TRAINER)
+
+    def staged(self, batch: Batch) -> Batch:
+        """With its parts on the GPU, since that copy is no part of a graph."""
+        parts = [part._replace(data=self._objective.towers.staged(part.data)) for part in batch.parts]
+        return batch._replace(parts=parts)
+
+    def run(self, body: Callable[[Part], Any], part: Part) -> None:
+        if recording := tape.current:
+            (recording.first if self._is_first else recording.now)(partial(self._seed, part._replace(data=None)))
+            recording.has_kernels, self._is_first = True, False  # compiled ones pass by the dispatcher
+            part = part._replace(data=map_tensors(torch.clone, part.data))  # out of the slots, which share a storage
+        else:
+            self._seed(part)
+        try:
+            if not self.trace.hazard:  # which there is if towers have met, and now take turns
+                self._watch(body, part)
+            elif recording:
+                raise UncapturableError(self.trace.hazard.what)
+            else:
+                body(part)
+        except Exception:
+            if recording:
+                recording.recover()
+            raise
+
+    def _watch(self, body: Callable[[Part], Any], part: Part) -> None:
+        self.trace.own(part.data)
+        states = {name: read() for name, read in SEEDED_GENERATORS.items()}
+        with self._listening:
+            self._listening.enter_context(self.trace.listening(for_waits=self._for_waits))
+            row = body(part)
+        self._note_numbers(row)
+        for name, read in SEEDED_GENERATORS.items():
+            if read() != states[name]:
+                self._note_unlocated(hazards.draws(name), read)
+        if change := self._surroundings.changed_object():
+            hazard = hazards.draws(f"`{change.place}`") if change.is_draw else hazards.writes(change.place)
+            self._note_unlocated(hazard, change.probe)
+
+    def _note_unlocated(self, hazard: Hazard, probe: Callable[[], object]) -> None:
+        if not self.trace.hazard:
+            self.trace.note(hazard)
+            self.probe = None if self._objective.job.compile else probe
+
+    def _note_numbers(self, row: Row) -> None:
+        """Those that the host knows are repeated by a replay."""
+        named = [("the weight of its turret.Loss", [row.weight])]
+        named += [(f"the Python number that it logs as {name!r}", numbers) for name, _, *numbers in row.logs]
+        for name, numbers in named:
+            self.trace.calls.append(Call(name, ["a tensor" if torch.is_tensor(n) else repr(n) for n in numbers], None))
+
+    def end_forward(self, context: Context) -> None:
+        if isinstance(context, WatchedContext) and context.frozen:
+            self.trace.note(hazards.reads(context.frozen), context.line)
+        if context.state or context.tower in self._objective.towers.drafts:
+            self.trace.note(hazards.CARRIES)
+        if self.trace.hazard and not tape.current:
+            self._listening.close()  # so that the backward pass is just as without graphs
+
+    def gathers(self) -> None:
+        self.trace.note(hazards.GATHERS, users_line())
+        if tape.current:
+            raise UncapturableError(hazards.GATHERS.what)
+        self._listening.close()
+
+    def hazard(self, stats: Stats, earlier: Trace | None) -> Hazard | None:
+        """Once the update is over. An `earlier` one has to be like it."""
+        if stats.writes and (stats.writes.slots or stats.writes.attributes):
+            self.trace.note(hazards.RESHAPES)
+        return self.trace.hazard or (self.trace.difference(earlier) if earlier else None)

@@ -1,0 +1,1 @@
+"""Other systems that Turret talks to: object storage and experiment trackers."""

@@ -1,0 +1,100 @@
+"""Read a run at a URL, which a trainer may be writing. Nothing is taken from an earlier download."""
+
+import re
+from collections.abc import Collection
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Self
+
+from turret.checkpoint import checkpoints, log
+from turret.checkpoint.checkpoints import FOLDER, STATE, TENSORS, Saved
+from turret.checkpoint.places import Url
+from turret.errors import CheckpointError
+from turret.integrations.object_storage.cache import Scratch
+from turret.integrations.object_storage.shelf import Shelf
+from turret.integrations.object_storage.store import Store
+
+_LOOKS = 5  # at a run that prunes its checkpoints faster than they can be downloaded
+
+
+class _PrunedError(CheckpointError):
+    """A checkpoint has gone or changed during its download."""
+
+
+class RemoteRun:
+    """Downloads go to `path`, laid out as a run. They last as long as this object, or a `Saved` from it."""
+
+    def __init__(self, url: Url, tensors: Collection[str] = TENSORS) -> None:
+        self.url = url
+        self.store = Store(url)
+        self._tensors = tensors
+        self._scratch = Scratch(url)
+        self.path = self._scratch.path
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self.store.close()
+
+    @cached_property
+    def names(self) -> dict[str, int]:
+        """Of the files in the folder of checkpoints, with their sizes."""
+        return {f"{FOLDER}/{name}": size for name, size in self.store.sizes(FOLDER).items()}
+
+    def steps(self) -> list[int]:
+        return Shelf(self.store, self.names).steps()
+
+    def get(self, name: str) -> bool:
+        return self.store.get(name, self.path / name)
+
+    def fetch(self, step: int, tensors: Collection[str] | None = None) -> Path:
+        """Download a checkpoint. If it has been pruned meanwhile, there is then no such folder."""
+        path = checkpoints.path_of(self.path, step)
+        if step in self.steps():
+            Shelf(self.store, self.names).fetch(step, path, self._tensors if tensors is None else tensors)
+            if not (path / STATE).exists():  # it is deleted first, and downloaded last
+                checkpoints.delete(path)
+        return path
+
+    def _verified(self, path: Path, name: str) -> Saved:
+        return replace(checkpoints.verify(path, self._tensors, name), keeper=self._scratch)
+
+    def checkpoint(self, step: int) -> Saved:
+        path = self.fetch(step)
+        if step in self.steps() and not path.exists():
+            raise _PrunedError(f"Step {step} of {self.url} was pruned during its download. Try again.")
+        return self._verified(path, f"{self.url}/{FOLDER}/{path.name}")
+
+    def newest(self) -> Saved | None:
+        """The checkpoint that the URL names, or the newest whole one of the run there."""
+        if not self.steps() and self.store.is_file(STATE):
+            path = self.path / FOLDER / "checkpoint"
+            for name in (*self._tensors, STATE):
+                self.store.get(name, path / name)
+            return self._verified(path, self.url)
+        for _ in range(_LOOKS - 1):
+            with suppress(_PrunedError):
+                return checkpoints.first_whole(self.url, reversed(self.steps()), self.checkpoint)
+            del self.names
+        return checkpoints.first_whole(self.url, reversed(self.steps()), self.checkpoint)
+
+    def best_of(self, saved: Saved) -> Saved:
+        step = saved.state["best"]
+        if step == saved.step:
+            return saved
+        if self.steps():
+            return self.checkpoint(step)
+        path = checkpoints.path_of(self.path, step)  # the URL names a checkpoint, so this one lies beside it
+        for name in (*self._tensors, STATE):
+            self.store.get(f"../{path.name}/{name}", path / name)
+        return self._verified(path, f"{self.url.rpartition('/')[0]}/{path.name}")
+
+    def get_log(self) -> None:
+        """The run's, also if the URL names one of its checkpoints."""
+        if self.steps():
+            self.get(log.NAME)
+        elif re.search(rf"/{FOLDER}/[^/]+$", self.url):
+            self.store.get(f"../../{log.NAME}", self.path / log.NAME)

@@ -1,0 +1,140 @@
+"""The local copy of a run at a URL, and a ledger of which parts of it have been uploaded."""
+
+import json
+import os
+import shutil
+import time
+from contextlib import suppress
+from itertools import count
+from pathlib import Path
+
+from turret.checkpoint import checkpoints, files
+from turret.checkpoint.checkpoints import FOLDER, STATE, TENSORS
+from turret.integrations.object_storage import claim, operations, shelf
+
+_OWN = {"lock", claim.WRITER, claim.HEARTBEAT, "run.json.tmp", "metrics.jsonl.tmp"}
+_TICK_SECONDS = 0.02  # two writes that are closer together may leave the same time on a file
+
+Stamp = list[int]  # a file's size and time
+
+
+def is_plain(name: str) -> bool:
+    """Whether this file of a run is copied as it is: all but checkpoints, drafts and locks."""
+    folder, _, rest = name.partition("/")
+    is_step = folder == FOLDER and rest.startswith("step-") and ".damaged" not in rest
+    return not (is_step or name in _OWN or operations.is_draft(name))
+
+
+def _stamp(path: Path) -> Stamp:
+    status = path.stat()
+    return [status.st_size, status.st_mtime_ns]
+
+
+class Staging:
+    """Only the holder of the lock on `run` may use it."""
+
+    def __init__(self, run: Path) -> None:
+        self.run = run
+        self.transit = run.with_name(".transit")  # holds what is on its way up or down
+        self._ledger = run.with_name(".ledger.json")
+        self.tokens: list[str] = []  # one of them is the writer's at the URL, unless another has been there since
+        self.heads: list[str | None] = []  # likewise, the mark of the newest checkpoint there
+        self.sent_steps: dict[int, str] = {}  # the marks of the local checkpoints that have been there
+        self.sent_files: dict[str, Stamp] = {}
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            found = json.loads(self._ledger.read_bytes())
+            self.sent_steps, self.sent_files = dict(found["steps"]), dict(found["files"])
+            self.tokens, self.heads = list(found["tokens"]), list(found["heads"])
+
+    def record(self) -> None:
+        steps = list(self.sent_steps.items())
+        content = {"tokens": self.tokens, "heads": self.heads, "steps": steps, "files": self.sent_files}
+        files.replace(self._ledger, json.dumps(content).encode())
+
+    def marks(self) -> dict[int, str]:
+        """Of the local checkpoints, oldest first."""
+        found = {}
+        for step, path in checkpoints.listing(self.run).items():
+            with suppress(FileNotFoundError):  # it has just been pruned
+                found[step] = shelf.mark((path / STATE).read_bytes())
+        return found
+
+    def unsent_steps(self) -> list[int]:
+        return [step for step, mark in self.marks().items() if self.sent_steps.get(step) != mark]
+
+    def stamps(self) -> dict[str, Stamp]:
+        """Of the plain files."""
+        found = {}
+        for folder, _, names in os.walk(self.run):
+            for path in (Path(folder, name) for name in names):
+                with suppress(FileNotFoundError):
+                    if is_plain(name := path.relative_to(self.run).as_posix()) and path.is_file():
+                        found[name] = _stamp(path)
+        return found
+
+    def unsent_files(self) -> list[str]:
+        return sorted(name for name, stamp in self.stamps().items() if self.sent_files.get(name) != stamp)
+
+    def fresh(self, name: str) -> Path:
+        """An empty folder for a transfer."""
+        shutil.rmtree(path := self.transit / name, ignore_errors=True)
+        path.mkdir(parents=True)
+        return path
+
+    def hold_file(self, name: str) -> tuple[Path, Stamp] | None:
+        """A copy that stays as it is during its upload; None if the file has gone."""
+        copy = self.fresh("file") / Path(name).name
+        try:
+            stamp = _stamp(self.run / name)
+            if abs(time.time() - stamp[1] / 1e9) < _TICK_SECONDS:
+                time.sleep(_TICK_SECONDS)
+            shutil.copyfile(self.run / name, copy)
+        except FileNotFoundError:
+            return None
+        return copy, stamp
+
+    def hold_step(self, step: int) -> Path | None:
+        """Links that outlast the checkpoint's pruning; None if it has just been pruned or replaced."""
+        source, held = checkpoints.path_of(self.run, step), self.fresh(f"step-{step}")
+        with suppress(FileNotFoundError):
+            for name in (STATE, *TENSORS):
+                try:
+                    os.link(source / name, held / name)
+                except OSError:
+                    shutil.copyfile(source / name, held / name)
+            if (source / STATE).read_bytes() == (held / STATE).read_bytes():
+                return held
+        return None
+
+    def take_file(self, name: str, download: Path) -> None:
+        (self.run / name).parent.mkdir(parents=True, exist_ok=True)
+        files.sync(download)
+        self.sent_files[name] = _stamp(download.replace(self.run / name))
+
+    def take_step(self, step: int, download: Path) -> None:
+        self.drop_step(step)
+        if (download / STATE).exists():
+            self.sent_steps[step] = shelf.mark((download / STATE).read_bytes())
+            self.record()
+        download.rename(checkpoints.path_of(self.run, step))
+
+    def drop_step(self, step: int) -> None:
+        if (path := checkpoints.path_of(self.run, step)).exists():
+            checkpoints.delete(path)
+
+    def clear(self) -> Path | None:
+        """Empty the copy. What was never uploaded is moved to a folder, which is returned."""
+        unsent = [checkpoints.path_of(self.run, step) for step in self.unsent_steps()]
+        unsent += [self.run / name for name in self.unsent_files()]
+        aside = next(path for n in count(1) if not (path := self.run.with_name(f"superseded-{n}")).exists())
+        for path in unsent:
+            (target := aside / path.relative_to(self.run)).parent.mkdir(parents=True, exist_ok=True)
+            path.rename(target)
+        for path in self.run.iterdir():
+            if path.is_dir() and not path.is_symlink():
+                shutil.rmtree(path)
+            elif path.name != "lock":
+                path.unlink()
+        (self.run / FOLDER).mkdir()
+        self.sent_steps, self.sent_files = {}, {}
+        return aside if unsent else None

@@ -1,0 +1,92 @@
+"""One run of Weights & Biases. Its client hands rows to a process of its own, which uploads and retries."""
+
+import json
+import re
+from collections.abc import Collection
+from typing import Any
+
+from turret.errors import logger
+from turret.integrations.trackers.base import Opened, Outcome, Rows, free_prefix, respelled
+from turret.integrations.trackers.wandb_files import Mark, mark_of
+from turret.text import printable
+
+_SECTION = "turret"  # of the config, apart from a sweep's and the user's keys
+_AXIS = "turret/step"  # W&B's own step cannot be relied on: the user's calls of `log` move it too
+_LAST_ROW = "turret/last row"  # in the summary. A later `fit` may add to the step at which one has ended.
+
+
+def key_of(name: str) -> str:
+    """W&B keeps names that begin with "_" for itself, and reads "*" as a pattern."""
+    text = "".join(each if each.isprintable() and each != "*" else "_" for each in name)
+    return respelled(name, re.sub(r"^(_|turret/|$)", r"metric \1", text))
+
+
+class WandbRun:
+    def __init__(
+        self,
+        run: Any,
+        is_users: bool,
+        token: str,
+        description: dict[str, Any],
+        config: dict[str, Any],
+        folders: Collection[str],
+    ) -> None:
+        """Offline, the run's earlier files are looked for in `folders`."""
+        self._run, self._is_users, self._token, self._folders = run, is_users, token, folders
+        self._description, self._config = description, config
+        self._prefix, self._mark = "", Mark()
+        self._defined: set[str] = set()
+
+    def _is_free(self, prefix: str) -> bool:
+        section = self._run.config.get(prefix + _SECTION)
+        return section is None or (isinstance(section, dict) and section.get("id") == self._token)
+
+    def open(self) -> Opened:
+        run = self._run
+        prefix = self._prefix = free_prefix(self._is_free)
+        step, (last, keys) = (
+            run.summary.get(prefix + _AXIS, 0),
+            json.loads(run.summary.get(prefix + _LAST_ROW, "[0,0]")),
+        )
+        if step > self._mark.step:
+            self._mark = Mark(int(step), frozenset(keys) if last == step else None)
+        if run.offline:
+            self._mark |= mark_of(self._folders, run.id, self._token, prefix + _AXIS)
+        section = {prefix + _SECTION: self._description | {"id": self._token}}
+        run.config.update(self._config | section, allow_val_change=True)
+        run.define_metric(prefix + _AXIS, hidden=True)
+        return Opened(run.id, self._mark.step, prefix)
+
+    def send(self, rows: Rows) -> None:
+        run, axis = self._run, self._prefix + _AXIS
+        keys, is_level = {name: self._prefix + key_of(name) for name in set().union(*rows.values())}, False
+        for step, metrics in rows.items():
+            row, had = {keys[name]: value for name, value in metrics.items()}, self._mark.keys
+            if step == self._mark.step:
+                row = {key: value for key, value in row.items() if had is not None and key not in had}
+            if step < self._mark.step or not row:
+                continue
+            for key in row.keys() - self._defined:
+                run.define_metric(key, step_metric=axis, step_sync=False)
+                self._defined.add(key)
+            # A row that names its own `step` is dropped if that is too low. One that names none never is.
+            if not is_level and run.settings.mode != "shared" and run.step < step:
+                run.log({}, step=step, commit=False)
+            is_level = True
+            run.log(row | {axis: step})
+            self._mark |= Mark(step, frozenset(row))
+
+    def close(self, outcome: Outcome) -> None:
+        run, (step, keys) = self._run, self._mark
+        try:
+            if keys:
+                run.summary[self._prefix + _LAST_ROW] = json.dumps([step, sorted(keys)])
+            if not self._is_users:
+                run.finish(exit_code=int(outcome != "finished"))
+        except Exception as error:  # a run cannot be finished twice
+            if not self._is_users:  # who may well have finished it
+                folder = printable(run.settings.sync_dir)
+                logger.warning("W&B has not got all of the run: %s\nUpload it with: wandb sync %s", error, folder)
+
+    def abandon(self) -> None:
+        """The client ends what is left when the script does."""

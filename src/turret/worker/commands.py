@@ -1,0 +1,410 @@
+"""The commands that the chief gives, and every worker, the chief too, carries out."""
+
+import errno
+import pickle
+import sys
+from collections.abc import Collection
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from turret import seeding
+from turret.checkpoint import files
+from turret.checks import agreement
+from turret.checks.verify.trial import losses_alone
+from turret.data.feed import Feed, Position
+from turret.data.source import Part, Source, describe
+from turret.distributed import heap, settings
+from turret.distributed.group import WorkerGroup
+from turret.distributed.processes import interpreter_state
+from turret.distributed.transport import shipping
+from turret.distributed.transport.shipping import Shipment
+from turret.errors import TurretError
+from turret.objects.assignments import Assignment, Place, carry_out
+from turret.objects.contents import fingerprint
+from turret.objects.fields import Absent, find, get
+from turret.objects.fields import Path as ObjectPath
+from turret.seeding import CPU
+from turret.state import generators, imports, weight_views
+from turret.state.buffers import Buffers
+from turret.state.changes import Changes
+from turret.state.job import Job
+from turret.state.places import roots
+from turret.state.placing import place
+from turret.state.train_state import TrainState
+from turret.step.captured import Captured, CaptureRequest
+from turret.step.evaluation import Evaluation, Request
+from turret.step.rehearsal import rehearse
+from turret.step.scoring import Scoring
+from turret.strategies.base import Strategy
+from turret.strategies.fused import release_counts
+from turret.strategies.weights import Weights
+from turret.tensors import Edit
+from turret.tower import modes
+from turret.worker.executor import Executor, SynchronousExecutor
+
+# The first byte of a command. Workers confirm one with the user's objects, since they may fail to unpickle it.
+ROUTINE, USERS_OBJECTS, INTERPRETER, PARTING = b"r", b"s", b"u", b"p"
+
+
+class Worker:
+    """Every public method is collective, but for `known`, `facts_of`, the two for positions, and `stop`."""
+
+    job: Job
+    state: TrainState
+
+    def __init__(self, group: WorkerGroup) -> None:
+        self.group = group
+        self.executor: Executor | None = None
+        self.feeds: dict[str, Feed] = {}
+        self.in_common: list[Any] | None = None  # under a launcher: the data that every rank has its own copy of
+        self._undo = ExitStack()
+        self._views: list[weight_views.WeightView] = []
+        self._profiler: torch.profiler.profile | None = None
+
+    def serve(self) -> Shipment:
+        """Carry out the chief's commands until it sends a parting message, and return that."""
+        while True:
+            message, storages = self.group.broadcast()
+            kind, shipment = message[:1], Shipment(message[1:], storages)
+            del message, storages  # they may be as large as the model
+            if kind == PARTING:
+                return shipment
+            if kind == INTERPRETER:
+                interpreter_state.adopt(shipment.message)
+                continue
+            try:
+                self.group.busy = True
+                name, arguments = shipping.unpack(shipment) if kind == ROUTINE else self._unpack(shipment, self.known())
+                del shipment
+                getattr(self, name)(*arguments)
+            except TurretError as error:
+                if error is not self.group.shared_error:
+                    raise
+            finally:
+                self.group.busy, arguments = False, ()
+
+    def _unpack(self, shipment: Shipment, known: list[Any]) -> Any:
+        def unpacked() -> Any:
+            try:
+                return shipping.unpack(shipment, known) if self.group.index else None
+            except Exception as error:
+                raise TurretError(
+                    f"Worker {self.group.index} could not unpickle what the chief shipped. Classes must be defined in "
+                    f"the script or notebook, or in a module on sys.path. The error: {describe(error)}"
+                ) from error
+
+        return self.group.agree(unpacked)
+
+    def known(self) -> list[Any]:
+        """What every worker holds already, so that a shipment need only refer to it: data, and the model's parts."""
+        if not hasattr(self, "job"):
+            return []
+        model = self.state.model
+        data = self.job.kept_data if self.in_common is None else self.in_common
+        return [*data, *model.modules(), *model.parameters(), *model.buffers()]
+
+    def forget_job(self) -> None:
+        """On the other workers: make room for the next."""
+        imports.forget()
+        seeding.own_generators = {}
+        if hasattr(self, "job"):
+            large = heap.is_large(self.state.model)
+            del self.job, self.state
+            if large:
+                heap.collect()
+
+    def compare_imports(self, marks: imports.Marks) -> list[Place]:
+        """On the chief, the places where any worker's imported modules differ from its own."""
+        told = self.group.gather(imports.differing(marks) if self.group.index else [])
+        return [place for places in told for place in places]
+
+    def try_unpickling(self, pickles: dict[int, bytes]) -> set[int]:
+        """On the chief, the keys of those that some worker cannot read."""
+        failed = set()
+        for key, message in pickles.items() if self.group.index else ():
+            try:
+                pickle.loads(message)
+            except Exception:
+                failed.add(key)
+        return set().union(*self.group.gather(failed))
+
+    def receive_job(
+        self, job: Job, state: TrainState, torch_settings: dict[str, Any], patches: list[Assignment]
+    ) -> None:
+        self.job, self.state = job, state
+        self.group.signal = 0
+        settings.apply(torch_settings)
+        imports.adopt(patches)
+        generators.install(job, state)
+
+    def mirror_job(
+        self,
+        everything: Changes,
+        towers: int,
+        survives: bool,
+        strategy: Strategy,
+        facts: Any,
+        torch_settings: dict[str, Any],
+    ) -> None:
+        """Make the job and the state that this rank built equal to the chief's."""
+
+        def mirror() -> None:
+            if self.group.index:
+                self.state.generators = everything.progress["generators"]
+                generators.install(self.job, self.state)
+                self._compare(self.job.facts(self.group.device), facts, "")
+                self.job.strategy_in_use = strategy
+                place(self.job, self.state, self.group.device, on_chief=False)
+                everything.apply(self.state, CPU if strategy.shards_weights else self.group.device)
+
+        settings.apply(torch_settings)
+        self.job.towers, self.job.survives = towers, survives
+        self.group.agree(mirror)
+
+    def _compare(self, own_facts: dict[str, Any], facts: dict[str, Any], where: str) -> None:
+        for name, own in own_facts.items():
+            if own != facts.get(name):
+                raise TurretError(
+                    f"Rank {self.group.index} and rank 0 disagree on {name}{where}: {own} and {facts.get(name)}. "
+                    "Every rank must build the same Trainer on the whole data; seed any random split or synthetic data."
+                )
+
+    def facts_of(self, source: Source) -> dict[str, Any]:
+        """What ranks that each hold a copy of this data must agree on."""
+        with seeding.preserved(self.group.device):
+            return replace(self.job, objectives=[replace(self.job.primary, source=source)]).facts(self.group.device)
+
+    def change(self, changes: Changes) -> None:
+        """Repeat what callbacks changed on the chief."""
+        if self.group.index:
+            changes.apply(self.state, self.group.device)
+
+    def assign(self, assignments: list[Assignment]) -> list[str]:
+        """Repeat what callbacks did to the user's objects. The chief gets the names of what could not be found."""
+        where = roots(self.job, self.state) if assignments else {}
+        imports.note_changes(assignments)
+        for each, objective in product(assignments, self.job.objectives):
+            objective.source.pass_start.spare(find(where, each.path), each.key)
+        failed = carry_out(assignments, where)
+        told = self.group.gather([str(each) for each in failed if each.root.kind != "kept"])
+        return sorted({name for names in told for name in names})
+
+    def seed_generators(self, salts: dict[ObjectPath, int | None]) -> None:
+        self.state.generators = salts
+        generators.install(self.job, self.state)
+
+    def fingerprints(self, places: list[Place]) -> list[int]:
+        """On the chief, those of what worker 1 has at these places."""
+        where = roots(self.job, self.state)
+        owners = [(find(where, path), key) for path, key in places] if self.group.index == 1 else []
+        told = self.group.gather([0 if owner is Absent else fingerprint(get(owner, key)) for owner, key in owners])
+        return told[1] if told else []
+
+    def follow_views(self) -> None:
+        """Have views of the weights that callbacks have stored follow those when the strategy moves them back."""
+        self._views = weight_views.find(self.job, self.state)
+
+    def imported(self) -> list[str]:
+        """On the chief, the modules that worker 1 has."""
+        told = self.group.gather(list(sys.modules) if self.group.index == 1 else [])
+        return told[1] if told else []
+
+    def reopen_data(self) -> None:
+        for feed in self.feeds.values():
+            feed.reopen()
+
+    def compare(self) -> None:
+        assert self.executor is not None
+        self.executor.compare()
+
+    def check_replays(self) -> None:
+        assert self.executor and self.executor.replays
+        self.executor.replays.check()
+
+    def compare_data(self, source: Source | int) -> None:
+        """Of a dataset that the other workers open anew. A number stands for that objective's."""
+        source = self.job.objectives[source].source if isinstance(source, int) else source
+        agreement.check_reopened(source, self.job.shard(self.group, "reopened"))
+
+    def start(self) -> None:
+        """Deploy the strategy."""
+        job, state = self.job, self.state
+        for objective in job.objectives:
+            if self.group.index or objective.name not in self.feeds:  # the chief's streams carry on
+                self.feeds[objective.name] = Feed(objective.source, state.positions.get(objective.name))
+        for optimizer in state.optimizers.values():
+            self._undo.callback(release_counts, optimizer)
+        trained = {name for plan in job.plans(state, 1) for name in plan.names}
+        state.unreached = trained if state.unreached is None or not state.examples else trained & state.unreached
+        heap.keep_freed_memory(True)
+        self._undo.callback(heap.keep_freed_memory, False)
+        if heap.is_large(state.model):
+            self._undo.callback(heap.collect)  # the executor and its reducers
+        self._views = weight_views.find(job, state)
+        self._undo.callback(lambda: weight_views.follow(self._views))
+        self.executor = (job.strategy.executor or SynchronousExecutor)(job, state, self.group, self.feeds, self._undo)
+        weight_views.follow(self._views)
+        self._undo.enter_context(modes.weights_in_place(modes.recurrent_layers(state.model)))  # in callbacks too
+
+    def set_edits(self, edits: list[Edit]) -> None:
+        assert self.executor is not None
+        self.executor.edits = edits
+
+    def train(self, step: int, request: CaptureRequest | None) -> None:
+        """On the other workers. The chief calls its executor itself."""
+        assert self.executor is not None
+        self.executor.train(step, request, None)
+
+    def rehearse(self, spares: bool) -> None:
+        assert isinstance(self.executor, SynchronousExecutor)
+        rehearse(self.executor.objectives, spares)
+
+    def gather_captured(self) -> Captured | None:
+        """On the chief, what callbacks asked to see of all towers in the last step."""
+        assert self.executor is not None
+        own, self.executor.captured = self.executor.captured, None
+        for other in self.group.gather(own)[1:]:
+            if own and other:
+                own.include(other)
+        return own
+
+    def peek(self) -> bool:
+        assert self.executor is not None
+        return self.executor.peek()
+
+    def gather_optimizer_state(self, but: list[str]) -> None:
+        """Make the chief's optimizers whole, `but` for those with these keys."""
+        assert self.executor is not None
+        for reducer in self.executor.reducers.values():
+            reducer.gather_state([self.state.optimizers[key] for key in but])
+
+    def gather_weights(self, but: Collection[str] = ()) -> None:
+        assert self.executor is not None
+        self.executor.weights.gather(but)
+
+    def weighted_bits(self, names: list[str]) -> dict[str, int]:
+        """On the chief, those of sharded parameters, from every worker's pieces."""
+        assert self.executor is not None
+        told = self.group.gather(self.executor.weights.bits_of_pieces(names))
+        return dict(zip(names, map(sum, zip(*told, strict=True)), strict=False))
+
+    def scatter_weights(self) -> None:
+        assert self.executor is not None
+        self.executor.weights.scatter()
+
+    def gather_progress(self) -> None:
+        """Bring the chief's `state.positions` and `state.carried` up to date, with every worker's."""
+        assert self.executor is not None
+        told = self.group.gather((self.group.agree(self._positions), self.state.carried))
+        if not told:
+            return
+        self.state.positions = told[0][0]
+        for positions, carried in told[1:]:
+            for name, by_tower in carried.items():
+                self.state.carried[name].update(by_tower)
+            for name, position in positions.items():
+                self.state.positions[name]["streams"] = self.state.positions[name]["streams"] | position["streams"]
+
+    def _positions(self) -> dict[str, Position]:
+        assert self.executor is not None
+        try:
+            return {name: feed.position() for name, feed in self.feeds.items() if self.executor.reads(name)}
+        except Exception as error:
+            raise TurretError(f"The `state_dict()` of a stream in `data` raised {describe(error)}") from error
+
+    def own_positions(self) -> dict[str, Position]:
+        """Where the data stands, without the streams' own state, which a resume makes up for by replaying."""
+        return {name: feed.position(with_streams=False) for name, feed in self.feeds.items()}
+
+    def positions_alone(self) -> dict[str, Position]:
+        """On the chief: where the data stands, with as much of the streams' state as it knows without the others."""
+        known = self.state.positions
+        return {name: feed.position_since(known.get(name)) for name, feed in self.feeds.items()}
+
+    def synchronize(self) -> None:
+        """Wait until every GPU has done its work. A worker may then be killed without harm to the others' results."""
+        torch.cuda.synchronize(self.group.device)
+        self.group.barrier()
+
+    def stop(self) -> None:
+        """Make model and optimizers ordinary again."""
+        self.executor = None
+        for name, feed in list(self.feeds.items()):
+            if self.group.index or not feed.source.on_chief:
+                self.feeds.pop(name).close()
+        self._undo.close()
+        self._views = []
+        self.group.clock.stop()
+        if self._profiler:
+            self._profiler.stop()
+            self._profiler = None
+
+    def evaluate(self, request: Request, facts: dict[str, Any] | None, scoring: Scoring | None = None) -> Any:
+        """`facts` are those of the chief's data, where each worker has its own copy."""
+        group, executor, source = self.group, self.executor, request.source
+        if facts:
+            group.agree(lambda: self._compare(self.facts_of(source) if group.index else {}, facts, " in evaluation"))
+        with ExitStack() as undo:
+            weights = self._weights(undo)
+            buffers = executor.buffers if executor else Buffers(self.state.model, undo)
+            shared = bool(executor and executor.weights_shared)
+            evaluation = Evaluation(self.job, self.state, group, buffers, request, shared, weights)
+            return evaluation.outputs() if request.predicts else evaluation.metrics(scoring)
+
+    def _weights(self, undo: ExitStack) -> Weights:
+        if self.executor:
+            return self.executor.weights
+        return self.job.strategy_in_use.deploy_weights(self.group, self.state.model, undo)
+
+    def losses(self, parts: dict[str, Part]) -> list[dict[str, float]]:
+        """On the chief, every worker's loss for each objective's part. Nothing is changed."""
+        self.group.barrier()
+        with ExitStack() as undo:
+            weights = self._weights(undo)
+            own = losses_alone(self.job, self.state, parts, self.group.device, weights)
+            weights.exchange(None)
+        return self.group.gather(own)
+
+    def start_clock(self, trace: bool) -> None:
+        """Time the phases of a step, and with `trace` run torch's profiler too."""
+        if trace:
+            self._profiler = torch.profiler.profile()
+            self._profiler.start()
+        self.group.barrier()
+        self.group.clock.start()
+
+    def stop_clock(self, trace_folder: str | None) -> list[dict[str, float]]:
+        """On the chief, each worker's seconds by phase."""
+        self.group.clock.mark("callbacks")
+        seconds = self.group.clock.read()
+        self.group.clock.stop()
+        profiler, self._profiler = self._profiler, None
+        if profiler:
+            profiler.stop()
+            self.group.agree(partial(_write_trace, profiler, Path(f"{trace_folder}/worker-{self.group.index}.json")))
+        return self.group.gather(seconds)
+
+
+def _write_trace(profiler: torch.profiler.profile, path: Path) -> None:
+    with files.writing(path):
+        path.unlink(missing_ok=True)
+        profiler.export_chrome_trace(str(path))  # it only logs a failure
+        if not (path.exists() and path.read_bytes().rstrip().endswith(b"}")):
+            raise OSError(errno.ENOSPC, "torch's profiler could not write all of it")
+
+
+def serve(group: WorkerGroup) -> None:
+    """The life of a worker that Turret started."""
+    worker = Worker(group)
+    try:
+        worker.serve()
+    finally:  # it may be given a place in another group
+        group.leave_memory()
+        worker.stop()
+        worker.forget_job()
