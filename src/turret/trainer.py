@@ -22,7 +22,7 @@ from turret.checkpoint.places import local_folder, place
 from turret.checks.verify.diagnosis import Report, verify
 from turret.chief import fitting, preparation
 from turret.chief.checkpointing.frozen import FrozenWeights
-from turret.chief.checkpointing.origin import Origin
+from turret.chief.checkpointing.parent_run import ParentRun
 from turret.chief.checkpointing.storage import Storage
 from turret.chief.objective import Objective, check_model, checked_objectives
 from turret.chief.run import Retention, Run
@@ -222,7 +222,7 @@ class Trainer:
             names_of("outputs", outputs),
             None if device is None else device_choice.parse(device),
             self._job.precision,
-            lambda place: Context(run.step_in_hand, run.epoch_in_hand, training=False, device=place, settings=settings),
+            lambda place: Context(run.current_step, run.current_epoch, training=False, device=place, settings=settings),
             self._workers.eval_weights,
         )
 
@@ -241,7 +241,7 @@ class Trainer:
         return self._run.call("verify", check)
 
     def stop(self) -> None:
-        """End the `fit` in hand after this step's callbacks. At the start of a step, that step is not run."""
+        """End the current `fit` after this step's callbacks. At the start of a step, that step is not run."""
         self._run.stopping = True
 
     def resize(self, devices: Devices) -> None:
@@ -320,11 +320,11 @@ class Trainer:
 
     def branch_from(self, path: str | os.PathLike[str], step: int | None = None) -> None:
         """Before the first `fit`: unless this run has a checkpoint of its own, have it go on from another run's."""
-        origin = Origin(place("path", path), None if step is None else whole_number("step", step, least=0))
-        if self._run.origin or self._run.method or self._state.step:
+        parent_run = ParentRun(place("path", path), None if step is None else whole_number("step", step, least=0))
+        if self._run.parent_run or self._run.method or self._state.step:
             raise TurretError("A trainer takes one Branch, which has to be given before its first `fit`.")
-        origin.check_apart(self._run.storage.directory.place if self._run.storage else None)
-        self._run.origin = origin
+        parent_run.check_apart(self._run.storage.directory.place if self._run.storage else None)
+        self._run.parent_run = parent_run
 
     def start_timing(self, trace: str | os.PathLike[str] | None = None) -> None:
         """From a step's callback: time each worker's phases. With a `trace` folder, each writes a profile."""
@@ -386,12 +386,12 @@ class Trainer:
     @property
     def step(self) -> int:
         """In a step's callbacks, that step, counted from 1. Otherwise the number of finished steps."""
-        return self._run.step_in_hand
+        return self._run.current_step
 
     @property
     def epoch(self) -> int:
         """In a step's or an epoch's callbacks, that epoch, counted from 1. Otherwise the number finished."""
-        return self._run.epoch_in_hand
+        return self._run.current_epoch
 
     @property
     def examples(self) -> int:
@@ -439,7 +439,7 @@ class Trainer:
     @property
     def signature(self) -> dict[str, Input]:
         """The dtype and shape of each of the primary tower's inputs, from a first batch."""
-        part = preparation.first_part(self._job, self._job.primary, self._workers.devices[0])
+        part = preparation.first_micro_batch(self._job, self._job.primary, self._workers.devices[0])
         if part.failure:
             raise TowerError(f"Loading the first batch raised {part.failure}", tower=part.tower)
         return self._job.primary.binding.inputs(part.data)

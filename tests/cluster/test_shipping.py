@@ -15,7 +15,7 @@ from tests import oracle
 from tests.helpers import assert_close, classify, examples, mlp, sgd, trainer
 from turret.distributed.group import WorkerGroup
 from turret.distributed.transport import shipping
-from turret.distributed.transport.parcels import Parcel
+from turret.distributed.transport.payloads import Payload
 
 
 def shipped(value):
@@ -86,8 +86,8 @@ TENSORS = [
 @pytest.mark.parametrize("tensor", TENSORS)
 def test_odd_tensors_survive_shipping_and_a_parcel(tensor):
     sender, receiver = (WorkerGroup(torch.device("cpu"), index, 2) for index in (0, 1))
-    label = marshal.loads(marshal.dumps(Parcel.of([tensor], sender).label))
-    for copy in (shipped(tensor), *Parcel.of([], receiver).deliver([label, []], receiver)):
+    label = marshal.loads(marshal.dumps(Payload.of([tensor], sender).metadata))
+    for copy in (shipped(tensor), *Payload.of([], receiver).deliver([label, []], receiver)):
         torch.testing.assert_close(copy, tensor, rtol=0, atol=0)
 
 

@@ -13,7 +13,7 @@ from benchmarks import control_bytes
 from tests.cluster import jobs
 from tests.helpers import classify, slow
 from turret.distributed.transport import tree
-from turret.step.metrics import Row, add_totals, metrics_of, totals_of
+from turret.step.metrics import TowerMetrics, add_totals, metrics_of, totals_of
 
 
 @given(st.integers(1, 600))
@@ -42,7 +42,7 @@ def test_totals_do_not_depend_on_how_towers_are_grouped(towers, data):
         return add_totals([added(rows[:cut]), added(rows[cut:])]) if cut else totals_of(rows)
 
     logs = lambda w, value: [(kind, kind, value, w) for kind in ("mean", "sum", "min", "max")]  # noqa: E731
-    rows = [Row(at, w, value, 0.0, 0, logs(w, value)) for at, (w, value) in enumerate(towers)]
+    rows = [TowerMetrics(at, w, value, 0.0, 0, logs(w, value)) for at, (w, value) in enumerate(towers)]
     assert repr(metrics_of(added(rows))) == repr(metrics_of(totals_of(rows)))
 
 

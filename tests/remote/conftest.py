@@ -2,7 +2,7 @@ import fsspec
 import pytest
 
 from tests.remote.storage import Flaky, Folders
-from turret.integrations.object_storage import claim, store
+from turret.integrations.object_storage import lease, store
 
 
 @pytest.fixture(autouse=True)
@@ -14,7 +14,7 @@ def _storage(monkeypatch, tmp_path):
     monkeypatch.setenv("TURRET_CACHE", str(tmp_path / "first"))
     monkeypatch.setenv("TURRET_STORAGE_LIMIT", "20")
     monkeypatch.setattr(store, "FIRST_PAUSE_SECONDS", 0.001)
-    monkeypatch.setattr(claim, "BEAT_SECONDS", 0.05)
+    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.05)
 
 
 @pytest.fixture

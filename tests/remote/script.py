@@ -4,9 +4,9 @@ import sys
 
 import turret
 from tests.remote.storage import training
-from turret.integrations.object_storage import claim
+from turret.integrations.object_storage import lease
 
-claim.BEAT_SECONDS = 0.3
+lease.BEAT_SECONDS = 0.3
 
 
 def await_uploads(run):

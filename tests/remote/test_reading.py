@@ -139,7 +139,7 @@ def test_the_commands_say_what_they_say_of_a_path(local, tmp_path, capsys):
 
 
 def test_show_names_the_live_writer(capsys, monkeypatch):
-    monkeypatch.setattr("turret.integrations.object_storage.claim.BEAT_SECONDS", 100)
+    monkeypatch.setattr("turret.integrations.object_storage.lease.BEAT_SECONDS", 100)
     training(URL, turret.on("train_end", lambda _: main(["show", URL]))).fit(2)
     assert "running as process" in capsys.readouterr().out
 

@@ -13,7 +13,7 @@ from tests.cluster.processes import is_alive, started, wait_until
 from tests.helpers import assert_identical, noisy_mlp
 from tests.remote import s3
 from tests.remote.storage import essence, on_disk, steps_in, training
-from turret.integrations.object_storage import claim
+from turret.integrations.object_storage import lease
 
 URL = "s3://bucket/runs/first run"
 pytestmark = pytest.mark.timeout(400)
@@ -34,7 +34,7 @@ def cloud(tmp_path, monkeypatch):
         for name, value in s3.environment(relay.port).items():
             monkeypatch.setenv(name, value)
         monkeypatch.setenv("TURRET_STORAGE_LIMIT", "120")
-        monkeypatch.setattr(claim, "BEAT_SECONDS", 10)
+        monkeypatch.setattr(lease, "BEAT_SECONDS", 10)
         client = boto3.client("s3", endpoint_url=f"http://127.0.0.1:{port}", **s3.KEYS)
         client.create_bucket(Bucket="bucket")
         try:

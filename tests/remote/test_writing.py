@@ -15,7 +15,7 @@ import turret
 from tests.helpers import assert_identical, noisy_mlp, slow
 from tests.remote.storage import URL, Flaky, delete, essence, on_disk, outage, steps_in, stored, training
 from turret.callbacks import Checkpoint, TensorBoard
-from turret.integrations.object_storage import claim, uploader
+from turret.integrations.object_storage import lease, uploader
 
 
 @pytest.fixture(scope="module")
@@ -190,7 +190,7 @@ def test_wherever_the_uploads_stop_the_run_goes_on_from_a_whole_checkpoint(cut, 
     for cache in tmp_path.iterdir():
         shutil.rmtree(cache)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(claim, "BEAT_SECONDS", 0.01)
+        patch.setattr(lease, "BEAT_SECONDS", 0.01)
         training().fit(2)
         changes = iter(range(10**9))
         outage(lambda method, name: method in ("put", "delete") and next(changes) == cut)
@@ -346,7 +346,7 @@ def test_a_second_writer_is_refused_while_the_first_lives(machine, move_to, monk
         with pytest.raises(turret.CheckpointError, match=r"in use by (process \d+ on|another trainer)"):
             training().fit(20)
 
-    monkeypatch.setattr(claim, "BEAT_SECONDS", 0.3)
+    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.3)
     training(URL, turret.at(3, intrude)).fit(8)
     assert essence(stored()) == undisturbed
 
@@ -356,10 +356,10 @@ def test_a_writer_that_was_taken_for_dead_stops_without_writing(move_to, monkeyp
         while steps_in(stored()) != [2]:
             time.sleep(0.01)
         move_to("second")
-        monkeypatch.setattr(claim, "BEAT_SECONDS", 0.05)
+        monkeypatch.setattr(lease, "BEAT_SECONDS", 0.05)
         assert start_of(training()) == 2
 
-    monkeypatch.setattr(claim, "BEAT_SECONDS", 1000)
+    monkeypatch.setattr(lease, "BEAT_SECONDS", 1000)
     with pytest.raises(turret.CheckpointError, match="taken over by process"):
         training(URL, turret.at(3, take_over)).fit(20)
     assert essence(stored()) == undisturbed

@@ -54,7 +54,7 @@ class Evaluate(Callback):
         one_of("final", final, (True, False))
         self._final = final
         self._plateaus: list[ReduceLROnPlateau] = []
-        self.gives: frozenset[str] | None = None  # the names of its metrics, once it has run in the `fit` in hand
+        self.gives: frozenset[str] | None = None  # the names of its metrics, once it has run in the current `fit`
 
     def on_attach(self, trainer: "Trainer") -> None:
         if any(isinstance(o, Evaluate) and o.name == self.name and o.data is not self.data for o in trainer.callbacks):

@@ -55,7 +55,7 @@ class Tracker(Callback, ABC):
         self._loaded: Identity | None = None
         self._known: list[tuple[weakref.ref[Trainer], Identity]] = []  # a sweep may give it to each of its trainers
         self._delivery: Delivery | None = None
-        self._first = 0  # the step at which the `fit` in hand began
+        self._first = 0  # the step at which the current `fit` began
         self._next: int | None = None  # the first step to pass on
         self._looked = 0.0
         self._outcome: Outcome = "finished"

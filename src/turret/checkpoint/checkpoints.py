@@ -137,7 +137,7 @@ def tidy(run: Path) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-def rehearse(run: Path) -> None:
+def dry_run(run: Path) -> None:
     """Refuse now a file system that cannot do what a save will."""
     first, second = (run / FOLDER / f"step-{name}.tmp" for name in ("trial", "renamed"))
     advice = "A run needs to append to files and to rename folders. For a mounted bucket, pass its URL as `run_dir`"

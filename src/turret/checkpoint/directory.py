@@ -42,7 +42,7 @@ class RunDirectory:
         with lock.held(self.path):
             with files.writing(self.path):
                 checkpoints.tidy(self.path)
-            checkpoints.rehearse(self.path)
+            checkpoints.dry_run(self.path)
             self._error = None
             with self._kept_in_step(), ThreadPoolExecutor(1, "turret-writer") as self._writer:
                 self.untouched = self._left == self._contents() and self._log.path.exists()
@@ -110,7 +110,7 @@ class RunDirectory:
         self._submit(self._log.flush(history.last_step, history.latest)[0])
 
     def await_save(self) -> None:
-        """Wait for the save in hand, so that only one copy of the model is ever waiting to be written."""
+        """Wait for the current save, so that only one copy of the model is ever waiting to be written."""
         if self._saving:
             self._saving.result()
         self.raise_failure()

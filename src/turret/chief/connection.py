@@ -23,9 +23,9 @@ from turret.distributed.processes.heartbeat import Heartbeat
 from turret.distributed.processes.stalls import Watchdog, warning_if_slow
 from turret.distributed.processes.supervision import WorkerProcesses
 from turret.distributed.transport import shippable, shipping
-from turret.distributed.transport.arena import Arena
 from turret.distributed.transport.collectives import PeerLostError
-from turret.distributed.transport.shipping import Shipment
+from turret.distributed.transport.shared_pool import SharedPool
+from turret.distributed.transport.shipping import Serialized
 from turret.distributed.turns import taking_turns
 from turret.errors import TurretError, WorkerError, listed, logger
 from turret.objects.assignments import ON_CHIEF, Assignment
@@ -144,7 +144,7 @@ class Connection:
             self._heartbeat.close()
             self._heartbeat = None
 
-    def summon(self) -> None:
+    def spawn_workers(self) -> None:
         """Start any worker processes that are missing, without waiting for them."""
         if self.available > self.job.towers and not self._warned_idle:
             self._warned_idle = True
@@ -160,10 +160,10 @@ class Connection:
 
     def _form_group(self) -> None:
         if self._is_resized and self.size > 1:
-            self.state.owe_replays()
+            self.state.schedule_replays()
         processes, self._is_resized = self._processes, False
         if processes and self.group.lost:
-            self._disband(processes)
+            self._destroy_group(processes)
         self._replace_dead()
         if self.size == 1:
             if processes:
@@ -172,7 +172,7 @@ class Connection:
         if processes is None:
             processes = self._processes = WorkerProcesses(self.devices[: self.size], serve)
         elif not processes.is_complete and (self.waits_for_all or processes.has_newcomers):
-            self._disband(processes)
+            self._destroy_group(processes)
             self._replace_dead()
             processes.regroup(everyone=self.waits_for_all)
         self._adopt(processes.group)
@@ -183,9 +183,9 @@ class Connection:
             left, self.worker.group = self.group, group
             group.signal = left.signal
 
-    def _disband(self, processes: WorkerProcesses) -> None:
+    def _destroy_group(self, processes: WorkerProcesses) -> None:
         self._stop_watching()
-        processes.disband()
+        processes.destroy_group()
         self._adopt(processes.group)
 
     def _replace_dead(self) -> None:
@@ -194,7 +194,7 @@ class Connection:
             for death in self._processes.take_dead():
                 if self._faulty.is_to_be_left_out(death) and death.device in self.devices[1:]:
                     del self.devices[self.devices.index(death.device, 1)]
-            self._processes.staff(self.devices[: self.size])
+            self._processes.fill_devices(self.devices[: self.size])
 
     @property
     def has_news(self) -> bool:
@@ -209,7 +209,7 @@ class Connection:
         return self._processes.has_newcomers
 
     def resize(self, devices: list[torch.device]) -> None:
-        """It takes effect when the workers are next summoned."""
+        """It takes effect when the workers are next spawned."""
         if len(devices) > 1:
             self.script.needed = True
         self.devices, self._is_resized, self._warned_idle, self._faulty = devices, True, False, FaultyDevices()
@@ -218,7 +218,7 @@ class Connection:
     def dismiss_surplus(self) -> None:
         """Between two calls: free at once the devices that are no longer wanted."""
         if self._processes:
-            self._disband(self._processes)
+            self._destroy_group(self._processes)
             self._replace_dead()
 
     def close(self) -> None:
@@ -253,7 +253,7 @@ class Connection:
             cause = processes.cause_of_loss() if processes and lost else None
             group.abandon()
             if processes and lost and self.job.survives and isinstance(error, Exception):
-                self._disband(processes)
+                self._destroy_group(processes)
             else:
                 self.close()
             self._broken()
@@ -267,8 +267,8 @@ class Connection:
         """The other workers have been given up."""
         self.worker.stop()
 
-    def _send(self, kind: bytes, shipment: Shipment) -> None:
-        self.group.broadcast(Shipment(kind + shipment.message, shipment.storages))
+    def _send(self, kind: bytes, serialized: Serialized) -> None:
+        self.group.broadcast(Serialized(kind + serialized.message, serialized.storages))
 
     @contextmanager
     def _commanding(self, name: str, *arguments: Any) -> Iterator[None]:
@@ -295,24 +295,24 @@ class Connection:
             if isinstance(each, Source) and not each.on_chief
         ]
         handles.look([*data, *self.job.kept_data])
-        state, arena = self.state, Arena() if self._processes else None
+        state, shared_pool = self.state, SharedPool() if self._processes else None
         own = [*(p for p in state.model.parameters() if not is_guarded(p)), *state.model.buffers()]
         own += tensors_in([export(optimizer) for optimizer in state.optimizers.values()])
         private = {storage_id(t.untyped_storage()) for t in own if torch.is_tensor(t) and t.layout == torch.strided}
         try:
             known = self.worker.known() if what else ()
             options: Any = {"is_job": not what, "by_value": imports.stand_ins(patches)}
-            shipment = shipping.pack((name, arguments), self.devices[0], known, arena, private, **options)
+            serialized = shipping.pack((name, arguments), self.devices[0], known, shared_pool, private, **options)
         except Exception as error:
             shippable.check(what, arguments) if what else check_shipping(self.job, state)
             raise TurretError(f"The job cannot be shipped to the other workers: {error}") from error
         with self._in_step():
             if self._processes and what:
-                self._send(INTERPRETER, Shipment(interpreter_state.current()))
-            self._send(USERS_OBJECTS, shipment)
+                self._send(INTERPRETER, Serialized(interpreter_state.current()))
+            self._send(USERS_OBJECTS, serialized)
             self.group.agree(lambda: None)
-        if arena and not what:
-            arena.move_in()
+        if shared_pool and not what:
+            shared_pool.move_in()
 
     def _patches(self) -> list[Assignment]:
         """Have the workers drop their job, and return what their imported modules lack of this process's."""
@@ -321,7 +321,7 @@ class Connection:
         marks = names.marks()
         with self._in_step():
             self._processes.connect()
-            self._send(INTERPRETER, Shipment(interpreter_state.current()))
+            self._send(INTERPRETER, Serialized(interpreter_state.current()))
             self._send(ROUTINE, shipping.pack(("forget_job", ()), None))
         patches = names.assignments(self._call("compare_imports", marks))
         trials = {at: shipping.dumps(each.value) for at, each in enumerate(patches) if names.may_be_a_cache(each)}
@@ -331,7 +331,7 @@ class Connection:
     def _load(self, *, trains: bool) -> None:
         """Give every worker the job and the state as they stand now, but for what the strategy deals out."""
         job, state = self.job, self.state
-        self.summon()
+        self.spawn_workers()
         prepare(job, state, self.devices[0], self.size)
         check_combination(job, state, self.size)  # hooks may have come since the constructor
         plain_attributes.controls(state)  # refuses bad settings on one worker, as it would on several
@@ -387,9 +387,9 @@ class Connection:
 
     def part(self, message: Any) -> None:
         """Under a launcher, release the other ranks from `follow`."""
-        shipment = shipping.pack(message, self.devices[0])
+        serialized = shipping.pack(message, self.devices[0])
         with self._in_step():
-            self._send(PARTING, shipment)
+            self._send(PARTING, serialized)
         self._take_leave()
 
     def _take_leave(self) -> None:

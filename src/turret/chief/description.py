@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from turret.chief.checkpointing.origin import Origin
+from turret.chief.checkpointing.parent_run import ParentRun
 from turret.chief.checkpointing.saving import identity
 from turret.chief.workers import Workers
 
@@ -17,7 +17,7 @@ _CHARACTERS = 500  # of a value
 _SETTINGS, _ENTRIES = 1000, 100  # of `trainer.settings`, and of a dict in it
 
 
-def describe(workers: Workers, origin: Origin | None) -> dict[str, Any]:
+def describe(workers: Workers, parent_run: ParentRun | None) -> dict[str, Any]:
     job, state = workers.job, workers.state
     groups, settings = state.given.groups(state.optimizers), state.given.settings(state.settings)
     chosen: dict[str, Any] = {}
@@ -36,7 +36,7 @@ def describe(workers: Workers, origin: Origin | None) -> dict[str, Any]:
         "launcher": workers.launch.launcher if workers.launch else None,
         "strategy": repr(job.strategy),
         **{name: getattr(job, name) for name in ("exact", "precision", "compile", "cuda_graphs", "nonfinite")},
-        **({"branch of": str(origin)} if origin else {}),
+        **({"branch of": str(parent_run)} if parent_run else {}),
         "torch": str(torch.__version__),
     } | {name: _short(_as_json(value)) for name, value in chosen.items()}
 

@@ -11,7 +11,7 @@ import torch
 
 from turret import seeding
 from turret.callbacks.base import EVENTS, Callback, handles
-from turret.checks import slips
+from turret.checks import lints
 from turret.chief.run import Run
 from turret.errors import TowerError, TurretError, WorkerError, listed, logger
 from turret.state.train_state import PRIMARY
@@ -44,7 +44,7 @@ class Dispatcher:
         run, due = self._run, list(self._listening(event)) if due is None else due
         if not due:
             return
-        run.workers.check_replays_before({id(callback) for callback in due if not callback.readonly})
+        run.workers.check_graphs_before({id(callback) for callback in due if not callback.readonly})
         outer, run.event = run.event, event
         known = len(self._callbacks)
         try:
@@ -85,19 +85,19 @@ class Dispatcher:
         except Exception:
             logger.exception("A callback's on_exception raised in its turn.")
 
-    def fire_owed(self) -> None:
+    def fire_pending(self) -> None:
         """Call the hooks for the end of the latest step and epoch that have not been called yet."""
-        for event, due in list(self._run.state.owed.items()):
+        for event, due in list(self._run.state.pending.items()):
             self.fire(event, due)
-            del self._run.state.owed[event]
+            del self._run.state.pending[event]
 
     def _call(self, callback: Callback, event: str, *arguments: Any) -> None:
         run, groups = self._run, {}
         self._seed(callback, event)
         if not callback.readonly:
             run.watch(callback)
-            repeats = event in ("step_start", "step_end") and callback.due(event, run.step_in_hand + 1)
-            groups = {} if repeats or event in ("train_end", "exception") else slips.scheduled_groups(run.state)
+            repeats = event in ("step_start", "step_end") and callback.due(event, run.current_step + 1)
+            groups = {} if repeats or event in ("train_end", "exception") else lints.scheduled_groups(run.state)
         run.workers.guard_state()
         own = run.workers.script.callbacks
         looks = run.job.keeps_checkpoints and (own.is_first_call(callback, event) or event == "exception")
@@ -106,7 +106,7 @@ class Dispatcher:
         try:
             getattr(callback, f"on_{event}")(self._trainer, *arguments)
             if groups:
-                slips.warn_of_overwriting(run.state, groups)
+                lints.warn_of_overwriting(run.state, groups)
         except Exception:
             if event != "exception":
                 raise
@@ -149,7 +149,7 @@ class Dispatcher:
         return CaptureRequest(names, any(c.wants_gradients for c in due), any(c.wants_tower_gradients for c in due))
 
     def epoch_end_wants(self) -> bool:
-        """Whether a callback wants to see the last step of the epoch in hand."""
+        """Whether a callback wants to see the last step of the current epoch."""
         due = self.due("epoch_end", self._run.state.epochs + 1)
         return any(c.wants or c.wants_gradients or c.wants_tower_gradients for c in due)
 

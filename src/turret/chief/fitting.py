@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager
 from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from turret.checks import slips
+from turret.checks import lints
 from turret.chief.checkpointing.branching import branch
 from turret.chief.checkpointing.saving import Saver, prepare_for
 from turret.chief.dispatch import Dispatcher
@@ -58,7 +58,7 @@ def fit(run: Run, trainer: object, steps: int | None, epochs: int | None) -> Non
                 loop.run()
                 if storage:
                     storage.directory.wait()
-        workers.settle()
+        workers.restore_placement()
         if eval_weights.switchable(state):
             eval_weights.to_eval(state)
         stopped = signals.exception_for(workers.group.signal) if workers.group.signal else None
@@ -79,7 +79,7 @@ class _Attempts:
         self.have_ended = False
         self._run, self._dispatcher, self._limits = run, dispatcher, (steps, epochs)
         self._loop: Loop | None = None
-        self._is_fresh = True  # whether the attempt in hand starts from what is saved
+        self._is_fresh = True  # whether the current attempt starts from what is saved
 
     @contextmanager
     def next(self) -> Iterator[Loop]:
@@ -113,9 +113,9 @@ def _resume(run: Run, steps: int | None, epochs: int | None) -> None:
     workers, storage, before, has_branched = run.workers, run.storage, run.state.step, False
     if storage:
         run.retention = run.retention._replace(best=None)  # the directory knows its own
-        has_branched = storage.resume(run.towers_given, run.origin)
-    elif run.origin and not before:
-        saved, has_branched = run.origin.find(), True
+        has_branched = storage.resume(run.towers_given, run.parent_run)
+    elif run.parent_run and not before:
+        saved, has_branched = run.parent_run.find(), True
         prepare_for(saved, workers, run.towers_given)
         branch(saved, workers, Saver(workers))
     elif run.state.stale:
@@ -134,7 +134,7 @@ def _resume(run: Run, steps: int | None, epochs: int | None) -> None:
                 *(run.state.step, run.state.epochs),
             )
     if run.show_progress and run.state.step != before:
-        what = f"branching from {printable(run.origin.path)}" if run.origin and has_branched else ""
+        what = f"branching from {printable(run.parent_run.path)}" if run.parent_run and has_branched else ""
         what = what or f"resuming {printable(storage.directory.place if storage else '')}"
         print(f"{what} after step {run.state.step}", file=sys.stderr, flush=True)
     prepare_for(None, workers, run.towers_given)
@@ -155,7 +155,7 @@ def _begin(run: Run, dispatcher: Dispatcher, steps: int | None, epochs: int | No
     dispatcher.fire("train_start")
     saver.restore_optimizers()
     if run.job.self_check:
-        slips.warn_of_eval_mode(run.state)
+        lints.warn_of_eval_mode(run.state)
     if run.storage:
         run.storage.directory.write_settings(description)
-        run.storage.rehearse()
+        run.storage.dry_run()

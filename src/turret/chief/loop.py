@@ -39,7 +39,7 @@ class Loop:
         self._looks = 2  # after the first steps, which tell a set-up on first use from what changes in every step
         self._unsaved = False
         self._has_begun = self._has_had_last_pause = False
-        self._owes_pause = False  # whether the latest step's pause has yet to be brought to its end
+        self._pause_is_pending = False  # whether the latest step's pause has yet to be brought to its end
 
     def run(self) -> None:
         """Train until a limit, a stop, a signal or the end of the data, and save. After a loss, call it again."""
@@ -48,8 +48,8 @@ class Loop:
         if run.storage and is_first:  # an earlier `fit` may have failed before it could save
             newest = run.storage.directory.newest_step()
             self._unsaved = (newest or 0) < state.step or (run.restarts > 0 and newest is None)
-        self._unsaved |= any(state.owed.values())
-        if not (behind := self._owes_pause or self._is_behind()):
+        self._unsaved |= any(state.pending.values())
+        if not (behind := self._pause_is_pending or self._is_behind()):
             if self._finished():
                 self._finish()
                 return
@@ -104,7 +104,7 @@ class Loop:
                 raise fault from None
             raise
         finally:
-            self._owes_pause |= self._state.step >= step
+            self._pause_is_pending |= self._state.step >= step
 
     def _announce_mended(self) -> None:
         while self._run.unannounced:
@@ -133,9 +133,9 @@ class Loop:
             )
             return
         try:
-            owed = [callback for due in self._state.owed.values() for callback in due]
-            if any(each.wants or each.wants_gradients or each.wants_tower_gradients for each in owed):
-                self._dispatcher.fire_owed()  # a resume could not show them this step
+            pending = [callback for due in self._state.pending.values() for callback in due]
+            if any(each.wants or each.wants_gradients or each.wants_tower_gradients for each in pending):
+                self._dispatcher.fire_pending()  # a resume could not show them this step
             run.storage.save(*run.retention)
             run.storage.directory.wait()
         except Exception as error:
@@ -149,7 +149,7 @@ class Loop:
         fewest, spares = job.towers, True
         while True:
             try:
-                workers.rehearse(spares)
+                workers.dry_run(spares)
                 break
             except TowerError as error:
                 is_finest = job.towers >= max(feed.examples_held for feed in workers.worker.feeds.values())
@@ -171,14 +171,14 @@ class Loop:
         """Whether an error has kept some hooks of the latest step or epoch from being called."""
         state = self._state
         passes = state.positions[PRIMARY]["passes"] if state.positions else 0
-        return any(state.owed.values()) or state.epochs < self._job.epoch_of(state.step + 1, passes) - 1
+        return any(state.pending.values()) or state.epochs < self._job.epoch_of(state.step + 1, passes) - 1
 
     def _end_step(self) -> None:
-        self._dispatcher.fire_owed()
+        self._dispatcher.fire_pending()
         if self._finished() and not self._job.primary.source.foreseeable and self._dispatcher.epoch_end_wants():
             self._workers.peek()  # if the epoch ends here, a resume could no longer show them this step
         self._end_epochs()
-        self._owes_pause = False
+        self._pause_is_pending = False
 
     @contextmanager
     def _training(self) -> Iterator[None]:
@@ -258,7 +258,7 @@ class Loop:
         state.examples, state.started = state.examples + examples, []
         due, waited_for = self._due.pop(step)
         if due:
-            state.owed["step_end"] = due
+            state.pending["step_end"] = due
         if run.exposed or run.gradients or run.tower_gradients:
             self._dispatcher.show(None)
         if self._progress:
@@ -267,7 +267,7 @@ class Loop:
             self._workers.group.catch_up()
             asked = run.stopping, run.saving
             try:
-                self._dispatcher.fire_owed()
+                self._dispatcher.fire_pending()
             finally:
                 self._workers.show_own_state()
             if (run.stopping, run.saving) != asked:
@@ -281,8 +281,8 @@ class Loop:
         finished = self._job.epoch_of(state.step + 1, self._workers.worker.feeds[PRIMARY].passes) - 1
         while state.epochs < finished:
             state.epochs, self._unsaved = state.epochs + 1, True
-            state.owed["epoch_end"] = self._dispatcher.due("epoch_end", state.epochs)
-            self._dispatcher.fire_owed()
+            state.pending["epoch_end"] = self._dispatcher.due("epoch_end", state.epochs)
+            self._dispatcher.fire_pending()
         self._end_pause(save=False)
 
     def _finish(self) -> None:

@@ -9,7 +9,7 @@ from torch import nn
 from turret import seeding
 from turret.data import handles
 from turret.data.per_tower import PerTowerSource
-from turret.data.source import Part
+from turret.data.source import MicroBatch
 from turret.distributed.group import WorkerGroup
 from turret.distributed.transport import shippable
 from turret.errors import TurretError, warn_once
@@ -54,14 +54,14 @@ def check_shipping(job: Job, state: TrainState) -> None:
     shippable.check("model", state.model)
     shippable.check("strategy", job.strategy)
     for objective in job.objectives:
-        parts = {
+        pieces = {
             "tower": objective.binding.function,
             "optimizer": [state.optimizers[key] for key in objective.optimizer_keys],
             "data": objective.source,
             "grad_transforms": objective.grad_transforms,
             "tower_grad_transforms": objective.tower_grad_transforms,
         }
-        for argument, value in parts.items():
+        for argument, value in pieces.items():
             shippable.check(f"{objective.name}.{argument}".lstrip("."), value)
 
 
@@ -69,13 +69,13 @@ def _is_lazy(model: nn.Module) -> bool:
     return any(map(nn.parameter.is_lazy, chain(model.parameters(), model.buffers())))
 
 
-def first_part(job: Job, objective: CheckedObjective, device: torch.device) -> Part:
+def first_micro_batch(job: Job, objective: CheckedObjective, device: torch.device) -> MicroBatch:
     """The first tower's slice of a first batch."""
     with seeding.preserved(device):
-        parts = objective.source.sample(job.shard(WorkerGroup(device), objective.name))
-    if not parts:
+        micro_batches = objective.source.sample(job.shard(WorkerGroup(device), objective.name))
+    if not micro_batches:
         raise TurretError("`data` is empty. If it is a generator, it has been used up already.")
-    return parts[0]
+    return micro_batches[0]
 
 
 def prepare(job: Job, state: TrainState, device: torch.device, workers: int, *, for_loading: bool = False) -> None:
@@ -120,7 +120,7 @@ def _initialise(job: Job, state: TrainState, device: torch.device) -> None:
     for objective in job.objectives:
         towers = Towers(job, state, WorkerGroup(device), objective.binding, Buffers(nn.Module()))
         with seeding.preserved(device), modes.evaluating(state.model), torch.no_grad():
-            towers.run([first_part(job, objective, device)], at, towers.call)  # type: ignore[arg-type]
+            towers.run([first_micro_batch(job, objective, device)], at, towers.call)  # type: ignore[arg-type]
         towers.report(None)
     lazy = [name for name, tensor in state.model.state_dict(keep_vars=True).items() if nn.parameter.is_lazy(tensor)]
     if lazy:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 
-from turret.chief.checkpointing.origin import Origin
+from turret.chief.checkpointing.parent_run import ParentRun
 from turret.chief.checkpointing.storage import Storage
 from turret.chief.description import describe
 from turret.chief.ranks import as_chief, follow
@@ -41,15 +41,15 @@ class Run:
     towers_given: bool
     seeks_towers: bool  # whether they are doubled at the first step, until it fits
 
-    origin: Origin | None = None  # of a branch
+    parent_run: ParentRun | None = None  # of a branch
     first_step: int = 1  # the run's own
     method: str | None = None  # the public one that is running
     event: str | None = None  # whose callbacks are running
-    restarts_left: int = 0  # in the `fit` in hand
+    restarts_left: int = 0  # in the current `fit`
     unannounced: list[WorkerError] = field(default_factory=list)  # the losses that were mended within a callback
     cut_off: object = None  # a generator whose evaluation a loss has ended
     stopping: bool = False
-    deadline: float | None = None  # of the `fit` in hand, by `time.monotonic`
+    deadline: float | None = None  # of the current `fit`, by `time.monotonic`
     saving: bool = False  # whether a checkpoint has been asked for
     retention: Retention = field(default_factory=Retention)
     logged: frozenset[str] = frozenset()  # the latest step's metrics that no callback has added
@@ -60,11 +60,11 @@ class Run:
     tower_gradients: list[dict[str, torch.Tensor]] = field(default_factory=list)
 
     @property
-    def step_in_hand(self) -> int:
+    def current_step(self) -> int:
         return self.state.step + (self.event == "step_start")
 
     @property
-    def epoch_in_hand(self) -> int:
+    def current_epoch(self) -> int:
         return self.state.epochs + (self.event in ("step_start", "step_end"))
 
     def is_stopping(self) -> bool:
@@ -74,7 +74,7 @@ class Run:
 
     def describe(self) -> dict[str, Any]:
         """The settings of the run, as plain values."""
-        return describe(self.workers, self.origin)
+        return describe(self.workers, self.parent_run)
 
     def watch(self, callback: object) -> None:
         """Code that may change things is about to run."""
@@ -101,7 +101,7 @@ class Run:
             kind = WorkerError if isinstance(error, WorkerError) else OutOfMemoryError
             raise kind(f"{error}\n{self.job.advice_on_memory(in_tower=False)}") from error
         finally:
-            self.workers.settle()
+            self.workers.restore_placement()
 
     def take_restart(self, error: WorkerError) -> bool:
         """Use up one of the `restarts` for this error, if there is one left, and say how the run goes on."""

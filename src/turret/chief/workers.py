@@ -9,7 +9,7 @@ import torch
 
 from turret import seeding
 from turret.chief.connection import Connection
-from turret.data.source import Part
+from turret.data.source import MicroBatch
 from turret.distributed.launchers import Launch
 from turret.errors import TurretError, WorkerError, warn_once
 from turret.objects.assignments import Place
@@ -17,7 +17,7 @@ from turret.state import eval_weights, generators, plain_attributes, touched
 from turret.state.changes import Changes
 from turret.state.job import Job
 from turret.state.optimizers import AllOnDemand, GatheredOnDemand
-from turret.state.placing import buffers_on_host, move_state, settle
+from turret.state.placing import buffers_on_host, move_state, restore_placement
 from turret.state.snapshot import Snapshot
 from turret.state.train_state import TrainState
 from turret.step.captured import Captured, CaptureRequest
@@ -63,7 +63,7 @@ class Workers(Connection):
 
     @property
     def _is_gathered(self) -> bool:
-        return self._weights.sharded and self._weights.is_whole
+        return self._weights.sharded and self._weights.is_unsharded
 
     def _refuse_lost_weights(self) -> None:
         if self._are_weights_lost():
@@ -73,9 +73,9 @@ class Workers(Connection):
         self._lost_weights = self._lost_weights and any(p.isnan().any() for p in self.state.model.parameters())
         return self._lost_weights
 
-    def settle(self) -> None:
+    def restore_placement(self) -> None:
         """Leave model and optimizers where the user expects them."""
-        settle(self.job, self.state)
+        restore_placement(self.job, self.state)
         if self._are_weights_lost():
             warn_once(self.state.warned, f"lost at {self.state.step}", _LOST)
 
@@ -88,9 +88,9 @@ class Workers(Connection):
         self._wind_down()
 
     def _keep_progress(self, executor: Executor) -> None:
-        if self.job.recoverable and executor.is_whole:
-            if executor.replays and self._can_check_replays():
-                executor.replays.check(alone=True)
+        if self.job.recoverable and executor.is_consistent:
+            if executor.graph_runner and self._can_check_graphs():
+                executor.graph_runner.check(alone=True)
             self.state.positions = self.worker.positions_alone()
             self._captured = executor.captured if self.state.finished_updates else None
         else:
@@ -106,7 +106,7 @@ class Workers(Connection):
             self._clock_running = clock
 
     def start_within_callback(self) -> None:
-        """After a loss, so that the callback in hand can go on as if there had been none."""
+        """After a loss, so that the current callback can go on as if there had been none."""
         with self.script.paused(), seeding.preserved(self.devices[0]):
             self.start()
         self.watch()
@@ -145,9 +145,9 @@ class Workers(Connection):
             self.stop_clock()
             self._gather_optimizer_state()
             self._gather_progress()
-            if not self._weights.is_whole:
+            if not self._weights.is_unsharded:
                 self._call("gather_weights")
-            self.check_replays()
+            self.check_graphs()
             if self.group.size > 1 and self.group.device.type == "cuda":
                 self._call("synchronize")
         finally:
@@ -230,7 +230,7 @@ class Workers(Connection):
     def all_gathered(self, but: Collection[str] = ()) -> Iterator[None]:
         """For a save: the chief has all optimizer state, and all weights `but` these. What it lacked is on the host."""
         self.sync()
-        executor, lacks_state, lacks_weights = self.worker.executor, self._in_shards, not self._weights.is_whole
+        executor, lacks_state, lacks_weights = self.worker.executor, self._in_shards, not self._weights.is_unsharded
         self._gather_optimizer_state()
         if lacks_weights:
             self._call("gather_weights", set(but))
@@ -247,7 +247,7 @@ class Workers(Connection):
     @contextmanager
     def whole_model(self) -> Iterator[None]:
         """Sharded weights are whole within it, on the host."""
-        if self._weights.is_whole:
+        if self._weights.is_unsharded:
             yield
             return
         with self._in_callback():
@@ -308,7 +308,7 @@ class Workers(Connection):
         snapshot, model, device = self._snapshot, self.state.model, self.devices[0]
         self.show_own_state()
         self._while_whole.close()
-        if not self._weights.is_whole and self._weights.was_written():
+        if not self._weights.is_unsharded and self._weights.was_written():
             self._weights.note_versions()
             raise TurretError(
                 "A callback wrote to a tensor that it had taken inside `with trainer.whole_model():` after that block "
@@ -402,14 +402,14 @@ class Workers(Connection):
     def weighted_bits(self, names: list[str]) -> dict[str, int]:
         """Of these parameters, wherever they are."""
         self.sync()
-        if not self._weights.is_whole:
+        if not self._weights.is_unsharded:
             return self._call("weighted_bits", names)
         parameters = dict(self.state.model.named_parameters())
         return dict(zip(names, on_host([weighted_bits(parameters[name]) for name in names]), strict=True))
 
-    def rehearse(self, spares: bool) -> None:
+    def dry_run(self, spares: bool) -> None:
         try:
-            self._call("rehearse", spares)
+            self._call("dry_run", spares)
         except WorkerError:
             self.interrupted = True
             raise
@@ -436,21 +436,26 @@ class Workers(Connection):
             self._send_unsent()
             self._call("compare")
 
-    def check_replays(self) -> None:
+    def check_graphs(self) -> None:
         """Raise if a step that CUDA graphs have replayed may be stale."""
-        if self._can_check_replays():
-            self._call("check_replays")
+        if self._can_check_graphs():
+            self._call("check_graphs")
 
-    def check_replays_before(self, callbacks: set[int]) -> None:
+    def check_graphs_before(self, callbacks: set[int]) -> None:
         """These callbacks, by `id`, are about to run, and may change things."""
         executor = self.worker.executor
-        if executor and executor.replays and not self.group.busy and executor.replays.wants_check_before(callbacks):
-            self.check_replays()
+        if (
+            executor
+            and executor.graph_runner
+            and not self.group.busy
+            and executor.graph_runner.wants_check_before(callbacks)
+        ):
+            self.check_graphs()
 
-    def _can_check_replays(self) -> bool:
+    def _can_check_graphs(self) -> bool:
         """Once a callback has changed the model's structure, the towers differ from their graphs in any case."""
-        replays = self.worker.executor and self.worker.executor.replays
-        return bool(replays and replays.unchecked) and not (self._snapshot and self._snapshot.restructured())
+        graph_runner = self.worker.executor and self.worker.executor.graph_runner
+        return bool(graph_runner and graph_runner.unchecked) and not (self._snapshot and self._snapshot.restructured())
 
     @contextmanager
     def _in_callback(self) -> Iterator[None]:
@@ -476,15 +481,15 @@ class Workers(Connection):
             try:
                 yield
             finally:
-                if was_gathered and not self._weights.is_whole:
+                if was_gathered and not self._weights.is_unsharded:
                     self._show_weights()
 
-    def losses(self, parts: dict[str, Part]) -> list[dict[str, float]]:
+    def losses(self, micro_batches: dict[str, MicroBatch]) -> list[dict[str, float]]:
         with self._up_to_date():
             if self.group.size > 1:
-                self._ship("losses", parts, what="data")
+                self._ship("losses", micro_batches, what="data")
             with self._in_step():
-                return self.worker.losses(parts)
+                return self.worker.losses(micro_batches)
 
     def evaluate(self, request: Request, scoring: Scoring | None = None) -> Any:
         with self.eval_weights(), self._up_to_date():

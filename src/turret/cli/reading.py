@@ -14,7 +14,7 @@ from turret.checkpoint.directory import SETTINGS
 from turret.checkpoint.history import History
 from turret.checkpoint.places import Url, guarded, place
 from turret.errors import CheckpointError, TurretError, listed
-from turret.integrations.object_storage import claim
+from turret.integrations.object_storage import lease
 from turret.integrations.object_storage.downloads import RemoteRun
 from turret.integrations.object_storage.store import Store
 
@@ -102,7 +102,7 @@ def expanded(names: list[str]) -> list[str]:
 
 def _download(remote: RemoteRun) -> str | None:
     """Fetch the log and the settings, and return who is writing."""
-    holder = claim.holder(remote.store)
+    holder = lease.holder(remote.store)
     if not remote.get(log.NAME) and not remote.steps():
         raise TurretError(f"{remote.url} is no run directory: it has no {log.NAME}. Pass a trainer's `run_dir`.")
     remote.get(SETTINGS)

@@ -7,12 +7,12 @@ from typing import Any, NoReturn
 import torch
 
 from turret.cuda_graphs import hazards
+from turret.cuda_graphs.graph_capture import GraphCapture
+from turret.cuda_graphs.guards import Guards
 from turret.cuda_graphs.hazards import Hazard
-from turret.cuda_graphs.surroundings import Surroundings
-from turret.cuda_graphs.tape import Tape
 from turret.cuda_graphs.trace import Trace
 from turret.cuda_graphs.watch import Watch
-from turret.data.source import Batch, Part
+from turret.data.source import Batch, MicroBatch
 from turret.data.staging import Slots
 from turret.errors import TurretError
 from turret.gradients.summation import Gradients
@@ -30,8 +30,8 @@ Control = Callable[[], StepControl | None]
 _UNHEEDED = StepControl(pause=False, run_ahead=False, hyper_parameters=[], edits=[])
 
 
-class _InHand:
-    """The update that is being replayed. The tape calls these methods, and must not keep the `Recording` alive."""
+class _CurrentUpdate:
+    """The update that is being replayed. The capture calls these methods, and must not keep the `Recording` alive."""
 
     batch: Batch
     at: StepContext
@@ -41,48 +41,54 @@ class _InHand:
     def __init__(self, objective: ActiveObjective) -> None:
         self._objective = objective
 
-    def seed(self, part: Part) -> None:
-        self._objective.towers.seed(part, self.at)
+    def seed(self, micro_batch: MicroBatch) -> None:
+        self._objective.towers.seed(micro_batch, self.at)
 
-    def heed(self, captured: Stats, is_settled: bool) -> None:
-        """All that the tape has done so far can be taken back, should the chief call the update off."""
+    def apply_control(self, captured: Stats, includes_step: bool) -> None:
+        """All that the graph capture has done so far can be taken back, should the chief call the update off."""
         objective, self.stats = self._objective, captured.again()
         objective.group.clock.mark("backward")
         self.stats.control = exchange_control(objective, self.batch, self.control())
         self.stats.learning_rates = hyper.learning_rates(objective.plan.optimizers)
-        objective.group.finishing = objective.keeps_everything and is_settled
+        objective.group.finishing = objective.keeps_everything and includes_step
 
 
 class Recording:
     def __init__(self, objective: ActiveObjective, batch: Batch, pool: Any) -> None:
-        self.tape = Tape(objective.group.device, pool)
+        self.graphs = GraphCapture(objective.group.device, pool)
         self._objective = objective
         self._slots = Slots(_inputs(batch), objective.group.device)
-        self._in_hand = _InHand(objective)
+        self._current = _CurrentUpdate(objective)
         self._gradients: Gradients = {}
-        self._is_settled = False  # whether the tape finishes the update, which it cannot if that runs the user's code
+        # Whether the graphs finish the update, which they cannot if that runs the user's code.
+        self._includes_step = False
 
-    def capture(self, batch: Batch, at: StepContext, surroundings: Surroundings, earlier: Trace) -> Hazard | None:
+    def capture(self, batch: Batch, at: StepContext, guards: Guards, earlier: Trace) -> Hazard | None:
         """Why this worker could not, if so. Nothing is changed either way. Collective."""
         objective, group = self._objective, self._objective.group
-        watch = Watch(objective, surroundings, self._in_hand.seed, capturing=True)
+        watch = Watch(objective, guards, self._current.seed, capturing=True)
         self._slots.fill(_inputs(batch))
         objective.buffers.save()  # for real, so that `reset` has something to go back to
         try:
-            with group.clock.paused(), self.tape.recording():
+            with group.clock.paused(), self.graphs.recording():
                 slots = iter(self._slots.tensors)
-                parts = [part._replace(data=map_tensors(lambda _: next(slots), part.data)) for part in batch.parts]
-                hazard = self._record(batch._replace(parts=parts), at._replace(watcher=watch), watch, earlier)
+                micro_batches = [
+                    micro_batch._replace(data=map_tensors(lambda _: next(slots), micro_batch.data))
+                    for micro_batch in batch.micro_batches
+                ]
+                hazard = self._record(
+                    batch._replace(micro_batches=micro_batches), at._replace(watcher=watch), watch, earlier
+                )
         finally:
             objective.reducer.offered = []
             for parameter in objective.plan.parameters:
                 parameter.grad = None
             if objective.reducer.fused:
-                objective.reducer.fused.divisor.cache_clear()  # one that was made on the tape has no value yet
-            surroundings.restore()
+                objective.reducer.fused.divisor.cache_clear()  # one that was made in the graph capture has no value yet
+            guards.restore()
             objective.buffers.reset()
-        self._held = watch.trace.memory, objective.buffers.settle()  # which the graphs read and write
-        return hazard or (hazards.fails(self.tape.error) if self.tape.error else None)
+        self._held = watch.trace.memory, objective.buffers.pin_copies()  # which the graphs read and write
+        return hazard or (hazards.fails(self.graphs.error) if self.graphs.error else None)
 
     def _record(self, batch: Batch, at: StepContext, watch: Watch, earlier: Trace) -> Hazard | None:
         objective, group = self._objective, self._objective.group
@@ -90,8 +96,8 @@ class Recording:
         exchanges = group.beats
         try:
             try:
-                rows = update.run_towers(objective, batch, at, careful=False)
-                stats = exchange_reports(objective, batch, at, rows, control, careful=False)
+                tower_metrics = update.run_towers(objective, batch, at, synchronous=False)
+                stats = exchange_reports(objective, batch, at, tower_metrics, control, synchronous=False)
                 self._record_rest(at, stats)
             except RuntimeError as error:  # after the reports, the others hear of it at their next `agree`
                 if group.size > 1 and group.beats == exchanges:
@@ -102,7 +108,7 @@ class Recording:
             if error is not group.shared_error:
                 raise
             let_go(error)
-            self.tape.recover()
+            self.graphs.recover()
             objective.reducer.discard()
             return watch.trace.hazard or hazards.fails(error)
         return watch.hazard(stats, earlier)
@@ -111,56 +117,56 @@ class Recording:
         objective = self._objective
         gradients = update.average(objective, at, stats)
         self._divisor = objective.reducer.divisor
-        self._is_settled = update.can_be_taken_back(objective, stats)
-        if self._is_settled:
+        self._includes_step = update.can_be_taken_back(objective, stats)
+        if self._includes_step:
             gradients = update.settle(objective, at, stats, gradients)
             if stats.transform_logs:
                 stats.transform_logs.send_to_host({})
         self._gradients = dict(gradients or {})
-        self.tape.now(partial(self._in_hand.heed, stats, self._is_settled))
-        if self._is_settled:
+        self.graphs.now(partial(self._current.apply_control, stats, self._includes_step))
+        if self._includes_step:
             update.step(objective, at, stats, gradients)
 
     def replay(self, batch: Batch, at: StepContext, control: Control) -> Stats:
         """It does what `update` would. Collective."""
-        objective, in_hand, clock = self._objective, self._in_hand, self._objective.group.clock
-        in_hand.batch, in_hand.at, in_hand.control, objective.towers.drafts = batch, at, control, {}
+        objective, current, clock = self._objective, self._current, self._objective.group.clock
+        current.batch, current.at, current.control, objective.towers.drafts = batch, at, control, {}
         self._slots.fill(_inputs(batch))
         clock.mark("data")
-        self.tape.play()
-        if self._is_settled:
+        self.graphs.play()
+        if self._includes_step:
             clock.mark("optimizer")
-            return in_hand.stats
+            return current.stats
         objective.reducer.divisor = self._divisor
-        return update.finish(objective, at, in_hand.stats, dict(self._gradients))
+        return update.finish(objective, at, current.stats, dict(self._gradients))
 
 
 def hazard_now(
-    objective: ActiveObjective, batch: Batch, at: StepContext, surroundings: Surroundings, earlier: Trace
+    objective: ActiveObjective, batch: Batch, at: StepContext, guards: Guards, earlier: Trace
 ) -> Hazard | None:
     """How this worker's towers have come to differ from their `earlier` trace, if they have.
 
     They are captured once more, and the graphs thrown away. So no kernel runs, and no other worker is needed.
     """
     group, towers = objective.group, objective.towers
-    watch = Watch(objective, surroundings, lambda _: None, capturing=True)
-    batch, scratch = watch.staged(batch), Tape(group.device, torch.cuda.graph_pool_handle())
+    watch = Watch(objective, guards, lambda _: None, capturing=True)
+    batch, scratch = watch.staged(batch), GraphCapture(group.device, torch.cuda.graph_pool_handle())
     drafts = towers.drafts
     try:
         with objective.buffers.preserved(), group.clock.paused(), torch.enable_grad(), scratch.recording():
-            update.run_towers(objective, batch, at._replace(watcher=watch), careful=False)
+            update.run_towers(objective, batch, at._replace(watcher=watch), synchronous=False)
             objective.sums.finish()
     finally:
         for parameter in objective.plan.parameters:
             parameter.grad = None
-        surroundings.restore()
+        guards.restore()
         scratch.erase()
     failure, towers.failure, towers.drafts = towers.failure, None, drafts
     return watch.trace.hazard or (hazards.fails(failure) if failure else watch.trace.difference(earlier))
 
 
 def _inputs(batch: Batch) -> list[Any]:
-    return tensors_in([part.data for part in batch.parts])
+    return tensors_in([micro_batch.data for micro_batch in batch.micro_batches])
 
 
 def _raise(error: Exception) -> NoReturn:

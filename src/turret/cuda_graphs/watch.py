@@ -7,13 +7,13 @@ from typing import Any
 
 import torch
 
-from turret.cuda_graphs import hazards, tape
+from turret.cuda_graphs import graph_capture, hazards
+from turret.cuda_graphs.guards import SEEDED_GENERATORS, Guards
 from turret.cuda_graphs.hazards import Hazard
-from turret.cuda_graphs.surroundings import SEEDED_GENERATORS, Surroundings
 from turret.cuda_graphs.trace import Call, Trace, UncapturableError
-from turret.data.source import Batch, Part
+from turret.data.source import Batch, MicroBatch
 from turret.objects.trees import map_tensors
-from turret.step.metrics import Row
+from turret.step.metrics import TowerMetrics
 from turret.step.objective import ActiveObjective
 from turret.step.stats import Stats
 from turret.tower.context import Context, WatchedContext
@@ -26,8 +26,8 @@ class Watch:
     def __init__(
         self,
         objective: ActiveObjective,
-        surroundings: Surroundings,
-        seed: Callable[[Part], None],
+        guards: Guards,
+        seed: Callable[[MicroBatch], None],
         *,
         capturing: bool = False,
         for_waits: bool = False,
@@ -36,49 +36,54 @@ class Watch:
         self.trace = Trace(objective.group.device, capturing=capturing, exact=objective.job.exact)
         self.probe: Callable[[], object] | None = None  # with which to find the line of the trace's hazard
         self._objective = objective
-        self._surroundings = surroundings
+        self._guards = guards
         self._seed = seed
         self._for_waits = for_waits
         self._listening = ExitStack()
         self._is_first = True
-        if surroundings.has_trainer:
+        if guards.has_trainer:
             self.trace.note(hazards.SEES_TRAINER)
 
     def staged(self, batch: Batch) -> Batch:
-        """With its parts on the GPU, since that copy is no part of a graph."""
-        parts = [part._replace(data=self._objective.towers.staged(part.data)) for part in batch.parts]
-        return batch._replace(parts=parts)
+        """With its micro-batches on the GPU, since that copy is no part of a graph."""
+        micro_batches = [
+            micro_batch._replace(data=self._objective.towers.staged(micro_batch.data))
+            for micro_batch in batch.micro_batches
+        ]
+        return batch._replace(micro_batches=micro_batches)
 
-    def run(self, body: Callable[[Part], Any], part: Part) -> None:
-        if recording := tape.current:
-            (recording.first if self._is_first else recording.now)(partial(self._seed, part._replace(data=None)))
+    def run(self, body: Callable[[MicroBatch], Any], micro_batch: MicroBatch) -> None:
+        if recording := graph_capture.current:
+            (recording.first if self._is_first else recording.now)(partial(self._seed, micro_batch._replace(data=None)))
             recording.has_kernels, self._is_first = True, False  # compiled ones pass by the dispatcher
-            part = part._replace(data=map_tensors(torch.clone, part.data))  # out of the slots, which share a storage
+            micro_batch = micro_batch._replace(
+                data=map_tensors(torch.clone, micro_batch.data)
+            )  # out of the slots, which share a storage
         else:
-            self._seed(part)
+            self._seed(micro_batch)
         try:
             if not self.trace.hazard:  # which there is if towers have met, and now take turns
-                self._watch(body, part)
+                self._watch(body, micro_batch)
             elif recording:
                 raise UncapturableError(self.trace.hazard.what)
             else:
-                body(part)
+                body(micro_batch)
         except Exception:
             if recording:
                 recording.recover()
             raise
 
-    def _watch(self, body: Callable[[Part], Any], part: Part) -> None:
-        self.trace.own(part.data)
+    def _watch(self, body: Callable[[MicroBatch], Any], micro_batch: MicroBatch) -> None:
+        self.trace.own(micro_batch.data)
         states = {name: read() for name, read in SEEDED_GENERATORS.items()}
         with self._listening:
             self._listening.enter_context(self.trace.listening(for_waits=self._for_waits))
-            row = body(part)
+            row = body(micro_batch)
         self._note_numbers(row)
         for name, read in SEEDED_GENERATORS.items():
             if read() != states[name]:
                 self._note_unlocated(hazards.draws(name), read)
-        if change := self._surroundings.changed_object():
+        if change := self._guards.changed_object():
             hazard = hazards.draws(f"`{change.place}`") if change.is_draw else hazards.writes(change.place)
             self._note_unlocated(hazard, change.probe)
 
@@ -87,7 +92,7 @@ class Watch:
             self.trace.note(hazard)
             self.probe = None if self._objective.job.compile else probe
 
-    def _note_numbers(self, row: Row) -> None:
+    def _note_numbers(self, row: TowerMetrics) -> None:
         """Those that the host knows are repeated by a replay."""
         named = [("the weight of its turret.Loss", [row.weight])]
         named += [(f"the Python number that it logs as {name!r}", numbers) for name, _, *numbers in row.logs]
@@ -99,12 +104,12 @@ class Watch:
             self.trace.note(hazards.reads(context.frozen), context.line)
         if context.state or context.tower in self._objective.towers.drafts:
             self.trace.note(hazards.CARRIES)
-        if self.trace.hazard and not tape.current:
+        if self.trace.hazard and not graph_capture.current:
             self._listening.close()  # so that the backward pass is just as without graphs
 
     def gathers(self) -> None:
         self.trace.note(hazards.GATHERS, users_line())
-        if tape.current:
+        if graph_capture.current:
             raise UncapturableError(hazards.GATHERS.what)
         self._listening.close()
 

@@ -27,7 +27,7 @@ from turret import seeding
 from turret.data import handles, order
 from turret.data.fields import collate
 from turret.data.pass_start import Drawer, rewinding
-from turret.data.source import Batch, DataShard, Part, Reader, Source, describe, failed_batch, set_epoch, split
+from turret.data.source import Batch, DataShard, MicroBatch, Reader, Source, describe, failed_batch, set_epoch, split
 from turret.distributed.processes import loaders
 from turret.distributed.transport import shippable
 from turret.objects.opaque import is_generator
@@ -63,11 +63,11 @@ class DatasetSource(Source):
         self.opened = True
         return _DatasetReader(self, shard, number, start, number if shard.training else None)
 
-    def sample(self, shard: DataShard) -> list[Part]:
+    def sample(self, shard: DataShard) -> list[MicroBatch]:
         reader = _DatasetReader(self, shard, 0, 0, None if self.opened else 0)
         with rewinding(self.drawer(shard)), closing(reader):
             batch = reader.read()
-        return batch.parts if batch else []
+        return batch.micro_batches if batch else []
 
     def share_with(self, other: Source) -> None:
         assert isinstance(other, DatasetSource)
@@ -95,12 +95,12 @@ class DatasetSource(Source):
             return None
         return Drawer(self.loader, [self.dataset, self.loader.collate_fn], is_stream=False)
 
-    def load_again(self, shard: DataShard, rows: Any, tower: int) -> Part | None:
+    def load_again(self, shard: DataShard, rows: Any, tower: int) -> MicroBatch | None:
         if getattr(self.loader, "worker_init_fn", None):
             return None
         number, position, indices = rows
-        part = _Table(self, shard, number).part(_Task(position, indices, False), tower)
-        return None if part is None or part.failure else part
+        micro_batch = _Table(self, shard, number).micro_batch(_Task(position, indices, False), tower)
+        return None if micro_batch is None or micro_batch.failure else micro_batch
 
     def tasks(self, shard: DataShard, number: int, start: int) -> Iterator["_Task"]:
         """What each batch of a pass holds, from batch `start` on. Nothing is loaded."""
@@ -152,7 +152,9 @@ def _checksum(indices: list[Any]) -> int:
 
 def _bytes_in(batch: Batch) -> int:
     sizes: list[int] = []
-    map_tensors(lambda tensor: sizes.append(tensor.numel() * tensor.element_size()), [p.data for p in batch.parts])
+    map_tensors(
+        lambda tensor: sizes.append(tensor.numel() * tensor.element_size()), [p.data for p in batch.micro_batches]
+    )
     return sum(sizes)
 
 
@@ -172,22 +174,24 @@ class _Table:
         self._collate_key = seeding.base(shard.seed, "collate", shard.label, number)
 
     def __getitem__(self, task: _Task) -> Batch:
-        parts = [part for tower in self._mine if (part := self.part(task, tower))]
-        batch = Batch(len(task.indices), parts, task.last, checksum=_checksum(task.indices) if self._sampled else 0)
+        micro_batches = [micro_batch for tower in self._mine if (micro_batch := self.micro_batch(task, tower))]
+        batch = Batch(
+            len(task.indices), micro_batches, task.last, checksum=_checksum(task.indices) if self._sampled else 0
+        )
         if not self._draws and self._collate in (collate, default_collate):
             return batch
-        is_plain = self._fingerprints and parts and {int, str}.issuperset(map(type, task.indices))
-        mark = sampled_checksum(parts[0].data) if is_plain else None
-        return batch._replace(rows=(self._number, task.position, task.indices), fingerprint=mark)
+        is_plain = self._fingerprints and micro_batches and {int, str}.issuperset(map(type, task.indices))
+        mark = sampled_checksum(micro_batches[0].data) if is_plain else None
+        return batch._replace(example_ids=(self._number, task.position, task.indices), fingerprint=mark)
 
-    def part(self, task: _Task, tower: int) -> Part | None:
+    def micro_batch(self, task: _Task, tower: int) -> MicroBatch | None:
         start, stop = split(len(task.indices), self._towers)[tower]
         if start == stop:
             return None
         try:
-            return Part(tower, start, stop - start, self.load(task.position + start, task.indices[start:stop]))
+            return MicroBatch(tower, start, stop - start, self.load(task.position + start, task.indices[start:stop]))
         except Exception as error:
-            return Part(tower, start, stop - start, None, describe(error))
+            return MicroBatch(tower, start, stop - start, None, describe(error))
 
     def _adopts_generators(self) -> bool:
         """Whether there are new ones, as `set_epoch`, a `worker_init_fn` or a first call may make."""
@@ -266,7 +270,11 @@ class _DatasetReader(Reader):
                     self._begun = False  # another read starts new processes
                     raise
             else:
-                if loader is not None or batch is None or all(part.failure is None for part in batch.parts):
+                if (
+                    loader is not None
+                    or batch is None
+                    or all(micro_batch.failure is None for micro_batch in batch.micro_batches)
+                ):
                     return batch
                 self._take_back(self._ahead)
             self._source.may_move = False  # the move may be the cause, as for a dataset that uses a GPU
@@ -286,7 +294,7 @@ class _DatasetReader(Reader):
         return batch._replace(reload=partial(self._table.__getitem__, task))
 
     def _take_back(self, ahead: loaders.Loaders) -> None:
-        """End the loader processes, and go back to the batch in hand."""
+        """End the loader processes, and go back to the current batch."""
         self._ahead = None
         ahead.close()
         self._tasks = self._source.tasks(self._shard, self._number, self._next)

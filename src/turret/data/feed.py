@@ -9,7 +9,7 @@ from turret.errors import TurretError, refusal
 Position = dict[str, Any]
 _SPOILT = refusal(
     "state",
-    "The sampler reads from an iterator that it keeps from pass to pass, so it cannot draw the pass in hand again. "
+    "The sampler reads from an iterator that it keeps from pass to pass, so it cannot draw the current pass again. "
     "Have its `__iter__` work out the order from the epoch that `set_epoch` gives.",
 )
 
@@ -83,7 +83,7 @@ class Feed:
         self._last_used = (batch, self.passes, self.batches) if for_now else None
         self.batches += 1
         if batch.fingerprint is not None:
-            self._last = batch.rows, batch.fingerprint
+            self._last = batch.example_ids, batch.fingerprint
         if batch.last:
             self._end_pass()
 
@@ -132,7 +132,7 @@ class Feed:
             self.close()
 
     def close(self) -> None:
-        """End the pass in hand. If it is unfinished, it can be drawn again."""
+        """End the current pass. If it is unfinished, it can be drawn again."""
         reader, self._reader, self._held, self._unused = self._reader, None, [], False
         if reader:
             reader.close()

@@ -11,7 +11,7 @@ from turret import seeding
 from turret.data import collating
 from turret.data.fields import Fields, collate
 from turret.data.pass_start import Drawer, rewinding
-from turret.data.source import Batch, DataShard, Part, Reader, Source, failed_batch, split
+from turret.data.source import Batch, DataShard, MicroBatch, Reader, Source, failed_batch, split
 from turret.data.stream import END, Pass, Stream, check_replay, has_state
 from turret.distributed.processes import loaders
 from turret.distributed.transport import shipping
@@ -76,7 +76,7 @@ class IterableSource(Source):
                 "Start the script again, or pass an iterable that can be iterated more than once."
             )
 
-    def sample(self, shard: DataShard) -> list[Part]:
+    def sample(self, shard: DataShard) -> list[MicroBatch]:
         stream, reader = self.stream, self.open(shard, 0, 0, {})
         assert isinstance(reader, _IterableReader)
         if self.latest:  # a pass may be under way, which a second one could disturb
@@ -90,7 +90,7 @@ class IterableSource(Source):
                 reader.reading.put_back(reader.items + [END] * bool(batch and batch.last))
             elif stream.initial is not None:
                 stream.iterable.load_state_dict(copy.deepcopy(stream.initial))
-        return batch.parts if batch else []
+        return batch.micro_batches if batch else []
 
 
 class _IterableReader(Reader):
@@ -121,7 +121,9 @@ class _IterableReader(Reader):
 
     def _for(self, worker: int, batch: Batch | None) -> Batch | None:
         towers = self.shard.shares[worker]
-        return batch and batch._replace(parts=[part for part in batch.parts if part.tower in towers])
+        return batch and batch._replace(
+            micro_batches=[micro_batch for micro_batch in batch.micro_batches if micro_batch.tower in towers]
+        )
 
     def _whole(self) -> Batch | None:
         batch_size = self._source.batch_size
@@ -142,13 +144,13 @@ class _IterableReader(Reader):
             return self._collated(items[0])
         fields = None if batch_size else Fields(items[0], "batch", self._source.habits)
         size = fields.size if fields else len(items)
-        parts = [
-            Part(tower, start, stop - start, fields.cut(start, stop) if fields else collate(items[start:stop]))
+        micro_batches = [
+            MicroBatch(tower, start, stop - start, fields.cut(start, stop) if fields else collate(items[start:stop]))
             for tower, (start, stop) in enumerate(split(size, self.shard.towers))
             if start < stop
         ]
         listed = self._source.length is not None and self.reading.taken == len(self._source.stream.iterable)
-        return Batch(size, parts, last=listed or len(items) < (batch_size or 1))
+        return Batch(size, micro_batches, last=listed or len(items) < (batch_size or 1))
 
     def _anew(self, undo: ExitStack) -> Pass:
         """Each try starts from the same stream, so that one with a counter does not look random."""
@@ -157,15 +159,15 @@ class _IterableReader(Reader):
         return self.reading.anew()
 
     def _collated(self, batch: collating.Examples) -> Batch:
-        parts, offset = [], 0
+        micro_batches, offset = [], 0
         seeding.seed_all(seeding.base(self.shard.seed, "collate", self.shard.label) + self.reading.key)
         for tower, (start, stop) in enumerate(split(len(batch.examples), self.shard.towers)):
             if start < stop:
                 data = self._source.given.collate_fn(collating.fresh(batch.examples[start:stop]))
                 size = (collating.rows_of(data) or 0) if batch.by_rows else stop - start
-                parts += [Part(tower, offset, size, data)] if size else []
+                micro_batches += [MicroBatch(tower, offset, size, data)] if size else []
                 offset += size
-        return Batch(offset, parts, first=parts[0].tower if parts else 0)
+        return Batch(offset, micro_batches, first=micro_batches[0].tower if micro_batches else 0)
 
     def state(self, unused: bool) -> dict[int, Any]:
         return {} if self.shard.group.index else {0: self.reading.save(unused)}

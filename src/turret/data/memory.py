@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from turret import seeding
-from turret.data.source import DataShard, Part, Source, set_epoch
+from turret.data.source import DataShard, MicroBatch, Source, set_epoch
 from turret.errors import listed
 from turret.objects.contents import fingerprint
 from turret.objects.record import Record
@@ -14,8 +14,8 @@ _REPEATS = 4
 
 
 class Loaded(NamedTuple):
-    part: Part  # to run
-    cause: str = ""  # why it is not the part that was loaded before
+    micro_batch: MicroBatch  # to run
+    cause: str = ""  # why it is not the micro-batch that was loaded before
     is_random: bool = False  # whether the dataset draws fresh entropy
 
 
@@ -26,8 +26,8 @@ def _second_look(source: Source, shard: DataShard, rows: Any, tower: int, epoch:
         record = Record({("data",): source.given}, is_writer)
         if epoch is not None:
             set_epoch(epoch, source.dataset)
-        part = source.load_again(shard, rows, tower)
-        marks.add(part and fingerprint(part.data))
+        micro_batch = source.load_again(shard, rows, tower)
+        marks.add(micro_batch and fingerprint(micro_batch.data))
         written += map(str, record.undo())
     return list(dict.fromkeys(written)), len(marks) > 1
 
@@ -40,8 +40,8 @@ def _remembers(written: list[str]) -> str:
     )
 
 
-def load_again(source: Source, shard: DataShard, rows: Any, theirs: Part) -> Loaded:
-    """Another worker's part, as this one loads it. It is `theirs` itself where a difference would prove nothing."""
+def load_again(source: Source, shard: DataShard, rows: Any, theirs: MicroBatch) -> Loaded:
+    """Another worker's micro-batch, as this one loads it; `theirs` itself where a difference would prove nothing."""
     with seeding.preserved(shard.group.device):
         own = source.load_again(shard, rows, theirs.tower) if rows else None
         if own is None or fingerprint(own.data) == fingerprint(theirs.data):
@@ -63,8 +63,8 @@ def lost_in_resume(source: Source, shard: DataShard, rows: Any, saved: int) -> s
     """Why a dataset cannot go on, if the last batch before the checkpoint, which had these `rows`, shows that."""
     with seeding.preserved(shard.group.device):
         set_epoch(rows[0], source.dataset)
-        part = source.load_again(shard, rows, 0)
-        if part is None or sampled_checksum(part.data) == saved:
+        micro_batch = source.load_again(shard, rows, 0)
+        if micro_batch is None or sampled_checksum(micro_batch.data) == saved:
             return None
         written, is_random = _second_look(source, shard, rows, 0, rows[0])
     return _remembers(written) if written and not is_random else None

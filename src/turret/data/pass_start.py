@@ -106,7 +106,7 @@ class PassStart:
                     self._values.append(each._replace(value=copy.deepcopy(each.value, same)))
 
     def values(self) -> list[Assignment]:
-        """What turns the script's object into that from which the pass in hand was drawn."""
+        """What turns the script's object into that from which the current pass was drawn."""
         return [] if self.keeps_an_iterator() else self._values
 
     def restore(self, drawer: Drawer | None, values: list[Assignment]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from turret import seeding
 from turret.data.fields import Fields
-from turret.data.source import Batch, DataShard, Part, Reader, Source, describe
+from turret.data.source import Batch, DataShard, MicroBatch, Reader, Source, describe
 from turret.data.stream import Pass, Stream, check_replay, moved_on
 from turret.distributed.processes import loaders
 from turret.errors import TurretError
@@ -60,7 +60,7 @@ class _PerTowerReader(Reader):
         self._ended = {tower for tower, state in saved.items() if state.get("ended")}
         self._habits: dict[str, bool] = {}
 
-    def _next(self, tower: int) -> Part | None:
+    def _next(self, tower: int) -> MicroBatch | None:
         try:
             if tower not in self._passes:
                 self._passes[tower] = self._source.begin(
@@ -73,24 +73,28 @@ class _PerTowerReader(Reader):
             self._passes[tower] = reading
             for item in items:
                 fields = Fields(item, "batch", self._habits)
-                return Part(tower, 0, fields.size, fields.cut(0, fields.size))
+                return MicroBatch(tower, 0, fields.size, fields.cut(0, fields.size))
         except Exception as error:
-            return Part(tower, 0, 1, None, describe(error))
+            return MicroBatch(tower, 0, 1, None, describe(error))
         self._ended.add(tower)
         return None
 
     def read(self) -> Batch | None:
-        parts = [part for tower in self.shard.mine if tower not in self._ended and (part := self._next(tower))]
-        told = self.shard.group.exchange([(part.tower - self.shard.mine.start, part.size) for part in parts])
+        micro_batches = [
+            micro_batch for tower in self.shard.mine if tower not in self._ended and (micro_batch := self._next(tower))
+        ]
+        told = self.shard.group.exchange(
+            [(micro_batch.tower - self.shard.mine.start, micro_batch.size) for micro_batch in micro_batches]
+        )
         shares = zip(self.shard.shares, told, strict=True)
         sizes = {share.start + at: size for share, own in shares for at, size in own}
         self._ended |= set(range(self.shard.towers)) - sizes.keys()
         if not sizes:
             return None
         placed = [
-            part._replace(offset=sum(size for tower, size in sizes.items() if tower < part.tower))
-            for part in parts
-            if part.size
+            micro_batch._replace(offset=sum(size for tower, size in sizes.items() if tower < micro_batch.tower))
+            for micro_batch in micro_batches
+            if micro_batch.size
         ]
         return Batch(sum(sizes.values()), placed, first=min((t for t in sizes if sizes[t]), default=0))
 

@@ -13,8 +13,8 @@ from turret.errors import TurretError
 from turret.strategies.plan import even_share
 
 
-class Part(NamedTuple):
-    """One tower's slice of a batch, or the `failure` to load it. Empty slices have no part."""
+class MicroBatch(NamedTuple):
+    """One tower's slice of a batch, or the `failure` to load it. Empty slices have no micro-batch."""
 
     tower: int
     offset: int
@@ -27,13 +27,15 @@ class Batch(NamedTuple):
     """One worker's view of a batch."""
 
     size: int  # of the whole batch
-    parts: list[Part]  # this worker's only
+    micro_batches: list[MicroBatch]  # this worker's only
     last: bool = False  # whether the pass is known to end here
-    first: int = 0  # the first tower that has a part, on any worker
+    first: int = 0  # the first tower that has a micro-batch, on any worker
     checksum: int = 0  # differs between workers that disagree on what is in the batch
     reload: Callable[[], "Batch"] | None = None  # where loading runs the user's code, which may read the weights
-    rows: Any = None  # which examples it holds, for `Source.load_again`
-    fingerprint: int | None = None  # of the first tower's part as it was loaded, where a checkpoint may need that
+    example_ids: Any = None  # which examples it holds, for `Source.load_again`
+    fingerprint: int | None = (
+        None  # of the first tower's micro-batch as it was loaded, where a checkpoint may need that
+    )
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ class Reader(ABC):
 
     @abstractmethod
     def read(self) -> Batch | None:
-        """The next batch, or None at the end. Collective. A failure to load is in the parts, not raised."""
+        """The next batch, or None at the end. Collective. A failure to load is in the micro-batches, not raised."""
 
     def state(self, unused: bool) -> dict[int, Any]:
         """Where this worker's streams stand, by stream; before the last batch, if that is `unused`."""
@@ -110,8 +112,8 @@ class Source(ABC):
         """Read and drop so many passes from the start of the run. For `on_chief` sources."""
         raise NotImplementedError
 
-    def load_again(self, shard: DataShard, rows: Any, tower: int) -> Part | None:
-        """Any tower's part of the batch that had these `rows`, loaded in this process, if that can be done."""
+    def load_again(self, shard: DataShard, rows: Any, tower: int) -> MicroBatch | None:
+        """Any tower's micro-batch of the batch that had these `rows`, loaded in this process, if that can be done."""
         return None
 
     @abstractmethod
@@ -136,14 +138,14 @@ class Source(ABC):
     def check_rewind(self) -> None:  # noqa: B027
         """Raise if the source cannot go back to an earlier position."""
 
-    def sample(self, shard: DataShard) -> list[Part]:
-        """The parts of a first batch, using up nothing. `shard` has a group of one."""
+    def sample(self, shard: DataShard) -> list[MicroBatch]:
+        """The micro-batches of a first batch, using up nothing. `shard` has a group of one."""
         reader = self.open(shard, 0, 0, {})
         try:
             batch = reader.read()
         finally:
             reader.close()
-        return batch.parts if batch else []
+        return batch.micro_batches if batch else []
 
 
 @lru_cache(maxsize=64)
@@ -160,8 +162,8 @@ def describe(error: BaseException) -> str:
 
 
 def failed_batch(error: BaseException, tower: int) -> Batch:
-    """A batch whose only part carries the error."""
-    return Batch(1, [Part(tower, 0, 1, None, describe(error))])
+    """A batch whose only micro-batch carries the error."""
+    return Batch(1, [MicroBatch(tower, 0, 1, None, describe(error))])
 
 
 def set_epoch(number: int, *owners: object) -> None:

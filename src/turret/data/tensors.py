@@ -4,7 +4,7 @@ from typing import Any
 
 from turret.data import order
 from turret.data.fields import Fields
-from turret.data.source import Batch, DataShard, Part, Reader, Source, split
+from turret.data.source import Batch, DataShard, MicroBatch, Reader, Source, split
 
 
 class TensorSource(Source):
@@ -38,9 +38,11 @@ class _TensorReader(Reader):
         if size <= 0:
             return None
         self._at += size
-        edges, parts = split(size, self._towers), []
+        edges, micro_batches = split(size, self._towers), []
         for tower in self._mine:
             start, stop = edges[tower]
             if start < stop:
-                parts.append(Part(tower, start, stop - start, self._take(self._order[at + start : at + stop])))
-        return Batch(size, parts, self._at == self._length)
+                micro_batches.append(
+                    MicroBatch(tower, start, stop - start, self._take(self._order[at + start : at + stop]))
+                )
+        return Batch(size, micro_batches, self._at == self._length)

@@ -20,8 +20,8 @@ from turret.distributed.transport import collectives, memory, shipping, tree
 from turret.distributed.transport.collectives import Collectives, PeerLostError
 from turret.distributed.transport.mailbox import Mailbox, TreeMailbox, find_fence
 from turret.distributed.transport.messages import Transport
-from turret.distributed.transport.shipping import Shipment
-from turret.distributed.transport.trays import Trays
+from turret.distributed.transport.shipping import Serialized
+from turret.distributed.transport.staging_buffers import StagingBuffers
 from turret.errors import TurretError
 from turret.seeding import CPU
 
@@ -33,9 +33,9 @@ _LEAVING_SECONDS = 30.0
 _CANONICAL = 2  # the last version of marshal that gives equal values the same bytes
 
 
-def _manifest(shipment: Shipment) -> bytes:
+def _manifest(serialized: Serialized) -> bytes:
     """The size and the place of each storage, and then the pickle."""
-    return marshal.dumps([(len(storage), storage.is_cuda) for storage in shipment.storages]) + shipment.message
+    return marshal.dumps([(len(storage), storage.is_cuda) for storage in serialized.storages]) + serialized.message
 
 
 class WorkerGroup:
@@ -154,9 +154,9 @@ class WorkerGroup:
 
     def send(self, worker: int, value: Any) -> None:
         """Send any picklable value along one link. Large tensors follow the pickle, with no copy made."""
-        shipment = shipping.pack(value, CPU)
-        self.transport.send(worker, _manifest(shipment) if shipment.storages else shipment.message)
-        for storage in shipment.storages:
+        serialized = shipping.pack(value, CPU)
+        self.transport.send(worker, _manifest(serialized) if serialized.storages else serialized.message)
+        for storage in serialized.storages:
             self._give(storage, partial(self.transport.send_memory, worker))
 
     def receive(self, worker: int) -> Any:
@@ -165,10 +165,10 @@ class WorkerGroup:
         self.beats += 1
         if message.startswith(pickle.PROTO):
             return pickle.loads(message)
-        shipment = self._room_for(message)
-        for storage in shipment.storages:
+        serialized = self._room_for(message)
+        for storage in serialized.storages:
             self._take(storage, partial(self.transport.receive_memory, worker))
-        return shipping.unpack(shipment)
+        return shipping.unpack(serialized)
 
     def gather(self, value: T) -> list[T]:
         """Every worker's picklable value on the chief, and an empty list on the others. Collective."""
@@ -177,25 +177,25 @@ class WorkerGroup:
             return []
         return [value, *(self.receive(worker) for worker in range(1, self.size))]
 
-    def broadcast(self, shipment: Shipment | None = None) -> Shipment:
-        """The chief's shipment, on every worker. From GPU to GPU it does not pass through the host. Collective."""
-        manifest = self.transport.broadcast(_manifest(shipment) if shipment else b"")
+    def broadcast(self, serialized: Serialized | None = None) -> Serialized:
+        """The chief's object, on every worker. From GPU to GPU it does not pass through the host. Collective."""
+        manifest = self.transport.broadcast(_manifest(serialized) if serialized else b"")
         self.beats += 1
-        shipment = shipment or self._room_for(manifest)
-        for storage in shipment.storages:
+        serialized = serialized or self._room_for(manifest)
+        for storage in serialized.storages:
             if storage.is_cuda and self.device.type == "cuda":
                 collectives.wait(self.collectives().start_broadcast(storage.to(self.device), 0))
                 self.beats += 1
             else:
                 (self._take if self.index else self._give)(storage, self.transport.broadcast_memory)
-        return shipment
+        return serialized
 
-    def _room_for(self, manifest: bytes) -> Shipment:
-        """A shipment whose storages have yet to be filled."""
+    def _room_for(self, manifest: bytes) -> Serialized:
+        """A serialized object whose storages have yet to be filled."""
         file, gpu = io.BytesIO(manifest), self.device if self.device.type == "cuda" else "cuda"
         sizes = marshal.load(file)
         storages = [torch.empty(size, dtype=torch.uint8, device=gpu if on_gpu else CPU) for size, on_gpu in sizes]
-        return Shipment(file.read(), storages)
+        return Serialized(file.read(), storages)
 
     def _give(self, storage: torch.Tensor, send: Callable[[torch.Tensor], None]) -> None:
         for piece in storage.split(_PIECE):
@@ -253,7 +253,7 @@ class WorkerGroup:
             self.exchange(None)
 
     def catch_up(self) -> None:
-        """The second half, if one is owed."""
+        """The second half, if one is pending."""
         if self._barrier and self._barrier.ahead:
             self._unless_cut_off(self._barrier.catch_up)
             self.clock.mark("waiting")
@@ -314,9 +314,11 @@ class WorkerGroup:
                 connect = partial(collectives.nccl, device=self.device, blocking=not self.exchange(self.survives)[0])
             with self.transport.meeting_point(lasting=self.on_nccl) as store:  # NCCL keeps polling its store
                 group = self._unless_lost(lambda: connect(store, self.index, self.size, loopback=self.one_host))
-            shared = self.shared_memory(Trays.bytes_needed(self.size)) if self._all_on_cpu else None
-            trays = None if shared is None else Trays(shared, self.index, self.size, self._after_copying)
-            self._collectives = Collectives(group, self.index, trays, on_gloo=not self.on_nccl)
+            shared = self.shared_memory(StagingBuffers.bytes_needed(self.size)) if self._all_on_cpu else None
+            staging_buffers = (
+                None if shared is None else StagingBuffers(shared, self.index, self.size, self._after_copying)
+            )
+            self._collectives = Collectives(group, self.index, staging_buffers, on_gloo=not self.on_nccl)
         return self._collectives
 
     def _after_copying(self) -> None:

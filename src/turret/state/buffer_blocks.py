@@ -120,7 +120,7 @@ class LargeBuffer:
             self.compare()
         return self._block
 
-    def settle(self) -> Block | None:
+    def pin_copies(self) -> Block | None:
         """The block, which from now on it keeps for good, unless the buffer is constant."""
         if block := self._look():
             self._patience = math.inf

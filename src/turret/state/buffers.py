@@ -132,10 +132,10 @@ class Buffers:
         for owner in self._others:
             owner.note()
 
-    def settle(self) -> list[object]:
+    def pin_copies(self) -> list[object]:
         """Between updates: the copies that `save` writes to. They last while the buffers are used as so far."""
         self._follow()
-        return [block.settle() if isinstance(block, LargeBuffer) else block for block in self._blocks]
+        return [block.pin_copies() if isinstance(block, LargeBuffer) else block for block in self._blocks]
 
     def _follow(self) -> None:
         if self._slots and (any(map(is_not, self._own, self.current())) or self._resized()):

@@ -41,7 +41,7 @@ def place(job: Job, state: TrainState, device: torch.device, *, on_chief: bool =
         conform_state(optimizer)
 
 
-def settle(job: Job, state: TrainState) -> None:
+def restore_placement(job: Job, state: TrainState) -> None:
     """After training: the optimizers' state beside the weights, and those on the host if they may not fit elsewhere."""
     if job.strategy.shards_weights:
         found = weight_views.find(job, state)

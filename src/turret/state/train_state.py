@@ -36,7 +36,7 @@ class TrainState:
     loss_scales: dict[str, LossScale]
     settings: dict[str, Any] = field(default_factory=dict)
     positions: dict[str, Position] = field(default_factory=dict)  # in the data; while training, the feeds are ahead
-    finished_updates: list[dict[str, float]] = field(default_factory=list)  # of the step in hand: each one's metrics
+    finished_updates: list[dict[str, float]] = field(default_factory=list)  # of the current step: each one's metrics
     carried: dict[str, Carried] = field(default_factory=dict)  # while training, each worker has only its own towers'
     # By its path: what is added to the seeds of each generator in the script's state. None for one that is not seeded.
     generators: dict[Path, int | None] = field(default_factory=dict)
@@ -49,8 +49,8 @@ class TrainState:
     # Only the chief's values of these count. `__getstate__` leaves out those that are large or the user's.
     history: History = field(default_factory=History)
     given: Given = field(default_factory=Given)
-    started: list[str] = field(default_factory=list)  # the `on_step_start` hooks that the step in hand has had
-    owed: dict[str, list[Any]] = field(default_factory=dict)  # by event: callbacks that an error has kept from it
+    started: list[str] = field(default_factory=list)  # the `on_step_start` hooks that the current step has had
+    pending: dict[str, list[Any]] = field(default_factory=dict)  # by event: callbacks that an error has kept from it
     warned: set[str] = field(default_factory=set)  # what about
     warned_unreached: bool = False
     stale: str | None = None  # why the model must be neither saved nor trained on, if a check has found it spoilt
@@ -66,9 +66,16 @@ class TrainState:
         return self.history.last_step
 
     def __getstate__(self) -> dict[str, Any]:
-        own = {"history": History(), "given": Given(), "schedulers": {}, "callbacks": [], "owed": {}, "switched": None}
+        own = {
+            "history": History(),
+            "given": Given(),
+            "schedulers": {},
+            "callbacks": [],
+            "pending": {},
+            "switched": None,
+        }
         return vars(self) | own
 
-    def owe_replays(self) -> None:
+    def schedule_replays(self) -> None:
         """For other workers than before. They start alike, so only a second update can read what a tower has left."""
         self.unchecked = dict.fromkeys(self.loss_scales, 2)

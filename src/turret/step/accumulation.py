@@ -21,7 +21,7 @@ from turret.gradients.half import recast, sum_dtype
 from turret.gradients.summation import Gradients, Number, Partials, add_gradients, add_pieces, scale
 from turret.gradients.transforms import Transform
 from turret.step.captured import Captured, toward_host
-from turret.step.metrics import Row, is_large
+from turret.step.metrics import TowerMetrics, is_large
 from turret.step.transform_logs import TransformLogs
 from turret.step.transforming import by_name, copies, transform
 from turret.strategies.base import Collect
@@ -42,13 +42,13 @@ class Sums(NamedTuple):
         found = list(map(tuple, self.dense))
         return [*found, tuple(self.handed)] if self.handed else found
 
-    def nonfinite(self, rows: list[Row]) -> tuple[int, int] | None:
+    def nonfinite(self, tower_metrics: list[TowerMetrics]) -> tuple[int, int] | None:
         """The first tower, and the first parameter's index, with a gradient that is not finite. Rows hold floats."""
-        if not is_large(rows):
+        if not is_large(tower_metrics):
             return None
         here = first_nonfinite([*(item for each in self.dense for item in each.items()), *self.pieces])
         indices = [index for index, bad in self.handed.items() if bad] + ([] if here is None else [here])
-        tower = next((row.tower for row in rows if not math.isfinite(row.magnitude)), rows[-1].tower)
+        tower = next((row.tower for row in tower_metrics if not math.isfinite(row.magnitude)), tower_metrics[-1].tower)
         return (tower, min(indices)) if indices else None
 
 
@@ -89,17 +89,17 @@ class Accumulator:
         self._wide = dict.fromkeys(self._narrow, torch.float32)
         trained = set(plan.names)
         self._others = [p for name, p in model.named_parameters() if p.requires_grad and name not in trained]
-        self._arriving: Pass | None = None  # the one in hand, if its gradients are added as they arrive
+        self._arriving: Pass | None = None  # the current one, if its gradients are added as they arrive
         for index, parameter in enumerate(plan.parameters):
             if undo and len(towers) > 1 and parameter.nbytes >= _LARGE:
                 undo.callback(parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, index)).remove)
 
-    def begin(self, reference: float | None, loss_scale: float, careful: bool, captured: Captured | None) -> None:
+    def begin(self, reference: float | None, loss_scale: float, synchronous: bool, captured: Captured | None) -> None:
         """The sums will be of weight / `reference` · `loss_scale` · gradient; with no reference, each weight is 1.
 
-        If `careful`, the host reads each tower's weight and the size of its gradient.
+        If `synchronous`, the host reads each tower's weight and the size of its gradient.
         """
-        self._reference, self._loss_scale, self._careful = reference, loss_scale, careful
+        self._reference, self._loss_scale, self._synchronous = reference, loss_scale, synchronous
         self._captured = captured if captured and captured.request.tower_gradients else None
         self._sum: Gradients = {}
         self._partials = Partials() if self._plan.exact else None
@@ -111,15 +111,17 @@ class Accumulator:
         output: Output,
         gatherer: Gatherer | None = None,
         overlap: Callable[[Collect], None] | None = None,
-    ) -> Row:
+    ) -> TowerMetrics:
         """Add one tower's gradient, and return its numbers. `overlap` is told how to collect the sums as they form."""
-        loss, weight, logs = checked(output, read_weight=self._careful)
+        loss, weight, logs = checked(output, read_weight=self._synchronous)
         value = scalar("The loss", loss)
         for parameter in self._plan.parameters:
             if parameter.grad is not None:
                 raise TurretError(_CALLED_BACKWARD)
         share = weight / self._reference if self._reference else 1.0
-        own = Pass(output.part.tower, share, whole=bool(self._transforms or self._captured), weight=weight, logs=logs)
+        own = Pass(
+            output.micro_batch.tower, share, whole=bool(self._transforms or self._captured), weight=weight, logs=logs
+        )
         seed: Number = self._loss_scale
         if gatherer:  # its backward pass carries other towers' losses too, so the weight has to go in first
             seed, own.share = seed * share, 1.0
@@ -140,7 +142,7 @@ class Accumulator:
         else:
             self._hold(own, self._take(own, self._every))
             self._add_held(own, weight if gatherer else None)
-        return Row(own.tower, weight, value, own.size, len(own.reached), logs)
+        return TowerMetrics(own.tower, weight, value, own.size, len(own.reached), logs)
 
     def backward_only(self, output: Output, gatherer: Gatherer | None) -> None:
         """The backward pass that `backward` would make. Its gradients are left in `.grad`."""
@@ -202,7 +204,7 @@ class Accumulator:
         return dict(item for chunk in recast(sums, self._narrow) for item in chunk.items()) if self._narrow else sums
 
     def _note_handed(self, gradients: Gradients, size: Number) -> None:
-        bad = first_nonfinite(gradients.items()) if self._careful and not size < SAFE else None
+        bad = first_nonfinite(gradients.items()) if self._synchronous and not size < SAFE else None
         self._handed.update({index: index == bad or self._handed.get(index, False) for index in gradients})
 
     def _drain(self, own: Pass) -> None:
@@ -235,7 +237,7 @@ class Accumulator:
         if self._transforms and gradients:
             # A transform could hide an overflow, as clipping would. On the device, the size remembers it.
             own.size = own.size + (size := self._magnitude(gradients.values()))
-            if not (self._careful and _overflowed(size, gradients)):
+            if not (self._synchronous and _overflowed(size, gradients)):
                 scale(gradients.values(), 1 / self._loss_scale)
                 heard = TransformLogs(own.weight)
                 gradients = transform(self._plan, self._transforms, copies(gradients, self._transforms), heard)
@@ -275,7 +277,7 @@ class Accumulator:
 
     def _magnitude(self, gradients: Iterable[torch.Tensor]) -> Number:
         size = magnitude(gradients, self._on_gpu)
-        return float(size) if self._careful else size
+        return float(size) if self._synchronous else size
 
 
 def _overflowed(size: Number, gradients: Gradients) -> bool:

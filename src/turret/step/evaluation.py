@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 import torch
 
 from turret import seeding
-from turret.data.source import Part, Source
+from turret.data.source import MicroBatch, Source
 from turret.distributed.group import WorkerGroup
 from turret.distributed.transport import shipping
-from turret.distributed.transport.shipping import Shipment
+from turret.distributed.transport.shipping import Serialized
 from turret.errors import TowerError, TurretError, listed, logger
 from turret.objects.trees import branches, map_tensors
 from turret.state import generators
@@ -21,7 +21,7 @@ from turret.state.buffers import Buffers
 from turret.state.job import Job
 from turret.state.train_state import TrainState
 from turret.step.joining import Joiner
-from turret.step.metrics import Row, check_reductions, reduce_rows, take_numbers, with_numbers
+from turret.step.metrics import TowerMetrics, check_reductions, reduce_metrics, take_numbers, with_numbers
 from turret.step.scoring import Scores, Scoring
 from turret.step.towers import StepContext, Towers
 from turret.strategies.weights import Weights
@@ -81,19 +81,19 @@ class Evaluation:
 
         The chief gives what they expose to its `scoring`.
         """
-        rows: list[Row] = []  # of the batch in hand
-        exposed: list[Shipment] = []  # likewise
+        tower_metrics: list[TowerMetrics] = []  # of the current batch
+        exposed: list[Serialized] = []  # likewise
         batches: list[list[Any]] = []
         vectors: list[torch.Tensor] = []
         has_loss: set[bool] = set()
         names = self._request.exposed
 
-        def measure(part: Part) -> None:
+        def measure(micro_batch: MicroBatch) -> None:
             capture = Capture(names) if names else None
-            output = self._towers.call(part, capture)
+            output = self._towers.call(micro_batch, capture)
             has_loss.add(is_loss := output.result is not None or self._request.tower is None)
             loss, weight, logs = checked(output if is_loss else output._replace(result=_NO_LOSS), read_weight=False)
-            rows.append(Row(part.tower, weight, scalar("The loss", loss), 0.0, 0, logs))
+            tower_metrics.append(TowerMetrics(micro_batch.tower, weight, scalar("The loss", loss), 0.0, 0, logs))
             if capture and len(capture.found) < len(names):
                 raise capture.unknown()
             if capture and (twice := [name for name in names if capture.seen.count(name) > 1]):
@@ -101,13 +101,13 @@ class Evaluation:
                     f"It exposed {listed(twice)} more than once, but a scorer gets one value from each tower. Collect "
                     "the examples in a list or a tensor, and expose that."
                 )
-            exposed.extend([_packed(capture.found, part.size)] if capture else ())
+            exposed.extend([_packed(capture.found, micro_batch.size)] if capture else ())
 
         def end_batch() -> None:
-            plain, on_gpu = take_numbers(rows, self._group.device.type == "cuda")
+            plain, on_gpu = take_numbers(tower_metrics, self._group.device.type == "cuda")
             batches.append(plain)
             vectors.extend([torch.stack(on_gpu)] if on_gpu else ())
-            rows.clear()
+            tower_metrics.clear()
             if names:
                 self._hand_over(exposed, scoring.add if scoring else None)
 
@@ -115,43 +115,49 @@ class Evaluation:
         numbers = iter(torch.cat(vectors).tolist() if vectors else ())
         own = [list(map(tuple, with_numbers(plain, numbers))) for plain in batches]
         told, kinds = zip(*self._group.exchange((own, has_loss)), strict=True)
-        rows = [Row._make(row) for batch in zip(*told, strict=True) for worker in batch for row in worker]
-        return self._group.agree(partial(self._reduced, rows, set().union(*kinds)))
+        tower_metrics = [
+            TowerMetrics._make(row) for batch in zip(*told, strict=True) for worker in batch for row in worker
+        ]
+        return self._group.agree(partial(self._reduced, tower_metrics, set().union(*kinds)))
 
-    def _reduced(self, rows: list[Row], has_loss: set[bool]) -> Scores:
+    def _reduced(self, tower_metrics: list[TowerMetrics], has_loss: set[bool]) -> Scores:
         if len(has_loss) > 1:
             raise TowerError("The tower returned a loss for some batches and None for others. Do one or the other.")
-        check_reductions(rows)
-        for row in rows:
+        check_reductions(tower_metrics)
+        for row in tower_metrics:
             try:
                 checked_weight(row.weight)
             except TurretError as error:
                 self._towers.fail(row.tower, str(error))
                 raise self._towers.failure or error from None
-        scores = Scores(reduce_rows(rows))
-        scores.weightless = frozenset(name for row in rows for name, *_ in row.logs if name not in scores)
+        scores = Scores(reduce_metrics(tower_metrics))
+        scores.weightless = frozenset(name for row in tower_metrics for name, *_ in row.logs if name not in scores)
         if False in has_loss:
             del scores["loss"]
         return scores
 
-    def _hand_over(self, exposed: list[Shipment], take: Callable[[list[dict[str, Any]]], None] | None) -> None:
+    def _hand_over(self, exposed: list[Serialized], take: Callable[[list[dict[str, Any]]], None] | None) -> None:
         """Have the chief `take` what each tower of a batch has exposed. Collective."""
-        shipments = list(chain.from_iterable(self._group.gather(exposed)))
+        serialized_batches = list(chain.from_iterable(self._group.gather(exposed)))
         exposed.clear()
-        self._group.agree(lambda: take([shipping.unpack(each) for each in shipments]) if take and shipments else None)
+        self._group.agree(
+            lambda: (
+                take([shipping.unpack(each) for each in serialized_batches]) if take and serialized_batches else None
+            )
+        )
 
     def outputs(self) -> dict[str, Any]:
         """On the chief, the exposed tensors of all examples, in order. Collective."""
-        exposed: list[Shipment] = []  # of the batch in hand
+        exposed: list[Serialized] = []  # of the current batch
         joiners: dict[str, Joiner] = {}
         names = self._request.exposed
 
-        def predict(part: Part) -> None:
+        def predict(micro_batch: MicroBatch) -> None:
             capture = Capture(names, stop=True)
             try:
-                self._towers.call(part, capture)
+                self._towers.call(micro_batch, capture)
             except Finished:
-                exposed.append(_packed(capture.found, part.size))
+                exposed.append(_packed(capture.found, micro_batch.size))
             else:
                 raise capture.unknown()
 
@@ -185,8 +191,8 @@ class Evaluation:
             if attributes:
                 attributes.reset()
 
-    def _pass(self, body: Callable[[Part], None], end_batch: Callable[[], None]) -> None:
-        """Run `body` for each part."""
+    def _pass(self, body: Callable[[MicroBatch], None], end_batch: Callable[[], None]) -> None:
+        """Run `body` for each micro-batch."""
         job, group, at, source = self._job, self._group, self._at, self._request.source
         reader = source.open(job.shard(group, "evaluation", training=False), 0, 0, {})
         evaluating = modes.evaluating(self._model, spectator=self._spectator, weights=self._towers.weights)
@@ -194,7 +200,7 @@ class Evaluation:
             group.barrier()
             while batch := reader.read():
                 with self._buffers.preserved():
-                    self._towers.run(batch.parts, at, torch.no_grad()(body))
+                    self._towers.run(batch.micro_batches, at, torch.no_grad()(body))
                 if len(set(self._towers.report(batch.checksum))) > 1:
                     raise group.together(TowerError(_DIFFERENT_BATCHES))
                 end_batch()
@@ -207,12 +213,12 @@ class Evaluation:
             raise group.together(TurretError("`data` is empty. If it is a generator, it has been used up already."))
 
 
-def _packed(found: dict[str, Any], examples: int) -> Shipment:
+def _packed(found: dict[str, Any], examples: int) -> Serialized:
     """One tower's exposed values, on the host."""
     found = map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), _with_lists(found, examples))
     message, storages = shipping.pack(found, seeding.CPU)
     # A tensor within an object that is no tree has not been copied, and the next tower may write to it.
-    return Shipment(message, [storage.clone() for storage in storages])
+    return Serialized(message, [storage.clone() for storage in storages])
 
 
 def _with_lists(value: Any, examples: int) -> Any:

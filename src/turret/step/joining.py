@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from turret.distributed.transport.arena import bytes_at
+from turret.distributed.transport.shared_pool import bytes_at
 from turret.errors import TurretError
 from turret.objects.trees import branches
 

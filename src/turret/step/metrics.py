@@ -11,7 +11,7 @@ from turret.gradients.finite import SAFE
 from turret.tower.results import Log
 
 
-class Row(NamedTuple):
+class TowerMetrics(NamedTuple):
     """The numbers from one tower's run. Each is a float, or else a tensor on a GPU, or None in its place."""
 
     tower: int
@@ -22,42 +22,45 @@ class Row(NamedTuple):
     logs: list[Log]
 
 
-def _mapped(row: Row, change: Callable[[Any], Any]) -> Row:
+def _mapped(row: TowerMetrics, change: Callable[[Any], Any]) -> TowerMetrics:
     weight, loss, magnitude = change(row.weight), change(row.loss), change(row.magnitude)
     logs = [(name, reduction, change(value), change(share)) for name, reduction, value, share in row.logs]
-    return Row(row.tower, weight, loss, magnitude, row.reached, logs)
+    return TowerMetrics(row.tower, weight, loss, magnitude, row.reached, logs)
 
 
-def take_numbers(rows: list[Row], on_gpu: bool) -> tuple[list[Any], list[torch.Tensor]]:
+def take_numbers(tower_metrics: list[TowerMetrics], on_gpu: bool) -> tuple[list[Any], list[torch.Tensor]]:
     """The rows as plain tuples with None for each tensor, and those tensors in order."""
     tensors: list[torch.Tensor] = []
     if not on_gpu:
-        return list(map(tuple, rows)), tensors
+        return list(map(tuple, tower_metrics)), tensors
 
     def taken(number: Any) -> Any:
         return tensors.append(number.double()) if isinstance(number, torch.Tensor) else number
 
-    return [tuple(_mapped(row, taken)) for row in rows], tensors
+    return [tuple(_mapped(row, taken)) for row in tower_metrics], tensors
 
 
-def with_numbers(rows: list[Any], numbers: Iterable[Any]) -> list[Row]:
+def with_numbers(tower_metrics: list[Any], numbers: Iterable[Any]) -> list[TowerMetrics]:
     """Fill in what `take_numbers` took."""
     remaining = iter(numbers)
-    return [_mapped(Row._make(row), lambda number: next(remaining) if number is None else number) for row in rows]
+    return [
+        _mapped(TowerMetrics._make(row), lambda number: next(remaining) if number is None else number)
+        for row in tower_metrics
+    ]
 
 
-def is_large(rows: list[Row]) -> bool:
+def is_large(tower_metrics: list[TowerMetrics]) -> bool:
     """Whether a gradient may not be finite, or the sum of them all."""
-    for row in rows:  # noqa: SIM110 - a tiny model notices a generator
+    for row in tower_metrics:  # noqa: SIM110 - a tiny model notices a generator
         if not row.magnitude < SAFE:
             return True
     return False
 
 
-def first_clash(rows: list[Row]) -> TowerError | None:
+def first_clash(tower_metrics: list[TowerMetrics]) -> TowerError | None:
     """The error for a metric that is logged with two reductions, if one is."""
     reductions: dict[str, str] = {}
-    for row in rows:
+    for row in tower_metrics:
         for name, reduction, _, _ in row.logs:
             if reductions.setdefault(name, reduction) != reduction:
                 return TowerError(
@@ -68,8 +71,8 @@ def first_clash(rows: list[Row]) -> TowerError | None:
     return None
 
 
-def check_reductions(rows: list[Row]) -> None:
-    if error := first_clash(rows):
+def check_reductions(tower_metrics: list[TowerMetrics]) -> None:
+    if error := first_clash(tower_metrics):
         raise error
 
 
@@ -100,10 +103,10 @@ def _reduced(reduction: str, values: list[float]) -> float:
     return math.nan if any(map(math.isnan, values)) else (min if reduction == "min" else max)(values)
 
 
-def totals_of(rows: list[Row]) -> Totals:
-    counted = [row for row in rows if row.weight]
+def totals_of(tower_metrics: list[TowerMetrics]) -> Totals:
+    counted = [row for row in tower_metrics if row.weight]
     totals: Totals = {"loss": ("mean", [row.weight * row.loss for row in counted], [row.weight for row in counted])}
-    for row in rows:
+    for row in tower_metrics:
         for name, reduction, value, weight in row.logs:
             _, values, weights = totals.get(name) or totals.setdefault(name, (reduction, [], []))
             if reduction == "mean":
@@ -140,8 +143,8 @@ def metrics_of(totals: Totals) -> dict[str, float]:
     return metrics
 
 
-def reduce_rows(rows: list[Row]) -> dict[str, float]:
-    return metrics_of(totals_of(rows))
+def reduce_metrics(tower_metrics: list[TowerMetrics]) -> dict[str, float]:
+    return metrics_of(totals_of(tower_metrics))
 
 
 def beside(metrics: dict[str, float], others: dict[str, float]) -> dict[str, float]:

@@ -50,8 +50,8 @@ class ActiveObjective:
         self.not_yet_stepped = set(range(len(plan.names)))  # by this object; they may lack optimizer state
         self.has_fp16_weights = any(parameter.dtype is torch.float16 for parameter in plan.parameters)
         # Whether the host has to decide, since it cannot take back a call of the user's code.
-        self.always_careful = not self.on_gpu or not are_built_in(checked.tower_grad_transforms)
-        self.steps_blindly = reducer.all_fused and are_built_in(checked.grad_transforms) and not self.has_fp16_weights
+        self.always_synchronous = not self.on_gpu or not are_built_in(checked.tower_grad_transforms)
+        self.steps_on_device = reducer.all_fused and are_built_in(checked.grad_transforms) and not self.has_fp16_weights
         self.has_step_hooks = plan.has_step_hooks
         self.hooks_on_chief = reducer.shares_weights and self.has_step_hooks
         self.transforms_whole = bool(checked.grad_transforms) and not (
@@ -115,6 +115,6 @@ class ActiveObjective:
         self.buffers.reset()
 
     def roll_back(self) -> None:
-        """Drop the update in hand. Collective."""
+        """Drop the current update. Collective."""
         self.reset_model()
         self.reducer.discard()

@@ -2,7 +2,7 @@
 
 import torch
 
-from turret.cuda_graphs import tape
+from turret.cuda_graphs import graph_capture
 
 
 class Readback:
@@ -10,12 +10,12 @@ class Readback:
 
     def __init__(self, numbers: torch.Tensor) -> None:
         self._source = numbers
-        if tape.current is None:
+        if graph_capture.current is None:
             self._numbers = numbers.to("cpu", non_blocking=True)
             self._copied = torch.cuda.current_stream(numbers.device).record_event() if numbers.is_cuda else None
 
     def again(self) -> "Readback":
-        """One that is made on a tape reads nothing. This reads what the tape has left when it was played."""
+        """One that is made during a graph capture reads nothing. The new one reads what a replay has left."""
         return Readback(self._source)
 
     def result(self) -> list[float]:

@@ -15,14 +15,14 @@ import torch
 from turret.data.source import Batch
 from turret.distributed.group import WorkerGroup
 from turret.distributed.transport.collectives import wait
-from turret.distributed.transport.parcels import Label, Parcel
+from turret.distributed.transport.payloads import Metadata, Payload
 from turret.distributed.transport.tree import Tally
 from turret.errors import TowerError, TurretError
 from turret.gradients.summation import Gradients, Number, add_pieces, scale
 from turret.state import hyper
 from turret.state.buffers import Writes
 from turret.step.metrics import (
-    Row,
+    TowerMetrics,
     add_totals,
     exact_sum,
     first_clash,
@@ -50,33 +50,33 @@ from turret.strategies.base import Reduced, union_of
 class Report(NamedTuple):
     """What a worker tells the others, all of which its host knows. It travels as a plain tuple."""
 
-    rows: list[Any]  # unless tallied; towers count from the worker's first, and a number on a GPU is None
+    tower_metrics: list[Any]  # unless tallied; towers count from the worker's first, and a number on a GPU is None
     reached: list[tuple[int, ...]]  # for each of its sums: the dense gradients in it
     note: Any  # the strategy's own
-    nonfinite: tuple[int, int] | None  # tower and parameter, in a careful update
-    tensors: tuple[Any, ...] | None  # its `_Labels`, if it has any tensors for the others
+    nonfinite: tuple[int, int] | None  # tower and parameter, in a synchronous update
+    tensors: tuple[Any, ...] | None  # its `_Metadata`, if it has any tensors for the others
     batch_checksum: int
     signal: int
     has_news: bool  # for the chief alone, which keeps a copy of what would otherwise die with this worker
     control: tuple[Any, ...] | None  # from the chief, unless it calls the update off
 
 
-class _Labels(NamedTuple):
-    numbers: Label  # those of its rows that are on a GPU
-    pieces: Label  # sparse gradients
+class _Metadata(NamedTuple):
+    numbers: Metadata  # those of its rows that are on a GPU
+    pieces: Metadata  # sparse gradients
     piece_indices: list[int]  # the parameter of each
-    buffers: Label
+    buffers: Metadata
     written: tuple[Any, ...] | None  # the rest of its `Writes`, from the first tower's worker
 
 
-_NO_LABELS: Any = [], [], [], [], None
+_NO_METADATA: Any = [], [], [], [], None
 
 
 class _Numbers(NamedTuple):
     """Those of the rows that are on GPUs."""
 
-    parcel: Parcel  # this worker's
-    labels: Any  # every worker's
+    payload: Payload  # this worker's
+    all_metadata: Any  # every worker's
 
 
 class _Tensors:
@@ -90,11 +90,13 @@ class _Tensors:
         writes: Writes | None,
     ) -> None:
         self._group = group
-        self.numbers = Parcel.of([torch.stack(numbers)] if numbers else (), group)
-        self._pieces = Parcel.of([piece for _, piece in pieces], group)
-        self._buffers = Parcel.of(writes.tensors if writes else (), group)
+        self.numbers = Payload.of([torch.stack(numbers)] if numbers else (), group)
+        self._pieces = Payload.of([piece for _, piece in pieces], group)
+        self._buffers = Payload.of(writes.tensors if writes else (), group)
         indices, written = [index for index, _ in pieces], writes and tuple(writes[:-1])
-        self.labels = tuple(_Labels(self.numbers.label, self._pieces.label, indices, self._buffers.label, written))
+        self.all_metadata = tuple(
+            _Metadata(self.numbers.metadata, self._pieces.metadata, indices, self._buffers.metadata, written)
+        )
 
     def deliver(self, told: Any) -> tuple[Gradients, Writes | None]:
         """The sums of the sparse gradients, and the first tower's writes. Collective."""
@@ -105,37 +107,43 @@ class _Tensors:
 
 
 class CalledOffError(TurretError):
-    """The chief has reason to drop the update in hand."""
+    """The chief has reason to drop the current update."""
 
 
 def exchange_reports(
     objective: ActiveObjective,
     batch: Batch,
     at: StepContext,
-    rows: list[Row],
+    tower_metrics: list[TowerMetrics],
     control: StepControl | None,
-    careful: bool,
+    synchronous: bool,
 ) -> Stats:
     """Offer this worker's sums to the strategy, and reach the verdict. Collective."""
     group, buffers, strategy, towers = objective.group, objective.buffers, objective.reducer, objective.towers
     group.catch_up()  # a worker without a part has not yet, and others may still be reading what it last offered
     sums = objective.sums.finish()
-    own_reached, nonfinite = sums.reached(), sums.nonfinite(rows) if careful else None
+    own_reached, nonfinite = sums.reached(), sums.nonfinite(tower_metrics) if synchronous else None
     note = strategy.offer(sums.dense)
-    writes = buffers.writes(compare=group.size > 1) if rows and rows[0].tower == batch.first and buffers else None
-    plain_rows, numbers = take_numbers(rows, objective.on_gpu)
+    writes = (
+        buffers.writes(compare=group.size > 1)
+        if tower_metrics and tower_metrics[0].tower == batch.first and buffers
+        else None
+    )
+    plain_metrics, numbers = take_numbers(tower_metrics, objective.on_gpu)
     tensors = _Tensors(group, numbers, sums.pieces, writes) if numbers or sums.pieces or writes else None
     are_many, tally = group.size > 2, None
     if are_many:
-        plain_rows = [(row[0] - objective.first_towers[group.index], *row[1:]) for row in plain_rows]
+        plain_metrics = [(row[0] - objective.first_towers[group.index], *row[1:]) for row in plain_metrics]
         if not objective.on_gpu:
-            tally = Tally(totals_of(rows) if nonfinite is None and _are_ordinary(rows) else None, add_totals)
+            tally = Tally(
+                totals_of(tower_metrics) if nonfinite is None and _are_ordinary(tower_metrics) else None, add_totals
+            )
     own = Report(
-        [] if tally else plain_rows,
+        [] if tally else plain_metrics,
         own_reached,
         note,
         nonfinite,
-        tensors.labels if tensors else None,
+        tensors.all_metadata if tensors else None,
         batch.checksum,
         group.signal,
         objective.plan.recoverable and bool(towers.drafts or at.captured),
@@ -145,55 +153,59 @@ def exchange_reports(
     told: Any = Report._make(zip(*reports, strict=True))  # an item per worker in each field
     strategy.start()
     towers.update_idle_workers()
-    control = _heed(objective, told.control[0], told.batch_checksum, told.signal)
+    control = _apply_control(objective, told.control[0], told.batch_checksum, told.signal)
     if any(told.has_news):
         _tell_chief(objective, at)
 
-    reached, writes, labels = tuple(chain.from_iterable(told.reached)), None, None
+    reached, writes, all_metadata = tuple(chain.from_iterable(told.reached)), None, None
     sparse: Gradients = {}
     if any(told.tensors):
         tensors = tensors or _Tensors(group, [], [], None)
-        labels = _Labels._make(zip(*(each or _NO_LABELS for each in told.tensors), strict=True))
-        sparse, writes = tensors.deliver(labels)
-    numbers_of = _Numbers(tensors.numbers, labels.numbers) if tensors and labels else None
+        all_metadata = _Metadata._make(zip(*(each or _NO_METADATA for each in told.tensors), strict=True))
+        sparse, writes = tensors.deliver(all_metadata)
+    numbers_of = _Numbers(tensors.numbers, all_metadata.numbers) if tensors and all_metadata else None
     checks_range = objective.has_fp16_weights or (towers.gathered and objective.job.precision == "fp16")
     totals = tally.total if tally and not checks_range else None
-    by_worker = group.exchange(plain_rows) if tally and not totals else told.rows
+    by_worker = group.exchange(plain_metrics) if tally and not totals else told.tower_metrics
     if totals:
         weight = exact_sum(totals["loss"][2])
-        rows, verdict = [], Verdict(weight, weight > 0)
-    elif careful or not any(by_worker):
-        rows, verdict = _judge_on_host(objective, at, by_worker, numbers_of, next(filter(None, told.nonfinite), None))
+        tower_metrics, verdict = [], Verdict(weight, weight > 0)
+    elif synchronous or not any(by_worker):
+        tower_metrics, verdict = _judge_on_host(
+            objective, at, by_worker, numbers_of, next(filter(None, told.nonfinite), None)
+        )
     else:
         count = len(union_of(reached).union(sparse))
-        rows, verdict = _judge_on_device(objective, by_worker, numbers_of, count, are_many and not checks_range)
+        tower_metrics, verdict = _judge_on_device(
+            objective, by_worker, numbers_of, count, are_many and not checks_range
+        )
 
     factor = _factor(objective, batch, verdict.weight)
     if sparse:
         scale(sparse.values(), factor)
     reduced, rates = Reduced(reached, told.note, sparse, factor), hyper.learning_rates(objective.plan.optimizers)
-    stats = Stats(rows, control, reduced, writes, rates, verdict.ok, verdict.readback, error=verdict.error)
+    stats = Stats(tower_metrics, control, reduced, writes, rates, verdict.ok, verdict.readback, error=verdict.error)
     stats.totals = totals
     if checks_range:
         _check_range(objective, batch, stats)
     return stats
 
 
-def _are_ordinary(rows: list[Row]) -> bool:
+def _are_ordinary(tower_metrics: list[TowerMetrics]) -> bool:
     """Whether nobody needs more of them than their totals."""
-    return not (is_large(rows) or first_nonfinite_loss(rows) or first_clash(rows))
+    return not (is_large(tower_metrics) or first_nonfinite_loss(tower_metrics) or first_clash(tower_metrics))
 
 
-def _in_order(objective: ActiveObjective, by_worker: Sequence[list[Any]]) -> list[Row]:
+def _in_order(objective: ActiveObjective, by_worker: Sequence[list[Any]]) -> list[TowerMetrics]:
     """Every tower's row."""
     if len(by_worker) > 2:
         pairs = zip(objective.first_towers, by_worker, strict=True)
-        rows = [Row(first + tower, *rest) for first, own in pairs for tower, *rest in own]
+        tower_metrics = [TowerMetrics(first + tower, *rest) for first, own in pairs for tower, *rest in own]
     else:
-        rows = list(map(Row._make, chain.from_iterable(by_worker)))
-    if error := first_clash(rows):
+        tower_metrics = list(map(TowerMetrics._make, chain.from_iterable(by_worker)))
+    if error := first_clash(tower_metrics):
         raise objective.group.together(error)
-    return rows
+    return tower_metrics
 
 
 def _judge_on_host(
@@ -202,38 +214,40 @@ def _judge_on_host(
     by_worker: Sequence[list[Any]],
     numbers: _Numbers | None,
     nonfinite: tuple[int, int] | None,
-) -> tuple[list[Row], Verdict]:
-    rows = _in_order(objective, by_worker)
-    vectors = numbers.parcel.deliver(numbers.labels, objective.group) if numbers else []
+) -> tuple[list[TowerMetrics], Verdict]:
+    tower_metrics = _in_order(objective, by_worker)
+    vectors = numbers.payload.deliver(numbers.all_metadata, objective.group) if numbers else []
     if at.captured and objective.on_gpu:
         torch.cuda.current_stream().synchronize()  # what is captured has then reached the host
     if vectors:
-        rows = with_numbers(rows, torch.cat(vectors).tolist())
+        tower_metrics = with_numbers(tower_metrics, torch.cat(vectors).tolist())
         objective.group.check_intact()
     gradient = nonfinite and (nonfinite[0], objective.plan.names[nonfinite[1]])
-    return rows, verdict_on_host(rows, nonfinite_error(objective.checked.title, at.step, rows, gradient))
+    return tower_metrics, verdict_on_host(
+        tower_metrics, nonfinite_error(objective.checked.title, at.step, tower_metrics, gradient)
+    )
 
 
 def _judge_on_device(
     objective: ActiveObjective, by_worker: Sequence[list[Any]], numbers: _Numbers | None, reached: int, by_chief: bool
-) -> tuple[list[Row], Verdict]:
+) -> tuple[list[TowerMetrics], Verdict]:
     group = objective.group
     if not by_chief:
-        rows = _in_order(objective, by_worker)
-        vectors = numbers.parcel.deliver(numbers.labels, group) if numbers else []
-        return rows, verdict_on_device(rows, vectors, reached, group.device)
-    distinct = [Row._make(row) for own in {id(own): own for own in by_worker}.values() for row in own]
-    rows = _in_order(objective, by_worker) if group.index == 0 or first_clash(distinct) else []
-    vectors = numbers.parcel.deliver_to_chief(numbers.labels, group) if numbers else []
+        tower_metrics = _in_order(objective, by_worker)
+        vectors = numbers.payload.deliver(numbers.all_metadata, group) if numbers else []
+        return tower_metrics, verdict_on_device(tower_metrics, vectors, reached, group.device)
+    distinct = [TowerMetrics._make(row) for own in {id(own): own for own in by_worker}.values() for row in own]
+    tower_metrics = _in_order(objective, by_worker) if group.index == 0 or first_clash(distinct) else []
+    vectors = numbers.payload.deliver_to_chief(numbers.all_metadata, group) if numbers else []
     word = torch.zeros(2, dtype=torch.float64, device=group.device)  # the total weight, and the verdict
     if group.index == 0:
-        verdict = verdict_on_device(rows, vectors, reached, group.device)
+        verdict = verdict_on_device(tower_metrics, vectors, reached, group.device)
         word[0].fill_(verdict.weight), word[1].fill_(verdict.ok)
     wait(group.collectives().start_broadcast(word, 0))
     if group.index:
         total = total_on_host([row[1] for own in by_worker for row in own])
         verdict = Verdict(word[0] if total is None else total, word[1] > 0, readback=Readback(word[1:]))
-    return rows, verdict
+    return tower_metrics, verdict
 
 
 def _tell_chief(objective: ActiveObjective, at: StepContext) -> None:
@@ -250,10 +264,12 @@ def exchange_control(objective: ActiveObjective, batch: Batch, control: StepCont
     """All that is new in the reports of a replayed update. Collective."""
     told = objective.group.exchange((control and tuple(control), batch.checksum, objective.group.signal))
     words, checksums, signals = zip(*told, strict=True)
-    return _heed(objective, words[0], checksums, signals)
+    return _apply_control(objective, words[0], checksums, signals)
 
 
-def _heed(objective: ActiveObjective, word: Any, checksums: Sequence[int], signals: Sequence[int]) -> StepControl:
+def _apply_control(
+    objective: ActiveObjective, word: Any, checksums: Sequence[int], signals: Sequence[int]
+) -> StepControl:
     """Act on the chief's word, and on a signal to any worker."""
     group = objective.group
     if word is None:
@@ -288,6 +304,6 @@ def _check_range(objective: ActiveObjective, batch: Batch, stats: Stats) -> None
     """Where weights meet float16, they must be near the reference. If not, the update is taken again with another."""
     stats.read()
     objective.group.check_intact()
-    total = exact_sum([row.weight for row in stats.rows])
+    total = exact_sum([row.weight for row in stats.tower_metrics])
     if objective.reference(batch) and 0 < total < math.inf and objective.loss_scale.refit(total / batch.size):
         stats.ok, stats.retry = False, True

@@ -1,7 +1,8 @@
 """The towers' numbers for one update, and the verdict on it.
 
 On a CPU the numbers are floats, and the host decides. On a GPU they stay tensors, and the device decides only
-whether the update is an ordinary one. Any other is dropped there, and taken again with care: on the host's terms.
+whether the update is an ordinary one. Any other is dropped there, and taken again synchronously,
+so that the host decides.
 """
 
 import math
@@ -15,7 +16,7 @@ from turret.errors import NonFiniteError
 from turret.gradients.finite import SAFE
 from turret.gradients.summation import Number
 from turret.state.buffers import Writes
-from turret.step.metrics import Row, Totals, exact_sum, metrics_of, totals_of, with_numbers
+from turret.step.metrics import Totals, TowerMetrics, exact_sum, metrics_of, totals_of, with_numbers
 from turret.step.readback import Readback
 from turret.step.transform_logs import TransformLogs
 from turret.strategies.base import Reduced
@@ -34,14 +35,14 @@ class StepControl(NamedTuple):
 class Stats:
     """What all workers know alike once they have exchanged reports."""
 
-    rows: list[Row]  # of every tower, in order; none where many workers have made an ordinary update
+    tower_metrics: list[TowerMetrics]  # of every tower, in order; none where many workers have made an ordinary update
     control: StepControl
     gradient: Reduced
     writes: Writes | None  # the first tower's, to buffers
     learning_rates: dict[str, float]
     ok: bool | torch.Tensor  # whether the update is applied
     readback: Readback | None = None  # of the rows' numbers and then of `ok`, while those are on the device
-    retry: bool = False  # whether an update that was not applied is to be taken again, with care
+    retry: bool = False  # whether an update that was not applied is to be taken again synchronously
     error: NonFiniteError | None = None
     transform_logs: TransformLogs | None = None
     totals: Totals | None = None  # in place of the rows
@@ -49,7 +50,7 @@ class Stats:
     is_whole: bool = False  # whether the averaged gradient is needed in one piece
 
     def again(self) -> "Stats":
-        """Of a tape that has just been played, from those of its capture."""
+        """Those of a replay of CUDA graphs, given those of their capture."""
         readback, intact, logs = self.readback, self.intact, self.transform_logs
         return replace(
             self,
@@ -60,7 +61,7 @@ class Stats:
 
     def metrics(self) -> dict[str, float]:
         """On the chief, after `read`."""
-        return metrics_of(self.totals or totals_of(self.rows))
+        return metrics_of(self.totals or totals_of(self.tower_metrics))
 
     def require(self, intact: torch.Tensor) -> None:
         """While only the device knows the verdict: have it drop the update unless this holds too."""
@@ -76,7 +77,7 @@ class Stats:
         if self.readback:
             *numbers, ok = self.readback.result()
             ok = ok and (self.intact is None or self.intact.result()[0])
-            self.rows, self.readback = with_numbers(self.rows, numbers), None
+            self.tower_metrics, self.readback = with_numbers(self.tower_metrics, numbers), None
             self.ok, self.retry = bool(ok), not ok
         return self.ok is True
 
@@ -88,8 +89,8 @@ class Verdict(NamedTuple):
     readback: Readback | None = None
 
 
-def verdict_on_host(rows: list[Row], error: NonFiniteError | None) -> Verdict:
-    total = exact_sum([row.weight for row in rows])
+def verdict_on_host(tower_metrics: list[TowerMetrics], error: NonFiniteError | None) -> Verdict:
+    total = exact_sum([row.weight for row in tower_metrics])
     return Verdict(total, error is None and total > 0, error)
 
 
@@ -98,40 +99,44 @@ def total_on_host(weights: list[Any]) -> Number | None:
     return exact_sum(weights) if all(isinstance(weight, int | float) and weight > 0 for weight in weights) else None
 
 
-def verdict_on_device(rows: list[Row], vectors: list[torch.Tensor], reached: int, device: torch.device) -> Verdict:
+def verdict_on_device(
+    tower_metrics: list[TowerMetrics], vectors: list[torch.Tensor], reached: int, device: torch.device
+) -> Verdict:
     """`vectors` hold the rows' missing numbers. `reached` counts the parameters that any tower reached."""
 
     def stacked(numbers: list[Number]) -> torch.Tensor:
         filled = partial(torch.full, (), dtype=torch.float64, device=device)
         return torch.stack([number if isinstance(number, torch.Tensor) else filled(number) for number in numbers])
 
-    rows = with_numbers(rows, [number for vector in vectors for number in vector.unbind()])
-    weights, losses, magnitudes = ([getattr(row, name) for row in rows] for name in ("weight", "loss", "magnitude"))
+    tower_metrics = with_numbers(tower_metrics, [number for vector in vectors for number in vector.unbind()])
+    weights, losses, magnitudes = (
+        [getattr(row, name) for row in tower_metrics] for name in ("weight", "loss", "magnitude")
+    )
     if (total := total_on_host(weights)) is not None:
         ok = torch.linalg.vector_norm(stacked(losses + magnitudes), 1) < SAFE
     else:
         weight = stacked(weights)
         size = weight + stacked(magnitudes) + stacked(losses).where(weight != 0, 0).abs()
         # A tower of weight 0 adds zeros, which does no harm unless it alone has reached some parameter.
-        allowed = weight >= 0 if all(row.reached == reached for row in rows) else weight > 0
+        allowed = weight >= 0 if all(row.reached == reached for row in tower_metrics) else weight > 0
         total = weight.sum()
         ok = (allowed & (size < SAFE)).all() & (total > 0)
     return Verdict(total, ok, readback=Readback(torch.cat([*vectors, ok.double()[None]])))
 
 
-def first_nonfinite_loss(rows: list[Row]) -> Row | None:
+def first_nonfinite_loss(tower_metrics: list[TowerMetrics]) -> TowerMetrics | None:
     """The first tower that counts and whose loss is not finite."""
-    for row in rows:
+    for row in tower_metrics:
         if row.weight and not math.isfinite(row.loss):
             return row
     return None
 
 
 def nonfinite_error(
-    objective: str, step: int, rows: list[Row], gradient: tuple[int, str] | None
+    objective: str, step: int, tower_metrics: list[TowerMetrics], gradient: tuple[int, str] | None
 ) -> NonFiniteError | None:
     """The error for the first tower whose loss is not finite, or else for this `gradient`'s tower and parameter."""
-    bad = first_nonfinite_loss(rows)
+    bad = first_nonfinite_loss(tower_metrics)
     if bad is None and gradient is None:
         return None
     tower, parameter = gradient or (0, None)

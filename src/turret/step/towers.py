@@ -9,10 +9,10 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from turret import seeding
-from turret.data.source import Part, describe
+from turret.data.source import MicroBatch, describe
 from turret.data.staging import Stager
 from turret.distributed.group import WorkerGroup
-from turret.distributed.transport.parcels import Parcel
+from turret.distributed.transport.payloads import Payload
 from turret.distributed.transport.tree import Tally
 from turret.errors import TowerError, TurretError, listed
 from turret.objects.assignments import Root
@@ -66,7 +66,7 @@ _HINTS = {
 class Watcher(Protocol):
     """Looks on while towers run, to find out whether they can be replayed. It has put their input on the GPU."""
 
-    def run(self, body: Callable[[Part], Any], part: Part) -> None:
+    def run(self, body: Callable[[MicroBatch], Any], micro_batch: MicroBatch) -> None:
         """Seed the tower, and call `body`."""
 
     def end_forward(self, context: Context) -> None: ...
@@ -148,9 +148,9 @@ class Towers:
             compares_weights = is_early and job.refuses("parameter") and not self.weights.sharded
             self._side_effects = SideEffects(model, roots, compares_weights)
 
-    def run(self, parts: list[Part], at: StepContext, body: Callable[[Part], object]) -> None:
-        """Call `body` for each part, each time with the same model. The first error is kept as `failure`."""
-        self._parts, self._at, self.failure, self.gatherers = parts, at, None, {}
+    def run(self, micro_batches: list[MicroBatch], at: StepContext, body: Callable[[MicroBatch], object]) -> None:
+        """Call `body` for each micro-batch, each time with the same model. The first error is kept as `failure`."""
+        self._micro_batches, self._at, self.failure, self.gatherers = micro_batches, at, None, {}
         self.gathered = self._abandoned = self._collectives_due = False
         self.drafts, self.writes, effects = {}, [], None if self._replay else self._side_effects
         if self.attributes:
@@ -158,7 +158,9 @@ class Towers:
         if effects and effects.needs_begin:
             self._group.catch_up()
             effects.begin()
-        self._scheduler = TowerScheduler([partial(self._attend, body, part) for part in parts], self, self._convene)
+        self._scheduler = TowerScheduler(
+            [partial(self._attend, body, micro_batch) for micro_batch in micro_batches], self, self._convene
+        )
         stamps = self.weights.stamps(self._read_only.values())
         with self.weights.computing(self, trains=bool(self._trained)), modes.weights_in_place(self._recurrent):
             try:
@@ -178,10 +180,10 @@ class Towers:
         for parameter in self._trained if self._abandoned else ():
             parameter.grad = None
         problem = effects.found() if effects else None
-        if parts and stamps != (now := self.weights.stamps(self._read_only.values())):
+        if micro_batches and stamps != (now := self.weights.stamps(self._read_only.values())):
             self._blame_write([name for name, a, b in zip(self._read_only, stamps, now, strict=True) if a != b])
-        elif problem and parts:
-            self.fail(parts[0].tower, problem)
+        elif problem and micro_batches:
+            self.fail(micro_batches[0].tower, problem)
 
     @contextmanager
     def replaying(self, carried: Carried) -> Iterator[None]:
@@ -194,25 +196,25 @@ class Towers:
             self.carried, self.drafts, self.writes, self.gathered = before
             self._replay = self.failure = None
 
-    def _attend(self, body: Callable[[Part], object], part: Part) -> None:
+    def _attend(self, body: Callable[[MicroBatch], object], micro_batch: MicroBatch) -> None:
         if self.failure:
             raise Abandoned
-        if part.failure is not None:
-            self.fail(part.tower, f"Loading its data raised {part.failure}")
+        if micro_batch.failure is not None:
+            self.fail(micro_batch.tower, f"Loading its data raised {micro_batch.failure}")
             raise Abandoned
         if self.gatherers:  # an interleaved tower has a new thread
             torch.get_num_threads()  # which makes MKL take torch's count on this one
             set_jit_optimizing(self._jit_optimizes)
             if self._stage:
                 torch.cuda.set_device(self._group.device)
-        elif part is not self._parts[0]:
+        elif micro_batch is not self._micro_batches[0]:
             self._buffers.reset()
             if self.attributes:
                 self.attributes.reset()
         threads = torch.autograd.is_multithreading_enabled()
         try:
             with self.weights.in_tower():
-                self._at.watcher.run(body, part) if self._at.watcher else body(part)
+                self._at.watcher.run(body, micro_batch) if self._at.watcher else body(micro_batch)
         except Exception as error:
             if self._job.survives and self._group.index and any(clue in str(error) for clue in _DEVICE_FAULTS):
                 raise  # which ends this worker, so that the others take over
@@ -220,18 +222,18 @@ class Towers:
             if is_out_of_memory(error):
                 hints += f"{self._job.advice_on_memory(in_tower=True)}\n"
                 let_go(error)
-            self.fail(part.tower, hints + describe(error), error)
+            self.fail(micro_batch.tower, hints + describe(error), error)
             raise Abandoned from None
         finally:
-            if self.attributes and (part is self._parts[0] or part is self._parts[-1]):
-                self.attributes.keep(self._buffers.attributes_along, is_first=part is self._parts[0])
-            if part.tower in self.gatherers:
+            if self.attributes and (micro_batch is self._micro_batches[0] or micro_batch is self._micro_batches[-1]):
+                self.attributes.keep(self._buffers.attributes_along, is_first=micro_batch is self._micro_batches[0])
+            if micro_batch.tower in self.gatherers:
                 torch.autograd.set_multithreading_enabled(threads)
 
-    def trimmed(self, part: Part) -> Part:
+    def trimmed(self, micro_batch: MicroBatch) -> MicroBatch:
         """Without the keys that the tower does not take."""
-        is_plain = isinstance(part.data, Mapping) and not moves_its_own_way(part.data)
-        return part._replace(data=self._binding.taken(part.data)) if is_plain else part
+        is_plain = isinstance(micro_batch.data, Mapping) and not moves_its_own_way(micro_batch.data)
+        return micro_batch._replace(data=self._binding.taken(micro_batch.data)) if is_plain else micro_batch
 
     def staged(self, data: Any) -> Any:
         """A tower's input as it gets it."""
@@ -239,22 +241,31 @@ class Towers:
             return self._stage(data)
         return map_tensors(torch.clone, data) if self._copies_inputs else data
 
-    def seed(self, part: Part, at: StepContext) -> None:
-        seeding.seed_all(at.key + at.stride * part.tower, self._group.device)
+    def seed(self, micro_batch: MicroBatch, at: StepContext) -> None:
+        seeding.seed_all(at.key + at.stride * micro_batch.tower, self._group.device)
 
-    def call(self, part: Part, capture: Capture | None = None) -> Output:
+    def call(self, micro_batch: MicroBatch, capture: Capture | None = None) -> Output:
         """Call the tower function with its seeds, context and autocast. A `capture` may stop it early."""
         job, state, at, device = self._job, self._state, self._at, self._group.device
-        data = part.data if at.watcher else self.staged(part.data)
+        data = micro_batch.data if at.watcher else self.staged(micro_batch.data)
         args, kwargs = self._binding.bind(data, partial=capture is not None and capture.stop)
         if at.captured and at.captured.request.exposed:
             capture = Capture(at.captured.request.exposed)
         if not at.watcher:
-            self.seed(part, at)
+            self.seed(micro_batch, at)
         logs: list[Any] = []
-        before = self.carried.get(part.tower) if self.carried else None
+        before = self.carried.get(micro_batch.tower) if self.carried else None
         active.context = context = self._context(
-            *(at.step, at.epoch, part.tower, job.towers, part.offset, at.training, device, state.settings),
+            *(
+                at.step,
+                at.epoch,
+                micro_batch.tower,
+                job.towers,
+                micro_batch.offset,
+                at.training,
+                device,
+                state.settings,
+            ),
             copied(before) if before else {},
         )
         active.logs, active.capture, active.gather = logs, capture, self._gather
@@ -266,15 +277,15 @@ class Towers:
                 result = self._function(state.model, *args, **kwargs)
         finally:  # a capture ends it with an exception
             if before or context.state:
-                self._carry(part.tower, context.state)
+                self._carry(micro_batch.tower, context.state)
         active.logs = None  # activation checkpointing runs code again, which must not log twice
         if at.watcher:
             at.watcher.end_forward(context)
         if capture and at.captured:
-            at.captured.exposed[part.tower] = map_tensors(toward_host, capture.found)
+            at.captured.exposed[micro_batch.tower] = map_tensors(toward_host, capture.found)
             at.captured.names.update(capture.seen)
         self._group.clock.mark("forward")
-        return Output(part, result, logs)
+        return Output(micro_batch, result, logs)
 
     def _carry(self, tower: int, state: dict[str, Any]) -> None:
         if self.carried is None:
@@ -297,7 +308,7 @@ class Towers:
     def _blame_write(self, written: list[str]) -> None:
         self.failure = None  # an error from autograd about this write would be less clear
         self.fail(
-            self._parts[0].tower,
+            self._micro_batches[0].tower,
             f"It wrote to {listed(written)}, but parameters are read-only in a tower. "
             "Change them in a callback or in a hook on the optimizer's step.",
         )
@@ -331,14 +342,14 @@ class Towers:
     def _convene(self, own: list[Contribution]) -> Meeting:
         if self._collectives_due:
             raise Abandoned
-        parcel = Parcel.of([each.tensor for each in own], self._group)
+        payload = Payload.of([each.tensor for each in own], self._group)
         heads = [(each.tower, each.label, each.differentiable) for each in own]
-        met = self._meeting(self.weights.exchange((_MEETING, (heads, parcel.label))), parcel)
+        met = self._meeting(self.weights.exchange((_MEETING, (heads, payload.metadata))), payload)
         if met is None:
             raise Abandoned
         return Meeting(met)
 
-    def _meeting(self, told: list[tuple[int, Any]], parcel: Parcel) -> list[Contribution] | None:
+    def _meeting(self, told: list[tuple[int, Any]], payload: Payload) -> list[Contribution] | None:
         """Every tower's contribution, or None if the towers are not all at the same call. Collective."""
         heads, labels = zip(*(content if kind == _MEETING else ([], []) for kind, content in told), strict=True)
         present = [head for worker in heads for head in worker]
@@ -347,7 +358,7 @@ class Towers:
         if not kinds <= {_MEETING, _IDLE} or len({label for _, label, _ in present}) > 1:
             return None
         self.gathered = True
-        tensors = parcel.deliver(labels, self._group)
+        tensors = payload.deliver(labels, self._group)
         met = [Contribution._make((*head, tensor)) for head, tensor in zip(present, tensors, strict=True)]
         if self.meetings is not None:
             self.meetings.append(met)
@@ -362,7 +373,7 @@ class Towers:
             return [content]
         failure = self.failure and pickle.dumps(self.failure)
         trouble = (failure, self._abandoned)
-        message = (_FINISHED if self._parts else _IDLE, (trouble if any(trouble) else None, content))
+        message = (_FINISHED if self._micro_batches else _IDLE, (trouble if any(trouble) else None, content))
         while True:
             if self._collectives_due:
                 start()
@@ -373,7 +384,7 @@ class Towers:
                 return contents
             if all(kind >= _FINISHED for kind, _ in told):
                 break
-            self._meeting(told, Parcel.of([], self._group))  # a worker without towers still has to take part
+            self._meeting(told, Payload.of([], self._group))  # a worker without towers still has to take part
         troubles = {worker: trouble for worker, (_, (trouble, _)) in enumerate(told) if trouble}
         for worker, (failure, _) in troubles.items():
             if failure:
@@ -395,7 +406,7 @@ class Towers:
         message = self._group.exchange(self.attributes.for_idle_workers() if self._group.index == first else None)[
             first
         ]
-        if message and not self._parts:
+        if message and not self._micro_batches:
             self.attributes.follow(message)
             self.writes = self.attributes.kept
 

@@ -9,7 +9,7 @@ import torch
 
 from turret.errors import TowerError, TurretError
 from turret.gradients.transforms import Named
-from turret.step.metrics import Row, beside, check_reductions, reduce_rows, take_numbers, with_numbers
+from turret.step.metrics import TowerMetrics, beside, check_reductions, reduce_metrics, take_numbers, with_numbers
 from turret.step.readback import Readback
 from turret.tower.context import transforming
 from turret.tower.results import Log, checked_logs
@@ -35,7 +35,7 @@ class TransformLogs:
             transforming.logs = None
         self.users += checked_logs(heard, self._weight)
         try:
-            check_reductions([Row(0, 0.0, 0.0, 0.0, 0, self.users)])
+            check_reductions([TowerMetrics(0, 0.0, 0.0, 0.0, 0, self.users)])
         except TowerError as error:
             raise TurretError(str(error)) from None
 
@@ -48,11 +48,11 @@ class TransformLogs:
     def send_to_host(self, measured: Named) -> None:
         """At the update's end, with what a strategy has `measured` on shards. The host does not wait for a GPU yet."""
         self.built_in = measured | self.built_in
-        self._rows, numbers = take_numbers([Row(0, 1.0, 0.0, 0.0, 0, self.logs())], on_gpu=True)
+        self._rows, numbers = take_numbers([TowerMetrics(0, 1.0, 0.0, 0.0, 0, self.logs())], on_gpu=True)
         self._readback = Readback(torch.stack(numbers)) if numbers else None
 
     def again(self) -> "TransformLogs":
-        """Of a tape that has just been played, from those of its capture."""
+        """Those of a replay of CUDA graphs, given those of their capture."""
         logs = copy.copy(self)
         logs.read_again()
         return logs
@@ -74,6 +74,6 @@ class TransformLogs:
 
     def metrics(self) -> dict[str, float]:
         """After `send_to_host`."""
-        metrics = reduce_rows(with_numbers(self._rows, self._readback.result() if self._readback else ()))
+        metrics = reduce_metrics(with_numbers(self._rows, self._readback.result() if self._readback else ()))
         del metrics["loss"]
         return metrics

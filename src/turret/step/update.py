@@ -7,14 +7,14 @@ from functools import partial
 
 from turret import seeding
 from turret.checks.replay.check import Replay
-from turret.data.source import Batch, Part
+from turret.data.source import Batch, MicroBatch
 from turret.distributed.transport import shipping
 from turret.distributed.transport.collectives import PeerLostError
 from turret.errors import NonFiniteError
 from turret.gradients.summation import Gradients
 from turret.out_of_memory import as_turret_error
 from turret.state.snapshot import Snapshot
-from turret.step.metrics import Row, is_large
+from turret.step.metrics import TowerMetrics, is_large
 from turret.step.objective import ActiveObjective
 from turret.step.reports import exchange_reports
 from turret.step.stats import Stats, StepControl
@@ -28,39 +28,39 @@ def update(
     batch: Batch,
     at: StepContext,
     control: Callable[[], StepControl | None],
-    careful: bool,
+    synchronous: bool,
     replay: Replay | None,
 ) -> Stats:
     """Run on every worker. In an ordinary update, the host reads no value from a GPU."""
     with replay.listening() if replay else nullcontext():
-        rows = run_towers(objective, batch, at, careful)
-        stats = exchange_reports(objective, batch, at, rows, control(), careful)
+        tower_metrics = run_towers(objective, batch, at, synchronous)
+        stats = exchange_reports(objective, batch, at, tower_metrics, control(), synchronous)
     if stats.ok is False:
         return stats
     if replay:  # in few updates: each worker runs a tower of another again
-        replay.check(at, rows)
+        replay.check(at, tower_metrics)
     return finish(objective, at, stats, average(objective, at, stats))
 
 
-def run_towers(objective: ActiveObjective, batch: Batch, at: StepContext, careful: bool) -> list[Row]:
+def run_towers(objective: ActiveObjective, batch: Batch, at: StepContext, synchronous: bool) -> list[TowerMetrics]:
     """Sum weight · gradient over this worker's towers, and return each one's numbers."""
     towers, buffers, sums, strategy = objective.towers, objective.buffers, objective.sums, objective.reducer
-    rows: list[Row] = []
+    tower_metrics: list[TowerMetrics] = []
 
-    def run_tower(part: Part) -> Row:  # each starts from the model as it was before the update
-        output = towers.call(part)  # with its seeds, context and autocast
-        if part.tower == batch.first and buffers:
+    def run_tower(micro_batch: MicroBatch) -> TowerMetrics:  # each starts from the model as it was before the update
+        output = towers.call(micro_batch)  # with its seeds, context and autocast
+        if micro_batch.tower == batch.first and buffers:
             buffers.keep()
-        is_last = part is batch.parts[-1] and not at.watcher  # its backward pass may start collectives
+        is_last = micro_batch is batch.micro_batches[-1] and not at.watcher  # its backward pass may start collectives
         overlap = partial(strategy.before_last_backward, towers.announce_collectives) if is_last else None
-        rows.append(row := sums.backward(output, towers.gatherers.get(part.tower), overlap))
+        tower_metrics.append(row := sums.backward(output, towers.gatherers.get(micro_batch.tower), overlap))
         objective.group.clock.mark("backward")
         return row
 
     buffers.save()
-    sums.begin(objective.reference(batch), objective.loss_scale.scale, careful, at.captured)
-    towers.run(batch.parts, at, run_tower)  # one after another, or interleaved if they gather
-    return rows
+    sums.begin(objective.reference(batch), objective.loss_scale.scale, synchronous, at.captured)
+    towers.run(batch.micro_batches, at, run_tower)  # one after another, or interleaved if they gather
+    return tower_metrics
 
 
 def average(objective: ActiveObjective, at: StepContext, stats: Stats) -> Gradients | None:
@@ -121,7 +121,7 @@ def _unless_aborted(objective: ActiveObjective, stats: Stats) -> None:
 
 def _may_overflow(objective: ActiveObjective, stats: Stats) -> bool:
     """Whether the average could overflow although every tower's gradient is finite."""
-    return objective.has_fp16_weights or (not stats.readback and is_large(stats.rows))
+    return objective.has_fp16_weights or (not stats.readback and is_large(stats.tower_metrics))
 
 
 def _needs_whole_gradient(objective: ActiveObjective, at: StepContext, stats: Stats) -> bool:
@@ -134,7 +134,7 @@ def can_be_taken_back(objective: ActiveObjective, stats: Stats) -> bool:
     unstepped = objective.not_yet_stepped
     makes_state = unstepped and not unstepped.isdisjoint([*stats.gradient.union(), *stats.gradient.sparse])
     replaces_buffers = stats.writes and (stats.writes.slots or stats.writes.attributes)
-    return objective.steps_blindly and not (makes_state or replaces_buffers)
+    return objective.steps_on_device and not (makes_state or replaces_buffers)
 
 
 def _transformed(

@@ -72,7 +72,7 @@ class BucketReducer(Reducer):
         self.buckets = _buckets(plan, group, owners)
         self._collectives = group.collectives()
         self._to_owners = owners is not None
-        self._overlaps = not (plan.exact or (self._to_owners and self._collectives.trays))
+        self._overlaps = not (plan.exact or (self._to_owners and self._collectives.staging_buffers))
         self._started: list[_Started] = []
         self._collect: Collect | None = None  # during the last backward pass
         self._arrived: list[int] = []  # by bucket, in that pass

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from turret.cuda_graphs import tape
+from turret.cuda_graphs import graph_capture
 from turret.gradients.summation import Gradients
 from turret.strategies.flat import laid_out_as
 from turret.strategies.plan import Plan
@@ -252,8 +252,10 @@ class Fused:
         self.count(reached, only_if)
         dense = [laid_out_as(parameters[index], g) if g.is_sparse else g for index, g in gradients.items()]
         skip = None if only_if is None else (~only_if).float()
-        if tape.current:  # in a graph they would freeze all hyper-parameters but the rate, and round that to float32
-            tape.current.now(partial(self._launch, reached, dense, divisor, skip))
+        if (
+            graph_capture.current
+        ):  # in a graph they would freeze all hyper-parameters but the rate, and round that to float32
+            graph_capture.current.now(partial(self._launch, reached, dense, divisor, skip))
         else:
             self._whole(reached)(dense, divisor, skip)
 

@@ -34,10 +34,10 @@ def why_not_separable(optimizer: Optimizer) -> str | None:
     count = len(parameters_of(optimizer))
     try:
         with warnings.catch_warnings(action="ignore"), seeding.preserved(parameters_of(optimizer)[0].device):
-            whole, groups, in_attributes = _rehearse(optimizer, range(count))
+            whole, groups, in_attributes = _dry_run(optimizer, range(count))
             if in_attributes:
                 return outside
-            halves = [_rehearse(optimizer, range(first, count, 2)) for first in range(min(count, 2))]
+            halves = [_dry_run(optimizer, range(first, count, 2)) for first in range(min(count, 2))]
     except Exception:  # it needs the real shapes. The workers' checksums still guard its groups.
         return None
     if whole != {at: weight for weights, *_ in halves for at, weight in weights.items()}:
@@ -52,14 +52,14 @@ def can_leave_out(optimizer: Optimizer) -> bool:
     count = len(parameters_of(optimizer))
     try:
         with warnings.catch_warnings(action="ignore"), seeding.preserved(parameters_of(optimizer)[0].device):
-            whole = _rehearse(optimizer, range(count))[0]
+            whole = _dry_run(optimizer, range(count))[0]
             shares = range(0, count, 2), range(1, count, 2), range(count - 1, count), range(0)
-            return all(_rehearse(optimizer, share, alone=True)[0].items() <= whole.items() for share in shares)
+            return all(_dry_run(optimizer, share, alone=True)[0].items() <= whole.items() for share in shares)
     except Exception:
         return False
 
 
-def _rehearse(optimizer: Optimizer, stepped: range, *, alone: bool = False) -> tuple[dict[int, int], int, bool]:
+def _dry_run(optimizer: Optimizer, stepped: range, *, alone: bool = False) -> tuple[dict[int, int], int, bool]:
     """Step a copy that has tiny parameters, some of them with gradients. If `alone`, its groups have only those.
 
     Returns their checksums, its own, and whether it has put state into their attributes or tensors into its own.

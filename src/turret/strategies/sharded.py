@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from turret import seeding
-from turret.cuda_graphs import tape
+from turret.cuda_graphs import graph_capture
 from turret.distributed.group import WorkerGroup
 from turret.distributed.transport.collectives import wait, wait_for_all
 from turret.errors import TurretError
@@ -93,10 +93,10 @@ class ShardedReducer(BucketReducer):
         self._members = list(zip(plan.parameters, plan.optimizer_of, owners, strict=True))
         self._foreign = [(p, optimizer) for p, optimizer, owner in self._members if owner != group.index]
         self.group, self.plan = group, plan
-        self._deal_state()
+        self._scatter_state()
         super().__init__(group, plan, undo, dict(enumerate(owners)))
 
-    def _deal_state(self) -> None:
+    def _scatter_state(self) -> None:
         group, groups = self.group, self.plan.groups_by_parameter()
         for parameter, optimizer, owner in self._members:
             state = optimizer.state
@@ -132,7 +132,7 @@ class ShardedReducer(BucketReducer):
 
     def step(self, gradients: Gradients | None, seed: int | None, only_if: torch.Tensor | None = None) -> None:
         assert gradients is not None
-        tape.run(self.drop_gathered_state)
+        graph_capture.run(self.drop_gathered_state)
         if not self._hooked:
             self._step_own(gradients, seed, only_if)
             return

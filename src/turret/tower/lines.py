@@ -16,7 +16,7 @@ _NOT_THE_USERS = frozenset({"turret", "torch", "numpy", *sys.stdlib_module_names
 
 
 def users_line() -> Line | None:
-    """The innermost line in hand that is not Python's, torch's or Turret's, if the running tower has one."""
+    """The innermost running line that is not Python's, torch's or Turret's, if the running tower has one."""
     frame = inspect.currentframe()
     while frame and not _is_the_users(frame):
         if frame.f_code.co_name == "run_tower":

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from turret.data.source import Part
+from turret.data.source import MicroBatch
 from turret.errors import TurretError
 from turret.gradients.summation import Number
 from turret.tower.binding import sketch
@@ -21,14 +21,14 @@ Log = tuple[str, str, Any, Any]  # name, reduction, value, weight
 class Output(NamedTuple):
     """What a tower returned and logged."""
 
-    part: Part
+    micro_batch: MicroBatch
     result: Any
     logs: list[tuple[str, Any, str, Any]]
 
 
 def checked(output: Output, *, read_weight: bool) -> tuple[torch.Tensor, Number, list[Log]]:
     """The scalar loss, its weight and the logs. A weight on a GPU stays there, unchecked, but for `read_weight`."""
-    result, size = output.result, output.part.size
+    result, size = output.result, output.micro_batch.size
     loss, weight = (result.value, result.weight) if isinstance(result, Loss) else (result, size)
     if not isinstance(loss, torch.Tensor) or not loss.is_floating_point():
         advice = "Return `output.loss`." if hasattr(loss, "loss") else "Report other values with turret.log."

@@ -15,7 +15,7 @@ from turret.objects.walking import walk
 from turret.tensors import checksum
 from turret.tower.context import active
 
-_taken: list[tuple[torch.Tensor, torch.Tensor]] = []  # each `.data` that the towers in hand have asked for
+_taken: list[tuple[torch.Tensor, torch.Tensor]] = []  # each `.data` that the current towers have asked for
 
 
 def _note(tensor: torch.Tensor, alias: Any) -> None:

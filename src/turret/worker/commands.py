@@ -18,12 +18,12 @@ from turret.checkpoint import files
 from turret.checks import agreement
 from turret.checks.verify.trial import losses_alone
 from turret.data.feed import Feed, Position
-from turret.data.source import Part, Source, describe
+from turret.data.source import MicroBatch, Source, describe
 from turret.distributed import heap, settings
 from turret.distributed.group import WorkerGroup
 from turret.distributed.processes import interpreter_state
 from turret.distributed.transport import shipping
-from turret.distributed.transport.shipping import Shipment
+from turret.distributed.transport.shipping import Serialized
 from turret.errors import TurretError
 from turret.objects.assignments import Assignment, Place, carry_out
 from turret.objects.contents import fingerprint
@@ -38,8 +38,8 @@ from turret.state.places import roots
 from turret.state.placing import place
 from turret.state.train_state import TrainState
 from turret.step.captured import Captured, CaptureRequest
+from turret.step.dry_run import dry_run
 from turret.step.evaluation import Evaluation, Request
-from turret.step.rehearsal import rehearse
 from turret.step.scoring import Scoring
 from turret.strategies.base import Strategy
 from turret.strategies.fused import release_counts
@@ -67,21 +67,23 @@ class Worker:
         self._views: list[weight_views.WeightView] = []
         self._profiler: torch.profiler.profile | None = None
 
-    def serve(self) -> Shipment:
+    def serve(self) -> Serialized:
         """Carry out the chief's commands until it sends a parting message, and return that."""
         while True:
             message, storages = self.group.broadcast()
-            kind, shipment = message[:1], Shipment(message[1:], storages)
+            kind, serialized = message[:1], Serialized(message[1:], storages)
             del message, storages  # they may be as large as the model
             if kind == PARTING:
-                return shipment
+                return serialized
             if kind == INTERPRETER:
-                interpreter_state.adopt(shipment.message)
+                interpreter_state.adopt(serialized.message)
                 continue
             try:
                 self.group.busy = True
-                name, arguments = shipping.unpack(shipment) if kind == ROUTINE else self._unpack(shipment, self.known())
-                del shipment
+                name, arguments = (
+                    shipping.unpack(serialized) if kind == ROUTINE else self._unpack(serialized, self.known())
+                )
+                del serialized
                 getattr(self, name)(*arguments)
             except TurretError as error:
                 if error is not self.group.shared_error:
@@ -89,10 +91,10 @@ class Worker:
             finally:
                 self.group.busy, arguments = False, ()
 
-    def _unpack(self, shipment: Shipment, known: list[Any]) -> Any:
+    def _unpack(self, serialized: Serialized, known: list[Any]) -> Any:
         def unpacked() -> Any:
             try:
-                return shipping.unpack(shipment, known) if self.group.index else None
+                return shipping.unpack(serialized, known) if self.group.index else None
             except Exception as error:
                 raise TurretError(
                     f"Worker {self.group.index} could not unpickle what the chief shipped. Classes must be defined in "
@@ -102,7 +104,7 @@ class Worker:
         return self.group.agree(unpacked)
 
     def known(self) -> list[Any]:
-        """What every worker holds already, so that a shipment need only refer to it: data, and the model's parts."""
+        """What every worker holds already, so that a pickle need only refer to it: data, and the model's parts."""
         if not hasattr(self, "job"):
             return []
         model = self.state.model
@@ -223,9 +225,9 @@ class Worker:
         assert self.executor is not None
         self.executor.compare()
 
-    def check_replays(self) -> None:
-        assert self.executor and self.executor.replays
-        self.executor.replays.check()
+    def check_graphs(self) -> None:
+        assert self.executor and self.executor.graph_runner
+        self.executor.graph_runner.check()
 
     def compare_data(self, source: Source | int) -> None:
         """Of a dataset that the other workers open anew. A number stands for that objective's."""
@@ -261,9 +263,9 @@ class Worker:
         assert self.executor is not None
         self.executor.train(step, request, None)
 
-    def rehearse(self, spares: bool) -> None:
+    def dry_run(self, spares: bool) -> None:
         assert isinstance(self.executor, SynchronousExecutor)
-        rehearse(self.executor.objectives, spares)
+        dry_run(self.executor.objectives, spares)
 
     def gather_captured(self) -> Captured | None:
         """On the chief, what callbacks asked to see of all towers in the last step."""
@@ -362,12 +364,12 @@ class Worker:
             return self.executor.weights
         return self.job.strategy_in_use.deploy_weights(self.group, self.state.model, undo)
 
-    def losses(self, parts: dict[str, Part]) -> list[dict[str, float]]:
-        """On the chief, every worker's loss for each objective's part. Nothing is changed."""
+    def losses(self, micro_batches: dict[str, MicroBatch]) -> list[dict[str, float]]:
+        """On the chief, every worker's loss for each objective's micro-batch. Nothing is changed."""
         self.group.barrier()
         with ExitStack() as undo:
             weights = self._weights(undo)
-            own = losses_alone(self.job, self.state, parts, self.group.device, weights)
+            own = losses_alone(self.job, self.state, micro_batches, self.group.device, weights)
             weights.exchange(None)
         return self.group.gather(own)
 

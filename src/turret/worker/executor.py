@@ -1,7 +1,7 @@
 """Make one update after another until the chief pauses, with the host one update ahead of a GPU.
 
 An update's verdict is read once the next update's towers are queued, so the device never runs out of work. If
-the device has dropped the update, the host drops the next one too, goes back, and takes the first again with care.
+the device has dropped the update, the host drops the next one too, goes back, and takes the first again synchronously.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,7 +16,7 @@ from torch import nn
 from turret import seeding
 from turret.checks import agreement
 from turret.checks.replay import check as replay
-from turret.cuda_graphs.replays import Replays, Way
+from turret.cuda_graphs.runner import GraphRunner, Update
 from turret.data.feed import Feed
 from turret.data.source import Batch, describe
 from turret.distributed.group import WorkerGroup
@@ -59,7 +59,7 @@ class Executor:
 
     weights_current = True  # whether the model holds a step's weights when it is recorded
     commits_attributes = True  # whether those that a tower changes along with buffers reach the other workers
-    replays: Replays | None = None  # with CUDA graphs
+    graph_runner: GraphRunner | None = None  # with CUDA graphs
 
     def __init__(
         self, job: Job, state: TrainState, group: WorkerGroup, feeds: dict[str, Feed], undo: ExitStack
@@ -75,7 +75,7 @@ class Executor:
         self.edits: list[Edit] = []
         self.captured: Captured | None = None  # what callbacks have asked to see
         self.fault: Exception | None = None
-        self.is_whole = True  # whether the chief's state is that between two updates
+        self.is_consistent = True  # whether the chief's state is that between two updates
         if job.refuses("parameter") and group.size > 1:
             undo.enter_context(watching_data())
 
@@ -152,7 +152,7 @@ class _Turn(NamedTuple):
 
     step: int
     update: int  # its index among the updates of that step
-    careful: bool = False  # whether it is being taken again
+    synchronous: bool = False  # whether it is being taken again
 
 
 class _Queued(NamedTuple):
@@ -178,10 +178,10 @@ class SynchronousExecutor(Executor):
             self.objectives.append(ActiveObjective(job, state, checked, reducer, self.buffers, feed, undo))
             feed.attach(job.shard(group, checked.name))
         self._unread: _Queued | None = None  # the update whose verdict only the device knows
-        self._in_hand: ActiveObjective | None = None  # whose update has begun and not ended
-        self._first_scale: tuple[str, LossScale] | None = None  # an objective's, from before the attempts in hand
-        replays = job.cuda_graphs and group.device.type == "cuda" and not self.weights.sharded
-        self.replays = Replays(job, state, group, self.buffers, undo) if replays else None
+        self._current: ActiveObjective | None = None  # whose update has begun and not ended
+        self._first_scale: tuple[str, LossScale] | None = None  # an objective's, from before the current attempts
+        graph_runner = job.cuda_graphs and group.device.type == "cuda" and not self.weights.sharded
+        self.graph_runner = GraphRunner(job, state, group, self.buffers, undo) if graph_runner else None
 
     def deploy(self, undo: ExitStack) -> dict[str, Reducer]:
         job, group, plans = self.job, self.group, self.job.plans(self.state, self.group.size)
@@ -209,7 +209,7 @@ class SynchronousExecutor(Executor):
         )
         turn: _Turn | None = _Turn(step, len(self.state.finished_updates))
         postponed = None  # an error from beyond the update that is being taken again
-        with self._ending_whole(), torch.enable_grad():
+        with self._ending_consistent(), torch.enable_grad():
             while turn:
                 try:
                     turn = self._take(turn)
@@ -230,35 +230,35 @@ class SynchronousExecutor(Executor):
             raise self.group.together(self.fault)
 
     @contextmanager
-    def _ending_whole(self) -> Iterator[None]:
+    def _ending_consistent(self) -> Iterator[None]:
         """Leave the chief between two updates, if at all possible, and note whether it is."""
-        self.is_whole = False
+        self.is_consistent = False
         try:
             yield
-            self.is_whole = True
+            self.is_consistent = True
         except Exception as error:
             may_be_torn = self.group.finishing
             if error is self.group.shared_error:
-                self.is_whole = not may_be_torn
+                self.is_consistent = not may_be_torn
             elif not may_be_torn and self.objectives[0].keeps_everything and isinstance(error, PeerLostError):
                 self._salvage()
             raise
         finally:
             self.group.finishing = False
-            if self.replays:
-                self.replays.note_pause()
+            if self.graph_runner:
+                self.graph_runner.note_pause()
 
     def _salvage(self) -> None:
         """A worker has been lost: come back, alone, to the end of the last update that counts."""
         self.group.go_alone()
         self.group.finishing = True
-        if self._in_hand:
-            self._in_hand.reset_model()
+        if self._current:
+            self._current.reset_model()
         if self._first_scale:
             self.state.loss_scales.update([self._first_scale])
-        self._in_hand = None
+        self._current = None
         self._go_back()
-        self.is_whole = True
+        self.is_consistent = True
 
     def _updates_of(self, step: int) -> list[tuple[ActiveObjective, int]]:
         """Each update of a step, in order: its objective, and which repeat it is."""
@@ -277,19 +277,19 @@ class SynchronousExecutor(Executor):
         key = seeding.tower_key(job.seed, step, objective.name, repeat, job.towers)
         control = partial(self._control, objective, step, batch)
         checks = replay.is_due(objective, step, repeat)
-        careful, loss_scale = turn.careful or objective.always_careful or checks, objective.loss_scale
+        synchronous, loss_scale = turn.synchronous or objective.always_synchronous or checks, objective.loss_scale
         scale_before = loss_scale.scale
         if objective.keeps_everything:
             self._first_scale = objective.name, replace(loss_scale)
         while True:
             captured = self.captured and Captured(self.captured.request)
             check = replay.Replay(objective, batch, step) if checks else None
-            way: Way = partial(update, objective, batch, careful=careful, replay=check)
-            if self.replays:
-                way = self.replays.way(objective, batch, bool(captured), careful, way)
-            self._in_hand = objective
-            stats = way(StepContext(step, epoch, key, repeat, captured), control)
-            self._in_hand = None
+            make_update: Update = partial(update, objective, batch, synchronous=synchronous, replay=check)
+            if self.graph_runner:
+                make_update = self.graph_runner.choose(objective, batch, bool(captured), synchronous, make_update)
+            self._current = objective
+            stats = make_update(StepContext(step, epoch, key, repeat, captured), control)
+            self._current = None
             ahead = stats.readback is not None and stats.control.run_ahead
             if ahead or stats.read():
                 break
@@ -300,7 +300,7 @@ class SynchronousExecutor(Executor):
                     if stats.error and job.nonfinite == "raise":
                         raise self.group.together(stats.error)
                     break
-            careful = True
+            synchronous = True
             self._rejoin()
 
         self._first_scale, self.group.finishing = None, objective.keeps_everything
@@ -341,7 +341,7 @@ class SynchronousExecutor(Executor):
 
     def _lower_loss_scale(self, objective: ActiveObjective, stats: Stats) -> bool:
         """In float16, a tower's gradient that is out of range is routine, as long as the losses are finite."""
-        overflowed = stats.error and stats.error.tower is not None and not first_nonfinite_loss(stats.rows)
+        overflowed = stats.error and stats.error.tower is not None and not first_nonfinite_loss(stats.tower_metrics)
         return self.job.precision == "fp16" and bool(overflowed) and objective.loss_scale.lower()
 
     def _advance(self, queued: _Queued, ahead: bool) -> None:
@@ -367,23 +367,23 @@ class SynchronousExecutor(Executor):
 
     def _go_back(self) -> _Turn | None:
         """After an error that all workers share. If the update before it was dropped, return that one's turn."""
-        if self._in_hand:
-            self._in_hand.roll_back()
-        in_hand, self._in_hand = self._in_hand, None
+        if self._current:
+            self._current.roll_back()
+        current, self._current = self._current, None
         if self._confirm():
             self.group.catch_up()
             return None
         assert self._unread is not None
         (turn, objective, _, _, loss_scale, carried, writes), self._unread = self._unread, None
-        if in_hand:
-            in_hand.feed.distrust()
+        if current:
+            current.feed.distrust()
         objective.feed.go_back()
         objective.carried.update(carried)
         undo_writes(writes)
         self.state.loss_scales[objective.name] = loss_scale
         self._schedulers.go_back(objective.name, succeeded=self.fault is None)
         self.fault = None  # whatever failed on the chief will be tried again
-        return turn._replace(careful=True)
+        return turn._replace(synchronous=True)
 
     def _record(self, queued: _Queued) -> None:
         turn, objective, examples, stats, *_ = queued

@@ -16,7 +16,7 @@ from turret.data.source import Batch
 from turret.distributed.transport import shipping
 from turret.errors import TowerError, refusal, warn_once
 from turret.state.places import iterators_in, tower_roots
-from turret.step.metrics import Row
+from turret.step.metrics import TowerMetrics
 from turret.step.objective import ActiveObjective
 from turret.step.towers import StepContext
 
@@ -52,19 +52,19 @@ class Replay:
 
     def __init__(self, objective: ActiveObjective, batch: Batch, step: int) -> None:
         self._objective, self._batch, self._group = objective, batch, objective.group
-        turn = -1 if self._group.size == 1 else step // INTERVAL % max(len(batch.parts), 1)
-        self._part = batch.parts[turn] if batch.parts else None
-        self._message = self._part and packed(objective, self._part)
-        self._sketcher = Sketcher(objective.plan.parameters, self._part.tower if self._part else -1)
+        turn = -1 if self._group.size == 1 else step // INTERVAL % max(len(batch.micro_batches), 1)
+        self._micro_batch = batch.micro_batches[turn] if batch.micro_batches else None
+        self._message = self._micro_batch and packed(objective, self._micro_batch)
+        self._sketcher = Sketcher(objective.plan.parameters, self._micro_batch.tower if self._micro_batch else -1)
 
     def listening(self) -> AbstractContextManager[None]:
         self._objective.towers.meetings = []
         return self._sketcher.listening() if self._group.size > 1 else nullcontext()
 
-    def check(self, at: StepContext, rows: list[Row]) -> None:
-        """Raise unless the towers can be repeated. `rows` are this worker's. Collective."""
+    def check(self, at: StepContext, tower_metrics: list[TowerMetrics]) -> None:
+        """Raise unless the towers can be repeated. `tower_metrics` are this worker's. Collective."""
         try:
-            self._check_alone(at) if self._group.size == 1 else self._check_ring(at, rows)
+            self._check_alone(at) if self._group.size == 1 else self._check_ring(at, tower_metrics)
         finally:
             self._objective.towers.meetings = None
 
@@ -83,9 +83,9 @@ class Replay:
             if again and results.same_loss(one.loss, again.loss, within):  # or it is random
                 raise self._refusal(at, f"The loss of `{objective.checked.title}` {causes.of_attributes(names)}")
 
-    def _check_ring(self, at: StepContext, rows: list[Row]) -> None:
+    def _check_ring(self, at: StepContext, tower_metrics: list[TowerMetrics]) -> None:
         objective, group = self._objective, self._group
-        row = next((row for row in rows if self._part and row.tower == self._part.tower), None)
+        row = next((row for row in tower_metrics if self._micro_batch and row.tower == self._micro_batch.tower), None)
         own = None
         if row and self._message and float(row.weight) > 0:
             own = _Sample(group.index, row.tower, self._message, self._sketcher.result(float(row.loss)))
@@ -105,10 +105,10 @@ class Replay:
         objective.last_agreed = at.step
 
     def _compare(self, at: StepContext, sample: _Sample) -> Finding:
-        objective, (part, carried) = self._objective, pickle.loads(sample.message)
+        objective, (micro_batch, carried) = self._objective, pickle.loads(sample.message)
         source, shard = objective.checked.source, objective.job.shard(self._group, objective.name)
-        loaded = memory.load_again(source, shard, self._batch.rows, part)
-        message = shipping.dumps((loaded.part, carried))
+        loaded = memory.load_again(source, shard, self._batch.example_ids, micro_batch)
+        message = shipping.dumps((loaded.micro_batch, carried))
         again = rerun(objective, at, message)
         within, floor = self._tolerance(), objective.largest_gradient / 10
         objective.largest_gradient = max(objective.largest_gradient, sample.result.size)

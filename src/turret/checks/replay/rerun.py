@@ -1,4 +1,4 @@
-"""Run one tower of the update in hand once more, here alone, and leave no trace."""
+"""Run one tower of the current update once more, here alone, and leave no trace."""
 
 import pickle
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,7 @@ import torch
 
 from turret import seeding
 from turret.checks.replay.results import Result, Sketcher
-from turret.data.source import Part
+from turret.data.source import MicroBatch
 from turret.distributed.transport import shipping
 from turret.gradients.transforms import Transform
 from turret.objects.record import Difference, Record, redo, undo
@@ -30,10 +30,10 @@ class Rerun(NamedTuple):
     counts: list[Difference]  # those of these changes that the next call would change again, as to a counter
 
 
-def packed(objective: ActiveObjective, part: Part) -> bytes | None:
+def packed(objective: ActiveObjective, micro_batch: MicroBatch) -> bytes | None:
     """A copy of a tower's input and its `context().state`, taken before it runs, since it may change them."""
     try:
-        return shipping.dumps((part, objective.carried.get(part.tower, {})))
+        return shipping.dumps((micro_batch, objective.carried.get(micro_batch.tower, {})))
     except Exception:  # on a single worker, data need not be picklable
         return None
 
@@ -50,15 +50,15 @@ def rerun(
 
     Whatever this worker's towers have written outside the model stays in view, so a result that depends on it differs.
     """
-    part, carried = pickle.loads(message)
+    micro_batch, carried = pickle.loads(message)
     towers, losses = objective.towers, list[float]()
-    sketcher = Sketcher(objective.plan.parameters if backward else (), part.tower)
+    sketcher = Sketcher(objective.plan.parameters if backward else (), micro_batch.tower)
 
-    def body(part: Part) -> None:
-        output = towers.call(part)
+    def body(micro_batch: MicroBatch) -> None:
+        output = towers.call(micro_batch)
         losses.append(checked(output, read_weight=True)[0].item())
         if backward:
-            objective.sums.backward_only(output, towers.gatherers.get(part.tower))
+            objective.sums.backward_only(output, towers.gatherers.get(micro_batch.tower))
 
     record = Record(tower_roots(objective.job, objective.state), is_writer)
     try:
@@ -69,9 +69,9 @@ def rerun(
             seeding.preserved(objective.group.device),
             sketcher.listening(),
             _dropping_gradients(objective),
-            towers.replaying({part.tower: carried}),
+            towers.replaying({micro_batch.tower: carried}),
         ):
-            towers.run([part], at._replace(captured=None), body)
+            towers.run([micro_batch], at._replace(captured=None), body)
             has_failed = towers.failure is not None or not losses
     finally:
         objective.buffers.reset()

@@ -12,7 +12,7 @@ from turret import seeding
 from turret.checks.replay.results import same_loss, tolerance
 from turret.checks.verify.trial import Trial, trial
 from turret.data.per_tower import PerTowerSource
-from turret.data.source import Part
+from turret.data.source import MicroBatch
 from turret.distributed.group import WorkerGroup
 from turret.errors import TurretError, listed
 from turret.objects.assignments import Root
@@ -78,25 +78,28 @@ class _Check:
         self._data_repeats = checksum(again) == checksum(self._cut)
         if not self._cut:
             raise TurretError("`data` has no batch to verify with.")
-        self._size = sum(part.size for part in self._cut)
-        if isinstance(objective.source, PerTowerSource) and not any(part.failure for part in self._cut):
-            self._uncut = [Part(0, 0, self._size, joined("batch", [part.data for part in self._cut], top=True))]
+        self._size = sum(micro_batch.size for micro_batch in self._cut)
+        if isinstance(objective.source, PerTowerSource) and not any(micro_batch.failure for micro_batch in self._cut):
+            self._uncut = [
+                MicroBatch(0, 0, self._size, joined("batch", [micro_batch.data for micro_batch in self._cut], top=True))
+            ]
         else:
             self._uncut = objective.source.sample(replace(job, towers=1).shard(WorkerGroup(device), objective.name))
         narrow = any(parameter.element_size() < 4 for parameter in state.model.parameters())
         self._tolerance = 5e-2 if narrow else 1e-2 if device.type == "cuda" else 2e-4  # TF32 is coarse
 
     @property
-    def first_part(self) -> Part:
+    def first_micro_batch(self) -> MicroBatch:
         return self._cut[0]
 
     def _run(self, cut: bool, key: int = 0, leaky: bool = False) -> Trial:
         job = self._job if cut else replace(self._job, towers=1)
         at = self._at._replace(key=self._at.key + key)
-        parts = [
-            part._replace(data=map_tensors(torch.clone, part.data)) for part in (self._cut if cut else self._uncut)
+        micro_batches = [
+            micro_batch._replace(data=map_tensors(torch.clone, micro_batch.data))
+            for micro_batch in (self._cut if cut else self._uncut)
         ]
-        return trial(job, self._state, self._objective, parts, at, self._device, leaky=leaky)
+        return trial(job, self._state, self._objective, micro_batches, at, self._device, leaky=leaky)
 
     def report(self) -> Report:
         outside = Record({Root("", "code", ""): self._objective.binding.function}, is_writer)
@@ -201,7 +204,7 @@ def _close(one: torch.Tensor | None, other: torch.Tensor | None) -> bool:
     return torch.allclose(one, other, rtol=1e-3, atol=1e-5)
 
 
-Losses = Callable[[dict[str, Part]], list[dict[str, float]]]  # each worker's, by objective
+Losses = Callable[[dict[str, MicroBatch]], list[dict[str, float]]]  # each worker's, by objective
 
 
 def _on_workers(job: Job, state: TrainState, told: list[dict[str, float]]) -> Iterator[Report]:
@@ -242,7 +245,7 @@ def verify(job: Job, state: TrainState, device: torch.device, losses: Losses | N
         for module, training in flags:
             module.training = training
     if losses:
-        reports += _on_workers(job, state, losses({name: check.first_part for name, check in checks.items()}))
+        reports += _on_workers(job, state, losses({name: check.first_micro_batch for name, check in checks.items()}))
     causes = [report.cause for report in reports if report.cause]
     text = "\n".join(report.text for report in reports)
     return Report(not causes, causes[0] if causes else None, max(report.difference for report in reports), text)

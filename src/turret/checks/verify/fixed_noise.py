@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from turret import seeding
-from turret.data.source import Part
+from turret.data.source import MicroBatch
 from turret.torch_internals import DispatchMode
 
 _FROM_UNIFORM = ("rand", "uniform", "randn", "normal", "randint", "bernoulli", "exponential")
@@ -14,9 +14,9 @@ _FROM_UNIFORM = ("rand", "uniform", "randn", "normal", "randint", "bernoulli", "
 class FixedNoise(DispatchMode):
     """Dropout drops nothing. Noise with a row per example depends on the example alone; other noise is constant."""
 
-    def __init__(self, part: Part) -> None:
+    def __init__(self, micro_batch: MicroBatch) -> None:
         super().__init__()
-        self._part = part
+        self._micro_batch = micro_batch
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__.removesuffix("_").removesuffix("_like")
@@ -35,8 +35,8 @@ class FixedNoise(DispatchMode):
 
     def _uniform(self, name: str, shape: torch.Size) -> torch.Tensor:
         uniform = torch.full(shape, 0.6, dtype=torch.float64, device="cpu")
-        if shape and shape[0] == self._part.size:
-            for example, row in enumerate(uniform, self._part.offset):
+        if shape and shape[0] == self._micro_batch.size:
+            for example, row in enumerate(uniform, self._micro_batch.offset):
                 row.uniform_(1e-6, 1 - 1e-6, generator=torch.Generator().manual_seed(seeding.base(name) + example))
         return uniform
 

@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from turret import seeding
 from turret.checks.verify.fixed_noise import FixedNoise
-from turret.data.source import Part
+from turret.data.source import MicroBatch
 from turret.distributed.group import WorkerGroup
 from turret.errors import TowerError
 from turret.gradients.summation import numbers
@@ -51,7 +51,7 @@ def trial(
     job: Job,
     state: TrainState,
     objective: CheckedObjective,
-    parts: list[Part],
+    micro_batches: list[MicroBatch],
     at: StepContext,
     device: torch.device,
     *,
@@ -65,18 +65,18 @@ def trial(
     sums, captured = Accumulator(model, plan, range(job.towers), ()), Captured(CaptureRequest(tower_gradients=True))
     shares: dict[int, float] = {}
 
-    def run_tower(part: Part) -> None:
-        with FixedNoise(part):  # in backward too, where checkpointed code draws again
-            output = towers.call(part)
-            if part is parts[0]:
+    def run_tower(micro_batch: MicroBatch) -> None:
+        with FixedNoise(micro_batch):  # in backward too, where checkpointed code draws again
+            output = towers.call(micro_batch)
+            if micro_batch is micro_batches[0]:
                 buffers.keep()
-            shares[part.tower] = sums.backward(output, towers.gatherers.get(part.tower)).weight
+            shares[micro_batch.tower] = sums.backward(output, towers.gatherers.get(micro_batch.tower)).weight
 
     with _leaving_no_trace(state, buffers):
         sums.begin(1.0, 1.0, True, captured)
         try:
             with sdpa_kernel(SDPBackend.MATH), torch.enable_grad():
-                towers.run(parts, at, run_tower)
+                towers.run(micro_batches, at, run_tower)
             sums.finish()
             if device.type == "cuda":
                 torch.cuda.synchronize(device)  # what is captured has then reached the host
@@ -110,18 +110,18 @@ def trial(
 
 
 def losses_alone(
-    job: Job, state: TrainState, parts: dict[str, Part], device: torch.device, weights: Weights
+    job: Job, state: TrainState, micro_batches: dict[str, MicroBatch], device: torch.device, weights: Weights
 ) -> dict[str, float]:
-    """Each objective's loss on a part, as the only tower. One that fails is left out."""
+    """Each objective's loss on a micro-batch, as the only tower. One that fails is left out."""
     found: dict[str, float] = {}
     job, at = replace(job, towers=1), StepContext(1, 1, seeding.base(job.seed, "verify"))
     for objective in job.objectives:
         buffers = Buffers(state.model)
         towers = Towers(job, state, WorkerGroup(device), objective.binding, buffers, weights=weights)
 
-        def measure(part: Part, towers: Towers = towers, name: str = objective.name) -> None:
-            found[name] = checked(towers.call(part), read_weight=True)[0].item()
+        def measure(micro_batch: MicroBatch, towers: Towers = towers, name: str = objective.name) -> None:
+            found[name] = checked(towers.call(micro_batch), read_weight=True)[0].item()
 
         with _leaving_no_trace(state, buffers), seeding.preserved(device), torch.enable_grad():
-            towers.run([parts[objective.name]._replace(tower=0, offset=0)], at, measure)
+            towers.run([micro_batches[objective.name]._replace(tower=0, offset=0)], at, measure)
     return found

@@ -96,7 +96,7 @@ def _move_to_new_data(job: Job, rest: dict[str, Any], old: dict[str, Any], new: 
             fits = is_same_data and (old["towers"] == job.towers or not source.depends_on_towers)
             if fits and not _has_same_items(job, objective, position, rest):
                 fits = is_same_data = False
-                logger.warning("The branch's data has other items or batches, so the pass in hand starts again.")
+                logger.warning("The branch's data has other items or batches, so the current pass starts again.")
             rest["positions"][objective.name] = _position(position, size, source) if fits else _restarted(position)
         if not is_same_data:
             own = [(kind, objective.name) for kind in ("data", "stream")]

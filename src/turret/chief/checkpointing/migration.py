@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from turret import seeding
-from turret.chief.preparation import first_part
+from turret.chief.preparation import first_micro_batch
 from turret.chief.workers import Workers
 from turret.distributed.group import WorkerGroup
 from turret.objects.record import Record, undo
@@ -43,7 +43,7 @@ def _set_up(job: Job, state: TrainState, controls: dict[Any, Any]) -> None:
         for objective in job.objectives:
             towers = Towers(job, state, WorkerGroup(device), objective.binding, buffers, isolates=False)
             with seeding.preserved(device), buffers.preserved(), torch.enable_grad():
-                towers.run([first_part(job, objective, device)], StepContext(1, 1, job.seed), towers.call)
+                towers.run([first_micro_batch(job, objective, device)], StepContext(1, 1, job.seed), towers.call)
         changes.append(record.differences())
         record.accept(changes[-1])
     counters = {each.place for each in changes[1]}

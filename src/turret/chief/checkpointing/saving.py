@@ -70,7 +70,7 @@ def prepare_for(saved: Saved | None, workers: Workers, towers_given: bool) -> No
     """Get ready to train, from a checkpoint if there is one."""
     if saved and not towers_given:
         workers.job.towers = saved.state["identity"]["towers"]
-    workers.summon()
+    workers.spawn_workers()
     prepare(workers.job, workers.state, workers.devices[0], workers.size, for_loading=saved is not None)
 
 
@@ -133,7 +133,7 @@ class Saver:
                 *("; ".join(edits), saved.path, weights.BRANCH),
             )
 
-    def rehearse(self) -> None:
+    def dry_run(self) -> None:
         """Refuse now whatever the first save would refuse."""
         for name, owner in stateful_objects(self._job, self._state).items():
             codec.encode(_state_of(owner), name, {})
@@ -170,7 +170,7 @@ class Saver:
                 "positions": state.positions,
                 "finished_updates": state.finished_updates,
                 "started": state.started,
-                "owed": {event: [names[id(each)] for each in due] for event, due in state.owed.items() if due},
+                "owed": {event: [names[id(each)] for each in due] for event, due in state.pending.items() if due},
                 "carried": with_places(_in_order(state.carried), device),
                 "unchecked": sorted(state.unchecked),
                 **self._workers.script_saver.save(list(objects.values()), device),
@@ -253,12 +253,12 @@ class Saver:
             logger.warning("%s has state for %s, which this trainer lacks.", saved.path, listed(orphans))
         state.positions, state.finished_updates = rest["positions"], rest.get("finished_updates", [])
         state.users_metrics, state.built_in_metrics = set(rest.get("users' metrics", ())), {}
-        state.started, owed = rest.get("started", []), rest.get("owed", {})
-        state.owed = {event: [owners[name] for name in due if name in owners] for event, due in owed.items()}
+        state.started, pending = rest.get("started", []), rest.get("owed", {})
+        state.pending = {event: [owners[name] for name in due if name in owners] for event, due in pending.items()}
         state.carried = placed(rest["carried"], workers.devices[0]) if "carried" in rest else {}
         state.unchecked = dict.fromkeys(rest.get("unchecked", ()), 1)
         if workers.size > 1:
-            state.owe_replays()
+            state.schedule_replays()
         state.loss_scales = {
             name: LossScale(**values) if job.precision == saved.state["precision"] else LossScale.initial(job.precision)
             for name, values in rest["scalings"].items()

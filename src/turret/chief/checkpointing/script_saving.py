@@ -40,9 +40,9 @@ class ScriptSaver:
         """Make it while the state is still the script's."""
         self._job, self._state, self._script = job, state, script
         self._classes = self._module_classes()
-        self._owed: list[Unrestored] = []  # what the script has yet to bring, after a resume
-        self._owed_classes: dict[str, str] = {}
-        self._owed_optimizers: dict[str, Any] = {}  # the state of callbacks' own
+        self._pending: list[Unrestored] = []  # what the script has yet to bring, after a resume
+        self._pending_classes: dict[str, str] = {}
+        self._pending_optimizers: dict[str, Any] = {}  # the state of callbacks' own
         self._is_unchecked = False  # whether a resume has yet to be checked
         self._unstorable: dict[tuple[Place, int], Assignment] = {}  # by fingerprint too; for a restart in this process
         for optimizer in state.optimizers.values():
@@ -122,7 +122,7 @@ class ScriptSaver:
         now = dict.fromkeys(self._classes, "") | self._module_classes()
         return {
             "assignments": [each for place, each in of_job.items() if place not in dropped or "fingerprint" in each]
-            + [each.stored for each in self._owed],
+            + [each.stored for each in self._pending],
             "replaced modules": {name: kind for name, kind in now.items() if self._classes.get(name) != kind},
             "callbacks": list(of_callbacks.values()),
             "callbacks' optimizers": {name: each.state_dict() for name, each in script.callbacks.optimizers().items()},
@@ -157,7 +157,7 @@ class ScriptSaver:
         classes: dict[str, Any] = {class_name(kind): kind for kind in kinds if not is_library(kind.__module__)}
         classes |= stored.modules_in(where)
         left = stored.restore(script.ledger, rest.get("assignments", []), where, classes, device, job.allow)
-        self._owed = [each for each in left if not self._take_from_memory(each.stored, where)]
+        self._pending = [each for each in left if not self._take_from_memory(each.stored, where)]
         own = [each for each in rest.get("callbacks", []) if stored.place_of(each) not in script.callbacks.lasting]
         stored.restore(script.callbacks.ledger, own, where, classes, device, job.allow)
         for objective in job.objectives:
@@ -170,8 +170,8 @@ class ScriptSaver:
                 drawer, [v._replace(path=(pass_start.ROOT, *v.path[1:])) for v in values]
             )
         generators.note(job, state, is_resumed=True)
-        self._owed_classes, self._is_unchecked = rest.get("replaced modules", {}), True
-        self._owed_optimizers = rest.get("callbacks' optimizers", {})
+        self._pending_classes, self._is_unchecked = rest.get("replaced modules", {}), True
+        self._pending_optimizers = rest.get("callbacks' optimizers", {})
 
     def _restore_generators(self, rest: dict[str, Any]) -> None:
         state = self._state
@@ -189,8 +189,8 @@ class ScriptSaver:
     def restore_optimizers(self) -> None:
         """Those of callbacks: before `on_train_start`, and after it for any that it makes."""
         for name, optimizer in self._script.callbacks.optimizers().items():
-            if name in self._owed_optimizers:
-                optimizer.load_state_dict(self._owed_optimizers.pop(name))
+            if name in self._pending_optimizers:
+                optimizer.load_state_dict(self._pending_optimizers.pop(name))
 
     def check(self) -> None:
         """Before a resumed run makes a step, and after the script has had its chance to repeat its changes."""
@@ -220,7 +220,7 @@ class ScriptSaver:
             shard = job.shard(WorkerGroup(CPU), objective.name)
             if last and (cause := memory.lost_in_resume(objective.source, shard, *last)):
                 raise CheckpointError(refusal("dataset", f"The run cannot go on as it would have. {cause}"))
-        self._owed, self._owed_classes, self._is_unchecked = [], {}, False
+        self._pending, self._pending_classes, self._is_unchecked = [], {}, False
 
     def _iterators(self) -> list[str]:
         job, state, steering = self._job, self._state, callback_state.may_steer(self._state)
@@ -232,8 +232,8 @@ class ScriptSaver:
 
     def _lacking(self) -> list[str]:
         script, where, have = self._script, roots(self._job, self._state), self._module_classes()
-        names = [f"model.{name}" for name, kind in self._owed_classes.items() if have.get(name, "") != kind]
-        for entry, assignment in self._owed:
+        names = [f"model.{name}" for name, kind in self._pending_classes.items() if have.get(name, "") != kind]
+        for entry, assignment in self._pending:
             path, key = place = stored.place_of(entry)
             by_callback = "by training" not in entry
             if assignment:  # its place may have come with the script's change. A mended tower may have dropped it.

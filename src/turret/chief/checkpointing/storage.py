@@ -6,7 +6,7 @@ from turret.checkpoint.directory import RunDirectory
 from turret.checkpoint.places import Url
 from turret.chief.checkpointing.branching import branch
 from turret.chief.checkpointing.frozen import FrozenWeights
-from turret.chief.checkpointing.origin import Origin
+from turret.chief.checkpointing.parent_run import ParentRun
 from turret.chief.checkpointing.saving import Saver, fitting, prepare_for
 from turret.chief.workers import Workers
 from turret.errors import TowerError, logger
@@ -27,17 +27,17 @@ class Storage:
     def has_begun(self) -> bool:
         return self._saver is not None
 
-    def resume(self, towers_given: bool, origin: Origin | None) -> bool:
+    def resume(self, towers_given: bool, parent_run: ParentRun | None) -> bool:
         """Go on from the newest checkpoint, unless this trainer has itself gone on from there.
 
-        If there is none, go on from the `origin` of a branch, and return True.
+        If there is none, go on from the `parent_run` of a branch, and return True.
         """
         workers, directory = self._workers, self.directory
         if self._level and directory.untouched and not (workers.interrupted or self._state.stale):
             return False
         self._level = False
         saved = directory.newest()
-        foreign = origin.find() if origin and not saved and not self._state.step else None
+        foreign = parent_run.find() if parent_run and not saved and not self._state.step else None
         prepare_for(saved or foreign, workers, towers_given)
         self._saver = self._saver or Saver(workers, self.frozen)
         if foreign:
@@ -65,15 +65,15 @@ class Storage:
                 *(method, step, self.directory.place),
             )
 
-    def rehearse(self) -> None:
+    def dry_run(self) -> None:
         assert self._saver is not None
-        self._saver.rehearse()
+        self._saver.dry_run()
 
     def save(self, keep: int | None, best: int | None) -> None:
         """Copy the state, and leave the writing to the background."""
         assert self._saver is not None
         self._workers.sync()
-        self._workers.check_replays()
+        self._workers.check_graphs()
         if self._state.stale:
             raise TowerError(self._state.stale)
         self.directory.await_save()

@@ -197,7 +197,7 @@ def _start(
             if os.path.samestat(file, os.fstat(number)):
                 own.seek(position)
                 os.dup2(own.fileno(), number, os.get_inheritable(number))
-    # A terminal or a scheduler signals every process, but the step in hand still needs its data.
+    # A terminal or a scheduler signals every process, but the current step still needs its data.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)
     object.__setattr__(get_worker_info(), "dataset", dataset)

@@ -33,7 +33,7 @@ def deferred(notify: Callable[[int], None]) -> Iterator[None]:
     def handle(number: int, _frame: object) -> None:
         nonlocal first
         if os.getpid() != owner:  # a fork inherited this handler
-            if number == signal.SIGINT and get_worker_info():  # the step in hand may still need this loader
+            if number == signal.SIGINT and get_worker_info():  # the current step may still need this loader
                 return
             signal.signal(number, signal.SIG_DFL)
             os.kill(os.getpid(), number)

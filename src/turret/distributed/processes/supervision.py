@@ -49,7 +49,7 @@ class WorkerProcesses:
         self._cause: str | None = None
         self._connected = True
         try:
-            self.staff(devices)
+            self.fill_devices(devices)
             self.regroup(everyone=True)
         except BaseException:
             self._end(self._processes)
@@ -81,13 +81,13 @@ class WorkerProcesses:
         for process in processes:
             process.close()
 
-    def staff(self, devices: list[torch.device]) -> None:
+    def fill_devices(self, devices: list[torch.device]) -> None:
         """Start and end processes until there is one for each of these devices but the first. Nobody waits."""
         missing, surplus = devices[1:], []
         for process in self._processes:
             missing.remove(process.device) if process.device in missing else surplus.append(process)
         if any(process in self._members for process in surplus):
-            self.disband()
+            self.destroy_group()
         self._end(surplus)
         try:
             for device in missing:
@@ -104,7 +104,7 @@ class WorkerProcesses:
     def is_complete(self) -> bool:
         return self._members == self._processes and not self.group.lost
 
-    def disband(self) -> None:
+    def destroy_group(self) -> None:
         """Break up the group. A member that does not report back in time is killed."""
         members, self._members, group = self._members, [], self.group
         group.abandon()
@@ -115,7 +115,7 @@ class WorkerProcesses:
         self._end([process for process in started if not (process.is_ready or process.is_dead)])
 
     def regroup(self, *, everyone: bool) -> None:
-        """After `disband`: form a group of those that are ready, or of `everyone`, whom `connect` then waits for."""
+        """After `destroy_group`: form a group of those that are ready, or of `everyone`, whom `connect` waits for."""
         members = [process for process in self._processes if everyone or process.is_ready]
         links = {index: process.give_place(index, len(members) + 1) for index, process in enumerate(members, 1)}
         self.group = WorkerGroup(self.group.device, 0, len(members) + 1, SocketTransport(0, links))

@@ -12,9 +12,9 @@ import torch
 import torch.distributed as dist
 
 from turret import torch_internals
-from turret.cuda_graphs import tape
+from turret.cuda_graphs import graph_capture
 from turret.distributed.environment import variables_set
-from turret.distributed.transport.trays import Trays
+from turret.distributed.transport.staging_buffers import StagingBuffers
 from turret.errors import WorkerError
 
 # Nothing times out here: a callback may take any time, and stalls are the watchdog's job.
@@ -77,10 +77,10 @@ def wait(work: Any, *timeout: timedelta) -> None:
         raise PeerLostError(f"Lost the connection to another worker, which has died: {error}") from error
 
 
-class _Taped:
-    """In place of a work, while a tape records: the collective starts, and is waited for, whenever that is played."""
+class _CapturedWork:
+    """Stands for a collective during a graph capture. It starts, and is waited for, whenever that is played."""
 
-    def __init__(self, recording: tape.Tape, start: Callable[[], Any]) -> None:
+    def __init__(self, recording: graph_capture.GraphCapture, start: Callable[[], Any]) -> None:
         works: list[Any] = []
         recording.later(lambda: works.append(start()))
         self.wait = partial(recording.now, partial(wait_for_all, works))
@@ -93,7 +93,7 @@ def _start(collective: Callable[..., Any], *arguments: Any) -> Any:
         except dist.DistError as error:  # NCCL has noticed a death before Turret has, or has been aborted
             raise PeerLostError(f"A collective failed, as it does when another worker has died: {error}") from error
 
-    return _Taped(tape.current, launch) if tape.current else launch()
+    return _CapturedWork(graph_capture.current, launch) if graph_capture.current else launch()
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:
@@ -114,11 +114,11 @@ class Collectives:
     """The operations that carry gradients and weights. A `start_` one returns the work to `wait` for.
 
     Those that take `sizes` are one call of NCCL if the sizes are equal, and otherwise may be one for each worker. With
-    `trays` they do all their work at once, so they wait for every worker.
+    `staging_buffers` they do all their work at once, so they wait for every worker.
     """
 
-    def __init__(self, group: Any, index: int, trays: Trays | None, *, on_gloo: bool) -> None:
-        self.trays = trays
+    def __init__(self, group: Any, index: int, staging_buffers: StagingBuffers | None, *, on_gloo: bool) -> None:
+        self.staging_buffers = staging_buffers
         self._index = index
         self._group = group
         self.on_gloo = on_gloo
@@ -132,8 +132,8 @@ class Collectives:
     def start_sums(self, flat: torch.Tensor, sizes: list[int]) -> list[Any]:
         """`flat` has a stretch for each worker. Sum each in place, on that worker alone: a reduce-scatter."""
         works, stretches = [], flat.split_with_sizes(sizes)
-        if self.trays:
-            self.trays.add_up(stretches)
+        if self.staging_buffers:
+            self.staging_buffers.add_up(stretches)
             return []
         if not self.on_gloo and _are_equal(sizes):  # Gloo's reduce-scatter is an all-reduce
             own = stretches[self._index]
@@ -164,8 +164,8 @@ class Collectives:
     def start_sharing(self, flat: torch.Tensor, sizes: list[int]) -> list[Any]:
         """`flat` has a stretch for each worker. Give every worker each worker's own: an all-gather."""
         stretches = flat.split_with_sizes(sizes)
-        if self.trays:
-            self.trays.share(stretches)
+        if self.staging_buffers:
+            self.staging_buffers.share(stretches)
             return []
         own = stretches[self._index]
         if _are_equal(sizes) and not self.on_gloo:
@@ -180,12 +180,14 @@ class Collectives:
         """Deal out the stretches of `sent`, whose `sizes` all workers know, and receive a stretch from each sender."""
         dealt = sizes if sent is not None else [0] * len(sizes)
         sent = received[:0] if sent is None else sent
-        if self.trays:
-            self.trays.all_to_all(sent.split_with_sizes(dealt), received.split_with_sizes(expected), max(sizes))
+        if self.staging_buffers:
+            self.staging_buffers.all_to_all(
+                sent.split_with_sizes(dealt), received.split_with_sizes(expected), max(sizes)
+            )
             return []
         if sent.is_cpu or not self.on_gloo:
             return [_start(self._group.alltoall_base, _real(received), _real(sent), expected, dealt)]
-        tape.run(partial(self._all_to_all_on_host, received, sent, expected, dealt))
+        graph_capture.run(partial(self._all_to_all_on_host, received, sent, expected, dealt))
         return []
 
     def _all_to_all_on_host(
@@ -203,7 +205,7 @@ class Collectives:
         if self._intact is None:
             return None
         flag = torch.empty_like(self._intact, device=device)
-        tape.run(partial(flag.copy_, self._intact, non_blocking=True))
+        graph_capture.run(partial(flag.copy_, self._intact, non_blocking=True))
         return flag
 
     def has_failed(self) -> bool:

@@ -129,7 +129,7 @@ class Mailbox(_Counters):
     def __init__(self, memory: mmap.mmap, index: int, size: int, crowded: bool, check: Callable[[], None]) -> None:
         super().__init__(memory, index, size, crowded, check)
         starts = [[(2 * worker + side) * _CAPACITY for worker in range(size)] for side in (0, 1)]
-        self._trays = [[self._room[start : start + _CAPACITY] for start in side] for side in starts]
+        self._staging_buffers = [[self._room[start : start + _CAPACITY] for start in side] for side in starts]
         self._peers = [worker for worker in range(size) if worker != index]
 
     @staticmethod
@@ -158,9 +158,9 @@ class Mailbox(_Counters):
         sent, longest = 0, len(message)
         while True:
             side = self._round & 1
-            trays = self._trays[side]
+            staging_buffers = self._staging_buffers[side]
             piece = message[sent : sent + _CAPACITY]
-            trays[index][: len(piece)] = piece
+            staging_buffers[index][: len(piece)] = piece
             words[index * _LINE + 1 + side] = len(message)
             self.arrive()
             self.catch_up()
@@ -168,9 +168,9 @@ class Mailbox(_Counters):
                 length = words[peer * _LINE + 1 + side]
                 if length > _CAPACITY:
                     longest = max(longest, length)
-                    pieces.setdefault(peer, []).append(bytes(trays[peer][: max(length - sent, 0)]))
+                    pieces.setdefault(peer, []).append(bytes(staging_buffers[peer][: max(length - sent, 0)]))
                 elif not sent:
-                    received[peer] = bytes(trays[peer][:length])
+                    received[peer] = bytes(staging_buffers[peer][:length])
             sent += _CAPACITY
             if sent >= longest:
                 break

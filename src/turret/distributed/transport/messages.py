@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 
 from turret.distributed.transport import collectives, serialization, tree
-from turret.distributed.transport.arena import bytes_at
 from turret.distributed.transport.collectives import FOREVER, PeerLostError
+from turret.distributed.transport.shared_pool import bytes_at
 from turret.seeding import CPU
 
 _HEAD = 504  # bytes of a broadcast that travel with its length
@@ -151,7 +151,9 @@ class GlooTransport:
         self._store = store
         self._index, self._size = index, size
         self._branch = tree.branch_of(index, size)
-        self._trays = [torch.empty(8 + tree.CAPACITY, dtype=torch.uint8, device=CPU) for _ in range(tree.FAN_OUT)]
+        self._staging_buffers = [
+            torch.empty(8 + tree.CAPACITY, dtype=torch.uint8, device=CPU) for _ in range(tree.FAN_OUT)
+        ]
         self._group = collectives.gloo(dist.PrefixStore("links", store), index, size, loopback=False)
         self._room = 1024  # bytes per worker that `exchange` tries first
 
@@ -203,9 +205,12 @@ class GlooTransport:
 
     def _collect(self, workers: list[int]) -> list[bytes]:
         """Gloo takes a message that is shorter than the room for it."""
-        self._transfer_all(self._group.recv, self._trays, workers, _FOLDING)
-        trays = [tray.numpy() for tray in self._trays[: len(workers)]]
-        return [tray[8 : 8 + int.from_bytes(tray[:8], "little")].tobytes() for tray in trays]
+        self._transfer_all(self._group.recv, self._staging_buffers, workers, _FOLDING)
+        staging_buffers = [staging_buffer.numpy() for staging_buffer in self._staging_buffers[: len(workers)]]
+        return [
+            staging_buffer[8 : 8 + int.from_bytes(staging_buffer[:8], "little")].tobytes()
+            for staging_buffer in staging_buffers
+        ]
 
     def beat(self, is_last: bool) -> bool:
         """A word from the chief to each worker and back, beside any other traffic. Returns the chief's `is_last`."""

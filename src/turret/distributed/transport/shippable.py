@@ -13,7 +13,7 @@ from turret.errors import TurretError
 from turret.torch_internals import gradient_hooks
 
 
-class _Rehearsal(Pickler):
+class _DryRun(Pickler):
     """Pickles all but the contents of arrays, and notes whether weights or GPU memory were among them."""
 
     live = has_text_file = False
@@ -35,7 +35,7 @@ class _Rehearsal(Pickler):
 def check(name: str, value: Any) -> None:
     """Refuse `value`, by `name`, if it cannot be shipped."""
     try:
-        _Rehearsal(io.BytesIO()).dump(value)
+        _DryRun(io.BytesIO()).dump(value)
     except Exception as error:
         raise TurretError(
             f"`{name}` cannot be shipped to the other workers: {error}{_culprit(value)}. "
@@ -54,7 +54,7 @@ def _culprit(value: Any) -> str:
                 continue
             seen.add(id(child))
             try:
-                _Rehearsal(io.BytesIO()).dump(child)
+                _DryRun(io.BytesIO()).dump(child)
             except Exception:
                 path.append(str(name))
                 value = child
@@ -84,23 +84,23 @@ def _is_filled(cell: CellType) -> bool:
     return True
 
 
-def _rehearsed(value: Any, *, closing_handles: bool) -> _Rehearsal | None:
-    rehearsal = _Rehearsal(io.BytesIO())
-    rehearsal.closes_handles, rehearsal.enters_parameters = closing_handles, False
+def _dry_run(value: Any, *, closing_handles: bool) -> _DryRun | None:
+    trial = _DryRun(io.BytesIO())
+    trial.closes_handles, trial.enters_parameters = closing_handles, False
     try:
-        rehearsal.dump(value)
+        trial.dump(value)
     except Exception:
         return None
-    return rehearsal
+    return trial
 
 
 def holds_a_handle(value: Any) -> bool:
     """Whether `value` holds an open file, a connection, or anything else that cannot be shipped."""
-    rehearsal = _rehearsed(value, closing_handles=True)
-    return rehearsal is None or rehearsal.has_text_file
+    trial = _dry_run(value, closing_handles=True)
+    return trial is None or trial.has_text_file
 
 
 def is_self_contained(value: Any) -> bool:
     """Whether `value` holds no open handle, no weights and no GPU memory, so that a fork may use it."""
-    rehearsal = _rehearsed(value, closing_handles=False)
-    return rehearsal is not None and not rehearsal.live
+    trial = _dry_run(value, closing_handles=False)
+    return trial is not None and not trial.live

@@ -20,7 +20,7 @@ import torch
 from torch import nn
 from torch.nn.utils import parametrize
 
-from turret.distributed.transport.arena import LARGE, Arena, bytes_at
+from turret.distributed.transport.shared_pool import LARGE, SharedPool, bytes_at
 from turret.errors import TurretError
 from turret.objects.fields import is_library, names_in
 from turret.torch_internals import gradient_hooks, is_compiled_in_place, operator_path, storage_id
@@ -76,7 +76,7 @@ def _globals_of(module: str) -> dict[str, Any]:
     return vars(importlib.import_module(module))
 
 
-class Shipment(NamedTuple):
+class Serialized(NamedTuple):
     """A pickle, and the memory of its large tensors and of those on a GPU, which travels apart, one by one.
 
     The `storages` are the tensors' own memory, not copies. Each arrives on the kind of device that it left.
@@ -94,7 +94,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self,
         file: IO[bytes],
         device: torch.device | None = None,
-        arena: Arena | None = None,
+        shared_pool: SharedPool | None = None,
         private: Collection[int] = (),
     ) -> None:
         super().__init__(file, protocol=5)
@@ -103,7 +103,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             cloudpickle.register_pickle_by_value(script)
         self.apart: list[torch.Tensor] = []
         self._device = device
-        self._arena = arena
+        self._shared_pool = shared_pool
         self._private = private
         self._storages: dict[int, _Storage] = {}
 
@@ -191,10 +191,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return (np.ndarray, (array.shape, array.dtype, *place, array.strides)) if place else NotImplemented
 
     def _place(self, address: int, size: int, storage: torch.UntypedStorage | None = None) -> Any:
-        if self._arena is None or size < LARGE:
+        if self._shared_pool is None or size < LARGE:
             return None
         try:
-            return self._arena.place(address, size, storage)
+            return self._shared_pool.place(address, size, storage)
         except OSError:  # no room to share it, so it travels as a copy
             return None
 
@@ -266,7 +266,7 @@ def _build_storage(data: bytes, on_gpu: bool) -> torch.Tensor:
 
 
 def _sent_apart(index: int) -> torch.Tensor:
-    raise TurretError("This pickle is part of a Shipment, and needs its storages.")
+    raise TurretError("This pickle is part of a `Serialized`, and needs its storages.")
 
 
 def _map_storage(mapped: Any, offset: int, size: int) -> torch.Tensor:
@@ -310,24 +310,27 @@ def pack(
     value: Any,
     device: torch.device | None,
     known: Sequence[Any] = (),
-    arena: Arena | None = None,
+    shared_pool: SharedPool | None = None,
     private: Collection[int] = (),
     *,
     is_job: bool = False,
     by_value: Collection[int] = (),
-) -> Shipment:
+) -> Serialized:
     """Pickle `value` for workers on devices of this kind; with no `device`, all into the message.
 
     Objects in `known` go by their index, for a receiver that passes its own such list to `unpack`. Large arrays
-    go into `arena`, but for the storages whose `storage_id` is in `private`. A job brings the receiver its script.
+    go into the `shared_pool`, but for the storages whose `storage_id` is in `private`. A job brings the receiver its
+    script.
     """
     file = io.BytesIO()
-    pickler = _Referring(known, file, device, arena, private) if known else Pickler(file, device, arena, private)
+    pickler = (
+        _Referring(known, file, device, shared_pool, private) if known else Pickler(file, device, shared_pool, private)
+    )
     pickler.by_value = by_value
     if is_job:
         pickler.globals_ref[id(vars(sys.modules["__main__"]))] = _ScriptGlobals()
     pickler.dump(value)
-    return Shipment(file.getvalue(), pickler.apart)
+    return Serialized(file.getvalue(), pickler.apart)
 
 
 class _Referring(Pickler):
@@ -340,9 +343,9 @@ class _Referring(Pickler):
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, shipment: Shipment, known: Sequence[Any]) -> None:
-        super().__init__(io.BytesIO(shipment.message))
-        self._storages = shipment.storages
+    def __init__(self, serialized: Serialized, known: Sequence[Any]) -> None:
+        super().__init__(io.BytesIO(serialized.message))
+        self._storages = serialized.storages
         self._known = known
 
     def persistent_load(self, index: int) -> Any:
@@ -353,8 +356,8 @@ class _Unpickler(pickle.Unpickler):
         return self._storages.__getitem__ if found is _sent_apart else found
 
 
-def unpack(shipment: Shipment, known: Sequence[Any] = ()) -> Any:
-    return _Unpickler(shipment, known).load()
+def unpack(serialized: Serialized, known: Sequence[Any] = ()) -> Any:
+    return _Unpickler(serialized, known).load()
 
 
 def dumps(value: Any) -> bytes:

@@ -12,8 +12,8 @@ from turret.checkpoint.history import History
 from turret.checkpoint.places import Url
 from turret.errors import CheckpointError, logger
 from turret.integrations.object_storage import cache, operations
-from turret.integrations.object_storage.claim import LostError
 from turret.integrations.object_storage.downloads import RemoteRun
+from turret.integrations.object_storage.lease import LostError
 from turret.integrations.object_storage.mirror import Mirror
 from turret.integrations.object_storage.store import StorageError, Store
 from turret.integrations.object_storage.uploader import Uploader
@@ -52,7 +52,7 @@ class MirroredDirectory(RunDirectory):
                 with self._uploading(store):
                     yield
             finally:
-                mirror.claim.fall_silent()
+                mirror.lease.fall_silent()
 
     @contextmanager
     def _uploading(self, store: Store) -> Iterator[None]:
@@ -80,7 +80,7 @@ class MirroredDirectory(RunDirectory):
             if is_uploaded:
                 store.hurry()
                 with suppress(CheckpointError):  # at worst the next writer waits a little
-                    self._mirror.claim.release()
+                    self._mirror.lease.release()
                     self._evict(self._best)
 
     def _fail(self, error: Exception) -> None:
@@ -94,7 +94,7 @@ class MirroredDirectory(RunDirectory):
         self._error = self._error or error
 
     def _steps(self) -> list[int]:
-        return sorted({*super()._steps(), *self._mirror.shelf.steps()})
+        return sorted({*super()._steps(), *self._mirror.remote_checkpoints.steps()})
 
     def _contents(self) -> object:
         staging, step = self._mirror.staging, self.newest_step()
@@ -112,14 +112,14 @@ class MirroredDirectory(RunDirectory):
     def newest(self) -> Saved | None:
         super().wait()
         saved = checkpoints.first_whole(self._url, reversed(self._steps()), self._verified)
-        if saved and saved.state["best"] in set(self._mirror.shelf.steps()) - set(super()._steps()):
+        if saved and saved.state["best"] in set(self._mirror.remote_checkpoints.steps()) - set(super()._steps()):
             self._fetch(saved.state["best"])
         return saved
 
     def _verified(self, step: int) -> Saved:
         """Only a second download shows that the damage is at the URL."""
         path = checkpoints.path_of(self.path, step)
-        for _ in range(2 if step in self._mirror.shelf.steps() else 0):
+        for _ in range(2 if step in self._mirror.remote_checkpoints.steps() else 0):
             with suppress(DamagedError):
                 return checkpoints.verify(path)
             self._fetch(step)
@@ -131,7 +131,7 @@ class MirroredDirectory(RunDirectory):
 
     def rewind(self, saved: Saved | None) -> History:
         history, last = super().rewind(saved), saved.step if saved else 0
-        if max(self._mirror.shelf.steps(), default=0) > last:
+        if max(self._mirror.remote_checkpoints.steps(), default=0) > last:
             with self._uploader.turn, files.writing(self.path):
                 self._mirror.remove_after(last)
         return history

@@ -13,7 +13,7 @@ from turret.checkpoint.checkpoints import FOLDER, STATE, TENSORS, Saved
 from turret.checkpoint.places import Url
 from turret.errors import CheckpointError
 from turret.integrations.object_storage.cache import Scratch
-from turret.integrations.object_storage.shelf import Shelf
+from turret.integrations.object_storage.remote_checkpoints import RemoteCheckpoints
 from turret.integrations.object_storage.store import Store
 
 _LOOKS = 5  # at a run that prunes its checkpoints faster than they can be downloaded
@@ -45,7 +45,7 @@ class RemoteRun:
         return {f"{FOLDER}/{name}": size for name, size in self.store.sizes(FOLDER).items()}
 
     def steps(self) -> list[int]:
-        return Shelf(self.store, self.names).steps()
+        return RemoteCheckpoints(self.store, self.names).steps()
 
     def get(self, name: str) -> bool:
         return self.store.get(name, self.path / name)
@@ -54,7 +54,7 @@ class RemoteRun:
         """Download a checkpoint. If it has been pruned meanwhile, there is then no such folder."""
         path = checkpoints.path_of(self.path, step)
         if step in self.steps():
-            Shelf(self.store, self.names).fetch(step, path, self._tensors if tensors is None else tensors)
+            RemoteCheckpoints(self.store, self.names).fetch(step, path, self._tensors if tensors is None else tensors)
             if not (path / STATE).exists():  # it is deleted first, and downloaded last
                 checkpoints.delete(path)
         return path

@@ -9,9 +9,9 @@ from pathlib import Path
 from turret.checkpoint import checkpoints, files, log
 from turret.checkpoint.checkpoints import FOLDER, STATE, DamagedError
 from turret.errors import CheckpointError, logger
-from turret.integrations.object_storage import claim, shelf
-from turret.integrations.object_storage.claim import Claim
-from turret.integrations.object_storage.shelf import Shelf
+from turret.integrations.object_storage import lease, remote_checkpoints
+from turret.integrations.object_storage.lease import Lease
+from turret.integrations.object_storage.remote_checkpoints import RemoteCheckpoints
 from turret.integrations.object_storage.staging import Staging, is_plain
 from turret.integrations.object_storage.store import Store
 
@@ -25,9 +25,9 @@ class Mirror:
 
     def __init__(self, store: Store, run: Path) -> None:
         self._store = store
-        self.claim = Claim(store)
+        self.lease = Lease(store)
         self.staging = Staging(run)
-        self.shelf = Shelf(store, ())
+        self.remote_checkpoints = RemoteCheckpoints(store, ())
         self.keep: int | None = None  # how many checkpoints stay, once a save has said so
 
     def open(self, on_loss: Callable[[Exception], None]) -> None:
@@ -38,24 +38,24 @@ class Mirror:
                 f"`run_dir` is {store.url}, which is one checkpoint or a file. To resume, pass the run's own URL; to "
                 "start from these weights, use callbacks.Restore."
             )
-        last = claim.await_vacancy(store, dead=staging.tokens)  # their lock is now ours
+        last = lease.await_vacancy(store, dead=staging.tokens)  # their lock is now ours
         was_used, was_last = bool(staging.tokens), last in staging.tokens
         if last and was_last:  # the ledger comes first, so that it is right wherever this process is killed
-            staging.tokens = [last, self.claim.token]
+            staging.tokens = [last, self.lease.token]
             staging.record()
-        self.claim.take(on_loss)
-        store.before_retry = self.claim.check
+        self.lease.take(on_loss)
+        store.before_retry = self.lease.check
         sizes = store.sizes()
-        self.shelf = Shelf(store, sizes, self.claim.check)
+        self.remote_checkpoints = RemoteCheckpoints(store, sizes, self.lease.check)
         head = self._head()
         if not (was_last and head in staging.heads):
             self._start_over(was_used or bool(sizes.keys() & staging.stamps().keys()))
-        staging.tokens, staging.heads = [self.claim.token], [head]
+        staging.tokens, staging.heads = [self.lease.token], [head]
         staging.record()
         self._pull(sizes)
 
     def _head(self) -> str | None:
-        return self.shelf.mark(max(self.shelf.steps(), default=None))
+        return self.remote_checkpoints.mark(max(self.remote_checkpoints.steps(), default=None))
 
     def _start_over(self, conflicts: bool) -> None:
         """Files that a script has put in a new copy before its `fit` may stay."""
@@ -68,7 +68,7 @@ class Mirror:
             )
 
     def _pull(self, sizes: dict[str, int]) -> None:
-        staging, there = self.staging, set(self.shelf.steps())
+        staging, there = self.staging, set(self.remote_checkpoints.steps())
         for step in staging.marks().keys() - staging.unsent_steps() - there:
             staging.drop_step(step)  # someone has deleted it there
         staging.sent_steps = {step: mark for step, mark in staging.sent_steps.items() if step in there}
@@ -90,15 +90,19 @@ class Mirror:
 
     def fetch(self, step: int) -> None:
         download = self.staging.fresh("download")
-        self.shelf.fetch(step, download)
+        self.remote_checkpoints.fetch(step, download)
         self.staging.take_step(step, download)
 
     def remove_after(self, last: int) -> None:
         """Delete the damaged checkpoints that a resume has passed over, once their copies are uploaded."""
         self._push_files()
-        for step in reversed([step for step in self.shelf.steps() if step > last]):
-            self._expect(self.shelf.mark(max((other for other in self.shelf.steps() if other < step), default=None)))
-            self.shelf.remove(step)
+        for step in reversed([step for step in self.remote_checkpoints.steps() if step > last]):
+            self._expect(
+                self.remote_checkpoints.mark(
+                    max((other for other in self.remote_checkpoints.steps() if other < step), default=None)
+                )
+            )
+            self.remote_checkpoints.remove(step)
             self.staging.sent_steps.pop(step, None)
             self._arrive()
 
@@ -119,12 +123,12 @@ class Mirror:
             self._push_step(step, folder)
         self._prune()
         shutil.rmtree(staging.transit, ignore_errors=True)
-        self.claim.check()
+        self.lease.check()
         return bool(staging.unsent_steps())
 
     def _hold_most_urgent(self) -> dict[int, Path]:
         """By step: the newest unsent checkpoint, preceded by its best if that is unsent. Empty if a save interferes."""
-        staging, there = self.staging, self.shelf.steps()
+        staging, there = self.staging, self.remote_checkpoints.steps()
         unsent = staging.unsent_steps()
         if not unsent or not (newest := staging.hold_step(step := unsent[-1])):
             return {}
@@ -139,29 +143,29 @@ class Mirror:
         staging = self.staging
         for name in (unsent := staging.unsent_files()):
             if held := staging.hold_file(name):
-                self.claim.check()
+                self.lease.check()
                 self._store.put(name, held[0])
                 staging.sent_files[name] = held[1]
         if unsent:
             staging.record()
 
     def _push_step(self, step: int, folder: Path) -> None:
-        mark = shelf.mark((folder / STATE).read_bytes())
-        if step >= max(self.shelf.steps(), default=0):
+        mark = remote_checkpoints.mark((folder / STATE).read_bytes())
+        if step >= max(self.remote_checkpoints.steps(), default=0):
             self._expect(mark)
-        if self.shelf.mark(step) != mark:
-            self.shelf.add(step, folder)
+        if self.remote_checkpoints.mark(step) != mark:
+            self.remote_checkpoints.add(step, folder)
         self.staging.sent_steps[step] = mark
         self._arrive()
 
     def _prune(self) -> None:
-        self.shelf.tidy()
-        steps = self.shelf.steps()
+        self.remote_checkpoints.tidy()
+        steps = self.remote_checkpoints.steps()
         if self.keep and (old := steps[: -self.keep]):
-            bests = {_best_in(self.shelf.state(steps[-1]))}
+            bests = {_best_in(self.remote_checkpoints.state(steps[-1]))}
             for step, path in checkpoints.listing(self.staging.run).items():
                 with suppress(FileNotFoundError, ValueError, KeyError):
                     if step > steps[-1]:
                         bests.add(_best_in((path / STATE).read_bytes()))
             for step in set(old) - bests:
-                self.shelf.remove(step)
+                self.remote_checkpoints.remove(step)

@@ -1,4 +1,4 @@
-"""The calls to fsspec, as an assistant makes them."""
+"""The calls to fsspec, as a helper process makes them."""
 
 import errno
 import os

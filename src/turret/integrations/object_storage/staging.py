@@ -10,9 +10,9 @@ from pathlib import Path
 
 from turret.checkpoint import checkpoints, files
 from turret.checkpoint.checkpoints import FOLDER, STATE, TENSORS
-from turret.integrations.object_storage import claim, operations, shelf
+from turret.integrations.object_storage import lease, operations, remote_checkpoints
 
-_OWN = {"lock", claim.WRITER, claim.HEARTBEAT, "run.json.tmp", "metrics.jsonl.tmp"}
+_OWN = {"lock", lease.WRITER, lease.HEARTBEAT, "run.json.tmp", "metrics.jsonl.tmp"}
 _TICK_SECONDS = 0.02  # two writes that are closer together may leave the same time on a file
 
 Stamp = list[int]  # a file's size and time
@@ -56,7 +56,7 @@ class Staging:
         found = {}
         for step, path in checkpoints.listing(self.run).items():
             with suppress(FileNotFoundError):  # it has just been pruned
-                found[step] = shelf.mark((path / STATE).read_bytes())
+                found[step] = remote_checkpoints.mark((path / STATE).read_bytes())
         return found
 
     def unsent_steps(self) -> list[int]:
@@ -114,7 +114,7 @@ class Staging:
     def take_step(self, step: int, download: Path) -> None:
         self.drop_step(step)
         if (download / STATE).exists():
-            self.sent_steps[step] = shelf.mark((download / STATE).read_bytes())
+            self.sent_steps[step] = remote_checkpoints.mark((download / STATE).read_bytes())
             self.record()
         download.rename(checkpoints.path_of(self.run, step))
 

@@ -10,7 +10,7 @@ from typing import Any, Self
 
 from turret.checkpoint import files
 from turret.checkpoint.places import Url
-from turret.distributed.processes.assistant import AssistantProcess, AssistantThread
+from turret.distributed.processes.helper import HelperProcess, HelperThread
 from turret.errors import CheckpointError, TurretError, logger
 from turret.integrations.object_storage import operations
 from turret.integrations.object_storage.operations import Answer, Operations
@@ -53,8 +53,8 @@ class Store:
         self._quiet = quiet
         self._limit = _limit()
         self._has_answered = False
-        self._kind = AssistantThread if operations.needs_this_process(url) else AssistantProcess
-        self._assistant: AssistantProcess | AssistantThread | None = None
+        self._kind = HelperThread if operations.needs_this_process(url) else HelperProcess
+        self._helper: HelperProcess | HelperThread | None = None
         self._closed = threading.Event()
         self._changing = threading.Lock()
 
@@ -137,8 +137,8 @@ class Store:
             with self._changing:
                 if self._closed.is_set():
                     raise StorageError(f"The transfers to {self.url} were broken off.")
-                assistant = self._assistant = self._assistant or self._kind(Operations(self.url))
-            return assistant.call(request, patience)
+                helper = self._helper = self._helper or self._kind(Operations(self.url))
+            return helper.call(request, patience)
         except BaseException as error:
             self._dismiss()  # or its late answer would be taken for that of the next call
             if isinstance(error, OSError):
@@ -147,6 +147,6 @@ class Store:
 
     def _dismiss(self) -> None:
         with self._changing:
-            assistant, self._assistant = self._assistant, None
-        if assistant:
-            assistant.close()
+            helper, self._helper = self._helper, None
+        if helper:
+            helper.close()

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from turret.distributed.processes.assistant import AssistantProcess
+from turret.distributed.processes.helper import HelperProcess
 from turret.errors import TurretError
 from turret.integrations.trackers.base import Opened, Outcome, Rows, TrackedRun
 
@@ -19,7 +19,7 @@ class _Call(NamedTuple):
 
 
 class _Holder:
-    """The assistant's side."""
+    """The helper process's side."""
 
     run: TrackedRun
 
@@ -39,7 +39,7 @@ class _Holder:
 
 
 # One at most, which saves the next `fit` the seconds of its imports. A relative address depends on the directory.
-_spare: dict[tuple[int, str], AssistantProcess] = {}  # by this process's id and working directory
+_spare: dict[tuple[int, str], HelperProcess] = {}  # by this process's id and working directory
 
 
 @atexit.register
@@ -54,13 +54,13 @@ class Apart:
     def __init__(self, make: Callable[[], TrackedRun]) -> None:
         self._start = make, dict(os.environ), os.getcwd()
         self._origin = os.getpid(), os.getcwd()
-        self._process: AssistantProcess | None = None
+        self._process: HelperProcess | None = None
         self._is_made = False
 
     def _call(self, method: str, *arguments: Any) -> Any:
         process = self._process or _spare.pop(self._origin, None)
         if process is None or not process.is_alive:
-            process, self._is_made = AssistantProcess(_Holder()), False
+            process, self._is_made = HelperProcess(_Holder()), False
         self._process = process
         result, error = process.call(_Call(method, arguments, None if self._is_made else self._start), math.inf)
         if error:

@@ -61,7 +61,7 @@ class MlflowRun:
             self._client = MlflowClient(request.uri or os.environ.get("MLFLOW_TRACKING_URI"))
         self._prefix = ""
         self._has: dict[str, int] = {}  # the last step of each key
-        self._times: dict[int, int] = {}  # of the steps in hand. MLflow drops a value that comes twice with one time.
+        self._times: dict[int, int] = {}  # of the current steps. MLflow drops a value that comes twice with one time.
 
     def open(self) -> Opened:
         request, client = self._request, self._client

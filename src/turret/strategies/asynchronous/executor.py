@@ -15,7 +15,7 @@ from turret.state.job import Job
 from turret.state.train_state import PRIMARY, TrainState
 from turret.step.accumulation import Accumulator
 from turret.step.captured import Captured, CaptureRequest
-from turret.step.metrics import Row, take_numbers, with_numbers
+from turret.step.metrics import TowerMetrics, take_numbers, with_numbers
 from turret.step.towers import StepContext, Towers
 from turret.strategies.asynchronous.server import Result, Server, Ticket
 from turret.strategies.flat import total_bytes, views_in
@@ -147,20 +147,22 @@ class AsyncExecutor(Executor):
         job, towers, on_gpu = self.job, self._towers, self.group.device.type == "cuda"
         captured = ticket.request and Captured(ticket.request)
         key = seeding.tower_key(job.seed, ticket.step, PRIMARY, 0, job.towers)
-        rows: list[Row] = []
+        tower_metrics: list[TowerMetrics] = []
         self.buffers.save()
         self._sums.begin(None, ticket.loss_scale, True, captured)
         with torch.enable_grad():
             at = StepContext(ticket.step, ticket.epoch, key, captured=captured)
-            towers.run([ticket.part], at, lambda part: rows.append(self._sums.backward(towers.call(part))))
+            towers.run(
+                [ticket.micro_batch], at, lambda part: tower_metrics.append(self._sums.backward(towers.call(part)))
+            )
         sums = self._sums.finish()
-        plain, numbers = take_numbers(rows, on_gpu)
+        plain, numbers = take_numbers(tower_metrics, on_gpu)
         if on_gpu:
             torch.cuda.current_stream().synchronize()  # what is captured has then reached the host
-        rows = with_numbers(plain, map(float, numbers))
+        tower_metrics = with_numbers(plain, map(float, numbers))
         self.buffers.keep()
         buffers = self.buffers.changing()
         self.buffers.reset()  # the server decides what lasts
         self.group.clock.mark("backward")
         gradients = merge(sums.dense[0], add_pieces(sums.pieces))
-        return Result(gradients, buffers, rows, sums.nonfinite(rows), captured, towers.failure)
+        return Result(gradients, buffers, tower_metrics, sums.nonfinite(tower_metrics), captured, towers.failure)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from turret.data.source import Part
+from turret.data.source import MicroBatch
 from turret.distributed.group import WorkerGroup
 from turret.errors import NonFiniteError, TowerError
 from turret.gradients.average import average_gradients
@@ -20,7 +20,7 @@ from turret.state import hyper
 from turret.state.loss_scale import LossScale
 from turret.state.train_state import PRIMARY
 from turret.step.captured import Captured, CaptureRequest
-from turret.step.metrics import Row, beside, check_reductions, reduce_rows
+from turret.step.metrics import TowerMetrics, beside, check_reductions, reduce_metrics
 from turret.step.objective import DataEndedError
 from turret.step.schedulers import Schedulers
 from turret.step.stats import first_nonfinite_loss, nonfinite_error
@@ -39,7 +39,7 @@ class Ticket(NamedTuple):
 
     step: int
     epoch: int
-    part: Part
+    micro_batch: MicroBatch
     request: CaptureRequest | None
     loss_scale: float = 1.0
     weights: Any = None
@@ -48,7 +48,7 @@ class Ticket(NamedTuple):
 class Result(NamedTuple):
     gradients: Any
     buffers: dict[str, torch.Tensor | None]
-    rows: list[Row]
+    tower_metrics: list[TowerMetrics]
     nonfinite: tuple[int, int] | None  # tower and parameter
     captured: Captured | None
     failure: TowerError | None
@@ -61,7 +61,7 @@ class _Step:
 
     size: int
     waiting: int
-    rows: list[Row] = field(default_factory=list)
+    tower_metrics: list[TowerMetrics] = field(default_factory=list)
     gradients: list[tuple[dict[str, torch.Tensor], float]] = field(default_factory=list)
     transformed: dict[str, list[float]] = field(default_factory=dict)  # what transforms logged, update by update
     staleness: int = 0
@@ -171,8 +171,8 @@ class Server:
         pause, edits = self._chief.plan(step, batch.last)
         self._paused, self.edits = pause or bool(edits), (step, edits)
         request = self._captured.request if self._captured else None
-        self._queue.extend(Ticket(step, epoch, part, request) for part in batch.parts)
-        self._steps[step] = _Step(batch.size, len(batch.parts))
+        self._queue.extend(Ticket(step, epoch, micro_batch, request) for micro_batch in batch.micro_batches)
+        self._steps[step] = _Step(batch.size, len(batch.micro_batches))
         self._next = step + 1
         feed.advance()
         self._close_steps()
@@ -189,7 +189,7 @@ class Server:
             elif not self._broken:
                 step = self._steps[ticket.step]
                 step.skipped += not self._executor.guarded(self._apply, ticket, version, result)
-                step.rows += result.rows
+                step.tower_metrics += result.tower_metrics
                 if self._captured and result.captured:
                     self._captured.include(result.captured)
                 step.waiting -= 1
@@ -197,7 +197,12 @@ class Server:
 
     def _overflowed(self, ticket: Ticket, result: Result) -> bool:
         """Whether the tower is to be run again with a lower loss scale."""
-        if self._job.precision != "fp16" or not result.nonfinite or result.failure or first_nonfinite_loss(result.rows):
+        if (
+            self._job.precision != "fp16"
+            or not result.nonfinite
+            or result.failure
+            or first_nonfinite_loss(result.tower_metrics)
+        ):
             return False
         if ticket.loss_scale > self._loss_scale.scale or self._loss_scale.lower():
             return True
@@ -208,9 +213,11 @@ class Server:
         step = self._steps[ticket.step]
         gradient = result.nonfinite and (result.nonfinite[0], self._plan.names[result.nonfinite[1]])
         try:
-            if error := result.failure or nonfinite_error(self._job.primary.title, ticket.step, result.rows, gradient):
+            if error := result.failure or nonfinite_error(
+                self._job.primary.title, ticket.step, result.tower_metrics, gradient
+            ):
                 raise error
-            if result.rows[0].weight:
+            if result.tower_metrics[0].weight:
                 step.staleness = max(step.staleness, self._version - version)
                 self._update(ticket, step, result)
         except NonFiniteError:
@@ -220,7 +227,7 @@ class Server:
         return True
 
     def _update(self, ticket: Ticket, step: _Step, result: Result) -> None:
-        objective, plan, gradients, (row,) = self._job.primary, self._plan, result.gradients, result.rows
+        objective, plan, gradients, (row,) = self._job.primary, self._plan, result.gradients, result.tower_metrics
         if self._state.unreached:
             self._state.unreached -= {plan.names[index] for index in gradients}
         scale(gradients.values(), 1 / ticket.loss_scale)
@@ -232,7 +239,7 @@ class Server:
         logs.send_to_host({})
         for name, value in logs.metrics().items():
             step.transformed.setdefault(name, []).append(value)
-        scale(gradients.values(), ticket.part.size / step.size)
+        scale(gradients.values(), ticket.micro_batch.size / step.size)
         self._reducer.step(gradients, None)
         self._buffers = self._buffers | result.buffers
         self._version += 1
@@ -244,8 +251,8 @@ class Server:
         guarded = self._executor.guarded
         while self._steps and not self._steps[number := min(self._steps)].waiting:
             step = self._steps.pop(number)
-            guarded(check_reductions, step.rows)
-            metrics = beside(reduce_rows(sorted(step.rows)), hyper.learning_rates(self._plan.optimizers))
+            guarded(check_reductions, step.tower_metrics)
+            metrics = beside(reduce_metrics(sorted(step.tower_metrics)), hyper.learning_rates(self._plan.optimizers))
             metrics |= {"staleness": float(step.staleness)}
             beside(metrics, {name: sum(values) / len(values) for name, values in step.transformed.items()})
             metrics |= {"skipped": float(step.skipped)} if step.skipped else {}

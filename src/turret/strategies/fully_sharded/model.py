@@ -12,9 +12,9 @@ from turret.distributed.transport.collectives import wait_for_all
 from turret.out_of_memory import as_turret_error
 from turret.strategies.flat import CUT, FINE_CUT, Layout
 from turret.strategies.fully_sharded.released import placeholder, point
-from turret.strategies.fully_sharded.residence import Residence
 from turret.strategies.fully_sharded.shards import Block
 from turret.strategies.fully_sharded.units import Division, divide, without_small_parts
+from turret.strategies.fully_sharded.unsharding import Unsharder
 from turret.strategies.fused import fusable
 from turret.strategies.placement import place
 from turret.strategies.plan import Plan
@@ -24,7 +24,7 @@ HOST = torch.device("cpu")
 _MOST_PADDED = 1.05
 
 
-class ShardedModel(Residence):
+class ShardedModel(Unsharder):
     """Until the first update, each worker also keeps the weights that it came with, so a failure loses nothing."""
 
     def __init__(
@@ -38,11 +38,11 @@ class ShardedModel(Residence):
         super().__init__(group, self.blocks, any(plan.exact for plan in plans), plans[0].towers if plans else 1)
         self._model = model
         self.shards = sorted((shard for block in self.blocks for shard in block.shards), key=lambda s: s.index)
-        self.is_whole = False  # on the chief
+        self.is_unsharded = False  # on the chief
         self._spare: list[torch.Tensor] | None = [shard.parameter.data for shard in self.shards]  # whole, on the host
         self._has_changed = False
         self._has_gaps = False  # whether `gather` has left some out
-        self._deal(self._spare)
+        self._scatter(self._spare)
         undo.callback(self._close)
         for shard in self.shards:
             point(shard.parameter, shard.placeholder)
@@ -51,9 +51,9 @@ class ShardedModel(Residence):
         self.note_versions()
         self.attach(dict(enumerate(model.modules())), division.modules, undo)
 
-    def _deal(self, wholes: list[torch.Tensor]) -> None:
+    def _scatter(self, wholes: list[torch.Tensor]) -> None:
         for shard, whole in zip(self.shards, wholes, strict=True):
-            if own := shard.deal({"weights": whole}):
+            if own := shard.scatter({"weights": whole}):
                 shard.own.copy_(own["weights"])
         self.share(self.blocks)
 
@@ -75,7 +75,7 @@ class ShardedModel(Residence):
             collected = [
                 {"weights": placeholder(shard.like, HOST)}
                 if shard.name in but
-                else shard.collect({"weights": shard.own})
+                else shard.gather({"weights": shard.own})
                 for shard in self.shards
             ]
             self._spare = None if self.group.index else [each["weights"] for each in collected if each]
@@ -86,7 +86,7 @@ class ShardedModel(Residence):
     def _show(self, wholes: list[torch.Tensor]) -> None:
         for shard, whole in zip(self.shards, wholes, strict=True):
             point(shard.parameter, whole)
-        self.is_whole = True
+        self.is_unsharded = True
         self.note_versions()
 
     def note_versions(self) -> None:
@@ -96,11 +96,11 @@ class ShardedModel(Residence):
         return self._versions != self.stamps(shard.parameter for shard in self.shards)
 
     def scatter(self) -> None:
-        self._deal([shard.like if self.group.index else shard.parameter.detach() for shard in self.shards])
+        self._scatter([shard.like if self.group.index else shard.parameter.detach() for shard in self.shards])
         self.note_versions()
 
     def hide(self, *, for_now: bool = False) -> None:
-        self.is_whole = False
+        self.is_unsharded = False
         if self._has_gaps or (self._has_changed and not for_now):
             self._spare, self._has_gaps = None, False
         for block in self.blocks:
@@ -115,12 +115,12 @@ class ShardedModel(Residence):
         """A worker that does not have the weights is left with NaN, which on the chief can be overwritten."""
         if self._has_gaps:
             self.hide()
-        if not self.is_whole:
+        if not self.is_unsharded:
             self._show(self._spare or [self._lost(shard.like) for shard in self.shards])
             self.is_lost = self._spare is None
         move(self._model, HOST)
         self._spare = None
-        vars(self.traffic).clear()
+        vars(self.schedule).clear()
         for block in self.blocks:  # they are in cycles with their shards, and would wait for the collector
             for shard in block.shards:
                 vars(shard).clear()

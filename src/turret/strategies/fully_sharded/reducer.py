@@ -53,7 +53,7 @@ class ShardReducer(Reducer):
         self._states = {each: of_kernels if each in fusing else defaultdict(dict) for each in plan.optimizers}
         self._members = list(zip(self._shards, self._keys, plan.optimizer_of, strict=True))
         self._leaves_out = dict(zip(plan.optimizers, leaves_out, strict=True))
-        self._deal_state()
+        self._scatter_state()
         self.fused = Fused(plan, fusing, shards=Sharded(self._keys, of_kernels)) if fusing else None
         self._stateless = set(range(len(self._shards)))  # as far as all workers know
         self._pieces: Gradients = {}  # of the average. A sparse one is whole, on every worker.
@@ -61,13 +61,13 @@ class ShardReducer(Reducer):
         for part in filter(None, (self, self.fused)):  # they are in cycles, and would wait for the collector
             undo.callback(vars(part).clear)
 
-    def _deal_state(self) -> None:
+    def _scatter_state(self) -> None:
         groups = self.plan.groups_by_parameter()
-        dealt = [shard.deal(optimizer.state.get(shard.parameter)) for shard, _, optimizer in self._members]
+        scattered = [shard.scatter(optimizer.state.get(shard.parameter)) for shard, _, optimizer in self._members]
 
         def move() -> None:
             with as_turret_error(f"Worker {self.group.index}"):
-                for (shard, key, optimizer), own in zip(self._members, dealt, strict=True):
+                for (shard, key, optimizer), own in zip(self._members, scattered, strict=True):
                     if own:  # a copy, as the chief's may be a view of the whole
                         copy = {name: value.clone() if torch.is_tensor(value) else value for name, value in own.items()}
                         own.clear() if self.group.index else None
@@ -81,7 +81,7 @@ class ShardReducer(Reducer):
     def gather_state(self, but: Collection[Optimizer]) -> None:
         members = self.plan.groups_by_parameter()
         for shard, key, optimizer in self._members:
-            whole = optimizer not in but and shard.collect(self._states[optimizer].get(key))
+            whole = optimizer not in but and shard.gather(self._states[optimizer].get(key))
             if whole and id(shard.parameter) in members and not optimizer.state.get(shard.parameter):
                 optimizer.state[shard.parameter] = whole
 
@@ -91,21 +91,21 @@ class ShardReducer(Reducer):
                 state.pop(parameter, None)
 
     def take(self, tower: int, gradients: Gradients, last: bool) -> None:
-        traffic = self._model.traffic
+        schedule = self._model.schedule
         if gradients:
             block = self._shards[next(iter(gradients))].block
             self._model.make_room(block.unit)
-            traffic.queue(block, tower, {self._shards[i].index: gradients.pop(i) for i in list(gradients)})
-        if traffic.queued_bytes > (0 if last else self._model.largest_unit):  # otherwise it goes with the next fetch
-            traffic.request()
+            schedule.queue(block, tower, {self._shards[i].index: gradients.pop(i) for i in list(gradients)})
+        if schedule.queued_bytes > (0 if last else self._model.largest_unit):  # otherwise it goes with the next fetch
+            schedule.request()
 
     def discard(self) -> None:
-        self._model.traffic.discard()
+        self._model.schedule.discard()
         self._pieces = {}
 
     def average(self, reduced: Reduced, whole: bool) -> Gradients | None:
         dense, me = set(reduced.union()), self.group.index
-        sums = self._model.traffic.sums()
+        sums = self._model.schedule.sums()
         pieces = {self._indices[at]: piece for at, piece in sums.items() if self._indices[at] in dense}
         scale(pieces.values(), self.factor_now(reduced, whole or bool(self.plan.transforms)))
         for index, gradient in reduced.sparse.items():
@@ -117,18 +117,18 @@ class ShardReducer(Reducer):
                 pieces[index] = pieces[index].add_(piece) if index in dense else piece
         self._pieces, self._reached = dict(sorted(pieces.items())), sorted(dense | reduced.sparse.keys())
         self.group.clock.mark("exchange")
-        return self._collect_gradients() if whole else None
+        return self._gather_gradients() if whole else None
 
     def _is_sparse(self, index: int) -> bool:
         return index in self._pieces and self._pieces[index].is_sparse
 
-    def _collect_gradients(self) -> Gradients | None:
+    def _gather_gradients(self) -> Gradients | None:
         """On the chief's host; but under `exact`, a user's transform runs where it would on one device."""
         home = self.group.device if self.plan.exact and not self._all_built_in else HOST
         wholes = {}
         for index in self._reached:
             own = {"gradient": self._pieces[index]} if index in self._pieces else None
-            if whole := own if self._is_sparse(index) else self._shards[index].collect(own):
+            if whole := own if self._is_sparse(index) else self._shards[index].gather(own):
                 wholes[index] = whole["gradient"].to(HOST, copy=self._is_sparse(index))
         wholes = self.group.agree(lambda: self._moved({} if self.group.index else wholes, home))
         return None if self.group.index else wholes
@@ -137,11 +137,11 @@ class ShardReducer(Reducer):
         with as_turret_error(f"Worker {self.group.index}"):
             return {index: gradients.pop(index).to(device) for index in list(gradients)}
 
-    def _deal_gradients(self, wholes: Gradients) -> None:
+    def _scatter_gradients(self, wholes: Gradients) -> None:
         self._reached, self._pieces = self.group.exchange(list(wholes))[0], {}
         for index in self._reached:
             shard = self._shards[index]
-            if own := shard.deal(None if self.group.index else {"gradient": wholes.pop(index)}):
+            if own := shard.scatter(None if self.group.index else {"gradient": wholes.pop(index)}):
                 self._pieces[index] = to_host(own["gradient"])
         self._pieces = self.group.agree(lambda: self._moved(self._pieces, self.group.device))
 
@@ -175,7 +175,7 @@ class ShardReducer(Reducer):
     def step(self, gradients: Gradients | None, seed: int | None, only_if: torch.Tensor | None = None) -> None:
         self.measured = {}
         if not self._all_built_in:
-            self._deal_gradients(gradients or {})
+            self._scatter_gradients(gradients or {})
         elif self.plan.transforms and self._reached:
             named = {self.plan.names[index]: piece for index, piece in self._pieces.items()}
             for transform in self.plan.transforms:

@@ -51,7 +51,7 @@ class Shard:
         positions.copy_(torch.arange(self.like.numel(), device="cpu").view(self.like.shape))
         return weighted_bits(self.own, in_memory_order(positions)[first:last])
 
-    def deal(self, whole: Values | None) -> Values | None:
+    def scatter(self, whole: Values | None) -> Values | None:
         """Each holder gets its piece of what the chief gives, on the host. Collective."""
         group, own = self._group, None
         if group.index:
@@ -67,8 +67,8 @@ class Shard:
                 own = piece
         return own
 
-    def collect(self, own: Values | None) -> Values | None:
-        """The inverse of `deal`: on the chief, the whole, in memory of its own on the host. Collective."""
+    def gather(self, own: Values | None) -> Values | None:
+        """The inverse of `scatter`: on the chief, the whole, in memory of its own on the host. Collective."""
         group, whole = self._group, {}
         if group.index:
             if self.is_held:

@@ -15,49 +15,51 @@ from turret.torch_internals import sparse_parts
 _ALIGNMENT = 64  # bytes. Vector kernels round differently at other addresses.
 _NOTHING, _ON_HOST, _ON_GPU, _SPARSE = range(4)
 
-Label = list[tuple[int, Any]]  # for each tensor: its kind, and what a receiver needs to rebuild it
+Metadata = list[tuple[int, Any]]  # for each tensor: its kind, and what a receiver needs to rebuild it
 
 
-class Parcel(NamedTuple):
-    """Send the `label` in a message, and give all the workers' labels to `deliver`."""
+class Payload(NamedTuple):
+    """Send the `metadata` in a message, and give all the workers' labels to `deliver`."""
 
     tensors: Sequence[Any]  # each dense, sparse or None
-    label: Label
+    metadata: Metadata
     on_gpu: list[torch.Tensor]
 
     @classmethod
-    def of(cls, tensors: Sequence[torch.Tensor | None], group: WorkerGroup) -> "Parcel":
+    def of(cls, tensors: Sequence[torch.Tensor | None], group: WorkerGroup) -> "Payload":
         on_gpu: list[torch.Tensor] = []
         return cls(tensors, [_entry(tensor, on_gpu) for tensor in tensors] if group.size > 1 else [], on_gpu)
 
-    def deliver(self, labels: Sequence[Label], group: WorkerGroup) -> list[Any]:
+    def deliver(self, all_metadata: Sequence[Metadata], group: WorkerGroup) -> list[Any]:
         """Every worker's tensors, one worker after another. The host does not wait for a GPU. Collective."""
-        if not any(labels):
+        if not any(all_metadata):
             return list(self.tensors)
-        return self._unpacked(self._trade(_sizes(labels), group), labels, group)
+        return self._unpacked(self._trade(_sizes(all_metadata), group), all_metadata, group)
 
-    def deliver_to_chief(self, labels: Sequence[Label], group: WorkerGroup) -> list[Any]:
+    def deliver_to_chief(self, all_metadata: Sequence[Metadata], group: WorkerGroup) -> list[Any]:
         """Like `deliver`, for tensors on GPUs, but the other workers get nothing."""
-        if not any(labels):
+        if not any(all_metadata):
             return []
-        own = self._packed(max(_sizes(labels)), group)
+        own = self._packed(max(_sizes(all_metadata)), group)
         rows = None if group.index else own.new_empty(group.size, len(own))
         group.collectives().gather(rows, own)
-        return [] if rows is None else self._unpacked(dict(enumerate(rows)), labels, group)
+        return [] if rows is None else self._unpacked(dict(enumerate(rows)), all_metadata, group)
 
-    def _unpacked(self, rows: dict[int, torch.Tensor], labels: Sequence[Label], group: WorkerGroup) -> list[Any]:
+    def _unpacked(
+        self, rows: dict[int, torch.Tensor], all_metadata: Sequence[Metadata], group: WorkerGroup
+    ) -> list[Any]:
         delivered: list[Any] = []
-        for worker, label in enumerate(labels):
+        for worker, metadata in enumerate(all_metadata):
             if worker == group.index:
                 delivered += self.tensors
-            elif label:
-                views = _views(rows.get(worker), label)
-                delivered += [_rebuilt(entry, views) for entry in label]
+            elif metadata:
+                views = _views(rows.get(worker), metadata)
+                delivered += [_rebuilt(entry, views) for entry in metadata]
         return delivered
 
     def _packed(self, size: int, group: WorkerGroup) -> torch.Tensor:
         own = torch.empty(size, dtype=torch.uint8, device=group.device)
-        for view, tensor in zip(_views(own, self.label), self.on_gpu, strict=True):
+        for view, tensor in zip(_views(own, self.metadata), self.on_gpu, strict=True):
             view.copy_(tensor.detach())
         return own
 
@@ -75,11 +77,11 @@ class Parcel(NamedTuple):
         return dict(enumerate(rows))
 
 
-def _sizes(labels: Sequence[Label]) -> list[int]:
+def _sizes(all_metadata: Sequence[Metadata]) -> list[int]:
     """The bytes on each worker's GPU. Workers that have said the same share one label."""
-    distinct = {id(label): label for label in labels}
-    sizes = {key: sum(starmap(_room, _gpu_entries(label))) for key, label in distinct.items()}
-    return [sizes[id(label)] for label in labels]
+    distinct = {id(metadata): metadata for metadata in all_metadata}
+    sizes = {key: sum(starmap(_room, _gpu_entries(metadata))) for key, metadata in distinct.items()}
+    return [sizes[id(metadata)] for metadata in all_metadata]
 
 
 def _entry(tensor: torch.Tensor | None, on_gpu: list[torch.Tensor]) -> tuple[int, Any]:
@@ -93,8 +95,8 @@ def _entry(tensor: torch.Tensor | None, on_gpu: list[torch.Tensor]) -> tuple[int
     return _ON_GPU, (str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
 
 
-def _gpu_entries(label: Label) -> Iterator[tuple[torch.dtype, tuple[int, ...]]]:
-    for kind, content in label:
+def _gpu_entries(metadata: Metadata) -> Iterator[tuple[torch.dtype, tuple[int, ...]]]:
+    for kind, content in metadata:
         if kind == _ON_GPU:
             yield getattr(torch, content[0]), content[1]
         elif kind == _SPARSE:
@@ -105,9 +107,9 @@ def _room(dtype: torch.dtype, shape: tuple[int, ...]) -> int:
     return (math.prod(shape) * dtype.itemsize // _ALIGNMENT + 1) * _ALIGNMENT
 
 
-def _views(memory: Any, label: Label) -> Iterator[torch.Tensor]:
+def _views(memory: Any, metadata: Metadata) -> Iterator[torch.Tensor]:
     start = 0
-    for dtype, shape in _gpu_entries(label):
+    for dtype, shape in _gpu_entries(metadata):
         yield memory[start:].view(dtype)[: math.prod(shape)].view(shape)
         start += _room(dtype, shape)
 

@@ -39,7 +39,7 @@ class Change(NamedTuple):
     is_draw: bool = False
 
 
-class Surroundings:
+class Guards:
     """As they were at one moment. The values of tensors on a GPU are no part of them."""
 
     def __init__(self, job: Job, state: TrainState, buffers: Buffers) -> None:
@@ -61,7 +61,7 @@ class Surroundings:
         return {
             _MODES: [module.training for module in self._modules],
             "where a tensor is in memory": list(map(_place, tensors)),
-            "which buffers are written": self._buffers.settle(),
+            "which buffers are written": self._buffers.pin_copies(),
             "one of torch's settings": settings.current(),
             "a hook on all modules": global_module_hooks(),
             "a hyper-parameter that a tower can read": [

@@ -21,7 +21,7 @@ def _folder(step: int) -> str:
     return path_of(Path(), step).as_posix()
 
 
-class Shelf:
+class RemoteCheckpoints:
     """`check` is called before each change, and raises if that is no longer allowed."""
 
     def __init__(self, store: Store, names: Iterable[str], check: Callable[[], None] = lambda: None) -> None:

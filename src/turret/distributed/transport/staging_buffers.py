@@ -5,36 +5,36 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-_TRAY = 1 << 20  # bytes, which stay in cache between being written and being read
+_BUFFER_BYTES = 1 << 20  # bytes, which stay in cache between being written and being read
 
 
-class Trays:
+class StagingBuffers:
     """Each worker has two, which it fills in turn: nobody writes to one again before all have read it."""
 
     def __init__(self, memory: mmap.mmap, index: int, size: int, barrier: Callable[[], None]) -> None:
-        self._trays = torch.frombuffer(memory, dtype=torch.uint8).view(2, size, _TRAY)
+        self._staging_buffers = torch.frombuffer(memory, dtype=torch.uint8).view(2, size, _BUFFER_BYTES)
         self._index, self._barrier, self._turn = index, barrier, 0
         self._peers = [worker for worker in range(size) if worker != index]
-        self._slot = _TRAY // size // 64 * 64  # the part of a tray that is for one worker
+        self._slot = _BUFFER_BYTES // size // 64 * 64  # the part of a staging buffer that is for one worker
 
     @staticmethod
     def bytes_needed(size: int) -> int:
-        return 2 * size * _TRAY
+        return 2 * size * _BUFFER_BYTES
 
     def _next(self, dtype: torch.dtype) -> torch.Tensor:
         self._turn ^= 1
-        return self._trays[self._turn].view(dtype)
+        return self._staging_buffers[self._turn].view(dtype)
 
     def share(self, stretches: Sequence[torch.Tensor]) -> None:
         """Fill each stretch with that of the worker whose it is. Collective."""
         dtype = stretches[0].dtype
-        step = _TRAY // dtype.itemsize
+        step = _BUFFER_BYTES // dtype.itemsize
         for start in range(0, max(map(len, stretches)), step):
-            trays, pieces = self._next(dtype), [stretch[start : start + step] for stretch in stretches]
-            trays[self._index, : len(pieces[self._index])] = pieces[self._index]
+            staging_buffers, pieces = self._next(dtype), [stretch[start : start + step] for stretch in stretches]
+            staging_buffers[self._index, : len(pieces[self._index])] = pieces[self._index]
             self._barrier()
             for peer in self._peers:
-                pieces[peer].copy_(trays[peer, : len(pieces[peer])])
+                pieces[peer].copy_(staging_buffers[peer, : len(pieces[peer])])
 
     def add_up(self, stretches: Sequence[torch.Tensor]) -> None:
         """Add to this worker's own stretch the same stretch of every other worker. Collective."""
@@ -55,11 +55,11 @@ class Trays:
         me, dtype = self._index, sent[0].dtype
         step = self._slot // dtype.itemsize
         for start in range(0, longest, step):
-            trays = self._next(dtype)
+            staging_buffers = self._next(dtype)
             for peer in self._peers:
                 piece = sent[peer][start : start + step]
-                trays[me, peer * step : peer * step + len(piece)] = piece
+                staging_buffers[me, peer * step : peer * step + len(piece)] = piece
             self._barrier()
             for peer in self._peers:
                 piece = targets[peer][start : start + step]
-                yield piece, trays[peer, me * step : me * step + len(piece)]
+                yield piece, staging_buffers[peer, me * step : me * step + len(piece)]

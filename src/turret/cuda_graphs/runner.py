@@ -1,6 +1,7 @@
 """Decide how each update is made: eagerly, eagerly under watch, or by a replay. All workers decide alike.
 
-Batches of one form get a plain update, which may fill caches, two under watch, and then a capture under watch.
+A batch's signature is all of it but its tensors' values: their shapes, dtypes and strides, and any numbers.
+Batches of one signature get a plain update, which may fill caches, two under watch, and then a capture under watch.
 
 A replay is stale if the tower has changed in a way that Turret cannot see. So a replayed step is unchecked until
 the tower is traced again: in a watched update, or by `check`, as before a save.
@@ -16,9 +17,9 @@ from typing import Any, NoReturn
 import torch
 
 from turret.cuda_graphs import hazards
+from turret.cuda_graphs.guards import Guards
 from turret.cuda_graphs.hazards import Hazard
 from turret.cuda_graphs.recording import Control, Recording, hazard_now
-from turret.cuda_graphs.surroundings import Surroundings
 from turret.cuda_graphs.trace import Trace
 from turret.cuda_graphs.watch import Watch
 from turret.data.source import Batch
@@ -38,21 +39,21 @@ from turret.step.update import update
 from turret.tensors import is_dense
 from turret.tower.lines import Line, first_to_change
 
-FORMS = 8  # of an objective's batches, that get graphs
+SIGNATURES = 8  # of an objective's batches, that get graphs
 _FIRST_INTERVAL, _LONGEST_INTERVAL = 100, 3200  # updates from one watched one to the next. It doubles each time.
 _FREQUENT = 500  # updates between two calls of a callback
 _WATCHED = 2
-_REMEMBERED = 64  # forms
+_REMEMBERED = 64  # signatures
 _WORTHWHILE = 20  # replays, which pay for a capture
-_ODD, _UNLOADED = -1, -2  # in place of a form's number
+_ODD, _UNLOADED = -1, -2  # in place of a signature's number
 
 Probe = Callable[[], object]
-Way = Callable[[StepContext, Control], Stats]
+Update = Callable[[StepContext, Control], Stats]
 
 
 @dataclass
-class _Form:
-    """What is known of the updates on batches of one form."""
+class _Signature:
+    """What is known of the updates on batches of one signature."""
 
     watched: int = 0
     trace: Trace | None = None
@@ -62,16 +63,16 @@ class _Form:
     latest: tuple[ActiveObjective, Batch, StepContext] | None = None  # of the last of those
 
 
-class Replays:
+class GraphRunner:
     def __init__(self, job: Job, state: TrainState, group: WorkerGroup, buffers: Buffers, undo: ExitStack) -> None:
         undo.callback(self._forget_all)
-        self._may_have_changed = False  # whether the user's code has run since the surroundings were compared
+        self._may_have_changed = False  # whether the user's code has run since the guards were compared
         self._state = state
         self._group = group
-        self._look = partial(Surroundings, job, state, buffers)
-        self._surroundings: Surroundings | None = None
-        self._forms: dict[str, dict[Hashable, _Form]] = {objective.name: {} for objective in job.objectives}
-        self._numbers: dict[Hashable, int] = {}  # of this worker's forms
+        self._look = partial(Guards, job, state, buffers)
+        self._guards: Guards | None = None
+        self._signatures: dict[str, dict[Hashable, _Signature]] = {objective.name: {} for objective in job.objectives}
+        self._numbers: dict[Hashable, int] = {}  # of this worker's signatures
         self._new_numbers = count()
         self._scales: dict[str, tuple[float, float]] = {}
         self._eager: set[str] = set()  # objectives that are known not to be replayable
@@ -80,33 +81,37 @@ class Replays:
         self._wasted = 0  # how often in a row they were dropped before they had paid
         self._rest = 0  # updates until the next try
         self._shown = 0  # updates in a row that a callback has looked into
-        self._has_looked = True  # whether the surroundings were compared just before the latest replay
+        self._has_looked = True  # whether the guards were compared just before the latest replay
         self._missed: str | None = None  # what has changed among replays, with no comparison before them
-        self._harmless: set[int] = set()  # the callbacks that have run since the surroundings last changed
+        self._harmless: set[int] = set()  # the callbacks that have run since the guards last changed
         self._stale: TowerError | None = None
 
-    def way(self, objective: ActiveObjective, batch: Batch, is_shown: bool, careful: bool, eager: Way) -> Way:
+    def choose(
+        self, objective: ActiveObjective, batch: Batch, is_shown: bool, synchronous: bool, eager: Update
+    ) -> Update:
         """How to make this update, which `eager` makes without graphs. Collective."""
         if self._stale:
             raise self._group.together(self._stale)
         self._drop_graphs_of_eager()
         if objective.name not in self._eager and (hazard := hazards.of_options(objective)):
             self._give_up(objective, hazard)
-        if objective.name in self._unlocated and not careful:
+        if objective.name in self._unlocated and not synchronous:
             self._may_have_changed = True
             return partial(self._locate, objective, eager)
-        if len(self._eager) == len(self._forms):
+        if len(self._eager) == len(self._signatures):
             return eager
         self._note_shown(is_shown)
-        batch = batch._replace(parts=list(map(objective.towers.trimmed, batch.parts)))
-        form = None if careful or is_shown or objective.name in self._eager else self._form_of(objective, batch)
-        if form and form.recording and len(form.unchecked) < form.interval - 1:
-            return partial(self._replay, objective, batch, form)
+        batch = batch._replace(micro_batches=list(map(objective.towers.trimmed, batch.micro_batches)))
+        signature = (
+            None if synchronous or is_shown or objective.name in self._eager else self._signature_of(objective, batch)
+        )
+        if signature and signature.recording and len(signature.unchecked) < signature.interval - 1:
+            return partial(self._replay, objective, batch, signature)
         self._look_back()
         self._may_have_changed = True
-        if form and not form.recording and form.watched >= _WATCHED:
-            return partial(self._capture, objective, batch, form)
-        first_try = partial(self._watch, objective, batch, form) if form else eager
+        if signature and not signature.recording and signature.watched >= _WATCHED:
+            return partial(self._capture, objective, batch, signature)
+        first_try = partial(self._watch, objective, batch, signature) if signature else eager
         return partial(self._beside_graphs, objective, first_try, eager)
 
     def _note_shown(self, is_shown: bool) -> None:
@@ -118,9 +123,9 @@ class Replays:
                 "Make that callback due less often.",
             )
 
-    def _form_of(self, objective: ActiveObjective, batch: Batch) -> _Form | None:
+    def _signature_of(self, objective: ActiveObjective, batch: Batch) -> _Signature | None:
         """None for an update that is not even to be watched. Collective."""
-        around = self._surroundings
+        around = self._guards
         self._has_looked = not around or self._may_have_changed or around.has_optimizer
         change = self._missed or (around.change() if around and self._has_looked else None)
         self._may_have_changed, self._missed = False, None
@@ -138,31 +143,36 @@ class Replays:
         self._rest -= 1
         if self._rest >= 0 or min(key) < 0:
             return None
-        forms = self._forms[objective.name]
-        form = forms.get(key)
-        if form and (form.watched or sum(bool(each.watched) for each in forms.values()) < FORMS):
-            return form
-        if form or len(forms) >= _REMEMBERED:
+        signatures = self._signatures[objective.name]
+        signature = signatures.get(key)
+        if signature and (signature.watched or sum(bool(each.watched) for each in signatures.values()) < SIGNATURES):
+            return signature
+        if signature or len(signatures) >= _REMEMBERED:
             self._warn(
                 f"forms {objective.name}",
-                f"Some steps of `{objective.checked.title}` run eagerly, because its batches come in more than {FORMS} "
-                "forms. Pad them to a few shapes, and leave out numbers and strings that differ from batch to batch.",
+                f"Some steps of `{objective.checked.title}` run eagerly, because its batches come in more than "
+                f"{SIGNATURES} forms. Pad them to a few shapes, and leave out numbers and strings that differ from "
+                "batch to batch.",
             )
-        if len(forms) >= _REMEMBERED:
-            del forms[next(key for key, each in forms.items() if not each.watched)]
-        forms.setdefault(key, _Form())
+        if len(signatures) >= _REMEMBERED:
+            del signatures[next(key for key, each in signatures.items() if not each.watched)]
+        signatures.setdefault(key, _Signature())
         return None
 
     def _number_of(self, batch: Batch) -> int:
-        if any(part.failure is not None for part in batch.parts):
+        if any(micro_batch.failure is not None for micro_batch in batch.micro_batches):
             return _UNLOADED
         try:
-            form = batch.size, batch.first, *((*part[:3], _form(part.data)) for part in batch.parts)
+            signature = (
+                batch.size,
+                batch.first,
+                *((*micro_batch[:3], _signature(micro_batch.data)) for micro_batch in batch.micro_batches),
+            )
         except TypeError:
             return _ODD
-        number = self._numbers.pop(form, None)
-        self._numbers[form] = number = next(self._new_numbers) if number is None else number
-        if len(self._numbers) > _REMEMBERED * len(self._forms):
+        number = self._numbers.pop(signature, None)
+        self._numbers[signature] = number = next(self._new_numbers) if number is None else number
+        if len(self._numbers) > _REMEMBERED * len(self._signatures):
             del self._numbers[next(iter(self._numbers))]
         return number
 
@@ -170,7 +180,7 @@ class Replays:
         self.check()
         self._harmless.clear()
         self._wasted = 0 if self._replays >= _WORTHWHILE else self._wasted + 1
-        self._rest, self._replays, self._surroundings = min(2**self._wasted - 1, _FIRST_INTERVAL), 0, None
+        self._rest, self._replays, self._guards = min(2**self._wasted - 1, _FIRST_INTERVAL), 0, None
         self._forget_all()
         if self._wasted == 3:
             self._warn(
@@ -180,14 +190,14 @@ class Replays:
             )
 
     def _replay(
-        self, objective: ActiveObjective, batch: Batch, form: _Form, at: StepContext, control: Control
+        self, objective: ActiveObjective, batch: Batch, signature: _Signature, at: StepContext, control: Control
     ) -> Stats:
-        assert form.recording is not None
-        form.unchecked.append(at.step)
-        form.latest = objective, batch, at
+        assert signature.recording is not None
+        signature.unchecked.append(at.step)
+        signature.latest = objective, batch, at
         self._replays += 1
-        self._may_have_changed = not objective.steps_blindly  # the user's optimizer, hooks or transforms
-        stats = form.recording.replay(batch, at, control)
+        self._may_have_changed = not objective.steps_on_device  # the user's optimizer, hooks or transforms
+        stats = signature.recording.replay(batch, at, control)
         if stats.control.pause:  # now, since what a scheduler's function changes next is in time for the next step
             self._look_back()
         return stats
@@ -199,15 +209,15 @@ class Replays:
 
     def _look_back(self) -> None:
         """Before the user's code runs. What has changed so far did so among replays, so `check` must not undo it."""
-        if self._surroundings and not (self._has_looked or self._may_have_changed):
+        if self._guards and not (self._has_looked or self._may_have_changed):
             self._has_looked = True
-            if change := self._surroundings.change():
-                self._surroundings, self._missed = self._look(), change
+            if change := self._guards.change():
+                self._guards, self._missed = self._look(), change
 
     @property
     def unchecked(self) -> int:
         """How many replayed updates may yet turn out to be stale."""
-        return sum(len(form.unchecked) for own in self._forms.values() for form in own.values())
+        return sum(len(signature.unchecked) for own in self._signatures.values() for signature in own.values())
 
     def wants_check_before(self, callbacks: set[int]) -> bool:
         """On the chief: whether to `check` before these callbacks run, since not all that they change can be put back.
@@ -227,33 +237,33 @@ class Replays:
         if not self.unchecked:
             return
         self._look_back()
-        forms = [form for own in self._forms.values() for form in own.values()]
-        for form in forms:  # which makes room
-            _erase(form)
-        for form in (form for form in forms if form.unchecked):
-            hazard = self._hazard_now(form)
+        signatures = [signature for own in self._signatures.values() for signature in own.values()]
+        for signature in signatures:  # which makes room
+            _erase(signature)
+        for signature in (signature for signature in signatures if signature.unchecked):
+            hazard = self._hazard_now(signature)
             if hazard := hazard if alone else self._agreed(hazard):
-                self._refuse(form, hazard)
-            form.unchecked, form.latest = [], None
+                self._refuse(signature, hazard)
+            signature.unchecked, signature.latest = [], None
 
-    def _hazard_now(self, form: _Form) -> Hazard | None:
+    def _hazard_now(self, signature: _Signature) -> Hazard | None:
         """With all as it was in the replays: what callbacks have changed since is put back for a while."""
-        assert form.latest and form.trace and self._surroundings
-        objective, batch, at = form.latest
+        assert signature.latest and signature.trace and self._guards
+        objective, batch, at = signature.latest
         loss_scale = self._state.loss_scales[objective.name]
         self._state.loss_scales[objective.name] = LossScale(*self._scales[objective.name])
         try:
-            with self._surroundings.as_they_were():
-                if self._surroundings.change():  # which cannot be put back, so a difference would prove nothing
+            with self._guards.as_they_were():
+                if self._guards.change():  # which cannot be put back, so a difference would prove nothing
                     return None
-                return hazard_now(objective, batch, at, self._look(), form.trace)
+                return hazard_now(objective, batch, at, self._look(), signature.trace)
         finally:
             self._state.loss_scales[objective.name] = loss_scale
 
-    def _refuse(self, form: _Form, hazard: Hazard) -> NoReturn:
-        assert form.latest
-        objective = form.latest[0]
-        steps = [step for each in self._forms[objective.name].values() for step in each.unchecked]
+    def _refuse(self, signature: _Signature, hazard: Hazard) -> NoReturn:
+        assert signature.latest
+        objective = signature.latest[0]
+        steps = [step for each in self._signatures[objective.name].values() for step in each.unchecked]
         self._state.stale = (
             f"Steps {min(steps)} to {max(steps)} may be wrong, so they are in no checkpoint, and the model is not to "
             f"be used. With cuda_graphs=True they replayed `{objective.checked.title}` as it was before, but now "
@@ -263,25 +273,31 @@ class Replays:
         self._forget_all()
         raise self._group.together(self._stale)
 
-    def _watch(self, objective: ActiveObjective, batch: Batch, form: _Form, at: StepContext, control: Control) -> Stats:
-        self._surroundings = self._look()
+    def _watch(
+        self, objective: ActiveObjective, batch: Batch, signature: _Signature, at: StepContext, control: Control
+    ) -> Stats:
+        self._guards = self._look()
         seed = partial(objective.towers.seed, at=at)
-        watch = Watch(objective, self._surroundings, seed, for_waits=not form.recording)
+        watch = Watch(objective, self._guards, seed, for_waits=not signature.recording)
         stats = update(objective, watch.staged(batch), at._replace(watcher=watch), control, False, None)
-        hazard = self._agreed(watch.hazard(stats, form.trace))
-        if form.unchecked:
+        hazard = self._agreed(watch.hazard(stats, signature.trace))
+        if signature.unchecked:
             if hazard:
-                self._refuse(form, hazard)
-            form.interval, form.unchecked, form.latest = min(2 * form.interval, _LONGEST_INTERVAL), [], None
+                self._refuse(signature, hazard)
+            signature.interval, signature.unchecked, signature.latest = (
+                min(2 * signature.interval, _LONGEST_INTERVAL),
+                [],
+                None,
+            )
         if hazard and not (hazard.line or self._recordings(objective)):
             self._unlocated[objective.name] = hazard, watch.probe
             self._eager.add(objective.name)
         elif hazard:
             self._give_up(objective, hazard)
-        form.trace, form.watched = form.trace or watch.trace, form.watched + 1
+        signature.trace, signature.watched = signature.trace or watch.trace, signature.watched + 1
         return stats
 
-    def _locate(self, objective: ActiveObjective, eager: Way, at: StepContext, control: Control) -> Stats:
+    def _locate(self, objective: ActiveObjective, eager: Update, at: StepContext, control: Control) -> Stats:
         hazard, probe = self._unlocated[objective.name]
         search: AbstractContextManager[list[Line]] = first_to_change(probe) if probe else nullcontext([])
         with search as lines:
@@ -291,22 +307,22 @@ class Replays:
         return stats
 
     def _capture(
-        self, objective: ActiveObjective, batch: Batch, form: _Form, at: StepContext, control: Control
+        self, objective: ActiveObjective, batch: Batch, signature: _Signature, at: StepContext, control: Control
     ) -> Stats:
-        assert form.trace is not None
-        self._surroundings = self._look()
-        pools = (each.tape.pool for each in self._recordings())
+        assert signature.trace is not None
+        self._guards = self._look()
+        pools = (each.graphs.pool for each in self._recordings())
         recording = Recording(objective, batch, next(pools, None) or torch.cuda.graph_pool_handle())
-        if hazard := self._agreed(recording.capture(batch, at, self._surroundings, form.trace)):
-            recording.tape.erase()
+        if hazard := self._agreed(recording.capture(batch, at, self._guards, signature.trace)):
+            recording.graphs.erase()
             del recording
             self._give_up(objective, hazard)
             return update(objective, batch, at, control, False, None)
-        form.recording = recording
-        return self._replay(objective, batch, form, at, control)
+        signature.recording = recording
+        return self._replay(objective, batch, signature, at, control)
 
     def _beside_graphs(
-        self, objective: ActiveObjective, first_try: Way, eager: Way, at: StepContext, control: Control
+        self, objective: ActiveObjective, first_try: Update, eager: Update, at: StepContext, control: Control
     ) -> Stats:
         """An eager update cannot use the graphs' memory. If it runs out, they have to go."""
         try:
@@ -316,27 +332,27 @@ class Replays:
                 raise
             let_go(error)
         objective.roll_back()
-        self._eager.update(self._forms)
+        self._eager.update(self._signatures)
         self._drop_graphs_of_eager()
         torch.cuda.empty_cache()
         self._warn("memory", f"Steps run eagerly from now on, because {hazards.OUT_OF_MEMORY}")
         return eager(at, control)
 
     def _recordings(self, objective: ActiveObjective | None = None) -> list[Recording]:
-        forms = (self._forms[name].values() for name in ([objective.name] if objective else self._forms))
-        return [form.recording for form in chain.from_iterable(forms) if form.recording]
+        signatures = (self._signatures[name].values() for name in ([objective.name] if objective else self._signatures))
+        return [signature.recording for signature in chain.from_iterable(signatures) if signature.recording]
 
     def _drop_graphs_of_eager(self) -> None:
-        for name in sorted(name for name in self._eager if self._forms[name]):
+        for name in sorted(name for name in self._eager if self._signatures[name]):
             self.check()
             self._forget(name)
 
     def _forget(self, name: str) -> None:
-        while self._forms[name]:
-            _erase(self._forms[name].popitem()[1])
+        while self._signatures[name]:
+            _erase(self._signatures[name].popitem()[1])
 
     def _forget_all(self) -> None:
-        for name in self._forms:
+        for name in self._signatures:
             self._forget(name)
 
     def _agreed(self, hazard: Hazard | None) -> Hazard | None:
@@ -353,18 +369,18 @@ class Replays:
             warn_once(self._state.warned, f"cuda_graphs {about}", f"cuda_graphs: {message}")
 
 
-def _erase(form: _Form) -> None:
-    if form.recording:
-        form.recording.tape.erase()
-    form.recording = None
+def _erase(signature: _Signature) -> None:
+    if signature.recording:
+        signature.recording.graphs.erase()
+    signature.recording = None
 
 
-def _form(data: Any) -> object:
+def _signature(data: Any) -> object:
     """All of a tower's input but its tensors' values. A TypeError for what a graph cannot take in."""
     if type(data) is torch.Tensor and is_dense(data) and not data.requires_grad:
         return data.shape, data.stride(), data.dtype, data.is_cpu
     if type(data) in SCALARS:
         return repr(data)
     if not moves_its_own_way(data) and (found := branches(data)):
-        return type(data), *found[0], *map(_form, found[1])
+        return type(data), *found[0], *map(_signature, found[1])
     raise TypeError

@@ -18,7 +18,7 @@ from turret.step.update import update
 from turret.strategies.fused import state_to_come
 
 
-def rehearse(objectives: list[ActiveObjective], spares: bool) -> None:
+def dry_run(objectives: list[ActiveObjective], spares: bool) -> None:
     """Raise what the towers raise. Room is kept for the optimizers' state, which later steps have. Collective."""
     job, group, model = objectives[0].job, objectives[0].group, objectives[0].state.model
 
@@ -35,11 +35,21 @@ def rehearse(objectives: list[ActiveObjective], spares: bool) -> None:
     try:
         for objective in objectives:
             batch = objective.next_batch()
-            copies = [part._replace(data=map_tensors(torch.clone, part.data)) for part in batch.parts]
+            copies = [
+                micro_batch._replace(data=map_tensors(torch.clone, micro_batch.data))
+                for micro_batch in batch.micro_batches
+            ]
             at = StepContext(1, 1, seeding.tower_key(job.seed, 1, objective.name, 0, job.towers))
             try:
                 with suppress(CalledOffError), torch.enable_grad():
-                    update(objective, batch._replace(parts=copies), at, lambda: None, objective.always_careful, None)
+                    update(
+                        objective,
+                        batch._replace(micro_batches=copies),
+                        at,
+                        lambda: None,
+                        objective.always_synchronous,
+                        None,
+                    )
             except TowerError:
                 _reserved = None
                 objective.roll_back()

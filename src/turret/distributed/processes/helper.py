@@ -42,7 +42,7 @@ def _start(descriptor: int) -> subprocess.Popen[bytes]:
     return started.result()
 
 
-class AssistantProcess:
+class HelperProcess:
     """Whatever `work` does to threads, signals or the global random generators, it does not do to the caller's."""
 
     def __init__(self, work: Work) -> None:
@@ -84,7 +84,7 @@ class AssistantProcess:
         return self._process.returncode is None
 
 
-class AssistantThread:
+class HelperThread:
     """For work that needs this process's memory. A call that is given up may still finish."""
 
     def __init__(self, work: Work) -> None:
@@ -95,7 +95,7 @@ class AssistantThread:
         def work() -> None:
             self._answers.put(self._work(request, lambda: self._answers.put(None)))
 
-        threading.Thread(target=work, name="turret-assistant", daemon=True).start()
+        threading.Thread(target=work, name="turret-helper", daemon=True).start()
         try:
             while (answer := self._answers.get(timeout=min(patience, 1e6))) is None:
                 pass
@@ -110,7 +110,7 @@ class AssistantThread:
 
 
 def serve(descriptor: int, parent: int) -> None:
-    """The life of an AssistantProcess."""
+    """The life of a HelperProcess."""
     for number in (signal.SIGINT, signal.SIGTERM):  # a scheduler signals every process, before the last save
         signal.signal(number, signal.SIG_IGN)
     die_with(parent)

@@ -45,8 +45,8 @@ def _address(mapped: mmap.mmap) -> int:
     return np.frombuffer(mapped, np.uint8).ctypes.data
 
 
-class Arena:
-    """The shared copies of one shipment's arrays. Keep it until the workers have unpickled."""
+class SharedPool:
+    """The shared copies of one serialized object's arrays. Keep it until the workers have unpickled."""
 
     def __init__(self) -> None:
         self._segment: Segment | None = None

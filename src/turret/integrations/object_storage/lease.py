@@ -73,7 +73,7 @@ class LostError(CheckpointError):
     """The URL is no longer this writer's."""
 
 
-class Claim:
+class Lease:
     """The right to write at a URL, which lasts until someone else claims it or the run is deleted."""
 
     def __init__(self, store: Store) -> None:

@@ -1,6 +1,6 @@
 """Record a GPU's work as CUDA graphs, with the host's calls that have to come between them.
 
-While a tape is `current`, nothing runs: kernels are captured, and whoever would start a collective hands it over.
+While a capture is `current`, nothing runs: kernels are recorded, and whoever would start a collective hands it over.
 """
 
 import gc
@@ -16,7 +16,7 @@ from turret.torch_internals import Observer, launches_nothing, never_compiled, s
 
 Action = Callable[[], object]
 
-current: "Tape | None" = None
+current: "GraphCapture | None" = None
 
 
 @cache
@@ -25,13 +25,13 @@ def _stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-class Tape(Observer):
+class GraphCapture(Observer):
     def __init__(self, device: torch.device, pool: Any) -> None:
         """Tapes may share a `pool` of memory if none's results have to outlast the playing of another."""
         super().__init__()
         self.pool = pool
         self.has_kernels = False  # whether the open graph has any
-        self.error: RuntimeError | None = None  # with which a graph has ended, so that the tape is of no use
+        self.error: RuntimeError | None = None  # with which a graph has ended, so that the capture is of no use
         self._device = device
         self._actions: list[Action] = []
         self._after: list[Action] = []  # to follow the open graph
@@ -114,5 +114,5 @@ class Tape(Observer):
 
 
 def run(action: Action) -> None:
-    """Call the host's `action` at this point of the GPU's work: at once, or whenever the current tape is played."""
+    """Call the host's `action` at this point of the GPU's work: at once, or whenever the current capture is played."""
     current.now(action) if current else action()

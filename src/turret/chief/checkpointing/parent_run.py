@@ -12,7 +12,7 @@ from turret.errors import CheckpointError, TurretError
 from turret.integrations.object_storage.downloads import RemoteRun
 
 
-class Origin(NamedTuple):
+class ParentRun(NamedTuple):
     path: Path | Url  # of a run, or of one checkpoint
     step: int | None
 

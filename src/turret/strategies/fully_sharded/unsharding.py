@@ -23,8 +23,8 @@ from turret.objects.trees import map_tensors
 from turret.strategies.fully_sharded import saved
 from turret.strategies.fully_sharded.casts import Uses, as_cast_of, autocast_dtype
 from turret.strategies.fully_sharded.released import Guarded, is_guarded, keepers
+from turret.strategies.fully_sharded.schedule import CollectiveSchedule, Fetch
 from turret.strategies.fully_sharded.shards import Block, Shard
-from turret.strategies.fully_sharded.traffic import Fetch, Traffic
 from turret.strategies.fully_sharded.units import ROOT
 from turret.strategies.weights import Weights
 from turret.tensors import same_bits
@@ -62,13 +62,13 @@ class _Forecast:
         return self._expected[self._at : self._at + 2]
 
 
-class Residence(Weights):
+class Unsharder(Weights):
     sharded = True
 
     def __init__(self, group: WorkerGroup, blocks: list[Block], exact: bool, towers: int) -> None:
         super().__init__(group)
         self._exact = exact
-        self._prefetches = group.collectives().trays is None  # otherwise the worker does the copying itself
+        self._prefetches = group.collectives().staging_buffers is None  # otherwise the worker does the copying itself
         self._units: dict[int, list[Block]] = {}
         for block in blocks:
             if block.unit is not None:
@@ -78,7 +78,9 @@ class Residence(Weights):
         self.largest_unit = max(self._bytes.values(), default=0)
         # Beside a large root, whose gradient needs its own room, one more unit's may be under way.
         largest_inner = max((size for unit, size in self._bytes.items() if unit != ROOT), default=0)
-        self.traffic = Traffic(group, blocks, exact, towers, room=min(2 * self.largest_unit, 3 * largest_inner))
+        self.schedule = CollectiveSchedule(
+            group, blocks, exact, towers, room=min(2 * self.largest_unit, 3 * largest_inner)
+        )
         self._saved = saved.SavedWeights(self._shards, self._flat)
         self._here: dict[int, dict[int, Fetch]] = {}  # by unit and block, whole or on its way
         self._shown: dict[int, bool] = {}  # the units whose parameters point at what is here: whether under autocast
@@ -166,7 +168,7 @@ class Residence(Weights):
             self._runs += 1
 
     def stop_casting(self) -> bool:
-        if not (self._may_cast and self.traffic.has_cast):
+        if not (self._may_cast and self.schedule.has_cast):
             return False
         self._may_cast = False
         self._uses_by_user.clear()
@@ -182,13 +184,13 @@ class Residence(Weights):
             self._enter(ROOT)
 
     def exchange(self, message: Any, tally: Tally | None = None) -> list[Any]:
-        return self.traffic.exchange(message, tally)
+        return self.schedule.exchange(message, tally)
 
     @contextmanager
     def writing(self) -> Iterator[None]:
         self._keeps_writes = True
         try:
-            with self.computing(Residence):
+            with self.computing(Unsharder):
                 yield
         finally:
             self._keeps_writes = False
@@ -284,7 +286,7 @@ class Residence(Weights):
         self._fetch([block for each in wanted if each not in self._here for block in self._units[each]])
 
     def _fetch(self, blocks: list[Block]) -> None:
-        fetches = self.traffic.request([(block, self._uses.travel_dtype(block)) for block in blocks])
+        fetches = self.schedule.request([(block, self._uses.travel_dtype(block)) for block in blocks])
         for block, fetch in zip(blocks, fetches, strict=True):
             assert block.unit is not None
             saved.mark(fetch.flat, block)

@@ -51,12 +51,12 @@ class _Senders(NamedTuple):
     own: torch.Tensor | None  # what this worker delivers
 
 
-class Traffic:
+class CollectiveSchedule:
     def __init__(self, group: WorkerGroup, blocks: list[Block], exact: bool, towers: int, room: int) -> None:
         """A tower waits for an earlier round only if what is queued and under way would pass `room` bytes."""
         self._group, self._blocks, self._exact, self._towers = group, blocks, exact, towers
         self._collectives = group.collectives()
-        self._room = 0 if self._collectives.trays else room
+        self._room = 0 if self._collectives.staging_buffers else room
         self.has_cast = False  # whether any worker has fetched a block in another dtype than its own
         self._queue: list[tuple[tuple[int, int, list[int]], torch.Tensor]] = []  # gradients for the next round
         self._under_way: list[_UnderWay] = []
@@ -159,7 +159,9 @@ class Traffic:
         if not self._exact and block.number not in self._sums:
             self._sums[block.number] = layout.empty(size, sum_dtype(layout.dtype, self._towers))
             numbers(self._sums[block.number]).fill_(-0.0)
-        if self._exact or (collectives.on_gloo and not collectives.trays):  # half the bytes of Gloo's reduction
+        if self._exact or (
+            collectives.on_gloo and not collectives.staging_buffers
+        ):  # half the bytes of Gloo's reduction
             sizes = [size * (worker in senders.by_worker) for worker in range(self._group.size)]
             received = layout.empty(sum(sizes))
             terms = list(received.view(len(senders.by_worker), size))
