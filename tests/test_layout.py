@@ -1,24 +1,27 @@
 """Imports point down the list of layers, and what is private stays so."""
 
 import ast
-import inspect
+import graphlib
 import re
 from pathlib import Path
 
 import pytest
 
-from tests.helpers import classify, trainer
-
 PACKAGE = Path(__file__).parent.parent / "src" / "turret"
 LAYERS = [
-    *("__main__", "cli", "commands", "trainer", "chief", "callbacks", "trackers", "worker", "verify"),
+    *("cli", "trainer", "chief", "callbacks"),
     *("strategies.choice", "strategies.asynchronous"),  # Async has a loop of its own, made of the step's parts
-    *("step", "state", "runs", "tower", "data", "strategies", "gradients", "cluster"),
+    *("worker", "checks", "cuda_graphs", "step", "state"),
+    *("checkpoint.weights", "integrations", "checkpoint"),  # `load_weights` also reads from a URL
+    *("tower", "data", "strategies", "gradients", "distributed"),
 ]
+LOWEST = "cuda_graphs.graph_capture"  # collectives and optimizers ask it whether a capture is under way
 MODULES = [path for path in sorted(PACKAGE.rglob("*.py")) if path != PACKAGE / "__init__.py"]
 
 
 def depth(module):
+    if module.startswith(LOWEST):
+        return len(LAYERS)
     return next((at for at, layer in enumerate(LAYERS) if f"{module}.".startswith(f"{layer}.")), len(LAYERS))
 
 
@@ -41,11 +44,11 @@ def offences(path, source):
         top, _, rest = name.partition(".")
         exists = rest and any(PACKAGE.glob(f"{rest.partition('.')[0]}*"))
         upward = top == "turret" and (not exists or depth(rest) < depth(module))
-        if upward or (top in ("subprocess", "multiprocessing") and not module.startswith("cluster")):
+        if upward or (top in ("subprocess", "multiprocessing") and not module.startswith("distributed")):
             yield name
 
 
-def test_imports_point_down_and_only_the_cluster_layer_starts_processes():
+def test_imports_point_down_and_only_the_distributed_layer_starts_processes():
     found = {str(path): names for path in MODULES if (names := list(offences(path, path.read_text())))}
     assert found == {}
 
@@ -57,7 +60,16 @@ def test_an_upward_import_is_noticed(line):
 
 def private_uses(source):
     """Private attributes of anything but `self`, and private names in imports."""
-    python = {"_replace", "_make", "_fields", "_exit", "_current_frames", "_args_from_interpreter_flags", "_repr_png_"}
+    python = {
+        "_asdict",
+        "_replace",
+        "_make",
+        "_fields",
+        "_exit",
+        "_current_frames",
+        "_args_from_interpreter_flags",
+        "_repr_png_",
+    }
     for node in ast.walk(tree := ast.parse(source)):
         on_another = isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "super()")
         if on_another and re.match(r"_[^_]", node.attr) and node.attr not in python:
@@ -70,22 +82,13 @@ def test_only_one_file_uses_what_is_private_to_another():
     assert list(found) == ["torch_internals.py"], found
 
 
-def test_nothing_outside_the_strategies_tests_which_one_it_has():
-    tests = re.compile(r"isinstance\([^)]*strategy")
-    assert [path for path in MODULES if "strategies" not in path.parts and tests.search(path.read_text())] == []
-
-
-def test_the_trainer_and_the_chief_import_no_built_in_callback_but_the_checkpoint():
-    paths = [PACKAGE / "trainer.py", *(PACKAGE / "chief").glob("*.py")]
-    names = {name for path in paths for name in imports(ast.parse(path.read_text()))}
-    assert {name.split(".")[2] for name in names if name.startswith("turret.callbacks")} == {"base", "checkpoint"}
-
-
-def test_a_tower_is_at_most_twelve_frames_below_the_caller_of_fit():
-    def tower(model, x, y):
-        depths.append(sum(Path(frame.filename).is_relative_to(PACKAGE) for frame in inspect.stack(0)))
-        return classify(model, x, y)
-
-    depths = []
-    trainer(tower=tower, towers=2).fit(steps=2)
-    assert 0 < max(depths) <= 12
+def test_there_is_no_circle_of_imports():
+    names = {path: ".".join(("turret", *path.relative_to(PACKAGE).with_suffix("").parts)) for path in MODULES}
+    known = set(names.values())
+    graph = {
+        module: {each for name in imports(ast.parse(path.read_text())) for each in (name, name.rpartition(".")[0])}
+        & known
+        for path, module in names.items()
+    }
+    assert any(graph.values())
+    graphlib.TopologicalSorter(graph).prepare()

@@ -42,6 +42,12 @@ class CheckpointError(TurretError):
     """A run directory could not be read or written, or does not fit this trainer."""
 
 
+class UnknownMetricError(TurretError, KeyError):
+    """No step has logged this metric."""
+
+    __str__ = TurretError.__str__
+
+
 # What `Trainer(allow=...)` takes: each word stands for one cause of refusal. docs/checks.md describes them.
 ALLOWANCES = ("buffer", "change", "dataset", "metric", "parameter", "replay", "state", "stream", "threads")
 

@@ -25,7 +25,7 @@ from turret.chief.checkpointing.frozen import FrozenWeights
 from turret.chief.checkpointing.parent_run import ParentRun
 from turret.chief.checkpointing.storage import Storage
 from turret.chief.objective import Objective, check_model, checked_objectives
-from turret.chief.run import Retention, Run
+from turret.chief.run import Limits, Retention, Run
 from turret.chief.workers import Workers
 from turret.data.kinds import holds_examples, source_beside
 from turret.distributed import devices as device_choice
@@ -173,7 +173,7 @@ class Trainer:
         self._run.deadline = None if minutes is None else time.monotonic() + 60 * minutes
         if self.run_dir and not any(isinstance(callback, Checkpoint) for callback in self.callbacks):
             self.add_callback(self._default_checkpoint)
-        self._run.call("fit", partial(fitting.fit, self._run, self, steps, epochs))
+        self._run.call("fit", partial(fitting.fit, self._run, self, Limits(steps, epochs)))
         return self.history
 
     def evaluate(

@@ -57,8 +57,8 @@ def test_strikes_are_counted_on_a_metric_from_any_callback(name, values, options
 
 
 def test_workers_pause_only_when_the_evaluation_runs(monkeypatch):
-    starts, train = [], Workers.training
-    monkeypatch.setattr(Workers, "training", lambda self, step, *rest: starts.append(step) or train(self, step, *rest))
+    starts, train = [], Workers.train
+    monkeypatch.setattr(Workers, "train", lambda self, step, *rest: starts.append(step) or train(self, step, *rest))
     with trainer(callbacks=[Evaluate(examples(8)), EarlyStopping(patience=9)]) as run:
         run.fit(epochs=3)
     assert starts == [1, 5, 9]

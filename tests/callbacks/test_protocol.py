@@ -119,8 +119,8 @@ def test_every_at_and_on_fire_at_their_steps_and_epochs(devices):
 
 
 def test_workers_pause_only_for_hooks_that_are_due(monkeypatch):
-    starts, train = [], Workers.training
-    monkeypatch.setattr(Workers, "training", lambda self, step, *rest: starts.append(step) or train(self, step, *rest))
+    starts, train = [], Workers.train
+    monkeypatch.setattr(Workers, "train", lambda self, step, *rest: starts.append(step) or train(self, step, *rest))
     callbacks = [turret.every(10, lambda run: None), turret.at(25, lambda run: None, event="step_start")]
     with trainer(devices=2, batch_size=2, callbacks=callbacks) as run:
         run.fit(steps=30)

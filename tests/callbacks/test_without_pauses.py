@@ -28,8 +28,8 @@ DATA = {"data": examples(320), "batch_size": 32, "towers": 3}
 @pytest.fixture
 def starts(monkeypatch):
     """The steps before which the workers have paused."""
-    found, train = [], Workers.training
-    monkeypatch.setattr(Workers, "training", lambda self, step, *rest: found.append(step) or train(self, step, *rest))
+    found, train = [], Workers.train
+    monkeypatch.setattr(Workers, "train", lambda self, step, *rest: found.append(step) or train(self, step, *rest))
     return found
 
 

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 from turret.callbacks.base import Callback, handles
 from turret.callbacks.directions import direction_of
 from turret.callbacks.evaluate import Evaluate
-from turret.checkpoint.history import UnknownMetricError
-from turret.errors import TurretError, listed, one_of
+from turret.errors import TurretError, UnknownMetricError, listed, one_of
 
 if TYPE_CHECKING:
     from turret.trainer import Trainer

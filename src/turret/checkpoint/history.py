@@ -5,15 +5,10 @@ from array import array
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from turret.errors import TurretError, listed
+from turret.checkpoint import plotting
+from turret.errors import UnknownMetricError, listed
 
 _BLOCK = 2048  # values
-
-
-class UnknownMetricError(TurretError, KeyError):
-    """No step has logged this metric."""
-
-    __str__ = TurretError.__str__
 
 
 class _Series:
@@ -86,6 +81,4 @@ class History(Mapping[str, list[float]]):
 
     def plot(self, path: str | os.PathLike[str] | None = None, metrics: Sequence[str] | None = None) -> Any:
         """Draw the curves, save them if there is a `path`, and return the matplotlib figure."""
-        from turret.checkpoint.plotting import plot
-
-        return plot({"": self}, path, metrics)
+        return plotting.plot({"": self}, path, metrics)

@@ -3,12 +3,11 @@
 import io
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from turret.checkpoint.history import History, UnknownMetricError
-from turret.errors import TurretError, import_extra, listed
+from turret.errors import TurretError, UnknownMetricError, import_extra, listed
 from turret.text import printable
 
 _COLUMNS, _MOST_PANELS = 3, 60
@@ -16,8 +15,18 @@ _FEW = 30  # up to this many points, each gets a marker
 _AS_TEXT = {"parse_math": False, "usetex": False}  # a name may hold `$`
 
 
+class Curves(Protocol):
+    """What is drawn of a `History`: each metric's values, and the steps at which it has them."""
+
+    def __iter__(self) -> Iterator[str]: ...
+
+    def __getitem__(self, name: str) -> list[float]: ...
+
+    def steps(self, name: str) -> list[int]: ...
+
+
 def plot(
-    histories: Mapping[str, History], path: str | os.PathLike[str] | None, metrics: Sequence[str] | str | None
+    histories: Mapping[str, Curves], path: str | os.PathLike[str] | None, metrics: Sequence[str] | str | None
 ) -> Any:
     """A matplotlib figure with a panel for each metric and a curve for each run, saved if there is a `path`."""
     names = _chosen(histories, metrics)
@@ -39,7 +48,7 @@ def plot(
     return figure
 
 
-def _chosen(histories: Mapping[str, History], metrics: Sequence[str] | str | None) -> list[str]:
+def _chosen(histories: Mapping[str, Curves], metrics: Sequence[str] | str | None) -> list[str]:
     known = list(dict.fromkeys(name for history in histories.values() for name in history))
     if not known:
         raise TurretError("There is nothing to plot: no step has been made yet.")
@@ -68,7 +77,7 @@ def _figure(width: float, height: float) -> Any:
     return figure
 
 
-def _panel(axes: Any, name: str, histories: Mapping[str, History]) -> dict[str, Any]:
+def _panel(axes: Any, name: str, histories: Mapping[str, Curves]) -> dict[str, Any]:
     """Draw one metric. Later runs are thinner, so that one which lies on another leaves it in sight."""
     curves, low, high = {}, math.inf, -math.inf
     for at, (label, history) in enumerate(histories.items()):

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from turret import seeding
-from turret.errors import listed, warn_once
+from turret.errors import listed, logger, warn_once
 from turret.state import hyper
 from turret.state.train_state import TrainState
 from turret.step.schedulers import stepped_schedulers
@@ -79,3 +79,14 @@ def _next(schedulers: list[Any], groups: Groups) -> Groups:
     except Exception:
         return []
     return optimizer.param_groups
+
+
+def warn_of_unreached(state: TrainState) -> None:
+    if state.unreached and not state.warned_unreached:
+        state.warned_unreached = True
+        logger.warning(
+            "By step %d, no tower has given a gradient to %s. Unless that is meant, look for a detach() or an "
+            "unused layer; if it is, set requires_grad=False.",
+            state.step,
+            listed(sorted(state.unreached)),
+        )

@@ -1,9 +1,9 @@
 """The chief's hold on the workers: start or join them, give them the job, and command them."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 
@@ -40,7 +40,10 @@ from turret.state.placing import withheld
 from turret.state.train_state import TrainState
 from turret.strategies.fully_sharded.released import is_guarded
 from turret.torch_internals import storage_id
-from turret.worker.commands import INTERPRETER, PARTING, ROUTINE, USERS_OBJECTS, Worker, serve
+from turret.worker.commands import INTERPRETER, PARTING, ROUTINE, USERS_OBJECTS, Command, Worker, serve
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 # Connections that a fork has inherited. Freeing their Gloo groups there would wait for threads that it lacks.
 _inherited: list["Connection"] = []
@@ -271,19 +274,21 @@ class Connection:
         self.group.broadcast(Serialized(kind + serialized.message, serialized.storages))
 
     @contextmanager
-    def _commanding(self, name: str, *arguments: Any) -> Iterator[None]:
+    def _commanding(self, command: Command) -> Iterator[None]:
         """Have the others carry out a command, while the chief does its own part."""
         with self._in_step():
             if self.group.size > 1:
-                self._send(ROUTINE, shipping.pack((name, arguments), self.devices[0]))
+                self._send(ROUTINE, shipping.pack(command, self.devices[0]))
             yield
 
-    def _call(self, name: str, *arguments: Any) -> Any:
-        """Have every worker carry out a command."""
-        with self._commanding(name, *arguments):
-            return getattr(self.worker, name)(*arguments)
+    def _call(self, method: Callable[Concatenate[Worker, P], T], *arguments: P.args, **options: P.kwargs) -> T:
+        """Have every worker, the chief too, call one of `Worker`'s methods. Returns the chief's result."""
+        with self._commanding(command := Command(method, arguments, options)):
+            return command(self.worker)
 
-    def _ship(self, name: str, *arguments: Any, what: str | None, patches: Sequence[Assignment] = ()) -> None:
+    def _ship(
+        self, method: Callable[..., object], *arguments: Any, what: str | None, patches: Sequence[Assignment] = ()
+    ) -> None:
         """Send the others a command with the user's objects, and wait until they have read it.
 
         `what` names them for a message, unless they are the job itself, which can refer to nothing that workers hold.
@@ -302,7 +307,9 @@ class Connection:
         try:
             known = self.worker.known() if what else ()
             options: Any = {"is_job": not what, "by_value": imports.stand_ins(patches)}
-            serialized = shipping.pack((name, arguments), self.devices[0], known, shared_pool, private, **options)
+            serialized = shipping.pack(
+                Command(method, arguments, {}), self.devices[0], known, shared_pool, private, **options
+            )
         except Exception as error:
             shippable.check(what, arguments) if what else check_shipping(self.job, state)
             raise TurretError(f"The job cannot be shipped to the other workers: {error}") from error
@@ -322,10 +329,10 @@ class Connection:
         with self._in_step():
             self._processes.connect()
             self._send(INTERPRETER, Serialized(interpreter_state.current()))
-            self._send(ROUTINE, shipping.pack(("forget_job", ()), None))
-        patches = names.assignments(self._call("compare_imports", marks))
+            self._send(ROUTINE, shipping.pack(Command(Worker.forget_job, (), {}), None))
+        patches = names.assignments(self._call(Worker.compare_imports, marks))
         trials = {at: shipping.dumps(each.value) for at, each in enumerate(patches) if names.may_be_a_cache(each)}
-        failed = self._call("try_unpickling", trials) if trials else ()
+        failed = self._call(Worker.try_unpickling, trials) if trials else ()
         return [each for at, each in enumerate(patches) if at not in failed]
 
     def _load(self, *, trains: bool) -> None:
@@ -341,10 +348,10 @@ class Connection:
         if self._processes and self.group.size > 1:
             patches = self._patches()
             with withheld(job, state):
-                self._ship("receive_job", job, state, settings.current(), patches, what=None, patches=patches)
+                self._ship(Worker.receive_job, job, state, settings.current(), patches, what=None, patches=patches)
             for at, objective in enumerate(job.objectives):
                 if self._reopens(objective.source):
-                    self._call("compare_data", at)
+                    self._call(Worker.compare_data, at)
         elif self.group.size > 1:
             self._assign(self.script_saver.for_ranks())
             shared = {name: value for name, value in settings.current().items() if name != "threads"}
@@ -353,12 +360,12 @@ class Connection:
                 everything = Changes.everything(state, weights=not strategy.shards_weights)
             if strategy.shards_state and not trains:
                 everything.optimizer_states = {}
-            self._call("mirror_job", everything, job.towers, job.survives, strategy, facts, shared)
+            self._call(Worker.mirror_job, everything, job.towers, job.survives, strategy, facts, shared)
 
     def _note_imports(self) -> None:
         """Record the modules that workers have imported, so that a replacement imports them before it joins."""
         if self._processes and self.job.survives and self.group.size > 1:
-            self._processes.modules = self._call("imported")
+            self._processes.modules = self._call(Worker.imported)
 
     def _reopens(self, source: Source) -> bool:
         """Whether the other workers have to open a file or a connection that this data holds open here."""
@@ -376,7 +383,7 @@ class Connection:
         )
         names = [str(each) for each in failed if each.place not in by_forward and not is_writer(each.value)]
         if sent := [each for each in needed if each.place not in left_out]:
-            self._ship("assign", sent, what="a callback's change", patches=sent)
+            self._ship(Worker.assign, sent, what="a callback's change", patches=sent)
             with self._in_step():
                 names += self.worker.assign([])
         if names and "change" not in self.job.allow:
@@ -385,7 +392,7 @@ class Connection:
                 "chief's towers would see it. Give it a value that can be pickled, or use trainer.settings."
             )
 
-    def part(self, message: Any) -> None:
+    def release_ranks(self, message: Any) -> None:
         """Under a launcher, release the other ranks from `follow`."""
         serialized = shipping.pack(message, self.devices[0])
         with self._in_step():

@@ -1,9 +1,9 @@
 """Under a launcher, give every rank the result that the chief gets."""
 
 import pickle
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar
 
 from turret.checkpoint.history import History
 from turret.chief.checkpointing.saving import stateful_objects
@@ -13,6 +13,8 @@ from turret.errors import TurretError
 from turret.seeding import CPU
 from turret.state.changes import Changes
 from turret.tensors import move
+
+T = TypeVar("T")
 
 
 class _Trained(NamedTuple):
@@ -29,37 +31,36 @@ def _mirrored(workers: Workers) -> dict[str, Any]:
     return {name: o for name, o in found.items() if name.startswith("scheduler") or getattr(o, "mirrored", False)}
 
 
-@contextmanager
-def as_chief(workers: Workers, trains: bool) -> Iterator[list[Any]]:
-    """Around a public method, which puts its result into the list. Then the other ranks get that, or its error."""
-
-    def part(results: list[Any], error: BaseException | None) -> None:
-        if workers.launch and workers.group.size > 1:
-            state, trained = workers.state, None
-            if trains:
-                objects = {name: owner.state_dict() for name, owner in _mirrored(workers).items()}
-                trained = _Trained(Changes.everything(state), workers.job.towers, state.history, objects)
-            workers.part((results, None if error is None else _packed(error), trained))
-
-    results: list[Any] = []
+def lead(workers: Workers, method: Callable[[], T], *, trains: bool) -> T:
+    """On the chief: carry out a public method, and give the other ranks its result or its error."""
     try:
-        yield results
+        result = method()
     except BaseException as error:
         try:
-            part([], error)
+            _release(workers, None, error, trains)
         except Exception:  # the others then learn of it from the broken connection
             workers.close()
         raise
     try:
-        part(results, None)
+        _release(workers, result, None, trains)
     except BaseException:
         workers.close()
         raise
+    return result
+
+
+def _release(workers: Workers, result: Any, error: BaseException | None, trains: bool) -> None:
+    if workers.launch and workers.group.size > 1:
+        state, trained = workers.state, None
+        if trains:
+            objects = {name: owner.state_dict() for name, owner in _mirrored(workers).items()}
+            trained = _Trained(Changes.everything(state), workers.job.towers, state.history, objects)
+        workers.release_ranks((result, None if error is None else _packed(error), trained))
 
 
 def follow(workers: Workers) -> Any:
     """On another rank: serve the chief, and end up with its result, and after `fit` with its state."""
-    results, failure, trained = workers.follow()
+    result, failure, trained = workers.follow()
     if trained:
         on_host = workers.job.strategy.shards_weights
         if on_host:
@@ -71,7 +72,7 @@ def follow(workers: Workers) -> Any:
                 owner.load_state_dict(trained.objects[name])
     if failure:
         raise _unpacked(failure)
-    return results[0]
+    return result
 
 
 def _packed(error: BaseException) -> tuple[list[bytes], str]:

@@ -1,9 +1,10 @@
 """A run as the calling process holds it: all that a `Trainer` is made of."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -11,7 +12,7 @@ import torch
 from turret.chief.checkpointing.parent_run import ParentRun
 from turret.chief.checkpointing.storage import Storage
 from turret.chief.description import describe
-from turret.chief.ranks import as_chief, follow
+from turret.chief.ranks import follow, lead
 from turret.chief.workers import Workers
 from turret.data.source import Source
 from turret.distributed.processes import signals
@@ -28,6 +29,13 @@ class Retention(NamedTuple):
 
     keep: int | None = None  # the latest so many; None for all
     best: int | None = None  # the step of one more
+
+
+class Limits(NamedTuple):
+    """Those of one call of `fit`. They count from the start of the run."""
+
+    steps: int | None
+    epochs: int | None
 
 
 @dataclass
@@ -49,6 +57,7 @@ class Run:
     unannounced: list[WorkerError] = field(default_factory=list)  # the losses that were mended within a callback
     cut_off: object = None  # a generator whose evaluation a loss has ended
     stopping: bool = False
+    is_unsaved: bool = False  # whether the run has come further than its newest checkpoint
     deadline: float | None = None  # of the current `fit`, by `time.monotonic`
     saving: bool = False  # whether a checkpoint has been asked for
     retention: Retention = field(default_factory=Retention)
@@ -76,6 +85,10 @@ class Run:
         """The settings of the run, as plain values."""
         return describe(self.workers, self.parent_run)
 
+    def write_settings(self, limits: Limits) -> None:
+        if self.storage:
+            self.storage.directory.write_settings(self.describe() | limits._asdict())
+
     def watch(self, callback: object) -> None:
         """Code that may change things is about to run."""
         self.workers.watch()
@@ -90,10 +103,10 @@ class Run:
                 "Use a callback that pauses them."
             )
 
-    @contextmanager
-    def _leaving_in_order(self) -> Iterator[None]:
+    def _on_chief(self, action: Callable[[], T]) -> T:
+        """Carry it out, with advice if memory runs out, and leave the model where the user expects it."""
         try:
-            yield
+            return action()
         except Exception as error:
             if not is_out_of_memory(error) or isinstance(error, TowerError):
                 raise
@@ -166,13 +179,10 @@ class Run:
                 with (
                     signals.deferred(lambda number: setattr(workers.group, "signal", number)) if fits else nullcontext()
                 ):
-                    if workers.is_chief:
-                        with as_chief(workers, fits) as results, self._leaving_in_order():
-                            results.append(action())
-                    else:
-                        results = [follow(workers)]
+                    on_chief = partial(self._on_chief, action)
+                    result: T = lead(workers, on_chief, trains=fits) if workers.is_chief else follow(workers)
                     if workers.group.signal:  # it may have reached some rank after the last step
                         raise signals.exception_for(workers.group.signal)
-                    return results[0]
+                    return result
         finally:
             self.method = None

@@ -25,7 +25,8 @@ from turret.step.evaluation import Request
 from turret.step.scoring import Scoring
 from turret.strategies.weights import Weights
 from turret.tensors import Edit, buffers_of, keeping_attributes, on_host, set_tensors, weighted_bits
-from turret.worker.executor import Executor
+from turret.worker.commands import Command, Worker
+from turret.worker.executor import ChiefHooks, Executor
 
 _LOST = (
     "The weights were sharded among workers that have ended, so the model now holds NaN. With a `run_dir`, fit goes "
@@ -102,7 +103,7 @@ class Workers(Connection):
         self.stop()
         self.start()
         if clock:
-            self._call("start_clock", clock[0] is not None)
+            self._call(Worker.start_clock, clock[0] is not None)
             self._clock_running = clock
 
     def start_within_callback(self) -> None:
@@ -122,7 +123,7 @@ class Workers(Connection):
         self.script.data_changed = False
         self.edits_stale = True
         try:
-            self._call("start")
+            self._call(Worker.start)
             self._note_imports()
         except BaseException:
             self._wind_down()
@@ -141,18 +142,18 @@ class Workers(Connection):
         try:
             self.script.end()
             if self.script.has_views:
-                self._call("follow_views")
+                self._call(Worker.follow_views)
             self.stop_clock()
             self._gather_optimizer_state()
             self._gather_progress()
             if not self._weights.is_unsharded:
-                self._call("gather_weights")
+                self._call(Worker.gather_weights)
             self.check_graphs()
             if self.group.size > 1 and self.group.device.type == "cuda":
-                self._call("synchronize")
+                self._call(Worker.synchronize)
         finally:
             if self.worker.executor:
-                self._call("stop")
+                self._call(Worker.stop)
             self._wind_down()
 
     def _wind_down(self) -> None:
@@ -219,7 +220,7 @@ class Workers(Connection):
         if self._in_shards and self._shards_state:
             snapshot = self._snapshot
             unchanged = snapshot and not snapshot.optimizers_changed()
-            self._call("gather_optimizer_state", self._not_to_gather())
+            self._call(Worker.gather_optimizer_state, self._not_to_gather())
             self._in_shards = False
             if to_device:
                 move_state(self.state, but_counts=True)
@@ -233,7 +234,7 @@ class Workers(Connection):
         executor, lacks_state, lacks_weights = self.worker.executor, self._in_shards, not self._weights.is_unsharded
         self._gather_optimizer_state()
         if lacks_weights:
-            self._call("gather_weights", set(but))
+            self._call(Worker.gather_weights, set(but))
         try:
             yield
         finally:
@@ -279,7 +280,7 @@ class Workers(Connection):
         change(self.state)
 
     def _show_weights(self) -> None:
-        self._call("gather_weights")
+        self._call(Worker.gather_weights)
         self._while_whole.enter_context(buffers_on_host(self.state.model))
 
     def _hide_weights(self, *, for_now: bool = False) -> None:
@@ -328,9 +329,9 @@ class Workers(Connection):
         else:
             self._send_unsent()
             if changes := snapshot.changes():
-                self._call("change", changes)
+                self._call(Worker.change, changes)
             if self._is_gathered:
-                self._call("scatter_weights")
+                self._call(Worker.scatter_weights)
             elif changes and changes.tensors:
                 self._weights.note_change()
         self._drop_snapshot()
@@ -341,14 +342,14 @@ class Workers(Connection):
         if script.has_new_generator:
             script.has_new_generator = False
             generators.note(self.job, self.state, by_callback=True)
-            self._call("seed_generators", self.state.generators)
+            self._call(Worker.seed_generators, self.state.generators)
         if script.data_changed:
             script.data_changed = False
-            self._call("reopen_data")
+            self._call(Worker.reopen_data)
 
     def fingerprints(self, places: list[Place]) -> list[int] | None:
         """Of what another worker has at these places, if there is one."""
-        return self._call("fingerprints", places) if self.group.size > 1 and self.worker.executor else None
+        return self._call(Worker.fingerprints, places) if self.group.size > 1 and self.worker.executor else None
 
     @contextmanager
     def changing_attributes(self) -> Iterator[None]:
@@ -360,40 +361,39 @@ class Workers(Connection):
         yield
         changed = plain_attributes.changed(before, plain_attributes.read(self.state))
         if changed and not self.group.lost:  # which the next command will find, outside the callback
-            self._call("change", Changes(changed, {}))
+            self._call(Worker.change, Changes(changed, {}))
 
     def peek(self) -> bool:
         self.sync()
-        return self._call("peek")
+        return self._call(Worker.peek)
 
     def set_edits(self, edits: list[Edit]) -> None:
         assert self.worker.executor is not None
         if (edits or self.worker.executor.edits) and self.group.size > 1:
-            self._ship("set_edits", edits, what="worker_edit")
+            self._ship(Worker.set_edits, edits, what="worker_edit")
         self.worker.set_edits(edits)
         self.edits_stale = False
 
-    @contextmanager
-    def training(self, step: int, request: CaptureRequest | None) -> Iterator[Executor]:
-        """Have the others run from `step`, while the chief's own executor does, until that says to pause."""
+    def train(self, step: int, request: CaptureRequest | None, hooks: ChiefHooks) -> None:
+        """Have all workers run `step` and those after it, until the chief's `hooks` say to pause."""
         assert self.worker.executor is not None
         if self._is_gathered:  # a callback has left `whole_model` open
             self._hide_weights()
         self.show_own_state()
         self._in_shards = self._shards_state
-        with self._commanding("train", step, request):
+        with self._commanding(Command(Worker.train, (step, request), {})):
             try:
-                yield self.worker.executor
+                self.worker.executor.train(step, request, hooks)
             finally:
                 self._weights.note_versions()
 
     def captured(self, step: int, request: CaptureRequest | None) -> Captured | None:
-        """After `training`: what callbacks have asked to see."""
+        """After `train`: what callbacks have asked to see."""
         earlier, self._captured = self._captured, None
         if not request:
             return None
         assert self.worker.executor is not None
-        captured = self.worker.executor.captured if self.job.recoverable else self._call("gather_captured")
+        captured = self.worker.executor.captured if self.job.recoverable else self._call(Worker.gather_captured)
         if earlier and captured and self.state.step == step:
             earlier.include(captured)
             return earlier
@@ -403,13 +403,13 @@ class Workers(Connection):
         """Of these parameters, wherever they are."""
         self.sync()
         if not self._weights.is_unsharded:
-            return self._call("weighted_bits", names)
+            return self._call(Worker.weighted_bits, names)
         parameters = dict(self.state.model.named_parameters())
         return dict(zip(names, on_host([weighted_bits(parameters[name]) for name in names]), strict=True))
 
     def dry_run(self, spares: bool) -> None:
         try:
-            self._call("dry_run", spares)
+            self._call(Worker.dry_run, spares)
         except WorkerError:
             self.interrupted = True
             raise
@@ -426,7 +426,7 @@ class Workers(Connection):
 
     def _gather_progress(self) -> None:
         if self.worker.executor:
-            self._call("gather_progress")
+            self._call(Worker.gather_progress)
 
     def compare(self) -> None:
         """Raise unless all workers hold the same state."""
@@ -434,12 +434,12 @@ class Workers(Connection):
             self.sync()
             self.script.look_for_late_changes()
             self._send_unsent()
-            self._call("compare")
+            self._call(Worker.compare)
 
     def check_graphs(self) -> None:
         """Raise if a step that CUDA graphs have replayed may be stale."""
         if self._can_check_graphs():
-            self._call("check_graphs")
+            self._call(Worker.check_graphs)
 
     def check_graphs_before(self, callbacks: set[int]) -> None:
         """These callbacks, by `id`, are about to run, and may change things."""
@@ -487,7 +487,7 @@ class Workers(Connection):
     def losses(self, micro_batches: dict[str, MicroBatch]) -> list[dict[str, float]]:
         with self._up_to_date():
             if self.group.size > 1:
-                self._ship("losses", micro_batches, what="data")
+                self._ship(Worker.losses, micro_batches, what="data")
             with self._in_step():
                 return self.worker.losses(micro_batches)
 
@@ -495,12 +495,12 @@ class Workers(Connection):
         with self.eval_weights(), self._up_to_date():
             facts, source = None, request.source
             if self._reopens(source):
-                self._ship("compare_data", source, what="data")
+                self._ship(Worker.compare_data, source, what="data")
                 with self._in_step():
                     self.worker.compare_data(source)
             if self.group.size > 1:
                 facts = self.worker.facts_of(source) if self.launch else None
-                self._ship("evaluate", request, facts, what="data or tower" if request.tower else "data")
+                self._ship(Worker.evaluate, request, facts, what="data or tower" if request.tower else "data")
             with self._in_step():
                 result = self.worker.evaluate(request, facts, scoring)
                 self.group.check_intact()
@@ -508,12 +508,12 @@ class Workers(Connection):
 
     def start_clock(self, trace_folder: str | None) -> None:
         """Time each worker's phases until `stop_clock`, or the end of training."""
-        self._call("start_clock", trace_folder is not None)
+        self._call(Worker.start_clock, trace_folder is not None)
         self._clock_running, self.seconds = (trace_folder,), []
 
     def stop_clock(self) -> None:
         running, self._clock_running = self._clock_running, None
         if running:
-            earlier, self.seconds = self.seconds, self._call("stop_clock", *running)
+            earlier, self.seconds = self.seconds, self._call(Worker.stop_clock, *running)
             for before, phases in zip(earlier, self.seconds, strict=False):  # the workers started afresh in between
                 phases.update({phase: phases[phase] + seconds for phase, seconds in before.items()})

@@ -1,6 +1,7 @@
 """One update, captured without being run, and then replayed for any batch of the same form."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, NoReturn
 
@@ -19,11 +20,13 @@ from turret.gradients.summation import Gradients
 from turret.objects.trees import map_tensors, tensors_in
 from turret.out_of_memory import let_go
 from turret.state import hyper
-from turret.step import update
+from turret.step.averaging import Average, average_gradients, transform_gradients
 from turret.step.objective import ActiveObjective
 from turret.step.reports import exchange_control, exchange_reports
 from turret.step.stats import Stats, StepControl
+from turret.step.stepping import device_can_skip, step_optimizers
 from turret.step.towers import StepContext
+from turret.step.update import apply_gradients, forward_and_backward
 
 Control = Callable[[], StepControl | None]
 
@@ -96,7 +99,7 @@ class Recording:
         exchanges = group.beats
         try:
             try:
-                tower_metrics = update.run_towers(objective, batch, at, synchronous=False)
+                tower_metrics = forward_and_backward(objective, batch, at, synchronous=False)
                 stats = exchange_reports(objective, batch, at, tower_metrics, control, synchronous=False)
                 self._record_rest(at, stats)
             except RuntimeError as error:  # after the reports, the others hear of it at their next `agree`
@@ -115,17 +118,18 @@ class Recording:
 
     def _record_rest(self, at: StepContext, stats: Stats) -> None:
         objective = self._objective
-        gradients = update.average(objective, at, stats)
-        self._divisor = objective.reducer.divisor
-        self._includes_step = update.can_be_taken_back(objective, stats)
-        if self._includes_step:
-            gradients = update.settle(objective, at, stats, gradients)
-            if stats.transform_logs:
-                stats.transform_logs.send_to_host({})
-        self._gradients = dict(gradients or {})
+        average = average_gradients(objective, at, stats)
+        self._divisor, gradients = objective.reducer.divisor, average.gradients
+        self._includes_step = device_can_skip(objective, stats)
+        if self._includes_step:  # as in `apply_gradients`, but the chief's word has to come before the optimizers
+            if stats.writes:
+                objective.buffers.commit(stats.writes, stats.only_if)
+            gradients, logs = transform_gradients(objective, at, stats, average)
+            stats = replace(stats, transform_logs=logs and logs.send_to_host({}))
+        self._gradients, self._is_complete = dict(gradients or {}), average.is_complete
         self.graphs.now(partial(self._current.apply_control, stats, self._includes_step))
         if self._includes_step:
-            update.step(objective, at, stats, gradients)
+            step_optimizers(objective, at, gradients, stats.only_if)
 
     def replay(self, batch: Batch, at: StepContext, control: Control) -> Stats:
         """It does what `update` would. Collective."""
@@ -138,7 +142,7 @@ class Recording:
             clock.mark("optimizer")
             return current.stats
         objective.reducer.divisor = self._divisor
-        return update.finish(objective, at, current.stats, dict(self._gradients))
+        return apply_gradients(objective, at, current.stats, Average(dict(self._gradients), self._is_complete))
 
 
 def hazard_now(
@@ -154,8 +158,8 @@ def hazard_now(
     drafts = towers.drafts
     try:
         with objective.buffers.preserved(), group.clock.paused(), torch.enable_grad(), scratch.recording():
-            update.run_towers(objective, batch, at._replace(watcher=watch), synchronous=False)
-            objective.sums.finish()
+            forward_and_backward(objective, batch, at._replace(watcher=watch), synchronous=False)
+            objective.gradient_sum.finish()
     finally:
         for parameter in objective.plan.parameters:
             parameter.grad = None

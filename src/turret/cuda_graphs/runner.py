@@ -279,7 +279,7 @@ class GraphRunner:
         self._guards = self._look()
         seed = partial(objective.towers.seed, at=at)
         watch = Watch(objective, self._guards, seed, for_waits=not signature.recording)
-        stats = update(objective, watch.staged(batch), at._replace(watcher=watch), control, False, None)
+        stats = update(objective, watch.staged(batch), at._replace(watcher=watch), control)
         hazard = self._agreed(watch.hazard(stats, signature.trace))
         if signature.unchecked:
             if hazard:
@@ -317,7 +317,7 @@ class GraphRunner:
             recording.graphs.erase()
             del recording
             self._give_up(objective, hazard)
-            return update(objective, batch, at, control, False, None)
+            return update(objective, batch, at, control)
         signature.recording = recording
         return self._replay(objective, batch, signature, at, control)
 

@@ -1,8 +1,10 @@
-"""Show a library other environment variables than the script has."""
+"""Environment variables: the one that marks a worker, and showing a library others than the script has."""
 
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+
+MARKER = "TURRET_WORKER"  # set in each worker process that Turret starts, to its index
 
 
 @contextmanager

@@ -5,7 +5,7 @@ Each gradient is then moved out of `.grad`, into memory that nothing else can se
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -27,7 +27,7 @@ from turret.step.transforming import by_name, copies, transform
 from turret.strategies.base import Collect
 from turret.strategies.plan import Plan
 from turret.tower.gathering import Gatherer
-from turret.tower.results import Log, Output, checked, scalar
+from turret.tower.results import Log, scalar
 
 _LARGE = 1 << 18  # bytes. Such a gradient is added as it arrives, so that no second whole gradient is ever held.
 _CALLED_BACKWARD = "It called backward() itself. Return the loss instead; for other gradients, use torch.autograd.grad."
@@ -97,7 +97,7 @@ class Accumulator:
     def begin(self, reference: float | None, loss_scale: float, synchronous: bool, captured: Captured | None) -> None:
         """The sums will be of weight / `reference` · `loss_scale` · gradient; with no reference, each weight is 1.
 
-        If `synchronous`, the host reads each tower's weight and the size of its gradient.
+        If `synchronous`, the host reads the size of each tower's gradient.
         """
         self._reference, self._loss_scale, self._synchronous = reference, loss_scale, synchronous
         self._captured = captured if captured and captured.request.tower_gradients else None
@@ -108,20 +108,23 @@ class Accumulator:
 
     def backward(
         self,
-        output: Output,
-        gatherer: Gatherer | None = None,
+        tower: int,
+        loss: torch.Tensor,
+        weight: Number,
+        logs: list[Log],
+        gatherers: Mapping[int, Gatherer],
         overlap: Callable[[Collect], None] | None = None,
     ) -> TowerMetrics:
-        """Add one tower's gradient, and return its numbers. `overlap` is told how to collect the sums as they form."""
-        loss, weight, logs = checked(output, read_weight=self._synchronous)
-        value = scalar("The loss", loss)
+        """Add `weight` times the gradient of one tower's loss, and return that tower's metrics.
+
+        `gatherers` has the towers that have called `gather`. `overlap` is told how to collect the sums as they form.
+        """
+        value, gatherer = scalar("The loss", loss), gatherers.get(tower)
         for parameter in self._plan.parameters:
             if parameter.grad is not None:
                 raise TurretError(_CALLED_BACKWARD)
         share = weight / self._reference if self._reference else 1.0
-        own = Pass(
-            output.micro_batch.tower, share, whole=bool(self._transforms or self._captured), weight=weight, logs=logs
-        )
+        own = Pass(tower, share, whole=bool(self._transforms or self._captured), weight=weight, logs=logs)
         seed: Number = self._loss_scale
         if gatherer:  # its backward pass carries other towers' losses too, so the weight has to go in first
             seed, own.share = seed * share, 1.0
@@ -144,9 +147,8 @@ class Accumulator:
             self._add_held(own, weight if gatherer else None)
         return TowerMetrics(own.tower, weight, value, own.size, len(own.reached), logs)
 
-    def backward_only(self, output: Output, gatherer: Gatherer | None) -> None:
+    def backward_only(self, loss: torch.Tensor, weight: Number, gatherer: Gatherer | None) -> None:
         """The backward pass that `backward` would make. Its gradients are left in `.grad`."""
-        loss, weight, _ = checked(output, read_weight=True)
         share = weight / self._reference if self._reference and gatherer else 1.0
         self._run_backward(loss if loss.requires_grad and weight > 0 else None, self._loss_scale * share, gatherer)
 

@@ -39,17 +39,11 @@ def dry_run(objectives: list[ActiveObjective], spares: bool) -> None:
                 micro_batch._replace(data=map_tensors(torch.clone, micro_batch.data))
                 for micro_batch in batch.micro_batches
             ]
+            copied = batch._replace(micro_batches=copies)
             at = StepContext(1, 1, seeding.tower_key(job.seed, 1, objective.name, 0, job.towers))
             try:
                 with suppress(CalledOffError), torch.enable_grad():
-                    update(
-                        objective,
-                        batch._replace(micro_batches=copies),
-                        at,
-                        lambda: None,
-                        objective.always_synchronous,
-                        None,
-                    )
+                    update(objective, copied, at, lambda: None, synchronous=objective.always_synchronous)
             except TowerError:
                 _reserved = None
                 objective.roll_back()

@@ -4,6 +4,7 @@ from contextlib import ExitStack
 
 import torch
 
+from turret import seeding
 from turret.data.feed import Feed
 from turret.data.source import Batch
 from turret.distributed.group import WorkerGroup
@@ -15,7 +16,7 @@ from turret.state.loss_scale import LossScale
 from turret.state.train_state import TrainState
 from turret.step.accumulation import Accumulator
 from turret.step.streaming import Streamer
-from turret.step.towers import Towers
+from turret.step.towers import StepContext, Towers
 from turret.step.transforming import are_built_in
 from turret.strategies.base import Reducer
 from turret.strategies.plan import even_share
@@ -62,7 +63,7 @@ class ActiveObjective:
         self.first_towers = [even_share(worker, self.group.size, job.towers).start for worker in range(self.group.size)]
         own_towers = even_share(self.group.index, self.group.size, job.towers)
         transforms = checked.tower_grad_transforms
-        self.sums = (
+        self.gradient_sum = (
             Streamer(state.model, reducer, own_towers, transforms, undo)
             if reducer.batches
             else Accumulator(state.model, plan, own_towers, transforms, undo)
@@ -92,6 +93,10 @@ class ActiveObjective:
         if self.job.towers == 1:
             return None
         return batch.size * self.loss_scale.unit / (1 if self.has_fp16_weights else self.job.towers)
+
+    def seed_of_transforms(self, at: StepContext) -> int:
+        """The seed for `grad_transforms`. The next number is that for the optimizers."""
+        return seeding.base(self.job.seed, "update", self.name, at.repeat) + 2 * at.step
 
     def next_batch(self) -> Batch:
         """Collective."""

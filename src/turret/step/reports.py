@@ -120,8 +120,9 @@ def exchange_reports(
 ) -> Stats:
     """Offer this worker's sums to the strategy, and reach the verdict. Collective."""
     group, buffers, strategy, towers = objective.group, objective.buffers, objective.reducer, objective.towers
-    group.catch_up()  # a worker without a part has not yet, and others may still be reading what it last offered
-    sums = objective.sums.finish()
+    # Wait at the last step's barrier before overwriting the shared gradient slot. A tower has waited already.
+    group.catch_up()
+    sums = objective.gradient_sum.finish()
     own_reached, nonfinite = sums.reached(), sums.nonfinite(tower_metrics) if synchronous else None
     note = strategy.offer(sums.dense)
     writes = (

@@ -47,7 +47,6 @@ class Stats:
     transform_logs: TransformLogs | None = None
     totals: Totals | None = None  # in place of the rows
     intact: Readback | None = None  # whether the collectives before `require` ended by themselves
-    is_whole: bool = False  # whether the averaged gradient is needed in one piece
 
     def again(self) -> "Stats":
         """Those of a replay of CUDA graphs, given those of their capture."""

@@ -15,6 +15,7 @@ from turret.distributed.group import WorkerGroup
 from turret.distributed.transport.payloads import Payload
 from turret.distributed.transport.tree import Tally
 from turret.errors import TowerError, TurretError, listed
+from turret.gradients.summation import Number
 from turret.objects.assignments import Root
 from turret.objects.trees import map_tensors, moves_its_own_way
 from turret.out_of_memory import is_out_of_memory, let_go
@@ -34,7 +35,7 @@ from turret.tower.carried import Carried, copied
 from turret.tower.compiling import VARIANTS, compiled
 from turret.tower.context import Active, Context, WatchedContext, active
 from turret.tower.gathering import Contribution, Gatherer, Meeting
-from turret.tower.results import Output
+from turret.tower.results import Log, Output, checked
 from turret.tower.scheduler import Abandoned, TowerScheduler
 from turret.tower.side_effects import SideEffects
 
@@ -164,8 +165,7 @@ class Towers:
         stamps = self.weights.stamps(self._read_only.values())
         with self.weights.computing(self, trains=bool(self._trained)), modes.weights_in_place(self._recurrent):
             try:
-                for task in self._scheduler.own_tasks():
-                    task()
+                self._scheduler.run()
             except Abandoned:
                 self._abandoned = True
             finally:
@@ -243,6 +243,10 @@ class Towers:
 
     def seed(self, micro_batch: MicroBatch, at: StepContext) -> None:
         seeding.seed_all(at.key + at.stride * micro_batch.tower, self._group.device)
+
+    def forward(self, micro_batch: MicroBatch, *, read_weight: bool) -> tuple[torch.Tensor, Number, list[Log]]:
+        """`call` the tower function, and return its checked loss, the weight of that, and what it has logged."""
+        return checked(self.call(micro_batch), read_weight=read_weight)
 
     def call(self, micro_batch: MicroBatch, capture: Capture | None = None) -> Output:
         """Call the tower function with its seeds, context and autocast. A `capture` may stop it early."""

@@ -45,11 +45,12 @@ class TransformLogs:
         own = {name: float(size) if size.is_cpu else size for name, size in self.built_in.items() if name not in taken}
         return self.users + [(name, "mean", size, 1.0) for name, size in own.items()]
 
-    def send_to_host(self, measured: Named) -> None:
+    def send_to_host(self, measured: Named) -> "TransformLogs":
         """At the update's end, with what a strategy has `measured` on shards. The host does not wait for a GPU yet."""
         self.built_in = measured | self.built_in
         self._rows, numbers = take_numbers([TowerMetrics(0, 1.0, 0.0, 0.0, 0, self.logs())], on_gpu=True)
         self._readback = Readback(torch.stack(numbers)) if numbers else None
+        return self
 
     def again(self) -> "TransformLogs":
         """Those of a replay of CUDA graphs, given those of their capture."""

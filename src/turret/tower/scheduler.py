@@ -5,7 +5,7 @@ of those gets a thread. Only one thread runs at a time, and the process-wide sta
 """
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, Protocol
 
 
@@ -76,10 +76,10 @@ class TowerScheduler:
         self._reply: Any = None
         self._interleaved = False
 
-    def own_tasks(self) -> Iterator[Callable[[], None]]:
-        """The tasks for the caller to run. Once they are interleaved, the others end after the first."""
+    def run(self) -> None:
+        """Run the tasks one after another. If the first has met the others, those end after it, on their threads."""
         for task in self._tasks:
-            yield task
+            task()
             self._finished += 1
             if self._interleaved:
                 break

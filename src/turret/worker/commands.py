@@ -3,13 +3,13 @@
 import errno
 import pickle
 import sys
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -52,6 +52,17 @@ from turret.worker.executor import Executor, SynchronousExecutor
 ROUTINE, USERS_OBJECTS, INTERPRETER, PARTING = b"r", b"s", b"u", b"p"
 
 
+class Command(NamedTuple):
+    """A call of one of `Worker`'s methods, as the chief sends it."""
+
+    method: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]
+
+    def __call__(self, worker: "Worker") -> Any:
+        return self.method(worker, *self.arguments, **self.options)
+
+
 class Worker:
     """Every public method is collective, but for `known`, `facts_of`, the two for positions, and `stop`."""
 
@@ -80,16 +91,14 @@ class Worker:
                 continue
             try:
                 self.group.busy = True
-                name, arguments = (
-                    shipping.unpack(serialized) if kind == ROUTINE else self._unpack(serialized, self.known())
-                )
+                command = shipping.unpack(serialized) if kind == ROUTINE else self._unpack(serialized, self.known())
                 del serialized
-                getattr(self, name)(*arguments)
+                command(self)
             except TurretError as error:
                 if error is not self.group.shared_error:
                     raise
             finally:
-                self.group.busy, arguments = False, ()
+                self.group.busy, command = False, None
 
     def _unpack(self, serialized: Serialized, known: list[Any]) -> Any:
         def unpacked() -> Any:

@@ -283,8 +283,9 @@ class SynchronousExecutor(Executor):
             self._first_scale = objective.name, replace(loss_scale)
         while True:
             captured = self.captured and Captured(self.captured.request)
-            check = replay.Replay(objective, batch, step) if checks else None
-            make_update: Update = partial(update, objective, batch, synchronous=synchronous, replay=check)
+            make_update: Update = partial(update, objective, batch, synchronous=synchronous)
+            if checks:
+                make_update = replay.Replay(objective, batch, step).update
             if self.graph_runner:
                 make_update = self.graph_runner.choose(objective, batch, bool(captured), synchronous, make_update)
             self._current = objective

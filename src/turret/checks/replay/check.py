@@ -1,8 +1,8 @@
 """The replay of one update: each worker but the chief runs a tower of the worker before it, and they compare."""
 
 import pickle
-from collections.abc import Iterable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import torch
@@ -18,7 +18,9 @@ from turret.errors import TowerError, refusal, warn_once
 from turret.state.places import iterators_in, tower_roots
 from turret.step.metrics import TowerMetrics
 from turret.step.objective import ActiveObjective
+from turret.step.stats import Stats, StepControl
 from turret.step.towers import StepContext
+from turret.step.update import update
 
 FIRST_STEP = 2  # the first at which a tower could read what an earlier step has left
 INTERVAL = 200  # steps
@@ -48,7 +50,7 @@ def _vary(first: Result | None, more: Iterable[Result | None], within: Tolerance
 
 
 class Replay:
-    """Made on every worker before the towers of an update, which run while it is `listening`. Then call `check`."""
+    """One attempt at an update that is checked by a replay. Every worker makes one."""
 
     def __init__(self, objective: ActiveObjective, batch: Batch, step: int) -> None:
         self._objective, self._batch, self._group = objective, batch, objective.group
@@ -57,16 +59,22 @@ class Replay:
         self._message = self._micro_batch and packed(objective, self._micro_batch)
         self._sketcher = Sketcher(objective.plan.parameters, self._micro_batch.tower if self._micro_batch else -1)
 
-    def listening(self) -> AbstractContextManager[None]:
-        self._objective.towers.meetings = []
-        return self._sketcher.listening() if self._group.size > 1 else nullcontext()
+    def update(self, at: StepContext, control: Callable[[], StepControl | None]) -> Stats:
+        """Make the update, but raise before it changes the model unless its towers can be repeated. Collective."""
+        objective, listening = self._objective, ExitStack()
 
-    def check(self, at: StepContext, tower_metrics: list[TowerMetrics]) -> None:
-        """Raise unless the towers can be repeated. `tower_metrics` are this worker's. Collective."""
+        def check(at: StepContext, own_metrics: list[TowerMetrics]) -> None:
+            listening.close()
+            self._check_alone(at) if self._group.size == 1 else self._check_ring(at, own_metrics)
+
+        objective.towers.meetings = []  # so that a tower that gathers can run again by itself
         try:
-            self._check_alone(at) if self._group.size == 1 else self._check_ring(at, tower_metrics)
+            with listening:
+                if self._group.size > 1:
+                    listening.enter_context(self._sketcher.listening())
+                return update(objective, self._batch, at, control, synchronous=True, check=check)
         finally:
-            self._objective.towers.meetings = None
+            objective.towers.meetings = None
 
     def _check_alone(self, at: StepContext) -> None:
         """With no other worker, all that can be wrong is that a tower reads what the first one has left."""

@@ -20,7 +20,6 @@ from turret.step.objective import ActiveObjective
 from turret.step.towers import StepContext
 from turret.step.transforming import are_built_in
 from turret.tensors import checksum
-from turret.tower.results import checked
 
 
 class Rerun(NamedTuple):
@@ -55,10 +54,10 @@ def rerun(
     sketcher = Sketcher(objective.plan.parameters if backward else (), micro_batch.tower)
 
     def body(micro_batch: MicroBatch) -> None:
-        output = towers.call(micro_batch)
-        losses.append(checked(output, read_weight=True)[0].item())
+        loss, weight, _ = towers.forward(micro_batch, read_weight=True)
+        losses.append(loss.item())
         if backward:
-            objective.sums.backward_only(output, towers.gatherers.get(micro_batch.tower))
+            objective.gradient_sum.backward_only(loss, weight, towers.gatherers.get(micro_batch.tower))
 
     record = Record(tower_roots(objective.job, objective.state), is_writer)
     try:

@@ -25,7 +25,6 @@ from turret.step.captured import Captured, CaptureRequest
 from turret.step.towers import StepContext, Towers
 from turret.strategies.weights import Weights
 from turret.tensors import buffers_of, same_bits, set_tensors
-from turret.tower.results import checked
 
 
 class Trial(NamedTuple):
@@ -67,10 +66,10 @@ def trial(
 
     def run_tower(micro_batch: MicroBatch) -> None:
         with FixedNoise(micro_batch):  # in backward too, where checkpointed code draws again
-            output = towers.call(micro_batch)
+            loss, weight, logs = towers.forward(micro_batch, read_weight=True)
             if micro_batch is micro_batches[0]:
                 buffers.keep()
-            shares[micro_batch.tower] = sums.backward(output, towers.gatherers.get(micro_batch.tower)).weight
+            shares[micro_batch.tower] = sums.backward(micro_batch.tower, loss, weight, logs, towers.gatherers).weight
 
     with _leaving_no_trace(state, buffers):
         sums.begin(1.0, 1.0, True, captured)
@@ -120,7 +119,7 @@ def losses_alone(
         towers = Towers(job, state, WorkerGroup(device), objective.binding, buffers, weights=weights)
 
         def measure(micro_batch: MicroBatch, towers: Towers = towers, name: str = objective.name) -> None:
-            found[name] = checked(towers.call(micro_batch), read_weight=True)[0].item()
+            found[name] = towers.forward(micro_batch, read_weight=True)[0].item()
 
         with _leaving_no_trace(state, buffers), seeding.preserved(device), torch.enable_grad():
             towers.run([micro_batches[objective.name]._replace(tower=0, offset=0)], at, measure)

@@ -10,10 +10,10 @@ import traceback
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
+from turret.distributed.environment import MARKER
 from turret.distributed.processes.lifeline import die_with
 
 STACK_SIGNAL = signal.SIGUSR2
-MARKER = "TURRET_WORKER"
 
 
 def _refuse_breakpoint(*_arguments: object, **_options: object) -> None:

@@ -12,8 +12,8 @@ from multiprocessing.reduction import recv_handle
 
 import torch
 
+from turret.distributed.environment import MARKER
 from turret.distributed.group import WorkerGroup
-from turret.distributed.processes.child import MARKER
 from turret.distributed.transport.collectives import PeerLostError
 from turret.distributed.transport.messages import SocketTransport
 

@@ -17,6 +17,7 @@ from subprocess import Popen
 
 import torch
 
+from turret.distributed.environment import MARKER
 from turret.distributed.group import WorkerGroup
 from turret.distributed.processes import child
 
@@ -105,7 +106,7 @@ class WorkerProcess:
             [sys.executable, *flags, "-u", "-c", _BOOT, json.dumps(list(map(str, sys.path))), json.dumps(arguments)],
             stdin=subprocess.DEVNULL,
             pass_fds=(control, self._notes.fileno()),
-            env={**os.environ, child.MARKER: str(self.index)},
+            env={**os.environ, MARKER: str(self.index)},
         )
 
     @property

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from turret.distributed.environment import MARKER
 from turret.distributed.group import WorkerGroup
 from turret.distributed.processes import child
 from turret.distributed.processes.process import WorkerProcess
@@ -35,7 +36,7 @@ class WorkerProcesses:
 
     def __init__(self, devices: list[torch.device], entry: Callable[[WorkerGroup], None]) -> None:
         """Start the processes, each to run `entry`, and return without waiting for them."""
-        if child.MARKER in os.environ:
+        if MARKER in os.environ:
             raise TurretError(
                 "A worker tried to start workers of its own: it imported a module that trains when imported. "
                 'Move that module\'s training under `if __name__ == "__main__":`.'

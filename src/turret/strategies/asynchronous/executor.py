@@ -9,6 +9,7 @@ import torch
 
 from turret import seeding
 from turret.data.feed import Feed
+from turret.data.source import MicroBatch
 from turret.distributed.group import WorkerGroup
 from turret.gradients.summation import Gradients, add_pieces, merge
 from turret.state.job import Job
@@ -148,13 +149,15 @@ class AsyncExecutor(Executor):
         captured = ticket.request and Captured(ticket.request)
         key = seeding.tower_key(job.seed, ticket.step, PRIMARY, 0, job.towers)
         tower_metrics: list[TowerMetrics] = []
+
+        def run_tower(micro_batch: MicroBatch) -> None:
+            loss, weight, logs = towers.forward(micro_batch, read_weight=True)
+            tower_metrics.append(self._sums.backward(micro_batch.tower, loss, weight, logs, {}))
+
         self.buffers.save()
         self._sums.begin(None, ticket.loss_scale, True, captured)
         with torch.enable_grad():
-            at = StepContext(ticket.step, ticket.epoch, key, captured=captured)
-            towers.run(
-                [ticket.micro_batch], at, lambda part: tower_metrics.append(self._sums.backward(towers.call(part)))
-            )
+            towers.run([ticket.micro_batch], StepContext(ticket.step, ticket.epoch, key, captured=captured), run_tower)
         sums = self._sums.finish()
         plain, numbers = take_numbers(tower_metrics, on_gpu)
         if on_gpu:

@@ -1,0 +1,131 @@
+"""Run the loop until it ends: resume from a checkpoint first, and go on after each loss of a worker."""
+
+import sys
+
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from turret.checks import lints
+from turret.chief.checkpointing.branching import branch
+from turret.chief.checkpointing.saving import Saver, prepare_for
+from turret.chief.dispatch import Dispatcher
+from turret.chief.loop import Loop
+from turret.chief.run import Limits, Run
+from turret.errors import TowerError, WorkerError, logger
+from turret.text import printable
+
+
+def train_with_recovery(run: Run, dispatcher: Dispatcher, limits: Limits) -> None:
+    """Under most strategies the chief has every finished step, so a lost worker costs nothing but a new group.
+
+    Otherwise the workers are `interrupted`, and the run goes back to its checkpoint, as a new script would.
+    """
+    run.restarts_left, run.unannounced = run.restarts, []
+    loop = None
+    while True:
+        from_checkpoint = loop is None or run.workers.interrupted
+        if loop is None or from_checkpoint:
+            reached = run.state.step
+            _resume(run, limits)
+            run.stopping &= run.state.step == reached  # a restart that loses no step keeps a callback's `stop`
+            loop = Loop(run, dispatcher, limits)
+        try:
+            _begin(run, dispatcher, limits) if from_checkpoint else dispatcher.fire("train_start")
+            loop.run()
+            if run.storage:
+                run.storage.directory.wait()
+            return
+        except Exception as error:
+            goes_on = isinstance(error, WorkerError) and _recover(run, dispatcher, error)
+            dispatcher.announce(error)  # on_exception
+            if not goes_on:
+                raise
+
+
+def _recover(run: Run, dispatcher: Dispatcher, error: WorkerError) -> bool:
+    """Whether the run goes on after this loss. If `restarts` has none left, save what the chief has."""
+    # At step 0, `on_train_start` may set the model up again, and so undo what that step has done so far.
+    has_begun = run.state.step == 0 and bool(run.state.finished_updates or run.state.started)
+    run.workers.interrupted |= has_begun and run.job.survives
+    if run.take_restart(error):
+        return True
+    run.workers.close()
+    _save_alone(run, dispatcher)
+    return False
+
+
+def _save_alone(run: Run, dispatcher: Dispatcher) -> None:
+    """After a loss that ends the `fit`: save the last finished step, if the chief holds all of it."""
+    if not (run.storage and run.is_unsaved and run.job.recoverable):
+        return
+    if run.workers.interrupted:
+        logger.warning(
+            "A worker was lost in the middle of an update, or of a callback that is not `readonly` or has state. "
+            "Step %d could therefore not be saved.",
+            run.state.step,
+        )
+        return
+    try:
+        pending = [callback for due in run.state.pending.values() for callback in due]
+        if any(each.wants or each.wants_gradients or each.wants_tower_gradients for each in pending):
+            dispatcher.fire_pending()  # a resume could not show them this step
+        run.storage.save(*run.retention)
+        run.storage.directory.wait()
+    except Exception as error:
+        logger.warning("A worker was lost, and step %d could not be saved: %s", run.state.step, error)
+    else:
+        logger.warning("A worker was lost, and step %d has been saved.", run.state.step)
+
+
+def _resume(run: Run, limits: Limits) -> None:
+    """Load the newest checkpoint, or that of the parent run, if there is one that the trainer is not at already."""
+    steps, epochs = limits
+    workers, storage, before, has_branched = run.workers, run.storage, run.state.step, False
+    if storage:
+        run.retention = run.retention._replace(best=None)  # the directory knows its own
+        has_branched = storage.resume(run.towers_given, run.parent_run)
+    elif run.parent_run and not before:
+        saved, has_branched = run.parent_run.find(), True
+        prepare_for(saved, workers, run.towers_given)
+        branch(saved, workers, Saver(workers))
+    elif run.state.stale:
+        raise TowerError(run.state.stale)
+    elif workers.interrupted:
+        workers.interrupted = False
+        lost = ", and the optimizer state of the other workers is lost" if run.job.strategy.shards_state else ""
+        logger.warning(
+            "The last fit was cut off, perhaps within an update%s. With a `run_dir` it would be redone.", lost
+        )
+    if has_branched:
+        run.first_step = run.state.step + 1
+        if (steps and steps <= run.state.step) or (epochs and epochs <= run.state.epochs):
+            logger.warning(
+                "The branch begins after step %d and epoch %d, so it trains nothing: the limits of `fit` count those.",
+                *(run.state.step, run.state.epochs),
+            )
+    if run.show_progress and run.state.step != before:
+        what = f"branching from {printable(run.parent_run.path)}" if run.parent_run and has_branched else ""
+        what = what or f"resuming {printable(storage.directory.place if storage else '')}"
+        print(f"{what} after step {run.state.step}", file=sys.stderr, flush=True)
+    prepare_for(None, workers, run.towers_given)
+
+
+def _begin(run: Run, dispatcher: Dispatcher, limits: Limits) -> None:
+    """Call `on_train_start`, and refuse now whatever the first save would refuse."""
+    description = run.describe() | limits._asdict()
+    logger.info("Training with %s.", ", ".join(f"{name}={value}" for name, value in description.items()))
+    has_plateau = any(isinstance(each, ReduceLROnPlateau) for own in run.state.schedulers.values() for each in own)
+    if has_plateau and not any(callback.steps_plateau for callback in run.state.callbacks):
+        logger.warning("ReduceLROnPlateau is stepped by callbacks.Evaluate, and there is none.")
+    script, saver = run.workers.script, run.workers.script_saver
+    script.begin()
+    if run.storage:
+        script.callbacks.end()
+        script.callbacks.begin(script.objects)
+        saver.restore_optimizers()
+    dispatcher.fire("train_start")
+    saver.restore_optimizers()
+    if run.job.self_check:
+        lints.warn_of_eval_mode(run.state)
+    if run.storage:
+        run.storage.directory.write_settings(description)
+        run.storage.dry_run()
