@@ -31,7 +31,7 @@ class Constants:
 
 CONSTANTS = {
     "official": Constants(),
-    # Learns within hundreds of steps. The soft E-step lets three iterations train: see docs/capsules.md.
+    # Learns within hundreds of steps. The soft E-step lets three iterations train: see docs/reference/capsules.md.
     "quick": Constants(
         inverse_temperature=0.04, class_inverse_temperature=0.04, class_std=0.1, kappa=50.0, sharpness=0.125
     ),

@@ -1,4 +1,4 @@
-"""Train matrix capsules with EM routing, or their convolutional baseline. See docs/capsules.md.
+"""Train matrix capsules with EM routing, or their convolutional baseline. See docs/reference/capsules.md.
 
 python examples/capsules.py --devices 2
 python examples/capsules.py --model small --data /usr/share/datasets/fashion-mnist --towers 4

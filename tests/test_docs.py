@@ -4,16 +4,19 @@ import doctest
 import importlib
 import inspect
 import re
+import textwrap
 import types
 from pathlib import Path
 
 import pytest
 
 import turret
-from turret.step.update import average, finish, run_towers, update
+from turret.chief.loop import Loop
+from turret.chief.recovery import train_with_recovery
+from turret.step.update import apply_gradients, forward_and_backward, update
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").rglob("*.md"))]
 WITH_EXAMPLES = [path for path in sorted((ROOT / "src").rglob("*.py")) if ">>> " in path.read_text()]
 
 
@@ -51,7 +54,7 @@ def test_docstring_examples_hold(path):
 
 
 def test_every_public_name_is_documented():
-    api, callbacks = ((ROOT / "docs" / name).read_text() for name in ("api.md", "callbacks.md"))
+    api, callbacks = ((ROOT / "docs" / "reference" / name).read_text() for name in ("api.md", "callbacks.md"))
     members = [name for name in vars(turret.Trainer) if not name.startswith("_")]
     for name in [*turret.__all__, *members, *inspect.signature(turret.Trainer).parameters]:
         assert re.search(rf"`(turret\.)?{name}\b", api), name
@@ -59,6 +62,9 @@ def test_every_public_name_is_documented():
     assert [name for name in turret.callbacks.__all__ if f"`{name}" not in callbacks] == []
 
 
-def test_the_architecture_page_shows_the_update_as_it_is():
-    shown = "\n\n".join(map(inspect.getsource, (update, run_towers, average, finish)))
+@pytest.mark.parametrize(
+    "quoted", [(update, forward_and_backward, apply_gradients), (Loop.run,), (train_with_recovery,)]
+)
+def test_the_architecture_page_shows_the_code_as_it_is(quoted):
+    shown = "\n\n".join(textwrap.dedent(inspect.getsource(function)) for function in quoted)
     assert f"```py\n{shown}```" in (ROOT / "docs" / "architecture.md").read_text()

@@ -48,7 +48,7 @@ class UnknownMetricError(TurretError, KeyError):
     __str__ = TurretError.__str__
 
 
-# What `Trainer(allow=...)` takes: each word stands for one cause of refusal. docs/checks.md describes them.
+# What `Trainer(allow=...)` takes: each word stands for one cause of refusal. docs/reference/checks.md describes them.
 ALLOWANCES = ("buffer", "change", "dataset", "metric", "parameter", "replay", "state", "stream", "threads")
 
 

@@ -52,7 +52,7 @@ class Trainer:
     """Trains `model` in place by running `tower(model, *slice_of_a_batch)` on each device.
 
     For a given number of `towers`, the number of devices changes how long training takes, and nothing else.
-    docs/api.md describes every argument.
+    docs/reference/api.md describes every argument.
     """
 
     def __init__(

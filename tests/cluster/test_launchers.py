@@ -168,7 +168,9 @@ def test_srun_gives_the_local_bits(tmp_path):
 @pytest.mark.skipif(shutil.which("slurmctld") is None, reason="needs SLURM")
 @pytest.mark.slow
 def test_the_manuals_batch_script_goes_on_through_a_time_limit_and_a_requeue(tmp_path):
-    recipe = re.search(r"```sh\n(#!/bin/sh\n#SBATCH.*?)```", (ROOT / "docs/clusters.md").read_text(), re.DOTALL)[1]
+    recipe = re.search(
+        r"```sh\n(#!/bin/sh\n#SBATCH.*?)```", (ROOT / "docs/reference/clusters.md").read_text(), re.DOTALL
+    )[1]
     (tmp_path / "job.sh").write_text(re.sub(r" --gpus-per-node=\d+", "", recipe))
     (tmp_path / "train.py").write_text(
         f"import runpy, sys; sys.argv[1:] = ['auto']; runpy.run_path('{SCRIPTS}/resumable.py')"

@@ -202,7 +202,7 @@ def test_baseline_learns_digits_with_sgd_and_a_stepped_rate(script, capsys):
 
 @pytest.mark.slow
 def test_third_iteration_makes_the_gradient_rough_and_a_soft_e_step_smooths_it(script, tmp_path):
-    """Prints the table in docs/capsules.md under `pytest -s`."""
+    """Prints the table in docs/reference/capsules.md under `pytest -s`."""
     script.main(["--sharpness", "1", "--steps", "100", "--run-dir", str(tmp_path)])
     (pictures, labels), _ = images.load(None)
     pictures, labels = F.interpolate(pictures[:64], 16, mode="bilinear"), labels[:64, None]

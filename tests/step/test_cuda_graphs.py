@@ -444,6 +444,6 @@ def counts(build, **options):
 def test_launches_do_not_depend_on_the_model(devices, towers, exact):
     options = {"devices": devices, "towers": towers, "exact": exact}
     found = [counts(build, **options) for build in (cnn, gpt, lambda: gpt(layers=12))]
-    print(options, found)  # docs/cuda-graphs.md has these
+    print(options, found)  # docs/reference/cuda-graphs.md has these
     assert all(launches <= 10 + 6 * towers // devices and waits == 0 for launches, waits in found), found
     assert found[1] == found[2]
