@@ -120,6 +120,7 @@ def test_misuse_is_explained():
     assert run.step == 1
 
 
+@pytest.mark.slow
 def test_under_a_launcher_every_rank_can_swap_the_average_in(tmp_path):
     script = """
 import sys, torch, turret

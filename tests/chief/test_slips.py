@@ -60,6 +60,7 @@ def test_a_checkpoint_is_no_run_directory(tmp_path):
         trainer(run_dir=tmp_path / "checkpoints/step-000000001").fit(steps=2)
 
 
+@pytest.mark.slow
 def test_a_log_without_a_checkpoint_is_set_aside(tmp_path, warned):
     (tmp_path / "metrics.jsonl").write_text("mine\n")
     trainer(run_dir=tmp_path).fit(steps=1)

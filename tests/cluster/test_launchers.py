@@ -156,6 +156,7 @@ def test_job_on_two_hosts_goes_on_from_the_step_at_which_one_is_killed(tmp_path)
 
 
 @pytest.mark.skipif(not all(map(shutil.which, ("srun", "slurmd", "slurmctld", "munged"))), reason="needs SLURM")
+@pytest.mark.slow
 def test_srun_gives_the_local_bits(tmp_path):
     with tempfile.TemporaryDirectory() as folder:  # short enough for the paths of sockets
         srun = ["srun", "--ntasks=2", "--kill-on-bad-exit", sys.executable, SCRIPTS / "resumable.py", "auto"]

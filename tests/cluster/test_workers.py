@@ -128,6 +128,7 @@ def test_hook_that_a_tower_adds_does_not_displace_a_shipped_one(monkeypatch):
         torch.testing.assert_close(each.predict((x, y), "logits")["logits"], model(x))
 
 
+@pytest.mark.slow
 def test_small_dev_shm_is_no_limit_and_refused_memory_falls_back_with_one_warning(tmp_path):
     mount = ("mount", "-t", "tmpfs", "-o", "size=64m", "tmpfs", "/dev/shm")
     command = ["sh", "-c", f'{" ".join(mount)} && "$@"', "-", sys.executable, SCRIPTS / "small_memory.py"]
@@ -138,5 +139,6 @@ def test_small_dev_shm_is_no_limit_and_refused_memory_falls_back_with_one_warnin
     assert lines[3] == "weights shared: {False}"
 
 
+@pytest.mark.slow
 def test_script_that_multiprocessing_spawned_can_ship_its_tower(tmp_path):
     assert "3 steps" in run([sys.executable, SCRIPTS / "spawned.py"], tmp_path)

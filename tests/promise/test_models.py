@@ -135,6 +135,7 @@ def test_modules_with_a_hash_and_an_equality_of_their_own(devices, tmp_path):
     assert_close(parts["net"], by_hand(net()))
 
 
+@pytest.mark.slow
 def test_a_script_whose_attributes_are_named_like_parts_of_torch(tmp_path):
     status, output = script(
         tmp_path,

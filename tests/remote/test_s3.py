@@ -64,6 +64,7 @@ def test_kills_during_uploads_change_no_bit(cloud, tmp_path):
             def kill(script=script, children=children):
                 children += script.descendants()
                 os.kill(script.popen.pid, signal.SIGKILL)
+                wait_until(lambda: not any(map(is_alive, children)), 20)  # or its helper might send the file again
 
             if upload:
                 relay.spring(rf"PUT \S*{upload}".encode(), kill)

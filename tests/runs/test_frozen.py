@@ -91,8 +91,8 @@ def test_frozen_shards_are_not_gathered_for_a_save(tmp_path, monkeypatch):
     def look(run):
         during.extend(gathered)
 
-    gathered, during, collect = [], [], Shard.collect
-    monkeypatch.setattr(Shard, "collect", lambda self, own: gathered.append(self.name) or collect(self, own))
+    gathered, during, collect = [], [], Shard.gather
+    monkeypatch.setattr(Shard, "gather", lambda self, own: gathered.append(self.name) or collect(self, own))
     fit(4, tmp_path, turret.at(3, look, readonly=True), devices=2, strategy="fully_sharded")
     assert set(during) == HEAD
 

@@ -23,12 +23,12 @@ _PRIMITIVES = ("/threading.py", "/queue.py", "/concurrent/futures/_base.py", "/m
 _WAITING_IN = {
     str(_PACKAGE / f"{name}.py")
     for name in (
-        *(f"cluster/transport/{name}" for name in ("collectives", "mailbox", "messages")),
-        *("cluster/group", "cluster/processes/liveness", "step/readback", "tower/scheduler"),
+        *(f"distributed/transport/{name}" for name in ("collectives", "mailbox", "messages")),
+        *("distributed/group", "distributed/processes/liveness", "step/readback", "tower/scheduler"),
         *("strategies/asynchronous/executor", "strategies/asynchronous/server"),
     )
 }
-_WORKING_IN = (str(_PACKAGE / "step"), str(_PACKAGE / "strategies"))
+_WORKING_IN = tuple(str(_PACKAGE / folder) for folder in ("step", "strategies", "checks", "cuda_graphs"))
 
 
 def _seconds(variable: str, default: float) -> float:
