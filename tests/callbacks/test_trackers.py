@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 import turret
 from tests.callbacks import tracked
 from tests.callbacks.tracked import training
-from tests.cluster.processes import is_alive, started, wait_until
+from tests.distributed.processes import is_alive, started, wait_until
 from tests.helpers import assert_identical, slow
 from tests.remote.s3 import Relay
 from turret.callbacks import Branch, MLflow, WandB

@@ -6,7 +6,7 @@ import sys
 import threading
 from contextlib import contextmanager, suppress
 
-from tests.cluster.processes import started
+from tests.distributed.processes import started
 
 KEYS = {"aws_access_key_id": "dummy", "aws_secret_access_key": "dummy", "region_name": "us-east-1"}
 

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import turret
-from tests.cluster.processes import is_alive, started, wait_until
+from tests.distributed.processes import is_alive, started, wait_until
 from tests.helpers import assert_identical, noisy_mlp
 from tests.remote import s3
 from tests.remote.storage import essence, on_disk, steps_in, training

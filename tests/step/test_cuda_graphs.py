@@ -14,7 +14,7 @@ from torch.optim.lr_scheduler import LambdaLR, OneCycleLR, StepLR
 
 import turret
 from benchmarks.workloads import GPT, text
-from tests.cluster.processes import workers_of
+from tests.distributed.processes import workers_of
 from tests.helpers import (
     adamw,
     assert_close,

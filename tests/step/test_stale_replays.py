@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 
 import turret
-from tests.cluster.processes import workers_of
+from tests.distributed.processes import workers_of
 from tests.helpers import assert_identical, classify, examples, mlp, noisy_mlp, sgd, slow, trainer
 from tests.step.test_cuda_graphs import assert_alike, counted, eager_calls
 from turret.callbacks import Checkpoint

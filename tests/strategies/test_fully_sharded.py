@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_conte
 
 import turret
 from tests import oracle
-from tests.cluster import processes
+from tests.distributed import processes
 from tests.helpers import (
     ON_STANDIN,
     adamw,

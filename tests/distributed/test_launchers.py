@@ -16,8 +16,8 @@ import torch
 from safetensors.torch import load_file
 
 import turret
-from tests.cluster import jobs
-from tests.cluster.processes import ROOT, SCRIPTS, TORCHRUN, on_own_host, run, started
+from tests.distributed import jobs
+from tests.distributed.processes import ROOT, SCRIPTS, TORCHRUN, on_own_host, run, started
 from tests.helpers import examples, trainer
 from turret.callbacks import Evaluate
 from turret.distributed.launchers import Launch, detect, first_host

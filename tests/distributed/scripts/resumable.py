@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 import turret
-from tests.cluster import jobs
+from tests.distributed import jobs
 from turret.callbacks import Checkpoint
 
 

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import turret
-from tests.cluster import jobs
-from tests.cluster.processes import is_alive, workers_of
+from tests.distributed import jobs
+from tests.distributed.processes import is_alive, workers_of
 from tests.helpers import classify, examples, gpus, slow
 from turret.callbacks import EMA, Evaluate
 from turret.distributed import devices

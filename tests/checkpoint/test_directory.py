@@ -312,7 +312,7 @@ with lock.held(pathlib.Path(sys.argv[1])): pass
 
 KILLED_WHILE_SAVING = """
 import os, pathlib, shutil, signal, sys, time
-from tests.runs.test_directory import saving
+from tests.checkpoint.test_directory import saving
 from turret.checkpoint import files, tensors
 
 def kill_after(owner, name, clue):
@@ -389,7 +389,7 @@ def test_a_full_disk_and_a_read_only_one_give_clear_errors_and_lose_nothing(tmp_
     mounted = ["unshare", "-Urm", "sh", "-c", 'mount -t tmpfs -o size=1m small "$0" && exec "$@"', tmp_path]
     if not shutil.which("unshare") or subprocess.run([*mounted, "true"], check=False, timeout=60).returncode:
         pytest.skip("needs a mount namespace, which this system does not allow")
-    code = "import sys, pathlib, tests.runs.test_directory as t; t.on_a_small_disk(pathlib.Path(sys.argv[1]))"
+    code = "import sys, pathlib, tests.checkpoint.test_directory as t; t.on_a_small_disk(pathlib.Path(sys.argv[1]))"
     result = python(code, tmp_path, before=mounted)
     assert result.returncode == 0, result.stderr
 

@@ -11,8 +11,8 @@ import psutil
 import pytest
 
 import turret
-from tests.cluster import jobs
-from tests.cluster.processes import SCRIPTS, is_alive, started, wait_until
+from tests.distributed import jobs
+from tests.distributed.processes import SCRIPTS, is_alive, started, wait_until
 from tests.helpers import classify, trainer
 
 RAISED = {signal.SIGINT: KeyboardInterrupt, signal.SIGTERM: SystemExit}

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 import turret
 from benchmarks import control_bytes
-from tests.cluster import jobs
+from tests.distributed import jobs
 from tests.helpers import classify, slow
 from turret.distributed.transport import tree
 from turret.step.metrics import TowerMetrics, add_totals, metrics_of, totals_of

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import turret
-from tests.cluster import jobs
+from tests.distributed import jobs
 from tests.helpers import classify
 
 rank = int(sys.argv[1])

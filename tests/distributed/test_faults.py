@@ -11,8 +11,8 @@ import pytest
 from torch.utils.data import DataLoader, TensorDataset
 
 import turret
-from tests.cluster import jobs
-from tests.cluster.processes import is_alive, wait_until, workers_of
+from tests.distributed import jobs
+from tests.distributed.processes import is_alive, wait_until, workers_of
 from tests.helpers import classify, examples, trainer
 from turret.callbacks import Checkpoint
 

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import turret
-from tests.cluster import jobs
-from tests.cluster.processes import SCRIPTS, is_alive, on_own_host, run, workers_of
+from tests.distributed import jobs
+from tests.distributed.processes import SCRIPTS, is_alive, on_own_host, run, workers_of
 from tests.helpers import classify, examples, mlp, trainer
 
 

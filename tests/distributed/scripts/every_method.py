@@ -10,7 +10,7 @@ import torch
 from torch.utils.data import DataLoader, TensorDataset
 
 import turret
-from tests.cluster import jobs
+from tests.distributed import jobs
 from tests.helpers import classify, examples, mlp, noisy_mlp, trainer
 from turret.callbacks import Evaluate
 

@@ -14,8 +14,8 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, TensorDataset
 
 import turret
-from tests.cluster import jobs
-from tests.cluster.processes import is_alive, wait_until, workers_of
+from tests.distributed import jobs
+from tests.distributed.processes import is_alive, wait_until, workers_of
 from tests.helpers import adamw, classify, examples, noisy_mlp, slow, trainer
 from turret.callbacks import EMA, Checkpoint, Evaluate, Restore
 

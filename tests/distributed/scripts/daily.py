@@ -6,7 +6,7 @@ import torch
 from torchmetrics.classification import BinaryAUROC
 
 import turret
-from tests.cluster import jobs
+from tests.distributed import jobs
 from tests.helpers import classify, examples, noisy_mlp, trainer
 from turret.callbacks import Branch, Checkpoint, Evaluate
 
