@@ -78,7 +78,8 @@ def test_it_does_so_on_two_gpus_too_with_no_wait_in_an_ordinary_step(monkeypatch
     assert float(re.search(r"test accuracy: ([\d.]+)%", capsys.readouterr().out)[1]) >= 90
     for worker in (0, 1):
         counts = histories[0][f"waits {worker}"]
-        assert counts[2] == counts[99] and counts[100] == counts[-1]  # the workers are compared after steps 2 and 100
+        waiting = {step for step in range(3, 700) if counts[step] != counts[step - 1]}
+        assert waiting <= {100, 200, 400, 600}  # the workers are compared after step 100, and replay at the others
 
 
 def test_cut_off_file_ends_the_script_with_one_line(folder):

@@ -1,5 +1,7 @@
 """What gradient transforms log."""
 
+import weakref
+
 import pytest
 import torch
 
@@ -56,6 +58,17 @@ def test_a_towers_own_name_wins_and_an_objectives_has_its_prefix():
     other = turret.Objective(classify, sgd(model), name="other", grad_transforms=clip)
     history = trainer(model, tower, secondary=[other], grad_transforms=clip).fit(2)
     assert history["grad_norm"] == [7, 7] and len(history["other/grad_norm"]) == 2
+
+
+def test_what_a_transform_was_given_is_freed_before_the_optimizer_steps():
+    def halve(gradients):
+        given.extend(weakref.ref(each.untyped_storage()) for each in gradients.values())
+        return {name: each / 2 for name, each in gradients.items()}
+
+    given, alive, run = [], [], trainer(grad_transforms=[halve])
+    run.optimizer.register_step_pre_hook(lambda *_: alive.extend(each() is not None for each in given))
+    run.fit(1)
+    assert alive and not any(alive)
 
 
 def test_async_logs_the_mean_of_a_steps_updates():

@@ -42,9 +42,8 @@ class CopyWeights(Callback):
             )
         if any(nn.parameter.is_lazy(tensor) for pair in _pairs(self._source, self._target) for tensor in pair):
             raise TurretError("CopyWeights has a lazy layer that the tower never runs. Call it once before `fit`.")
-        self._on_workers = (
-            id(self._source) in modules and type(self) is CopyWeights
-        )  # a subclass may have its own hooks
+        # A subclass may have its own hooks.
+        self._on_workers = id(self._source) in modules and type(self) is CopyWeights
         earlier = trainer.callbacks[: trainer.callbacks.index(self)]
         self._earlier = [other for other in earlier if other.pauses and handles(other, "step_end")]
         self._in_turn = (0, False)

@@ -22,9 +22,9 @@ def train_with_recovery(run: Run, dispatcher: Dispatcher, limits: Limits) -> Non
     run.restarts_left, run.unannounced = run.restarts, []
     loop = None
     while True:
-        from_checkpoint = loop is None or run.workers.interrupted
-        if loop is None or from_checkpoint:
-            reached = run.state.step
+        from_checkpoint = False
+        if loop is None or run.workers.interrupted:
+            from_checkpoint, reached = True, run.state.step
             _resume(run, limits)
             run.stopping &= run.state.step == reached  # a restart that loses no step keeps a callback's `stop`
             loop = Loop(run, dispatcher, limits)

@@ -92,9 +92,9 @@ class GraphRunner:
         """How to make this update, which `eager` makes without graphs. Collective."""
         if self._stale:
             raise self._group.together(self._stale)
-        self._drop_graphs_of_eager()
         if objective.name not in self._eager and (hazard := hazards.of_options(objective)):
             self._give_up(objective, hazard)
+        self._drop_graphs_of_eager()
         if objective.name in self._unlocated and not synchronous:
             self._may_have_changed = True
             return partial(self._locate, objective, eager)
@@ -317,6 +317,7 @@ class GraphRunner:
             recording.graphs.erase()
             del recording
             self._give_up(objective, hazard)
+            self._drop_graphs_of_eager()  # which makes room for the update
             return update(objective, batch, at, control)
         signature.recording = recording
         return self._replay(objective, batch, signature, at, control)

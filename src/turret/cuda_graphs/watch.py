@@ -56,9 +56,8 @@ class Watch:
         if recording := graph_capture.current:
             (recording.first if self._is_first else recording.now)(partial(self._seed, micro_batch._replace(data=None)))
             recording.has_kernels, self._is_first = True, False  # compiled ones pass by the dispatcher
-            micro_batch = micro_batch._replace(
-                data=map_tensors(torch.clone, micro_batch.data)
-            )  # out of the slots, which share a storage
+            # Copy it out of the slots, which share a storage.
+            micro_batch = micro_batch._replace(data=map_tensors(torch.clone, micro_batch.data))
         else:
             self._seed(micro_batch)
         try:

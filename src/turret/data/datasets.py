@@ -95,10 +95,10 @@ class DatasetSource(Source):
             return None
         return Drawer(self.loader, [self.dataset, self.loader.collate_fn], is_stream=False)
 
-    def load_again(self, shard: DataShard, rows: Any, tower: int) -> MicroBatch | None:
+    def load_again(self, shard: DataShard, example_ids: Any, tower: int) -> MicroBatch | None:
         if getattr(self.loader, "worker_init_fn", None):
             return None
-        number, position, indices = rows
+        number, position, indices = example_ids
         micro_batch = _Table(self, shard, number).micro_batch(_Task(position, indices, False), tower)
         return None if micro_batch is None or micro_batch.failure else micro_batch
 

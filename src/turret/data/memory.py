@@ -19,14 +19,16 @@ class Loaded(NamedTuple):
     is_random: bool = False  # whether the dataset draws fresh entropy
 
 
-def _second_look(source: Source, shard: DataShard, rows: Any, tower: int, epoch: int | None) -> tuple[list[str], bool]:
+def _second_look(
+    source: Source, shard: DataShard, example_ids: Any, tower: int, epoch: int | None
+) -> tuple[list[str], bool]:
     """What loading the same examples once more writes, which a cache does not; and whether they come out at random."""
     written, marks = list[str](), set()
     for _ in range(_REPEATS):
         record = Record({("data",): source.given}, is_writer)
         if epoch is not None:
             set_epoch(epoch, source.dataset)
-        micro_batch = source.load_again(shard, rows, tower)
+        micro_batch = source.load_again(shard, example_ids, tower)
         marks.add(micro_batch and fingerprint(micro_batch.data))
         written += map(str, record.undo())
     return list(dict.fromkeys(written)), len(marks) > 1
@@ -40,13 +42,13 @@ def _remembers(written: list[str]) -> str:
     )
 
 
-def load_again(source: Source, shard: DataShard, rows: Any, theirs: MicroBatch) -> Loaded:
+def load_again(source: Source, shard: DataShard, example_ids: Any, theirs: MicroBatch) -> Loaded:
     """Another worker's micro-batch, as this one loads it; `theirs` itself where a difference would prove nothing."""
     with seeding.preserved(shard.group.device):
-        own = source.load_again(shard, rows, theirs.tower) if rows else None
+        own = source.load_again(shard, example_ids, theirs.tower) if example_ids else None
         if own is None or fingerprint(own.data) == fingerprint(theirs.data):
             return Loaded(theirs)
-        written, is_random = _second_look(source, shard, rows, theirs.tower, None)
+        written, is_random = _second_look(source, shard, example_ids, theirs.tower, None)
     if is_random:
         return Loaded(theirs, "It draws fresh entropy.", is_random=True)
     if written:
@@ -59,12 +61,12 @@ def load_again(source: Source, shard: DataShard, rows: Any, theirs: MicroBatch) 
     )
 
 
-def lost_in_resume(source: Source, shard: DataShard, rows: Any, saved: int) -> str | None:
-    """Why a dataset cannot go on, if the last batch before the checkpoint, which had these `rows`, shows that."""
+def lost_in_resume(source: Source, shard: DataShard, example_ids: Any, saved: int) -> str | None:
+    """Why a dataset cannot go on, if the last batch before the checkpoint, with these `example_ids`, shows that."""
     with seeding.preserved(shard.group.device):
-        set_epoch(rows[0], source.dataset)
-        micro_batch = source.load_again(shard, rows, 0)
+        set_epoch(example_ids[0], source.dataset)
+        micro_batch = source.load_again(shard, example_ids, 0)
         if micro_batch is None or sampled_checksum(micro_batch.data) == saved:
             return None
-        written, is_random = _second_look(source, shard, rows, 0, rows[0])
+        written, is_random = _second_look(source, shard, example_ids, 0, example_ids[0])
     return _remembers(written) if written and not is_random else None

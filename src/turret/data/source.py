@@ -112,8 +112,8 @@ class Source(ABC):
         """Read and drop so many passes from the start of the run. For `on_chief` sources."""
         raise NotImplementedError
 
-    def load_again(self, shard: DataShard, rows: Any, tower: int) -> MicroBatch | None:
-        """Any tower's micro-batch of the batch that had these `rows`, loaded in this process, if that can be done."""
+    def load_again(self, shard: DataShard, example_ids: Any, tower: int) -> MicroBatch | None:
+        """Any tower's micro-batch of the batch that had these `example_ids`, loaded in this process, if possible."""
         return None
 
     @abstractmethod

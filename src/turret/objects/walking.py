@@ -130,9 +130,8 @@ def walk_from(
         yield Node(path, value, own)
         if not own or is_a(value, set) or (avoid and (id(value), WHOLE) in avoid):
             continue
-        if is_a(value, nn.Module) and not (
-            len(path) == 1 and getattr(name, "kind", "") == "module"
-        ):  # such as a teacher in a closure
+        is_in_model = len(path) == 1 and getattr(name, "kind", "") == "module"
+        if is_a(value, nn.Module) and not is_in_model:  # such as a teacher in a closure
             own = own | torch_internals.module_parts(value)
         for key, child in children(own):
             if not (avoid and (id(value), key) in avoid) and enters(child):

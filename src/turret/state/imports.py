@@ -230,9 +230,8 @@ def _mark(value: Any, depth: int = 0) -> Any:
         return repr(value) if kind not in (str, bytes) or len(value) < 99 else zlib.crc32(ascii(value).encode())
     if kind is FunctionType:
         home = value.__globals__.get("__name__")
-        if _package(home) in ("torch", "turret") and "__wrapped__" in vars(
-            value
-        ):  # such as that of an optimizer's step
+        # A wrapper, such as torch's around an optimizer's step, counts as the function within.
+        if _package(home) in ("torch", "turret") and "__wrapped__" in vars(value):
             return _mark(value.__wrapped__, depth)
         if _package(home) == "turret" or str(home).startswith("torch._dynamo"):
             return None

@@ -43,7 +43,7 @@ class Sums(NamedTuple):
         return [*found, tuple(self.handed)] if self.handed else found
 
     def nonfinite(self, tower_metrics: list[TowerMetrics]) -> tuple[int, int] | None:
-        """The first tower, and the first parameter's index, with a gradient that is not finite. Rows hold floats."""
+        """The first tower, and the first parameter's index, with a gradient that is not finite. It needs floats."""
         if not is_large(tower_metrics):
             return None
         here = first_nonfinite([*(item for each in self.dense for item in each.items()), *self.pieces])

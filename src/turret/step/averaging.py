@@ -75,4 +75,7 @@ def _transformed(
         if not are_built_in(transforms):
             seeding.seed_all(objective.seed_of_transforms(at), objective.group.device)
         large = _may_overflow(objective, stats)
-        return transform_average(objective.checked, plan, at.step, gradients, large, logs or TransformLogs())
+        result = transform_average(objective.checked, plan, at.step, gradients, large, logs or TransformLogs())
+    if result is not gradients:
+        gradients.clear()  # or the caller's `Average` would keep a second gradient in memory through the step
+    return result

@@ -29,7 +29,7 @@ def _mapped(row: TowerMetrics, change: Callable[[Any], Any]) -> TowerMetrics:
 
 
 def take_numbers(tower_metrics: list[TowerMetrics], on_gpu: bool) -> tuple[list[Any], list[torch.Tensor]]:
-    """The rows as plain tuples with None for each tensor, and those tensors in order."""
+    """The metrics as plain tuples with None for each tensor, and those tensors in order."""
     tensors: list[torch.Tensor] = []
     if not on_gpu:
         return list(map(tuple, tower_metrics)), tensors

@@ -1,6 +1,6 @@
 """The one exchange of an update: each worker reports, and all draw the same `Stats` from the same reports.
 
-Two workers read each other's rows. With more, that cost would grow with their number, so in an ordinary update they
+Two workers read each other's metrics. With more, that cost would grow with their number, so in an ordinary update they
 keep their own numbers out of their reports, and equal reports travel as one. On CPUs the numbers are added up on the
 way. From GPUs, the chief alone collects them.
 """
@@ -62,7 +62,7 @@ class Report(NamedTuple):
 
 
 class _Metadata(NamedTuple):
-    numbers: Metadata  # those of its rows that are on a GPU
+    numbers: Metadata  # those of its towers' metrics that are on a GPU
     pieces: Metadata  # sparse gradients
     piece_indices: list[int]  # the parameter of each
     buffers: Metadata
@@ -73,7 +73,7 @@ _NO_METADATA: Any = [], [], [], [], None
 
 
 class _Numbers(NamedTuple):
-    """Those of the rows that are on GPUs."""
+    """The numbers in the towers' metrics that are on GPUs."""
 
     payload: Payload  # this worker's
     all_metadata: Any  # every worker's
@@ -198,7 +198,7 @@ def _are_ordinary(tower_metrics: list[TowerMetrics]) -> bool:
 
 
 def _in_order(objective: ActiveObjective, by_worker: Sequence[list[Any]]) -> list[TowerMetrics]:
-    """Every tower's row."""
+    """Every tower's metrics."""
     if len(by_worker) > 2:
         pairs = zip(objective.first_towers, by_worker, strict=True)
         tower_metrics = [TowerMetrics(first + tower, *rest) for first, own in pairs for tower, *rest in own]

@@ -41,11 +41,11 @@ class Stats:
     writes: Writes | None  # the first tower's, to buffers
     learning_rates: dict[str, float]
     ok: bool | torch.Tensor  # whether the update is applied
-    readback: Readback | None = None  # of the rows' numbers and then of `ok`, while those are on the device
+    readback: Readback | None = None  # of the towers' numbers and then of `ok`, while those are on the device
     retry: bool = False  # whether an update that was not applied is to be taken again synchronously
     error: NonFiniteError | None = None
     transform_logs: TransformLogs | None = None
-    totals: Totals | None = None  # in place of the rows
+    totals: Totals | None = None  # in place of the `tower_metrics`
     intact: Readback | None = None  # whether the collectives before `require` ended by themselves
 
     def again(self) -> "Stats":
@@ -101,7 +101,7 @@ def total_on_host(weights: list[Any]) -> Number | None:
 def verdict_on_device(
     tower_metrics: list[TowerMetrics], vectors: list[torch.Tensor], reached: int, device: torch.device
 ) -> Verdict:
-    """`vectors` hold the rows' missing numbers. `reached` counts the parameters that any tower reached."""
+    """`vectors` hold the towers' missing numbers. `reached` counts the parameters that any tower reached."""
 
     def stacked(numbers: list[Number]) -> torch.Tensor:
         filled = partial(torch.full, (), dtype=torch.float64, device=device)

@@ -29,7 +29,7 @@ def update(
 ) -> Stats:
     """Make one update, on every worker. Unless it is `synchronous`, the host reads no value from a GPU."""
     own_metrics = forward_and_backward(objective, batch, at, synchronous)
-    # The update's one exchange of messages. It carries each tower's loss and weight, and the chief's `control`.
+    # Ordinarily the only exchange of messages. It carries each tower's loss and weight, and the chief's `control`.
     # If a tower has raised, on any worker, all workers raise here.
     stats = exchange_reports(objective, batch, at, own_metrics, control(), synchronous)
     if stats.ok is False:  # a loss or a gradient is not finite, or all weights are 0

@@ -252,9 +252,8 @@ class Fused:
         self.count(reached, only_if)
         dense = [laid_out_as(parameters[index], g) if g.is_sparse else g for index, g in gradients.items()]
         skip = None if only_if is None else (~only_if).float()
-        if (
-            graph_capture.current
-        ):  # in a graph they would freeze all hyper-parameters but the rate, and round that to float32
+        # In a graph the kernels would freeze all hyper-parameters but the rate, and round that to float32.
+        if graph_capture.current:
             graph_capture.current.now(partial(self._launch, reached, dense, divisor, skip))
         else:
             self._whole(reached)(dense, divisor, skip)

@@ -66,6 +66,7 @@ class Replay:
         def check(at: StepContext, own_metrics: list[TowerMetrics]) -> None:
             listening.close()
             self._check_alone(at) if self._group.size == 1 else self._check_ring(at, own_metrics)
+            objective.towers.meetings = None  # which frees them before the optimizer's step
 
         objective.towers.meetings = []  # so that a tower that gathers can run again by itself
         try:

@@ -19,7 +19,7 @@ Metadata = list[tuple[int, Any]]  # for each tensor: its kind, and what a receiv
 
 
 class Payload(NamedTuple):
-    """Send the `metadata` in a message, and give all the workers' labels to `deliver`."""
+    """Send the `metadata` in a message, and give that of all workers to `deliver`."""
 
     tensors: Sequence[Any]  # each dense, sparse or None
     metadata: Metadata
@@ -78,7 +78,7 @@ class Payload(NamedTuple):
 
 
 def _sizes(all_metadata: Sequence[Metadata]) -> list[int]:
-    """The bytes on each worker's GPU. Workers that have said the same share one label."""
+    """The bytes on each worker's GPU. Workers that have said the same share one `Metadata`."""
     distinct = {id(metadata): metadata for metadata in all_metadata}
     sizes = {key: sum(starmap(_room, _gpu_entries(metadata))) for key, metadata in distinct.items()}
     return [sizes[id(metadata)] for metadata in all_metadata]

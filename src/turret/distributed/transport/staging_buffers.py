@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-_BUFFER_BYTES = 1 << 20  # bytes, which stay in cache between being written and being read
+_BUFFER_BYTES = 1 << 20  # so few stay in cache between being written and being read
 
 
 class StagingBuffers:

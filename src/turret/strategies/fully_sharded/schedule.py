@@ -159,9 +159,8 @@ class CollectiveSchedule:
         if not self._exact and block.number not in self._sums:
             self._sums[block.number] = layout.empty(size, sum_dtype(layout.dtype, self._towers))
             numbers(self._sums[block.number]).fill_(-0.0)
-        if self._exact or (
-            collectives.on_gloo and not collectives.staging_buffers
-        ):  # half the bytes of Gloo's reduction
+        # An all-to-all moves half the bytes of Gloo's reduction, and leaves the order of the sum to us.
+        if self._exact or (collectives.on_gloo and not collectives.staging_buffers):
             sizes = [size * (worker in senders.by_worker) for worker in range(self._group.size)]
             received = layout.empty(sum(sizes))
             terms = list(received.view(len(senders.by_worker), size))
