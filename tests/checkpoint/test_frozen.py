@@ -14,8 +14,8 @@ from torch import nn
 import turret
 from tests.helpers import adamw, assert_identical, classify, on_every_layout, trainer
 from turret.callbacks import Branch, Checkpoint, Restore
+from turret.checksums import weighted_bits
 from turret.strategies.fully_sharded.shards import Shard
-from turret.tensors import weighted_bits
 
 HEAD = {"4.weight", "4.bias"}
 

@@ -6,8 +6,9 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from turret.checksums import weighted_bits
 from turret.errors import CheckpointError, listed
-from turret.tensors import on_host, plain_name, weighted_bits
+from turret.tensors import on_host, plain_name
 
 
 def fingerprint(like: torch.Tensor, bits: int) -> str:

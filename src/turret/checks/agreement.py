@@ -1,6 +1,7 @@
 """Check that the workers hold the same weights, buffers, modes and hyper-parameters, and read the same data."""
 
 from turret import seeding
+from turret.checksums import checksums
 from turret.data.source import DataShard, Source
 from turret.distributed.group import WorkerGroup
 from turret.errors import TurretError, listed, refusal
@@ -9,15 +10,14 @@ from turret.objects.record import Record
 from turret.state import hyper
 from turret.state.buffers import Buffers
 from turret.state.train_state import TrainState
-from turret.strategies.fully_sharded.released import is_guarded
-from turret.tensors import checksums
+from turret.strategies.released import is_released
 
 
 def check(state: TrainState, group: WorkerGroup, buffers: dict[str, object], weights_shared: bool) -> None:
     """Raise on every worker if they differ. Collective."""
     values = buffers | {"the modules' train and eval modes": tuple(m.training for m in state.model.modules())}
     if not weights_shared:  # otherwise there is one copy, and the chief alone may be stepping it
-        values |= {name: p for name, p in state.model.named_parameters() if not is_guarded(p)}
+        values |= {name: p for name, p in state.model.named_parameters() if not is_released(p)}
         for objective, optimizer in state.optimizers.items():
             # With a scheduler, which only the chief has, the others are given its values in each update.
             for at, each in enumerate(() if objective in state.schedulers else optimizer.param_groups):

@@ -38,7 +38,7 @@ from turret.state.optimizers import export
 from turret.state.places import roots
 from turret.state.placing import withheld
 from turret.state.train_state import TrainState
-from turret.strategies.fully_sharded.released import is_guarded
+from turret.strategies.released import is_released
 from turret.torch_internals import storage_id
 from turret.worker.commands import INTERPRETER, PARTING, ROUTINE, USERS_OBJECTS, Command, Worker, serve
 
@@ -301,7 +301,7 @@ class Connection:
         ]
         handles.look([*data, *self.job.kept_data])
         state, shared_pool = self.state, SharedPool() if self._processes else None
-        own = [*(p for p in state.model.parameters() if not is_guarded(p)), *state.model.buffers()]
+        own = [*(p for p in state.model.parameters() if not is_released(p)), *state.model.buffers()]
         own += tensors_in([export(optimizer) for optimizer in state.optimizers.values()])
         private = {storage_id(t.untyped_storage()) for t in own if torch.is_tensor(t) and t.layout == torch.strided}
         try:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from turret import seeding
+from turret.checksums import weighted_bits
 from turret.chief.connection import Connection
 from turret.data.source import MicroBatch
 from turret.distributed.launchers import Launch
@@ -24,7 +25,7 @@ from turret.step.captured import Captured, CaptureRequest
 from turret.step.evaluation import Request
 from turret.step.scoring import Scoring
 from turret.strategies.weights import Weights
-from turret.tensors import Edit, buffers_of, keeping_attributes, on_host, set_tensors, weighted_bits
+from turret.tensors import Edit, buffers_of, keeping_attributes, on_host, set_tensors
 from turret.worker.commands import Command, Worker
 from turret.worker.executor import ChiefHooks, Executor
 
@@ -64,7 +65,7 @@ class Workers(Connection):
 
     @property
     def _is_gathered(self) -> bool:
-        return self._weights.sharded and self._weights.is_unsharded
+        return self._weights.sharded and self._weights.is_complete
 
     def _refuse_lost_weights(self) -> None:
         if self._are_weights_lost():
@@ -146,7 +147,7 @@ class Workers(Connection):
             self.stop_clock()
             self._gather_optimizer_state()
             self._gather_progress()
-            if not self._weights.is_unsharded:
+            if not self._weights.is_complete:
                 self._call(Worker.gather_weights)
             self.check_graphs()
             if self.group.size > 1 and self.group.device.type == "cuda":
@@ -231,7 +232,7 @@ class Workers(Connection):
     def all_gathered(self, but: Collection[str] = ()) -> Iterator[None]:
         """For a save: the chief has all optimizer state, and all weights `but` these. What it lacked is on the host."""
         self.sync()
-        executor, lacks_state, lacks_weights = self.worker.executor, self._in_shards, not self._weights.is_unsharded
+        executor, lacks_state, lacks_weights = self.worker.executor, self._in_shards, not self._weights.is_complete
         self._gather_optimizer_state()
         if lacks_weights:
             self._call(Worker.gather_weights, set(but))
@@ -248,7 +249,7 @@ class Workers(Connection):
     @contextmanager
     def whole_model(self) -> Iterator[None]:
         """Sharded weights are whole within it, on the host."""
-        if self._weights.is_unsharded:
+        if self._weights.is_complete:
             yield
             return
         with self._in_callback():
@@ -309,7 +310,7 @@ class Workers(Connection):
         snapshot, model, device = self._snapshot, self.state.model, self.devices[0]
         self.show_own_state()
         self._while_whole.close()
-        if not self._weights.is_unsharded and self._weights.was_written():
+        if not self._weights.is_complete and self._weights.was_written():
             self._weights.note_versions()
             raise TurretError(
                 "A callback wrote to a tensor that it had taken inside `with trainer.whole_model():` after that block "
@@ -402,7 +403,7 @@ class Workers(Connection):
     def weighted_bits(self, names: list[str]) -> dict[str, int]:
         """Of these parameters, wherever they are."""
         self.sync()
-        if not self._weights.is_unsharded:
+        if not self._weights.is_complete:
             return self._call(Worker.weighted_bits, names)
         parameters = dict(self.state.model.named_parameters())
         return dict(zip(names, on_host([weighted_bits(parameters[name]) for name in names]), strict=True))
@@ -481,7 +482,7 @@ class Workers(Connection):
             try:
                 yield
             finally:
-                if was_gathered and not self._weights.is_unsharded:
+                if was_gathered and not self._weights.is_complete:
                     self._show_weights()
 
     def losses(self, micro_batches: dict[str, MicroBatch]) -> list[dict[str, float]]:

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from turret import seeding
+from turret.checksums import checksum
 from turret.distributed import settings
 from turret.objects import opaque
 from turret.objects.assignments import Root
@@ -21,7 +22,6 @@ from turret.state.buffers import Buffers
 from turret.state.job import Job
 from turret.state.places import tower_roots
 from turret.state.train_state import TrainState
-from turret.tensors import checksum
 from turret.torch_internals import global_module_hooks, own_tensors, version
 
 _MODES = "a module's train or eval mode"

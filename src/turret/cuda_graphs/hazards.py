@@ -4,8 +4,8 @@ import re
 import traceback
 from typing import NamedTuple
 
+from turret.gradients.transforms import are_built_in
 from turret.step.objective import ActiveObjective
-from turret.step.transforming import are_built_in
 from turret.tower.lines import Line, quoted
 
 _IN_A_BUFFER = "Keep the number in a buffer of the model, and change that in place, in the tower or in a callback."

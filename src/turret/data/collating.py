@@ -10,12 +10,12 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from turret import seeding
+from turret.checksums import checksum
 from turret.data.fields import Fields, is_array
 from turret.errors import TurretError
 from turret.objects.fields import is_code
 from turret.objects.trees import branches, map_tensors
 from turret.objects.walking import NOTHING_IS_LARGE, walk
-from turret.tensors import checksum
 
 _TRIALS = 8  # the first batches of a pass, in which cutting is compared with collating halves
 

@@ -24,6 +24,7 @@ from torch.utils.data import (
 )
 
 from turret import seeding
+from turret.checksums import checksum, sampled_checksum
 from turret.data import handles, order
 from turret.data.fields import collate
 from turret.data.pass_start import Drawer, rewinding
@@ -33,7 +34,6 @@ from turret.distributed.transport import shippable
 from turret.objects.opaque import is_generator
 from turret.objects.trees import map_tensors
 from turret.objects.walking import walk
-from turret.tensors import checksum, sampled_checksum
 
 # A bare dataset moves to a loader process once this many batches running have each taken this long.
 _SLOW_BATCHES, _SLOW_SECONDS = 3, 0.005

@@ -8,8 +8,8 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from turret import seeding
+from turret.checksums import checksum
 from turret.distributed.processes import loaders
-from turret.tensors import checksum
 
 
 class LoaderDraws:

@@ -3,12 +3,12 @@
 from typing import Any, NamedTuple
 
 from turret import seeding
+from turret.checksums import sampled_checksum
 from turret.data.source import DataShard, MicroBatch, Source, set_epoch
 from turret.errors import listed
 from turret.objects.contents import fingerprint
 from turret.objects.record import Record
 from turret.objects.walking import is_writer
-from turret.tensors import sampled_checksum
 
 _REPEATS = 4
 

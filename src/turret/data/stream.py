@@ -11,6 +11,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, SequentialSampler
 
 from turret import seeding
+from turret.checksums import checksum
 from turret.data import self_sharding
 from turret.data.loader_draws import LoaderDraws
 from turret.data.source import DataShard, set_epoch
@@ -18,7 +19,6 @@ from turret.distributed.processes import loaders
 from turret.errors import TurretError, logger, refusal
 from turret.objects.fields import is_code
 from turret.objects.walking import walk
-from turret.tensors import checksum
 
 END = object()
 REPLAY_DIFFERS = refusal(

@@ -1,7 +1,7 @@
 """The built-in gradient transforms. Each changes gradients in place, sparse ones too."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from numbers import Real
@@ -113,3 +113,7 @@ def scale_gradients(factors: Mapping[str, float]) -> Transform:
     ):
         raise TurretError(f'`factors` must map patterns to numbers, as in {{"head.*": 10}}, not {factors!r}.')
     return _Scale({pattern: float(factor) for pattern, factor in factors.items()})
+
+
+def are_built_in(transforms: Sequence[Transform]) -> bool:
+    return all(isinstance(function, BuiltIn) for function in transforms)

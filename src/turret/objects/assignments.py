@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from turret.checksums import checksum
 from turret.objects.aliases import Memory, View, viewed, write_into
 from turret.objects.fields import (
     ORDER,
@@ -31,7 +32,7 @@ from turret.objects.fields import (
 )
 from turret.objects.opaque import is_generator
 from turret.objects.walking import walk
-from turret.tensors import checksum, form
+from turret.tensors import form
 from turret.torch_internals import module_parts
 
 Place = tuple[Path, Any]  # an object's path, and the key of one of its fields

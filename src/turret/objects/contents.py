@@ -15,6 +15,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from turret import torch_internals
+from turret.checksums import checksum
 from turret.objects import frames, opaque
 from turret.objects.fields import (
     SCALARS,
@@ -29,7 +30,7 @@ from turret.objects.fields import (
     same,
 )
 from turret.objects.walking import NOTHING_IS_LARGE, Large, Node, length, walk
-from turret.tensors import checksum, same_bits
+from turret.tensors import same_bits
 
 MAPPED = 64 << 20  # bytes. Above this, the system is asked whether a memory map has been written.
 

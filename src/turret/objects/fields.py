@@ -21,8 +21,8 @@ import torch
 from torch import nn
 
 from turret import torch_internals
+from turret.checksums import checksum
 from turret.objects import frames, opaque
-from turret.tensors import checksum
 
 Path = tuple[Any, ...]
 WHOLE = ()  # the key of all the content of a container, a tensor, an array, a pandas frame or an opaque object

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from turret.tensors import checksum
+from turret.checksums import checksum
 
 
 def kinds() -> tuple[Any, ...]:

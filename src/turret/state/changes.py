@@ -9,8 +9,6 @@ from turret.errors import TurretError
 from turret.state import optimizers, plain_attributes
 from turret.state.plain_attributes import PlainAttributes
 from turret.state.train_state import PROGRESS, TrainState
-from turret.strategies.flat import laid_out_as
-from turret.strategies.wrappers import within
 from turret.tensors import buffers_of, set_tensors
 from turret.torch_internals import gradient_hooks, step_hook_count
 
@@ -56,12 +54,3 @@ class Changes:
         vars(state).update(self.progress)
         for key, exported in self.optimizer_states.items():
             optimizers.adopt(state.optimizers[key], exported)
-
-
-def conform_state(optimizer: torch.optim.Optimizer) -> None:
-    """Give each moment its parameter's device and memory order."""
-    for parameter, state in (item for each in within(optimizer) for item in each.state.items()):
-        for name, value in state.items() if isinstance(parameter, torch.Tensor) and isinstance(state, dict) else ():
-            if isinstance(value, torch.Tensor) and name != "step":
-                alike = not value.is_sparse and (value.shape, value.dtype) == (parameter.shape, parameter.dtype)
-                state[name] = laid_out_as(parameter.detach(), value) if alike else value.to(parameter.device)

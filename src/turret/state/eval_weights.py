@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
+from turret.checksums import checksum
 from turret.errors import TurretError
 from turret.state import hyper
 from turret.state.train_state import TrainState
 from turret.strategies.wrappers import parameters_of, within
-from turret.tensors import checksum
 from turret.torch_internals import optimizer_attributes
 
 

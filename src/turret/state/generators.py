@@ -12,6 +12,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from turret import seeding
+from turret.checksums import checksum
 from turret.data.stream import has_state
 from turret.objects import opaque
 from turret.objects.fields import SCALARS, WHOLE, Path, find, is_a
@@ -20,7 +21,6 @@ from turret.objects.walking import walk
 from turret.state.job import Job
 from turret.state.places import roots
 from turret.state.train_state import TrainState
-from turret.tensors import checksum
 
 
 def _in(where: dict[Any, Any]) -> dict[Path, Any]:

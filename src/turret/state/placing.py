@@ -11,12 +11,11 @@ from turret.errors import TurretError, listed, warn_once
 from turret.out_of_memory import is_out_of_memory
 from turret.seeding import CPU
 from turret.state import weight_views
-from turret.state.changes import conform_state
 from turret.state.job import Job
 from turret.state.train_state import TrainState
 from turret.strategies.flat import ALIGNMENT
-from turret.strategies.fully_sharded.released import placeholder, point
-from turret.strategies.moving import beside
+from turret.strategies.moving import beside, conform_state
+from turret.strategies.released import placeholder, point
 from turret.tensors import form, is_packed, move, same_bits, with_attributes_of
 from turret.torch_internals import buffer_slots, forget_jit_optimizations
 

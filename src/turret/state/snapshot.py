@@ -10,15 +10,16 @@ from typing import Any
 import torch
 from torch import nn
 
+from turret.checksums import queued_checksums
 from turret.objects import aliases
 from turret.objects.trees import branches, tensors_in
 from turret.state import hyper, plain_attributes
 from turret.state.buffers import Buffers
 from turret.state.changes import Changes
 from turret.state.train_state import TrainState
-from turret.strategies.fully_sharded.released import is_guarded
+from turret.strategies.released import is_released
 from turret.strategies.wrappers import within
-from turret.tensors import buffers_of, form, is_dense, marks, on_host, plain_name, same_bits
+from turret.tensors import buffers_of, form, is_dense, on_host, plain_name, same_bits
 from turret.torch_internals import (
     as_plain_tensors,
     gradient_hooks,
@@ -129,7 +130,7 @@ class Snapshot:
         self._modules, self._parameters = list(state.model.modules()), list(state.model.parameters())
         self._layout = _Layout(state, self._modules, self._parameters)
         is_compared = not (alone or weights_shared or weights_gathered)
-        self._weights: list[torch.Tensor] = [p for p in self._parameters if not is_guarded(p)] if is_compared else []
+        self._weights: list[torch.Tensor] = [p for p in self._parameters if not is_released(p)] if is_compared else []
         self._versions = list(map(version, self._weights))
         self._copies: dict[int, torch.Tensor] = {}  # of the weights that have aliases, by index
         self._has_buffers = bool(not alone and buffers)
@@ -181,7 +182,7 @@ class Snapshot:
             at: self._weights[at].detach().clone() for at in indices if at < count and at not in self._copies
         }
         new = [at - count for at in indices if at >= count and at - count not in self._marks]
-        self._marks |= dict(zip(new, marks([self._moments[at] for at in new]), strict=True))
+        self._marks |= dict(zip(new, queued_checksums([self._moments[at] for at in new]), strict=True))
 
     def _before_alias(self, tensor: torch.Tensor, _alias: Any) -> None:
         if self._by_storage is None:
@@ -201,7 +202,9 @@ class Snapshot:
         same: list[Any] = [same_bits(self._weights[at], copy) for at, copy in self._copies.items()]
         same += [
             then == mark
-            for then, mark in zip(self._marks.values(), marks([self._moments[at] for at in self._marks]), strict=True)
+            for then, mark in zip(
+                self._marks.values(), queued_checksums([self._moments[at] for at in self._marks]), strict=True
+            )
         ]
         answers = iter(on_host(same + [same_bits(*pair) for pair in zip(bits or (), self._buffer_bits, strict=False)]))
         self._written = {id(self._weights[at]) for at in self._copies if not next(answers)}

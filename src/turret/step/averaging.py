@@ -5,13 +5,14 @@ from typing import NamedTuple
 from turret import seeding
 from turret.distributed.transport.collectives import PeerLostError
 from turret.gradients.summation import Gradients
+from turret.gradients.transforms import are_built_in
 from turret.out_of_memory import as_turret_error
 from turret.step.metrics import is_large
 from turret.step.objective import ActiveObjective
 from turret.step.stats import Stats
 from turret.step.towers import StepContext
 from turret.step.transform_logs import TransformLogs
-from turret.step.transforming import are_built_in, by_name, copies, transform_average
+from turret.step.transforming import by_name, copies, transform_average
 
 
 class Average(NamedTuple):

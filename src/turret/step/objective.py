@@ -9,6 +9,7 @@ from turret.data.feed import Feed
 from turret.data.source import Batch
 from turret.distributed.group import WorkerGroup
 from turret.errors import TurretError
+from turret.gradients.transforms import are_built_in
 from turret.objects.record import undo as undo_writes
 from turret.state.buffers import Buffers
 from turret.state.job import CheckedObjective, Job
@@ -17,7 +18,6 @@ from turret.state.train_state import TrainState
 from turret.step.accumulation import Accumulator
 from turret.step.streaming import Streamer
 from turret.step.towers import StepContext, Towers
-from turret.step.transforming import are_built_in
 from turret.strategies.base import Reducer
 from turret.strategies.plan import even_share
 from turret.tower.carried import Carried

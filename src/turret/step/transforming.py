@@ -9,16 +9,12 @@ from turret.errors import TurretError
 from turret.gradients.finite import SAFE, first_nonfinite, magnitude
 from turret.gradients.norms import exact_norm
 from turret.gradients.summation import Gradients
-from turret.gradients.transforms import BuiltIn, Named, Transform
+from turret.gradients.transforms import BuiltIn, Named, Transform, are_built_in
 from turret.state.job import CheckedObjective
 from turret.step.stats import not_applied
 from turret.step.transform_logs import TransformLogs
 from turret.strategies.flat import laid_out_as
 from turret.strategies.plan import Plan
-
-
-def are_built_in(transforms: Sequence[Transform]) -> bool:
-    return all(isinstance(function, BuiltIn) for function in transforms)
 
 
 def by_name(plan: Plan, gradients: Gradients) -> Named:

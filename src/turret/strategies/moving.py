@@ -8,6 +8,7 @@ import torch
 
 from turret.objects.trees import map_tensors
 from turret.strategies.flat import laid_out_as
+from turret.strategies.wrappers import within
 
 
 def map_state(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
@@ -37,3 +38,12 @@ def beside(weights: torch.Tensor, state: dict[str, Any], group: dict[str, Any]) 
         name: value.to(counts_on) if name == "step" and torch.is_tensor(value) else map_state(moved, value)
         for name, value in state.items()
     }
+
+
+def conform_state(optimizer: torch.optim.Optimizer) -> None:
+    """Give each moment its parameter's device and memory order."""
+    for parameter, state in (item for each in within(optimizer) for item in each.state.items()):
+        for name, value in state.items() if isinstance(parameter, torch.Tensor) and isinstance(state, dict) else ():
+            if isinstance(value, torch.Tensor) and name != "step":
+                alike = not value.is_sparse and (value.shape, value.dtype) == (parameter.shape, parameter.dtype)
+                state[name] = laid_out_as(parameter.detach(), value) if alike else value.to(parameter.device)

@@ -9,6 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from turret import seeding
+from turret.checksums import checksum
 from turret.strategies.wrappers import (
     is_torchs,
     parameters_of,
@@ -16,7 +17,6 @@ from turret.strategies.wrappers import (
     plain_attributes,
     within,
 )
-from turret.tensors import checksum
 from turret.torch_internals import optimizer_attributes, without_hooks
 
 

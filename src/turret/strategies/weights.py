@@ -17,7 +17,7 @@ class Weights:
     """Here every worker has them all. `FullySharded` overrides each method."""
 
     sharded = False
-    is_unsharded = True  # whether this worker's model holds them, outside its towers
+    is_complete = True  # whether this worker's model holds them, outside its towers
     is_lost = False  # whether training has ended without them on this worker
 
     def __init__(self, group: WorkerGroup) -> None:

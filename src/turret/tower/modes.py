@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 import torch
 from torch import nn
 
-from turret.strategies.fully_sharded.released import is_guarded
+from turret.strategies.released import is_released
 from turret.strategies.weights import Weights
 from turret.torch_internals import patch
 
@@ -50,7 +50,7 @@ def evaluating(model: nn.Module, *, spectator: bool = False, weights: Weights | 
     """
     before, was_training = flags(model), model.training
     custom = [module for module, _ in before if type(module).train is not nn.Module.train]
-    parameters = {parameter for module in custom for parameter in module.parameters() if not is_guarded(parameter)}
+    parameters = {parameter for module in custom for parameter in module.parameters() if not is_released(parameter)}
     around: Callable[[], AbstractContextManager[object]] = weights.writing if weights and custom else nullcontext
     with around(), _in_place(parameters, spectator):
         model.eval()

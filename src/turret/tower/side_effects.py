@@ -8,11 +8,11 @@ import torch
 from torch import nn
 
 from turret import torch_internals
+from turret.checksums import checksum
 from turret.errors import listed, refusal
 from turret.objects import aliases
 from turret.objects.fields import attributes_of, spelled
 from turret.objects.walking import walk
-from turret.tensors import checksum
 from turret.tower.context import active
 
 _taken: list[tuple[torch.Tensor, torch.Tensor]] = []  # each `.data` that the current towers have asked for

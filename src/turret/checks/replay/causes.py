@@ -8,13 +8,13 @@ from torch import nn
 
 from turret.checks.replay import results
 from turret.checks.replay.results import Result, Tolerance
+from turret.checksums import checksum
 from turret.errors import listed
 from turret.objects.fields import SCALARS, is_a, keyed, spelled
 from turret.objects.walking import is_writer, walk
 from turret.state.job import Job
 from turret.state.places import tower_roots
 from turret.state.train_state import TrainState
-from turret.tensors import checksum
 
 ENTROPY = (
     "{} gives another result each time, as when it makes a generator without a seed. So the run cannot be repeated, "

@@ -9,17 +9,16 @@ import torch
 
 from turret import seeding
 from turret.checks.replay.results import Result, Sketcher
+from turret.checksums import checksum
 from turret.data.source import MicroBatch
 from turret.distributed.transport import shipping
-from turret.gradients.transforms import Transform
+from turret.gradients.transforms import Transform, are_built_in
 from turret.objects.record import Difference, Record, redo, undo
 from turret.objects.walking import is_writer
 from turret.state.attributes import is_raised
 from turret.state.places import tower_roots
 from turret.step.objective import ActiveObjective
 from turret.step.towers import StepContext
-from turret.step.transforming import are_built_in
-from turret.tensors import checksum
 
 
 class Rerun(NamedTuple):

@@ -11,6 +11,7 @@ from torch import nn
 from turret import seeding
 from turret.checks.replay.results import same_loss, tolerance
 from turret.checks.verify.trial import Trial, trial
+from turret.checksums import checksum
 from turret.data.per_tower import PerTowerSource
 from turret.data.source import MicroBatch
 from turret.distributed.group import WorkerGroup
@@ -24,7 +25,7 @@ from turret.state.places import tower_roots
 from turret.state.train_state import TrainState
 from turret.step.joining import joined
 from turret.step.towers import StepContext
-from turret.tensors import checksum, same_bits
+from turret.tensors import same_bits
 from turret.torch_internals import BatchNorm, InstanceNorm
 from turret.tower import modes
 from turret.tower.batch_norm import SyncedBatchNorm

@@ -12,8 +12,7 @@ from turret.checkpoint.checkpoints import Saved
 from turret.errors import CheckpointError, listed
 from turret.objects.trees import tensors_in
 from turret.state import optimizers
-from turret.state.changes import conform_state
-from turret.strategies.moving import map_state
+from turret.strategies.moving import conform_state, map_state
 from turret.strategies.plan import names_in_groups
 from turret.strategies.wrappers import is_torchs
 from turret.tensors import plain_name

@@ -11,13 +11,13 @@ from turret.distributed.group import WorkerGroup
 from turret.distributed.transport.collectives import wait_for_all
 from turret.out_of_memory import as_turret_error
 from turret.strategies.flat import CUT, FINE_CUT, Layout
-from turret.strategies.fully_sharded.released import placeholder, point
 from turret.strategies.fully_sharded.shards import Block
 from turret.strategies.fully_sharded.units import Division, divide, without_small_parts
 from turret.strategies.fully_sharded.unsharding import Unsharder
 from turret.strategies.fused import fusable
 from turret.strategies.placement import place
 from turret.strategies.plan import Plan
+from turret.strategies.released import placeholder, point
 from turret.tensors import move, on_host
 
 HOST = torch.device("cpu")
@@ -38,7 +38,7 @@ class ShardedModel(Unsharder):
         super().__init__(group, self.blocks, any(plan.exact for plan in plans), plans[0].towers if plans else 1)
         self._model = model
         self.shards = sorted((shard for block in self.blocks for shard in block.shards), key=lambda s: s.index)
-        self.is_unsharded = False  # on the chief
+        self.is_complete = False  # on the chief
         self._spare: list[torch.Tensor] | None = [shard.parameter.data for shard in self.shards]  # whole, on the host
         self._has_changed = False
         self._has_gaps = False  # whether `gather` has left some out
@@ -86,7 +86,7 @@ class ShardedModel(Unsharder):
     def _show(self, wholes: list[torch.Tensor]) -> None:
         for shard, whole in zip(self.shards, wholes, strict=True):
             point(shard.parameter, whole)
-        self.is_unsharded = True
+        self.is_complete = True
         self.note_versions()
 
     def note_versions(self) -> None:
@@ -100,7 +100,7 @@ class ShardedModel(Unsharder):
         self.note_versions()
 
     def hide(self, *, for_now: bool = False) -> None:
-        self.is_unsharded = False
+        self.is_complete = False
         if self._has_gaps or (self._has_changed and not for_now):
             self._spare, self._has_gaps = None, False
         for block in self.blocks:
@@ -115,7 +115,7 @@ class ShardedModel(Unsharder):
         """A worker that does not have the weights is left with NaN, which on the chief can be overwritten."""
         if self._has_gaps:
             self.hide()
-        if not self.is_unsharded:
+        if not self.is_complete:
             self._show(self._spare or [self._lost(shard.like) for shard in self.shards])
             self.is_lost = self._spare is None
         move(self._model, HOST)

@@ -16,11 +16,11 @@ from turret.out_of_memory import as_turret_error
 from turret.strategies.base import GradientBatch, Reduced, Reducer
 from turret.strategies.flat import laid_out_as
 from turret.strategies.fully_sharded.model import HOST, ShardedModel
-from turret.strategies.fully_sharded.released import point
 from turret.strategies.fully_sharded.units import ROOT
 from turret.strategies.fused import Fused, Sharded, fusable
 from turret.strategies.moving import beside, to_host
 from turret.strategies.plan import Plan
+from turret.strategies.released import point
 from turret.strategies.wrappers import loose_state
 
 

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 import torch
 
 from turret import torch_internals
-from turret.strategies.fully_sharded.released import is_guarded, placeholder
 from turret.strategies.fully_sharded.shards import Block, Shard
+from turret.strategies.released import is_released, placeholder
 from turret.tensors import is_dense
 from turret.torch_internals import Hooks
 
@@ -59,7 +59,7 @@ class SavedWeights:
         return self._recipe(tensor) or (tensor.detach(), torch_internals.version(tensor))
 
     def _recipe(self, tensor: torch.Tensor) -> _Recipe | None:
-        if is_guarded(tensor):
+        if is_released(tensor):
             shard = self._shards[id(tensor)]
             return _Recipe(_Origin(shard.block, tensor.dtype), shard.place)
         origin = _origin(tensor)

@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from turret.checksums import weighted_bits
 from turret.distributed.group import WorkerGroup
 from turret.strategies.flat import Layout, in_memory_order, laid_out_as
-from turret.strategies.fully_sharded.released import placeholder, point
 from turret.strategies.moving import to_host
-from turret.tensors import weighted_bits
+from turret.strategies.released import placeholder, point
 
 Values = dict[str, Any]  # what belongs to one parameter, such as its optimizer state
 

@@ -22,10 +22,10 @@ from turret.errors import TurretError
 from turret.objects.trees import map_tensors
 from turret.strategies.fully_sharded import saved
 from turret.strategies.fully_sharded.casts import Uses, as_cast_of, autocast_dtype
-from turret.strategies.fully_sharded.released import Guarded, is_guarded, keepers
 from turret.strategies.fully_sharded.schedule import CollectiveSchedule, Fetch
 from turret.strategies.fully_sharded.shards import Block, Shard
 from turret.strategies.fully_sharded.units import ROOT
+from turret.strategies.released import Guarded, is_released, keepers
 from turret.strategies.weights import Weights
 from turret.tensors import same_bits
 from turret.torch_internals import as_plain_tensors
@@ -135,13 +135,13 @@ class Unsharder(Weights):
             else:
                 for shard in shards:
                     self._keep_own_dtype(shard.block)
-            if any(map(is_guarded, weights)):
+            if any(map(is_released, weights)):
                 stack.enter_context(as_plain_tensors())
             return function(*args, **kwargs)
 
     def _cast(self, dtype: torch.dtype, tensor: torch.Tensor) -> torch.Tensor:
         """Make the cast that autocast is about to make of a guarded weight, unless that has travelled in `dtype`."""
-        if not is_guarded(tensor) or tensor.dtype is not torch.float32:
+        if not is_released(tensor) or tensor.dtype is not torch.float32:
             return tensor
         self._uses.note_cast(shard := self._shards[id(tensor)], dtype)
         return as_cast_of(tensor, self._values(shard, dtype))

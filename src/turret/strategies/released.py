@@ -60,7 +60,7 @@ class Guarded(nn.Parameter):
         return f"Parameter of shape {tuple(self.shape)}, sharded among the workers"
 
 
-def is_guarded(tensor: torch.Tensor) -> bool:
+def is_released(tensor: torch.Tensor) -> bool:
     return type(tensor) is Guarded
 
 
