@@ -1,6 +1,8 @@
 """Every use of a private part of torch, each with its reason. Check a new release of torch against this file."""
 
+import inspect
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from datetime import timedelta
@@ -440,17 +442,55 @@ def wrap_saved_tensor_hooks(wrapper: Callable[[Hooks, bool], Hooks]) -> Callable
     return patch(kind, "__enter__", wrapped)
 
 
-def note_uses_of_data() -> Callable[[], None]:
-    """Have `cast_leaf` know of each use of a computed tensor's `.data`, through which a write is not counted."""
+AliasListener = Callable[[torch.Tensor, Any], None]  # gets a tensor, and the alias that is about to be handed out
+_on_reading: list[AliasListener] = []
+_on_assigning: list[AliasListener] = []
+_alias_patches: dict[type, ExitStack] = {}
+_alias_users = Counter[type]()
 
-    def noted(tensor: torch.Tensor) -> torch.Tensor:
-        if type(tensor) is torch.Tensor and tensor.grad_fn is not None:
-            vars(tensor if tensor._base is None else tensor._base)["_gave_data"] = True
-        return tensor
 
-    data: Any = torch.Tensor.data
-    noting = property(lambda tensor: data.__get__(noted(tensor)), lambda tensor, new: data.__set__(noted(tensor), new))
-    return patch(torch.Tensor, "data", noting)
+def _noticed(function: Callable[..., Any], listeners: list[AliasListener]) -> Callable[..., Any]:
+    def noticed(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        alias = function(tensor, *args, **kwargs)
+        for listener in listeners:
+            listener(tensor, alias)
+        return alias
+
+    return noticed
+
+
+@contextmanager
+def noticing_aliases(
+    listener: AliasListener, kind: type = torch.Tensor, *, assignments: bool = False
+) -> Iterator[None]:
+    """Wrap `.data` of this `kind` of tensor, and `Tensor.numpy`, since torch counts no write through what they give.
+
+    With `assignments`, the listener also hears of `tensor.data = ...`.
+    """
+    if not _alias_users[kind]:
+        undo, data = _alias_patches.setdefault(kind, ExitStack()), inspect.getattr_static(kind, "data")
+        get, put = (data_of, set_data) if kind is nn.Parameter else (data.__get__, data.__set__)
+        undo.callback(patch(kind, "data", property(_noticed(get, _on_reading), _noticed(put, _on_assigning))))
+        if kind is torch.Tensor:
+            undo.callback(patch(kind, "numpy", _noticed(torch.Tensor.numpy, _on_reading)))
+    lists = [_on_reading, _on_assigning] if assignments else [_on_reading]
+    _alias_users[kind] += 1
+    for listeners in lists:
+        listeners.append(listener)
+    try:
+        yield
+    finally:
+        for listeners in lists:
+            listeners.remove(listener)
+        _alias_users[kind] -= 1
+        if not _alias_users[kind]:
+            _alias_patches[kind].close()
+
+
+def note_use_of_data(tensor: torch.Tensor, _alias: Any) -> None:
+    """A listener that lets `cast_leaf` know that a computed tensor may have been written through `.data`."""
+    if type(tensor) is torch.Tensor and tensor.grad_fn is not None:
+        vars(tensor if tensor._base is None else tensor._base)["_gave_data"] = True
 
 
 def outside_modes(function: Function) -> Function:

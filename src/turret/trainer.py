@@ -233,8 +233,7 @@ class Trainer:
             device = self._workers.devices[0]
             if self._run.method == "verify":
                 preparation.prepare(self._job, self._state, device, self._workers.size)
-            if self._job.strategy_in_use.shards_weights:
-                device = torch.device("cpu")
+            device = self._job.strategy_in_use.home or device
             with self._workers.whole_model(), self._workers.script.paused():
                 return verify(self._job, self._state, device, self._workers.losses if self._workers.size > 1 else None)
 
@@ -329,7 +328,7 @@ class Trainer:
     def start_timing(self, trace: str | os.PathLike[str] | None = None) -> None:
         """From a step's callback: time each worker's phases. With a `trace` folder, each writes a profile."""
         self._run.check_paused("start_timing")
-        if self._workers.worker.executor is None:
+        if not self._workers.is_training:
             raise TurretError("start_timing works in a step's or an epoch's callback, when the workers are training.")
         self._workers.start_clock(None if trace is None else str(local_folder("trace", trace)))
 

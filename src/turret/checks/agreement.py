@@ -10,14 +10,14 @@ from turret.objects.record import Record
 from turret.state import hyper
 from turret.state.buffers import Buffers
 from turret.state.train_state import TrainState
-from turret.strategies.released import is_released
+from turret.strategies.weights import Weights
 
 
-def check(state: TrainState, group: WorkerGroup, buffers: dict[str, object], weights_shared: bool) -> None:
+def check(state: TrainState, group: WorkerGroup, buffers: dict[str, object], weights: Weights) -> None:
     """Raise on every worker if they differ. Collective."""
     values = buffers | {"the modules' train and eval modes": tuple(m.training for m in state.model.modules())}
-    if not weights_shared:  # otherwise there is one copy, and the chief alone may be stepping it
-        values |= {name: p for name, p in state.model.named_parameters() if not is_released(p)}
+    values |= weights.replicas(state.model)
+    if weights.steps_everywhere:
         for objective, optimizer in state.optimizers.items():
             # With a scheduler, which only the chief has, the others are given its values in each update.
             for at, each in enumerate(() if objective in state.schedulers else optimizer.param_groups):

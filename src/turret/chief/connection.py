@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
@@ -36,7 +37,6 @@ from turret.state.changes import Changes
 from turret.state.job import Job
 from turret.state.optimizers import export
 from turret.state.places import roots
-from turret.state.placing import withheld
 from turret.state.train_state import TrainState
 from turret.strategies.released import is_released
 from turret.torch_internals import storage_id
@@ -336,7 +336,7 @@ class Connection:
         return [each for at, each in enumerate(patches) if at not in failed]
 
     def _load(self, *, trains: bool) -> None:
-        """Give every worker the job and the state as they stand now, but for what the strategy deals out."""
+        """Give every worker the job and the state as they stand now, but for what the strategy scatters."""
         job, state = self.job, self.state
         self.spawn_workers()
         prepare(job, state, self.devices[0], self.size)
@@ -347,18 +347,18 @@ class Connection:
             generators.note(job, state, by_callback=True)
         if self._processes and self.group.size > 1:
             patches = self._patches()
-            with withheld(job, state):
+            with job.strategy_in_use.withholding(state.model, job.plans(state, 1)):
                 self._ship(Worker.receive_job, job, state, settings.current(), patches, what=None, patches=patches)
             for at, objective in enumerate(job.objectives):
                 if self._reopens(objective.source):
                     self._call(Worker.compare_data, at)
         elif self.group.size > 1:
-            self._assign(self.script_saver.for_ranks())
+            self._publish(Changes(assignments=self.script_saver.for_ranks()))
             shared = {name: value for name, value in settings.current().items() if name != "threads"}
             facts, strategy = job.facts(self.devices[0]), job.strategy_in_use
-            with withheld(job, state):
-                everything = Changes.everything(state, weights=not strategy.shards_weights)
-            if strategy.shards_state and not trains:
+            with strategy.withholding(state.model, job.plans(state, 1)) as withheld:
+                everything = Changes.everything(state, but=withheld)
+            if not trains:
                 everything.optimizer_states = {}
             self._call(Worker.mirror_job, everything, job.towers, job.survives, strategy, facts, shared)
 
@@ -371,26 +371,35 @@ class Connection:
         """Whether the other workers have to open a file or a connection that this data holds open here."""
         return self.launch is None and self.group.size > 1 and not source.on_chief and handles.look([source.given])
 
-    def _assign(self, assignments: list[Assignment]) -> None:
-        """Repeat on the other workers what callbacks have done to the user's objects."""
-        if self.group.size == 1:
-            return
-        needed, by_forward = [each for each in assignments if each.root.kind not in ON_CHIEF], self.script.by_forward
-        self.script.by_forward = set()
-        failed = [each for each in needed if shippable.holds_a_handle(each.value)]
-        left_out = {each.place for each in failed} | (
-            by_forward if any(e.place in by_forward for e in failed) else set()
-        )
-        names = [str(each) for each in failed if each.place not in by_forward and not is_writer(each.value)]
-        if sent := [each for each in needed if each.place not in left_out]:
-            self._ship(Worker.assign, sent, what="a callback's change", patches=sent)
+    def _publish(self, changes: Changes) -> None:
+        """Bring the workers up to date. Once they have the job, they learn of every change in this way."""
+        assignments, unsendable = self._sendable(changes.assignments) if self.group.size > 1 else ([], [])
+        changes = replace(changes, assignments=assignments)
+        if assignments:
+            self._ship(Worker.take_changes, changes, what="a callback's change", patches=assignments)
             with self._in_step():
-                names += self.worker.assign([])
-        if names and "change" not in self.job.allow:
+                unsendable += self.worker.take_changes(changes)
+        elif changes:
+            self._call(Worker.take_changes, changes)
+        if unsendable and "change" not in self.job.allow:
             raise self.script.refused(
-                f"A callback changed {listed(names)}, which cannot be pickled for the other workers, so only the "
+                f"A callback changed {listed(unsendable)}, which cannot be pickled for the other workers, so only the "
                 "chief's towers would see it. Give it a value that can be pickled, or use trainer.settings."
             )
+
+    def _sendable(self, assignments: list[Assignment]) -> tuple[list[Assignment], list[str]]:
+        """The assignments that can be sent to the other workers, and the names of those that they will miss.
+
+        They miss neither an open log file, nor what the model has set up by itself, which it does there too.
+        """
+        needed = [each for each in assignments if each.root.kind not in ON_CHIEF]
+        by_forward, self.script.by_forward = self.script.by_forward, set()
+        failed = [each for each in needed if shippable.holds_a_handle(each.value)]
+        left_out = {each.place for each in failed}
+        if not left_out.isdisjoint(by_forward):
+            left_out |= by_forward
+        missed = [str(each) for each in failed if each.place not in by_forward and not is_writer(each.value)]
+        return [each for each in needed if each.place not in left_out], missed
 
     def release_ranks(self, message: Any) -> None:
         """Under a launcher, release the other ranks from `follow`."""

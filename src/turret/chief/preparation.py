@@ -8,13 +8,10 @@ from torch import nn
 
 from turret import seeding
 from turret.data import handles
-from turret.data.per_tower import PerTowerSource
 from turret.data.source import MicroBatch
 from turret.distributed.group import WorkerGroup
 from turret.distributed.transport import shippable
 from turret.errors import TurretError, warn_once
-from turret.gradients.transforms import are_built_in
-from turret.seeding import CPU
 from turret.state.buffers import Buffers
 from turret.state.job import CheckedObjective, Job
 from turret.state.placing import leave_meta, place
@@ -27,11 +24,6 @@ from turret.tower import modes
 
 def check_combination(job: Job, state: TrainState, workers: int) -> None:
     """Refuse options that rule each other out."""
-    if job.exact and job.compile and job.strategy.shards_weights:
-        raise TurretError(
-            "Under FullySharded, `exact` and `compile` rule each other out: on several workers each unit is compiled "
-            "by itself, so the bits would depend on the devices. Turn one of them off, or use another strategy."
-        )
     if workers > 1 and global_step_hook_count():
         raise TurretError(
             "A global optimizer step hook is registered, which only this process would run. "
@@ -42,10 +34,9 @@ def check_combination(job: Job, state: TrainState, workers: int) -> None:
 
 def check_choice_of_towers(job: Job) -> None:
     """Refuse towers="auto" where more towers would not make each one smaller, or cannot be tried."""
-    if any(isinstance(objective.source, PerTowerSource) for objective in job.objectives):
+    if any(objective.source.depends_on_towers for objective in job.objectives):
         raise TurretError('With PerTower data, `towers` sets the batch, so it cannot be "auto". Give a number.')
-    if job.strategy.executor:
-        raise TurretError('towers="auto" needs a synchronous strategy. Give a number.')
+    job.strategy.check_auto_towers()
 
 
 def check_shipping(job: Job, state: TrainState) -> None:
@@ -82,27 +73,17 @@ def prepare(job: Job, state: TrainState, device: torch.device, workers: int, *, 
     """On the chief: initialise lazy layers, and put model and optimizers where the strategy expects them."""
     if _is_lazy(state.model):
         _initialise(job, state, device)
-    warn = partial(warn_once, state.warned, "strategy")
-    job.strategy_in_use = job.strategy.in_use(job.plans(state, workers), workers, warn)
-    wholes = [each for each in job.objectives if each.tower_grad_transforms or not are_built_in(each.grad_transforms)]
-    if wholes and job.strategy_in_use.shards_weights:
-        where = "a device, as `exact` demands" if job.exact else "the host, where it also draws any random numbers"
-        warn_once(
-            state.warned,
-            "whole gradients",
-            f"A transform of `{wholes[0].title}` needs the whole gradient, so each update brings that together on "
-            f"{where}. That is slow, and takes memory for all of it. The built-in `grad_transforms` work on shards.",
-        )
-    strategy = job.strategy_in_use
-    if job.cuda_graphs and device.type == "cuda" and (strategy.shards_weights or strategy.executor):
+    plans = job.plans(state, workers)
+    strategy = job.strategy_in_use = job.strategy.in_use(plans, workers, partial(warn_once, state.warned, "strategy"))
+    strategy.advise(plans, partial(warn_once, state.warned, "advice on the strategy"))
+    if job.cuda_graphs and device.type == "cuda" and not strategy.can_be_captured:
         warn_once(
             state.warned,
             "cuda_graphs strategy",
             f"cuda_graphs: Steps run eagerly, because under {type(strategy).__name__} the host decides in the middle "
             "of each what the GPU does next. Use Replicated or ShardedOptimizer, or leave `cuda_graphs` off.",
         )
-    # torch loads an optimizer's state to where the weights are, and all of it may not fit on the device.
-    place(job, state, CPU if for_loading and job.strategy_in_use.shards_state else device)
+    place(job, state, strategy.device_for_loading(device) if for_loading else device)
 
 
 def prepare_to_follow(job: Job, state: TrainState, device: torch.device) -> None:

@@ -10,7 +10,6 @@ from turret.chief.checkpointing.saving import stateful_objects
 from turret.chief.workers import Workers
 from turret.distributed.transport import shipping
 from turret.errors import TurretError
-from turret.seeding import CPU
 from turret.state.changes import Changes
 from turret.tensors import move
 
@@ -62,10 +61,9 @@ def follow(workers: Workers) -> Any:
     """On another rank: serve the chief, and end up with its result, and after `fit` with its state."""
     result, failure, trained = workers.follow()
     if trained:
-        on_host = workers.job.strategy.shards_weights
-        if on_host:
-            move(workers.state.model, CPU)
-        trained.everything.apply(workers.state, CPU if on_host else workers.devices[0])
+        if home := workers.job.strategy.home:
+            move(workers.state.model, home)
+        trained.everything.apply(workers.state, home or workers.devices[0])
         workers.job.towers, workers.state.history = trained.towers, trained.history
         for name, owner in _mirrored(workers).items():
             if name in trained.objects:

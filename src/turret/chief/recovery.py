@@ -10,7 +10,7 @@ from turret.chief.checkpointing.saving import Saver, prepare_for
 from turret.chief.dispatch import Dispatcher
 from turret.chief.loop import Loop
 from turret.chief.run import Limits, Run
-from turret.errors import TowerError, WorkerError, logger
+from turret.errors import WorkerError, logger
 from turret.text import printable
 
 
@@ -87,11 +87,10 @@ def _resume(run: Run, limits: Limits) -> None:
         saved, has_branched = run.parent_run.find(), True
         prepare_for(saved, workers, run.towers_given)
         branch(saved, workers, Saver(workers))
-    elif run.state.stale:
-        raise TowerError(run.state.stale)
-    elif workers.interrupted:
+    elif workers.interrupted or run.state.stale:
+        run.state.check_sound()
         workers.interrupted = False
-        lost = ", and the optimizer state of the other workers is lost" if run.job.strategy.shards_state else ""
+        lost = "" if run.job.strategy.chief_has_all else ", and the state that the other workers held is lost"
         logger.warning(
             "The last fit was cut off, perhaps within an update%s. With a `run_dir` it would be redone.", lost
         )

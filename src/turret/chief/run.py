@@ -133,10 +133,10 @@ class Run:
     def _through_losses(self, action: Callable[[], T]) -> T:
         """Run a callback's evaluation again if a worker dies in it, since the callback could not be."""
         workers = self.workers
-        is_training = workers.worker.executor is not None
+        was_training = workers.is_training
         while True:
             try:
-                if is_training and workers.worker.executor is None:
+                if was_training and not workers.is_training:
                     workers.start_within_callback()
                 return action()
             except WorkerError as error:

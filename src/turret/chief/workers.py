@@ -3,12 +3,13 @@
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
 
 from turret import seeding
-from turret.checksums import weighted_bits
 from turret.chief.connection import Connection
 from turret.data.source import MicroBatch
 from turret.distributed.launchers import Launch
@@ -17,15 +18,15 @@ from turret.objects.assignments import Place
 from turret.state import eval_weights, generators, plain_attributes, touched
 from turret.state.changes import Changes
 from turret.state.job import Job
-from turret.state.optimizers import AllOnDemand, GatheredOnDemand
-from turret.state.placing import buffers_on_host, move_state, restore_placement
+from turret.state.placing import buffers_on_host, restore_placement
 from turret.state.snapshot import Snapshot
 from turret.state.train_state import TrainState
 from turret.step.captured import Captured, CaptureRequest
 from turret.step.evaluation import Request
 from turret.step.scoring import Scoring
+from turret.strategies.optimizer_shards import OptimizerShards
 from turret.strategies.weights import Weights
-from turret.tensors import Edit, buffers_of, keeping_attributes, on_host, set_tensors
+from turret.tensors import Edit, buffers_of, keeping_attributes, set_tensors
 from turret.worker.commands import Command, Worker
 from turret.worker.executor import ChiefHooks, Executor
 
@@ -44,11 +45,8 @@ class Workers(Connection):
         self.edits_stale = True  # whether the callbacks' edits may differ from those that the workers have
         self.seconds: list[dict[str, float]] = []  # each worker's time by phase, from `stop_clock`
         self._snapshot: Snapshot | None = None
-        self._while_training = ExitStack()
         self._clock_running: tuple[str | None] | None = None
-        self._in_shards = False  # whether other workers hold optimizer state that the chief lacks
-        self._stand_ins: dict[str, GatheredOnDemand] = {}  # for each `optimizer.state`, during callbacks
-        self._replaced: set[str] = set()  # the optimizers whose `state` a callback has assigned, loaded or cleared
+        self._optimizer_shards = OptimizerShards()
         self._while_whole = ExitStack()
         self._lost_weights = False
         self._captured: Captured | None = None  # of the updates of a step that a loss has cut short
@@ -56,16 +54,13 @@ class Workers(Connection):
         self.script.workers_fingerprints = lambda places: workers.fingerprints(places)
 
     @property
-    def _shards_state(self) -> bool:
-        return self.worker.executor is not None and self.job.strategy_in_use.shards_state
+    def is_training(self) -> bool:
+        """Whether the strategy is deployed, as it is from `start` until `stop` or the loss of a worker."""
+        return self.worker.executor is not None
 
     @property
     def _weights(self) -> Weights:
         return self.worker.executor.weights if self.worker.executor else Weights(self.group)
-
-    @property
-    def _is_gathered(self) -> bool:
-        return self._weights.sharded and self._weights.is_complete
 
     def _refuse_lost_weights(self) -> None:
         if self._are_weights_lost():
@@ -129,16 +124,14 @@ class Workers(Connection):
         except BaseException:
             self._wind_down()
             raise
-        self._in_shards = self._shards_state
-        for optimizer in self.state.optimizers.values() if self._shards_state else ():
-            # So that a callback which saves the optimizer saves all of it.
-            hook = optimizer.register_state_dict_pre_hook(lambda _: self._gather_on_demand())
-            self._while_training.callback(hook.remove)
+        warn = partial(warn_once, self.state.warned, "state on host")
+        strategy, optimizers = self.job.strategy_in_use, self.state.optimizers
+        self._optimizer_shards = strategy.optimizer_shards(optimizers, self._gather_on_demand, warn)
         self.script.begin()
 
     def stop(self) -> None:
         """Make the chief's `TrainState` whole, and its model and optimizers ordinary."""
-        if self.worker.executor is None:
+        if not self.is_training:
             return
         try:
             self.script.end()
@@ -153,7 +146,7 @@ class Workers(Connection):
             if self.group.size > 1 and self.group.device.type == "cuda":
                 self._call(Worker.synchronize)
         finally:
-            if self.worker.executor:
+            if self.is_training:
                 self._call(Worker.stop)
             self._wind_down()
 
@@ -161,11 +154,9 @@ class Workers(Connection):
         self.script.end()
         self._drop_snapshot()
         self._clock_running = None
-        self.show_own_state()
-        self._replaced.clear()
-        self._in_shards = False
+        self._optimizer_shards.close()
+        self._optimizer_shards = OptimizerShards()
         self._while_whole.close()
-        self._while_training.close()
         weights = self._weights
         self.worker.stop()
         self._lost_weights |= weights.is_lost
@@ -177,54 +168,44 @@ class Workers(Connection):
 
     def guard_state(self) -> None:
         """Code that may look at `optimizer.state` is about to run."""
-        sharded = self.worker.executor is not None and self.worker.executor.weights.sharded
-        if self._in_shards and not self._stand_ins and (sharded or self._snapshot):
-            kind = AllOnDemand if sharded else GatheredOnDemand
-            for name, optimizer in self.state.optimizers.items():
-                optimizer.state = self._stand_ins[name] = kind(optimizer.state, self._gather_on_demand)  # type: ignore[assignment]
+        self._optimizer_shards.guard(may_write=self._snapshot is not None)
 
     def show_own_state(self) -> None:
         """Undo `guard_state`."""
-        while self._stand_ins:
-            name, stand_in = self._stand_ins.popitem()
-            optimizer = self.state.optimizers[name]
-            if optimizer.state is stand_in:  # type: ignore[comparison-overlap]
-                optimizer.state = stand_in.own  # type: ignore[assignment]
-            if stand_in.was_cleared or optimizer.state is not stand_in.own:  # type: ignore[comparison-overlap]
-                self._replaced.add(name)
+        self._optimizer_shards.unguard()
 
     def _not_to_gather(self) -> list[str]:
-        """The keys of the optimizers whose whole state a callback has dropped or replaced."""
-        return [*self._replaced, *(self._snapshot.optimizers_cleared() if self._snapshot else ())]
+        """The keys of the optimizers whose state a callback has dropped or replaced altogether."""
+        return [*self._optimizer_shards.replaced, *(self._snapshot.optimizers_cleared() if self._snapshot else ())]
 
-    def _check_whole(self) -> None:
+    def _refuse_partial_change(self) -> None:
         snapshot = self._snapshot
-        if self._in_shards and snapshot and snapshot.optimizers_changed().difference(self._not_to_gather()):
+        if self._optimizer_shards.is_partial and snapshot and snapshot.optimizers_changed() - {*self._not_to_gather()}:
             raise TurretError(
                 "A callback changed `optimizer.state`, of which this process holds only its own part under "
                 "ShardedOptimizer. Call optimizer.state_dict() first, which gathers the rest."
             )
 
     def _gather_on_demand(self) -> None:
-        if self._in_shards and self.group.busy:
+        """A callback has asked for optimizer state that other workers may hold."""
+        is_partial = self._optimizer_shards.is_partial
+        if is_partial and self.group.busy:
             raise TurretError(
                 "The optimizer's state is sharded, so only a callback that pauses the workers can use it."
             )
         self.show_own_state()
-        if self._in_shards and self._snapshot:
+        if is_partial and self._snapshot:
             self._snapshot.look()
-        self._check_whole()
-        self._gather_optimizer_state(to_device=not self._weights.sharded)
+        self._refuse_partial_change()
+        self._gather_optimizer_state(for_callback=True)
 
-    def _gather_optimizer_state(self, *, to_device: bool = False) -> None:
+    def _gather_optimizer_state(self, *, for_callback: bool = False) -> None:
         self.show_own_state()
-        if self._in_shards and self._shards_state:
+        if self._optimizer_shards.is_partial:
             snapshot = self._snapshot
             unchanged = snapshot and not snapshot.optimizers_changed()
             self._call(Worker.gather_optimizer_state, self._not_to_gather())
-            self._in_shards = False
-            if to_device:
-                move_state(self.state, but_counts=True)
+            self._optimizer_shards.note_gathered(for_callback=for_callback)
             if snapshot and unchanged:
                 snapshot.note_optimizer_states()
 
@@ -232,7 +213,8 @@ class Workers(Connection):
     def all_gathered(self, but: Collection[str] = ()) -> Iterator[None]:
         """For a save: the chief has all optimizer state, and all weights `but` these. What it lacked is on the host."""
         self.sync()
-        executor, lacks_state, lacks_weights = self.worker.executor, self._in_shards, not self._weights.is_complete
+        executor, shards = self.worker.executor, self._optimizer_shards
+        lacks_state, lacks_weights = shards.is_partial, not self._weights.is_complete
         self._gather_optimizer_state()
         if lacks_weights:
             self._call(Worker.gather_weights, set(but))
@@ -242,7 +224,7 @@ class Workers(Connection):
             if executor and executor is self.worker.executor:
                 for reducer in executor.reducers.values() if lacks_state else ():
                     reducer.drop_gathered_state()
-                self._in_shards = lacks_state
+                shards.is_partial = lacks_state
                 if lacks_weights:
                     executor.weights.hide()
 
@@ -258,7 +240,7 @@ class Workers(Connection):
         try:
             yield
         finally:
-            if self._is_gathered:
+            if self._weights.is_gathered:
                 with self._in_callback():
                     self._hide_weights()
 
@@ -298,9 +280,8 @@ class Workers(Connection):
             self._snapshot = Snapshot(
                 self.state,
                 executor.buffers,
+                executor.weights,
                 alone=self.group.size == 1,
-                weights_shared=executor.weights_shared,
-                weights_gathered=self._is_gathered,
                 aliased=executor.aliased,
             )
             self.guard_state()
@@ -324,45 +305,41 @@ class Workers(Connection):
                 set_tensors(model, dict.fromkeys(strays), device)
                 set_tensors(model, dict(strays), device)
         snapshot.look()
-        self._check_whole()
-        if self._replaced or snapshot.restructured():
+        self._refuse_partial_change()
+        if self._optimizer_shards.replaced or snapshot.restructured():
             self.restart()
         else:
-            self._send_unsent()
-            if changes := snapshot.changes():
-                self._call(Worker.change, changes)
-            if self._is_gathered:
-                self._call(Worker.scatter_weights)
-            elif changes and changes.tensors:
+            changes = replace(snapshot.changes(), scatters_weights=self._weights.is_gathered)
+            self._publish(self._with_script(changes))
+            if changes.tensors and not changes.scatters_weights:
                 self._weights.note_change()
         self._drop_snapshot()
 
-    def _send_unsent(self) -> None:
+    def _with_script(self, changes: Changes) -> Changes:
+        """Add what callbacks have done to the user's objects since the workers were last told."""
         script = self.script
-        self._assign(script.values(script.unsent()))
+        changes = replace(changes, assignments=script.values(script.unsent()), reopens_data=script.data_changed)
         if script.has_new_generator:
-            script.has_new_generator = False
             generators.note(self.job, self.state, by_callback=True)
-            self._call(Worker.seed_generators, self.state.generators)
-        if script.data_changed:
-            script.data_changed = False
-            self._call(Worker.reopen_data)
+            changes.generators = self.state.generators
+        script.has_new_generator = script.data_changed = False
+        return changes
 
     def fingerprints(self, places: list[Place]) -> list[int] | None:
         """Of what another worker has at these places, if there is one."""
-        return self._call(Worker.fingerprints, places) if self.group.size > 1 and self.worker.executor else None
+        return self._call(Worker.fingerprints, places) if self.group.size > 1 and self.is_training else None
 
     @contextmanager
     def changing_attributes(self) -> Iterator[None]:
         """Around a change to plain values only: the workers repeat it, and no tensor is copied or compared."""
-        if self.group.size == 1 or self._snapshot is not None or not self.worker.executor:
+        if self.group.size == 1 or self._snapshot is not None or not self.is_training:
             yield
             return
         before = plain_attributes.read(self.state)
         yield
         changed = plain_attributes.changed(before, plain_attributes.read(self.state))
         if changed and not self.group.lost:  # which the next command will find, outside the callback
-            self._call(Worker.change, Changes(changed, {}))
+            self._publish(Changes(changed))
 
     def peek(self) -> bool:
         self.sync()
@@ -378,10 +355,10 @@ class Workers(Connection):
     def train(self, step: int, request: CaptureRequest | None, hooks: ChiefHooks) -> None:
         """Have all workers run `step` and those after it, until the chief's `hooks` say to pause."""
         assert self.worker.executor is not None
-        if self._is_gathered:  # a callback has left `whole_model` open
+        if self._weights.is_gathered:  # a callback has left `whole_model` open
             self._hide_weights()
         self.show_own_state()
-        self._in_shards = self._shards_state
+        self._optimizer_shards.note_update()
         with self._commanding(Command(Worker.train, (step, request), {})):
             try:
                 self.worker.executor.train(step, request, hooks)
@@ -400,13 +377,15 @@ class Workers(Connection):
             return earlier
         return captured
 
-    def weighted_bits(self, names: list[str]) -> dict[str, int]:
-        """Of these parameters, wherever they are."""
+    def checksums(self, names: list[str]) -> dict[str, int]:
+        """The `weighted_bits` of these parameters, wherever their shards are."""
         self.sync()
-        if not self._weights.is_complete:
-            return self._call(Worker.weighted_bits, names)
-        parameters = dict(self.state.model.named_parameters())
-        return dict(zip(names, on_host([weighted_bits(parameters[name]) for name in names]), strict=True))
+        found = (
+            self._call(Worker.checksums, names)
+            if self.is_training
+            else self._weights.checksums(self.state.model, names)
+        )
+        return dict(zip(names, found, strict=True))
 
     def dry_run(self, spares: bool) -> None:
         try:
@@ -426,15 +405,15 @@ class Workers(Connection):
         self._gather_progress()
 
     def _gather_progress(self) -> None:
-        if self.worker.executor:
+        if self.is_training:
             self._call(Worker.gather_progress)
 
     def compare(self) -> None:
         """Raise unless all workers hold the same state."""
-        if self.worker.executor:
+        if self.is_training:
             self.sync()
             self.script.look_for_late_changes()
-            self._send_unsent()
+            self._publish(self._with_script(Changes()))
             self._call(Worker.compare)
 
     def check_graphs(self) -> None:
@@ -474,11 +453,11 @@ class Workers(Connection):
     def _up_to_date(self) -> Iterator[None]:
         """Around towers that a script or a callback asks for."""
         with self._in_callback():
-            was_gathered = self._is_gathered
+            was_gathered = self._weights.is_gathered
             if was_gathered:
                 self._hide_weights(for_now=True)
             self._refuse_lost_weights()
-            self.sync() if self.worker.executor else self._load(trains=False)
+            self.sync() if self.is_training else self._load(trains=False)
             try:
                 yield
             finally:

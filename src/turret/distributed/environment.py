@@ -4,6 +4,8 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
+from turret.errors import TurretError
+
 MARKER = "TURRET_WORKER"  # set in each worker process that Turret starts, to its index
 
 
@@ -16,3 +18,14 @@ def variables_set(values: Mapping[str, str]) -> Iterator[None]:
     finally:
         for name, value in before.items():
             os.environ.pop(name, None) if value is None else os.environ.update({name: value})
+
+
+def seconds_from(variable: str, default: float) -> float:
+    """A time limit that an environment variable may set."""
+    text = os.environ.get(variable, str(default))
+    try:
+        if float(text) > 0:
+            return float(text)
+    except ValueError:
+        pass
+    raise TurretError(f"{variable} must be a positive number of seconds, or inf, but it is {text!r}.")

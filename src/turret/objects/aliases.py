@@ -1,9 +1,7 @@
-"""Tensors that share memory: notice a new one, tell where one lies within another, and make it lie there again."""
+"""Tensors that share memory: tell where one lies within another, and make it lie there again."""
 
-import inspect
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from collections import defaultdict
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -11,43 +9,9 @@ import torch
 from torch import nn
 
 from turret.tensors import form, is_packed, same_bits
-from turret.torch_internals import data_of, patch, set_data, storage_id
+from turret.torch_internals import storage_id
 
 View = tuple[int, tuple[int, ...], tuple[int, ...]]  # an offset into a tensor, strides, and that tensor's strides
-Listener = Callable[[torch.Tensor, Any], None]  # gets a tensor, and the alias that is about to be handed out
-_listeners: list[Listener] = []
-_patched: dict[type, ExitStack] = {}
-_users = Counter[type]()
-
-
-def _noticed(make_alias: Callable[..., Any]) -> Callable[..., Any]:
-    def noticed(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        alias = make_alias(tensor, *args, **kwargs)
-        for listener in _listeners:
-            listener(tensor, alias)
-        return alias
-
-    return noticed
-
-
-@contextmanager
-def noticing(listener: Listener, kind: type = torch.Tensor) -> Iterator[None]:
-    """Wrap `.data` of this `kind` of tensor, and `Tensor.numpy`, since torch counts no write through what they give."""
-    if not _users[kind]:
-        undo, data = _patched.setdefault(kind, ExitStack()), inspect.getattr_static(kind, "data")
-        get, put = (data_of, set_data) if kind is nn.Parameter else (data.__get__, data.__set__)
-        undo.callback(patch(kind, "data", property(_noticed(get), put)))
-        if kind is torch.Tensor:
-            undo.callback(patch(kind, "numpy", _noticed(torch.Tensor.numpy)))
-    _users[kind] += 1
-    _listeners.append(listener)
-    try:
-        yield
-    finally:
-        _listeners.remove(listener)
-        _users[kind] -= 1
-        if not _users[kind]:
-            _patched[kind].close()
 
 
 def storage_of(tensor: torch.Tensor) -> int | None:

@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from turret.objects.aliases import noticing, storage_of
+from turret.objects.aliases import storage_of
 from turret.tensors import form, same_bits
-from turret.torch_internals import foreach_copy_, has_other_users, storage_id, write_stamp
+from turret.torch_internals import foreach_copy_, has_other_users, noticing_aliases, storage_id, write_stamp
 
 _COMPARED_UPDATES = 2  # the first ones, in which a large buffer's content is checked too
 
@@ -171,7 +171,7 @@ def _before_alias(tensor: torch.Tensor, _alias: Any) -> None:
 @contextmanager
 def noticing_aliases() -> Iterator[bool]:
     """Meanwhile, a large buffer learns that `.data` or `.numpy()` has been taken of it."""
-    with noticing(_before_alias):
+    with noticing_aliases(_before_alias):
         yield True
     for storage in [storage for storage, buffers in _by_storage.items() if not buffers]:
         del _by_storage[storage]

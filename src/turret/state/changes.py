@@ -1,11 +1,14 @@
-"""Repeat on another worker what has changed in the weights, the buffers and the optimizers."""
+"""All that can change on the chief once the workers have the job, in the one form in which they are told of it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from turret.errors import TurretError
+from turret.objects.assignments import Assignment
+from turret.objects.fields import Path
 from turret.state import optimizers, plain_attributes
 from turret.state.plain_attributes import PlainAttributes
 from turret.state.train_state import PROGRESS, TrainState
@@ -26,16 +29,26 @@ def _structure(state: TrainState) -> list[Any]:
 
 @dataclass
 class Changes:
-    attributes: PlainAttributes
-    tensors: dict[str, torch.Tensor | None]
+    """`apply` takes care of the `TrainState`, and `Worker.take_changes` of the last four fields too."""
+
+    attributes: PlainAttributes = field(default_factory=dict)
+    tensors: dict[str, torch.Tensor | None] = field(default_factory=dict)  # parameters and buffers, by name
     optimizer_states: dict[str, list[Any]] = field(default_factory=dict)  # by the optimizer's key
     progress: dict[str, Any] = field(default_factory=dict)
-    structure: list[Any] | None = None
+    structure: list[Any] | None = None  # to check against, where another rank has built its own model
+
+    assignments: list[Assignment] = field(default_factory=list)  # to the user's objects
+    generators: dict[Path, int | None] | None = None  # `TrainState.generators`, if those objects have a new one
+    reopens_data: bool = False  # whether batches that were loaded ahead are out of date
+    scatters_weights: bool = False  # whether the chief has gathered them, and may have written to them
+
+    def __bool__(self) -> bool:
+        return any(vars(self).values())
 
     @classmethod
-    def everything(cls, state: TrainState, *, weights: bool = True) -> "Changes":
-        """All that makes another worker's state equal to this one."""
-        named = dict(state.model.named_parameters()) if weights else {}
+    def everything(cls, state: TrainState, *, but: Collection[str] = ()) -> "Changes":
+        """All that makes another worker's state equal to this one, `but` for the parameters with these names."""
+        named = {name: parameter for name, parameter in state.model.named_parameters() if name not in but}
         optimizer_states = {key: optimizers.export(each) for key, each in state.optimizers.items()}
         tensors = {name: parameter.detach() for name, parameter in named.items()} | buffers_of(state.model)
         progress = {name: getattr(state, name) for name in PROGRESS}
@@ -49,8 +62,10 @@ class Changes:
                     "them alike on every rank; callbacks run on rank 0 only, so they cannot add any."
                 )
             state.settings.clear()
-        plain_attributes.write(state, self.attributes)
-        set_tensors(state.model, self.tensors, device)
+        if self.attributes:
+            plain_attributes.write(state, self.attributes)
+        if self.tensors:
+            set_tensors(state.model, self.tensors, device)
         vars(state).update(self.progress)
         for key, exported in self.optimizer_states.items():
             optimizers.adopt(state.optimizers[key], exported)

@@ -1,21 +1,20 @@
 """What stays the same throughout a run: the objectives, their data and the options."""
 
-import marshal
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from turret.checksums import checksum
 from turret.data.source import DataShard, Source
 from turret.distributed.group import WorkerGroup
-from turret.distributed.transport import serialization
-from turret.gradients.transforms import Transform
+from turret.gradients.transforms import Transform, are_built_in
 from turret.objects.trees import tensors_in
 from turret.state.train_state import TrainState
 from turret.strategies.base import Strategy
 from turret.strategies.plan import Plan, even_share
+from turret.tensors import form
 from turret.tower.binding import Binding
 
 
@@ -75,7 +74,7 @@ class Job:
     @property
     def recoverable(self) -> bool:
         """Whether the chief holds every finished update, whenever another worker dies."""
-        return self.survives and not (self.strategy_in_use.shards_state or self.strategy_in_use.executor)
+        return self.survives and self.strategy_in_use.chief_has_all
 
     def advice_on_memory(self, *, in_tower: bool) -> str:
         """What to try when memory has run out."""
@@ -90,6 +89,8 @@ class Job:
         plan = Plan.of(state.model, optimizers, workers, self.towers, self.exact)
         plan.transforms, plan.recoverable = objective.grad_transforms, self.recoverable
         plan.cuda_graphs, plan.autocasts = self.cuda_graphs, self.precision is not None
+        plan.compiles, plan.title = self.compile, objective.title
+        plan.needs_complete_gradient = bool(objective.tower_grad_transforms) or not are_built_in(plan.transforms)
         return plan
 
     def plans(self, state: TrainState, workers: int) -> list[Plan]:
@@ -116,8 +117,7 @@ class Job:
             facts[f"the batch size{which}"] = source.batch_size
             if source.foreseeable:  # every rank loads from its own copy
                 parts = source.sample(self.shard(WorkerGroup(device), objective.name))
-                tensors = tensors_in([part.data for part in parts])
-                packed = [serialization.pack(tensor.to_dense()) for tensor in tensors]
+                tensors = [tensor.to_dense().cpu() for tensor in tensors_in([part.data for part in parts])]
                 facts[f"the length of the data{which}"] = source.length
-                facts[f"the checksum of the first batch{which}"] = zlib.crc32(marshal.dumps(packed, 2))
+                facts[f"the checksum of the first batch{which}"] = checksum([(t, str(form(t))) for t in tensors])
         return facts

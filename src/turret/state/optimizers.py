@@ -1,6 +1,6 @@
 """The state of optimizers as people write them: in wrappers, in attributes and in groups."""
 
-from collections.abc import Callable, ItemsView, Iterator, MutableMapping, ValuesView
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -99,68 +99,3 @@ def keeping_identity(optimizer: Optimizer) -> Iterator[None]:
         groups[:] = members
         if each.param_groups is not groups:
             vars(each)["param_groups"] = groups
-
-
-class GatheredOnDemand(MutableMapping[Any, Any]):
-    """Stands in for a sharded `optimizer.state` during callbacks. Asking about a parameter makes the state whole."""
-
-    def __init__(self, own: MutableMapping[Any, Any], gather: Callable[[], None]) -> None:
-        self.own = own
-        self.was_cleared = False  # which `own` cannot show if this worker's part is empty
-        self._gather = gather
-
-    def _whole(self) -> MutableMapping[Any, Any]:
-        self._gather()
-        return self.own
-
-    def __getitem__(self, parameter: Any) -> Any:
-        return self._whole()[parameter]
-
-    def __setitem__(self, parameter: Any, state: Any) -> None:
-        self._whole()[parameter] = state
-
-    def __delitem__(self, parameter: Any) -> None:
-        del self._whole()[parameter]
-
-    def __contains__(self, parameter: object) -> bool:
-        return parameter in self._whole()
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter(self._whole())
-
-    def __reduce__(self) -> Any:
-        return self._whole().__reduce__()
-
-    def get(self, parameter: Any, default: Any = None) -> Any:
-        return self._whole().get(parameter, default)
-
-    # These see only this worker's part, so that looking at it needs no memory for the rest.
-
-    def __len__(self) -> int:
-        return len(self.own)
-
-    def items(self) -> ItemsView[Any, Any]:
-        return self.own.items()
-
-    def values(self) -> ValuesView[Any]:
-        return self.own.values()
-
-    def clear(self) -> None:
-        self.was_cleared = True
-        self.own.clear()
-
-
-class AllOnDemand(GatheredOnDemand):
-    """Where this worker has only pieces, which are kept elsewhere, any look makes the state whole."""
-
-    def __len__(self) -> int:
-        return len(self._whole())
-
-    def items(self) -> ItemsView[Any, Any]:
-        return self._whole().items()
-
-    def values(self) -> ValuesView[Any]:
-        return self._whole().values()
-
-    def clear(self) -> None:
-        self._whole().clear()

@@ -17,7 +17,7 @@ from turret.state import hyper, plain_attributes
 from turret.state.buffers import Buffers
 from turret.state.changes import Changes
 from turret.state.train_state import TrainState
-from turret.strategies.released import is_released
+from turret.strategies.weights import Weights
 from turret.strategies.wrappers import within
 from turret.tensors import buffers_of, form, is_dense, on_host, plain_name, same_bits
 from turret.torch_internals import (
@@ -25,6 +25,7 @@ from turret.torch_internals import (
     gradient_hooks,
     has_other_users,
     module_layout,
+    noticing_aliases,
     step_hook_count,
     version,
 )
@@ -113,24 +114,19 @@ class Snapshot:
         self,
         state: TrainState,
         buffers: Buffers,
+        weights: Weights,
         *,
         alone: bool,
-        weights_shared: bool,
-        weights_gathered: bool = False,
         aliased: Aliased | None = None,
         scalars: bool = False,
     ) -> None:
-        """Weights that have been gathered from their shards are dealt out again, so they need no comparing.
-
-        With `scalars`, the numbers and strings that modules were given are compared too.
-        """
-        self._state, self._buffers, self._alone, self._weights_shared = state, buffers, alone, weights_shared
+        """With `scalars`, the numbers and strings that modules were given are compared too."""
+        self._state, self._buffers, self._alone, self._is_replica = state, buffers, alone, weights.is_replica
         self._read = plain_attributes.read if scalars else plain_attributes.without_members
         self._aliased = None if alone else aliased
         self._modules, self._parameters = list(state.model.modules()), list(state.model.parameters())
         self._layout = _Layout(state, self._modules, self._parameters)
-        is_compared = not (alone or weights_shared or weights_gathered)
-        self._weights: list[torch.Tensor] = [p for p in self._parameters if not is_released(p)] if is_compared else []
+        self._weights: list[torch.Tensor] = [] if alone else list(weights.replicas(state.model).values())
         self._versions = list(map(version, self._weights))
         self._copies: dict[int, torch.Tensor] = {}  # of the weights that have aliases, by index
         self._has_buffers = bool(not alone and buffers)
@@ -141,7 +137,7 @@ class Snapshot:
         self.note_optimizer_states()
         self._undo = ExitStack()
         if self._aliased:
-            self._undo.enter_context(aliases.noticing(self._before_alias))
+            self._undo.enter_context(noticing_aliases(self._before_alias))
 
     def close(self) -> None:
         self._undo.close()
@@ -162,12 +158,7 @@ class Snapshot:
         self._optimizer_states = {key: _state_versions(each) for key, each in optimizers.items()}
         by_key = {key: _moments(each) for key, each in optimizers.items()}
         self._held = by_key  # so that no other tensor gets the `id` of one
-        # With shared weights, the chief steps the large ones, or they are shared too.
-        pairs = (
-            [(key, m) for key, own in by_key.items() for m in own if not (self._weights_shared and m.dim())]
-            if self._aliased
-            else []
-        )
+        pairs = [(key, m) for key, own in by_key.items() for m in own if self._is_replica(m)] if self._aliased else []
         self._owners, self._moments = [key for key, _ in pairs], [moment for _, moment in pairs]
         self._marks: dict[int, Any] = {}  # of the moments that have aliases, by index
         self._moments_written: set[str] = set()  # by the optimizer's key
@@ -236,10 +227,10 @@ class Snapshot:
             _Layout(self._state, self._modules, self._parameters)
         )
 
-    def changes(self) -> Changes | None:
-        """What the other workers have to repeat, if anything."""
+    def changes(self) -> Changes:
+        """What the other workers have to repeat."""
         if self._alone:
-            return None
+            return Changes()
         model = self._state.model
         written: dict[str, Any] = (
             {name: p for name, p in model.named_parameters() if id(p) in self._written} if self._written else {}
@@ -250,4 +241,4 @@ class Snapshot:
         changed = plain_attributes.changed(self._attributes, self._read(self._state))
         if self._modes != [module.training for module in self._modules]:
             changed |= {("module", plain_name(name), "training"): each.training for name, each in model.named_modules()}
-        return Changes(changed, tensors) if changed or tensors else None
+        return Changes(changed, tensors)

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from turret.checkpoint.history import History
 from turret.data.feed import Position
+from turret.errors import TowerError
 from turret.objects.fields import Path
 from turret.state.given import Given
 from turret.state.loss_scale import LossScale
@@ -75,6 +76,11 @@ class TrainState:
             "switched": None,
         }
         return vars(self) | own
+
+    def check_sound(self) -> None:
+        """Raise if a check has found the model spoilt, so that it must be neither saved nor trained on."""
+        if self.stale:
+            raise TowerError(self.stale)
 
     def schedule_replays(self) -> None:
         """For other workers than before. They start alike, so only a second update can read what a tower has left."""

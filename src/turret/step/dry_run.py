@@ -24,8 +24,7 @@ def dry_run(objectives: list[ActiveObjective], spares: bool) -> None:
 
     def reserve() -> torch.Tensor | None:
         size = sum(state_to_come(each.plan, each.reducer.stepped_bytes()) for each in objectives)
-        spare = sum(parameter.nbytes for parameter in model.parameters()) // 4  # for prefetching, and the like
-        size += spares * (spare // group.size if job.strategy_in_use.shards_weights else spare)
+        size += spares * objectives[0].reducer.weights.held_bytes(model) // 4  # for prefetching, and the like
         with as_turret_error(f"Worker {group.index}"):
             return torch.empty(size, dtype=torch.uint8, device=group.device)
 

@@ -59,10 +59,8 @@ class Evaluation:
         group: WorkerGroup,
         buffers: Buffers,
         request: Request,
-        weights_shared: bool,
         weights: Weights,
     ) -> None:
-        self._spectator = weights_shared and group.index > 0
         self._job = job
         self._model = state.model
         self._group = group
@@ -195,7 +193,7 @@ class Evaluation:
         """Run `body` for each micro-batch."""
         job, group, at, source = self._job, self._group, self._at, self._request.source
         reader = source.open(job.shard(group, "evaluation", training=False), 0, 0, {})
-        evaluating = modes.evaluating(self._model, spectator=self._spectator, weights=self._towers.weights)
+        evaluating = modes.evaluating(self._model, weights=self._towers.weights)
         with self._leaving_no_trace(), closing(reader), evaluating, seeding.preserved(group.device):
             group.barrier()
             while batch := reader.read():

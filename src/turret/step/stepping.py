@@ -30,11 +30,11 @@ def step_optimizers(
         objective.reducer.step(gradients, seed, only_if)
         return
     group, state = objective.group, objective.state
-    before = Snapshot(state, objective.buffers, alone=group.index > 0, weights_shared=True, scalars=True)
+    before = Snapshot(state, objective.buffers, objective.reducer.weights, alone=group.index > 0, scalars=True)
     with closing(before):
         objective.reducer.step(gradients, seed)
         before.look()
     changes = before.changes()
-    message = group.exchange(changes and shipping.dumps(changes))[0]
+    message = group.exchange(shipping.dumps(changes) if changes else None)[0]
     if message and group.index:
         pickle.loads(message).apply(state, group.device)

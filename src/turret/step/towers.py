@@ -146,8 +146,8 @@ class Towers:
             roots = (
                 module_roots(model) | {Root("", "code", ""): self._binding.function} if job.refuses("metric") else {}
             )
-            compares_weights = is_early and job.refuses("parameter") and not self.weights.sharded
-            self._side_effects = SideEffects(model, roots, compares_weights)
+            compared = self.weights.resident(model) if is_early and job.refuses("parameter") else {}
+            self._side_effects = SideEffects(model, roots, compared)
 
     def run(self, micro_batches: list[MicroBatch], at: StepContext, body: Callable[[MicroBatch], object]) -> None:
         """Call `body` for each micro-batch, each time with the same model. The first error is kept as `failure`."""

@@ -5,8 +5,8 @@ reports, or all after it. Then all call `average` and `step`; or, at any point a
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from typing import Any, ClassVar, NamedTuple
 
@@ -18,11 +18,15 @@ from turret.distributed.group import WorkerGroup
 from turret.errors import TurretError
 from turret.gradients.summation import Gradients, Number
 from turret.out_of_memory import as_turret_error
+from turret.strategies.flat import ALIGNMENT
 from turret.strategies.fused import Fused
+from turret.strategies.moving import conform_state
+from turret.strategies.optimizer_shards import OptimizerShards
 from turret.strategies.placement import Placement
 from turret.strategies.plan import Plan
 from turret.strategies.weights import Weights
 from turret.strategies.wrappers import is_torchs
+from turret.tensors import is_packed, move
 from turret.torch_internals import noticing_step
 
 Collect = Callable[[list[int]], Gradients]  # hands over this worker's sums so far, of the parameters named
@@ -55,7 +59,6 @@ class GradientBatch(NamedTuple):
 class Reducer(ABC):
     """One worker's part in one objective's updates. It owns that objective's weights and optimizer state."""
 
-    shares_weights = False  # whether all workers see the chief's writes to parameters
     batches: Sequence[GradientBatch] = ()  # if any: gradients are not summed on the worker, but given to `take`
     applies_built_ins = False  # whether `step` applies `plan.transforms` itself, if all are built in
 
@@ -169,12 +172,13 @@ class Reducer(ABC):
 
 
 class Strategy:
-    """How workers share an update."""
+    """How workers share an update. The defaults are for one under which every worker has all weights and all state."""
 
     executor: ClassVar[Any] = None  # a loop of its own, in place of the synchronous one
-    # What the chief holds only a part of. It is not shipped with the job: `deploy` deals it out.
-    shards_state: ClassVar[bool] = False
-    shards_weights: ClassVar[bool] = False
+    chief_has_all: ClassVar[bool] = True  # whether the chief holds every finished update when another worker dies
+    can_be_captured: ClassVar[bool] = True  # in CUDA graphs: whether the host decides nothing within an update
+    home: ClassVar[torch.device | None] = None  # where the model is kept outside training, if not on the chief's device
+    shards_weights: ClassVar[bool] = False  # what `Trainer.shards_weights` tells callbacks
     # What to try next when memory runs out.
     leaner: ClassVar[str] = (
         "On several devices, strategy=turret.ShardedOptimizer() divides the optimizer's state among them, and "
@@ -187,6 +191,15 @@ class Strategy:
     def check_model(self, model: nn.Module) -> None:
         """Refuse a setting that does not fit the model."""
 
+    def check_views(self, names: list[str]) -> None:
+        """Refuse these tensors of the user's, each of which lies in a parameter's memory, if they cannot follow it."""
+
+    def check_auto_towers(self) -> None:
+        """Refuse towers="auto" if a step cannot be tried out."""
+
+    def advise(self, plans: list[Plan], warn: Callable[[str], None]) -> None:
+        """Point out what makes these objectives slow under this strategy."""
+
     def in_use(self, plans: list[Plan], workers: int, warn: Callable[[str], None]) -> "Strategy":
         """This strategy, or the one that it comes down to for these objectives."""
         return self
@@ -194,6 +207,39 @@ class Strategy:
     def place(self, plans: list[Plan], workers: int) -> Placement | None:
         """Which worker holds each parameter's optimizer state, if only one does."""
         return None
+
+    def place_model(self, model: nn.Module, device: torch.device, *, exact: bool, on_chief: bool) -> None:
+        """Before `deploy`: move the model, and give each parameter one stretch of memory, aligned if `exact`."""
+        move(model, self.home or device)
+        for parameter in model.parameters():
+            if not is_packed(parameter) or (exact and parameter.is_cpu and parameter.data_ptr() % ALIGNMENT):
+                parameter.data = parameter.data.clone()
+
+    def place_state(self, optimizers: Iterable[torch.optim.Optimizer]) -> None:
+        """After the model has moved: bring along the optimizers' state."""
+        for optimizer in optimizers:
+            conform_state(optimizer)
+
+    def return_state(self, optimizers: Iterable[torch.optim.Optimizer], warn: Callable[[str], None]) -> None:
+        """After training: leave the optimizers' state where `optimizer.step()` expects it."""
+
+    def device_for_loading(self, device: torch.device) -> torch.device:
+        """Where the model has to be while a checkpoint is loaded, since torch puts the optimizers' state beside it."""
+        return device
+
+    def spare_copies(self, frozen: Mapping[str, nn.Parameter]) -> dict[str, torch.Tensor]:
+        """What the chief has to keep of these parameters, so that it still has them when another worker has died."""
+        return {}
+
+    def withholding(self, model: nn.Module, plans: list[Plan]) -> AbstractContextManager[Collection[str]]:
+        """While the job is sent to the workers: hide what `deploy` scatters itself. Gives the hidden weights' names."""
+        return nullcontext(())
+
+    def optimizer_shards(
+        self, optimizers: Mapping[str, torch.optim.Optimizer], gather: Callable[[], None], warn: Callable[[str], None]
+    ) -> OptimizerShards:
+        """On the chief, after `deploy`: its view of the optimizers' state. `gather` fetches what the others hold."""
+        return OptimizerShards()
 
     def deploy(self, group: WorkerGroup, model: nn.Module, plans: list[Plan], undo: ExitStack) -> list[Reducer]:
         """A reducer for each plan, on several workers. Collective. `undo` makes model and optimizers ordinary again."""

@@ -1,12 +1,14 @@
 """Move a parameter's optimizer state between a device and the host."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
 
 from turret.objects.trees import map_tensors
+from turret.out_of_memory import is_out_of_memory
 from turret.strategies.flat import laid_out_as
 from turret.strategies.wrappers import within
 
@@ -47,3 +49,28 @@ def conform_state(optimizer: torch.optim.Optimizer) -> None:
             if isinstance(value, torch.Tensor) and name != "step":
                 alike = not value.is_sparse and (value.shape, value.dtype) == (parameter.shape, parameter.dtype)
                 state[name] = laid_out_as(parameter.detach(), value) if alike else value.to(parameter.device)
+
+
+def move_state(optimizers: Iterable[Optimizer], warn: Callable[[str], None], *, but_counts: bool = False) -> None:
+    """Put the optimizers' state beside the weights, if there is room for all of it.
+
+    While training, step counts have to stay where they are, since the fused kernels hold those very tensors.
+    """
+    try:
+        moved = [
+            (own, beside(parameter, own, group))
+            for optimizer in optimizers
+            for group in optimizer.param_groups
+            for parameter in group["params"]
+            if (own := optimizer.state.get(parameter))
+        ]
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        warn(
+            "The optimizer's whole state does not fit on one device, so some of it stays on the host. `fit` can go on "
+            "from there; optimizer.step() cannot."
+        )
+        return
+    for own, new in moved:
+        own.update({name: value for name, value in new.items() if not (but_counts and name == "step")})

@@ -61,6 +61,9 @@ class Plan:
     recoverable: bool = False  # whether the chief has to hold all state, whenever another worker dies
     cuda_graphs: bool = False
     autocasts: bool = False  # whether a `precision` is set
+    compiles: bool = False
+    title: str = ""  # the objective's name, for a message
+    needs_complete_gradient: bool = False  # whether it has a transform that cannot work on shards
 
     def __post_init__(self) -> None:
         self.like: Sequence[torch.Tensor] = self.parameters  # what gradients are laid out as; on `meta` if sharded

@@ -1,10 +1,11 @@
 """Each parameter has an owner, which alone holds its optimizer state."""
 
-from collections.abc import Callable, Collection
-from contextlib import ExitStack
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import nn
@@ -18,7 +19,8 @@ from turret.errors import TurretError
 from turret.gradients.summation import Gradients
 from turret.strategies.base import Reduced, Reducer, Strategy
 from turret.strategies.buckets import BucketReducer
-from turret.strategies.moving import beside, to_host
+from turret.strategies.moving import beside, move_state, to_host
+from turret.strategies.optimizer_shards import OptimizerShards, OwnedParameters
 from turret.strategies.placement import Placement, Rule, place
 from turret.strategies.plan import Plan
 from turret.strategies.replicated import Replicated
@@ -37,15 +39,45 @@ def why_not_sharded(plans: list[Plan]) -> str | None:
     return None
 
 
+class ShardsState(Strategy):
+    """A strategy that divides the optimizers' state. All of it may not fit on one device, so it rests on the host."""
+
+    chief_has_all = False
+    shards: ClassVar[type[OwnedParameters]] = OwnedParameters
+
+    def place_state(self, optimizers: Iterable[Optimizer]) -> None:
+        """`deploy` scatters it from wherever it is."""
+
+    def return_state(self, optimizers: Iterable[Optimizer], warn: Callable[[str], None]) -> None:
+        move_state(optimizers, warn)
+
+    def device_for_loading(self, device: torch.device) -> torch.device:
+        return seeding.CPU
+
+    @contextmanager
+    def withholding(self, model: nn.Module, plans: list[Plan]) -> Iterator[Collection[str]]:
+        with ExitStack() as undo:
+            for plan in plans:
+                trained = set(map(id, plan.parameters))
+                for optimizer in plan.optimizers:
+                    undo.callback(setattr, optimizer, "state", state := optimizer.state)
+                    optimizer.state = defaultdict(dict, {p: own for p, own in state.items() if id(p) not in trained})
+            yield ()
+
+    def optimizer_shards(
+        self, optimizers: Mapping[str, Optimizer], gather: Callable[[], None], warn: Callable[[str], None]
+    ) -> OptimizerShards:
+        return self.shards(optimizers, gather, warn)
+
+
 @dataclass(frozen=True)
-class ShardedOptimizer(Strategy):
+class ShardedOptimizer(ShardsState):
     """Gradients are reduced to each parameter's owner, which steps it and sends back the weights.
 
     `placement` is "greedy" (by bytes), "round_robin", or a function (name, parameter, workers) -> worker.
     """
 
     placement: Rule = "greedy"
-    shards_state = True
     leaner = "On several devices, strategy=turret.FullySharded() divides the weights and gradients among them too."
 
     def __post_init__(self) -> None:

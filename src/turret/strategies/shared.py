@@ -1,6 +1,7 @@
 """CPU workers on one host: one shared copy of the weights, of which each worker steps a slice."""
 
 import mmap
+from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -17,6 +18,7 @@ from turret.strategies.base import Reduced, Reducer
 from turret.strategies.flat import CUT, laid_out_as, total_bytes, views_in
 from turret.strategies.fused import MOMENTS, Fused, Kernel, Piece, fusable
 from turret.strategies.plan import Plan
+from turret.strategies.weights import Weights
 from turret.torch_internals import foreach_copy_
 
 _BATCH = 64 * CUT  # elements that are summed and then stepped while they are still in cache
@@ -44,6 +46,7 @@ def deploy(group: WorkerGroup, model: nn.Module, plans: list[Plan], undo: ExitSt
         for plan, slots, moments, marks in zip(plans, found[1::3], found[2::3], found[3::3], strict=True)
     ]
     for reducer in reducers:
+        reducer.weights = SharedWeights(group)
         undo.callback(reducer.close)
     heap.trim()
     if group.index:
@@ -96,14 +99,32 @@ class _Batch:
         return [cells[cell] for cell in self.results]
 
 
+class SharedWeights(Weights):
+    """There is one copy, which all workers see and only the chief may edit."""
+
+    steps_everywhere = False
+
+    def __init__(self, group: WorkerGroup) -> None:
+        super().__init__(group)
+        self.keeps_writes = group.index == 0
+
+    def replicas(self, model: nn.Module) -> dict[str, nn.Parameter]:
+        return {}
+
+    def is_replica(self, moment: torch.Tensor) -> bool:
+        return moment.dim() == 0  # a step count. The larger tensors are shared, or only the chief uses them.
+
+    def write(self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]], only_if: torch.Tensor | None) -> None:
+        super().write([pair for pair in pairs if self.keeps_writes or not isinstance(pair[0], nn.Parameter)], only_if)
+        self.group.arrive()
+
+
 class SharedReducer(Reducer):
     """Each offered sum has a slot. A worker copies into it only what other workers will read.
 
     If the plan is `recoverable`, all of the average is in shared memory before anyone steps, and each worker marks
     how far it has come. The chief can then finish the slice of one that dies, unless that is inside a kernel.
     """
-
-    shares_weights = True
 
     def __init__(
         self,

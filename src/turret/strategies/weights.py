@@ -1,27 +1,48 @@
-"""Where a worker's towers find the weights."""
+"""How a worker holds the weights: where its towers find them, and how the chief reads and writes them."""
 
 from collections.abc import Collection, Iterable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
+from torch import nn
 
+from turret.checksums import weighted_bits
 from turret.distributed.group import WorkerGroup
 from turret.distributed.transport.tree import Tally
+from turret.tensors import on_host
 from turret.torch_internals import write_stamp
 
 _NOTHING = nullcontext()
 
 
 class Weights:
-    """Here every worker has them all. `FullySharded` overrides each method."""
+    """Here every worker has a replica of them all. A strategy that shares or shards them overrides these methods."""
 
-    sharded = False
-    is_complete = True  # whether this worker's model holds them, outside its towers
+    is_complete = True  # whether this worker's model has all their values now, outside its towers
+    is_gathered = False  # whether it has them only for a while, from `gather` until `hide`
     is_lost = False  # whether training has ended without them on this worker
+    steps_everywhere = True  # whether every worker calls the optimizers and their hooks, and not only the chief
+    keeps_writes = True  # whether this worker may write to them. If not, the chief's write stands for its own.
 
     def __init__(self, group: WorkerGroup) -> None:
         self.group = group
+
+    def resident(self, model: nn.Module) -> dict[str, nn.Parameter]:
+        """By name, the parameters whose values stay on this worker from one tower to the next."""
+        return dict(model.named_parameters())
+
+    def replicas(self, model: nn.Module) -> dict[str, nn.Parameter]:
+        """By name, the parameters of which each worker has a copy of its own, which has to be kept like the chief's."""
+        return self.resident(model)
+
+    def is_replica(self, moment: torch.Tensor) -> bool:
+        """Whether other workers miss it when the chief writes to this tensor of an optimizer's state."""
+        return True
+
+    def held_bytes(self, model: nn.Module) -> int:
+        """About how much memory the weights take on this worker."""
+        return sum(parameter.nbytes for parameter in model.parameters())
 
     def computing(self, user: object, *, trains: bool = False) -> AbstractContextManager[object]:
         """Around all of a worker's towers on one batch. An `exchange` has to follow.
@@ -48,6 +69,9 @@ class Weights:
         """The group's `exchange`, for a worker whose peers may still be computing. Collective."""
         return self.group.exchange(message, tally)
 
+    def end_computing(self) -> None:
+        """After `computing`, in place of an `exchange`, where there is nothing to say. Collective."""
+
     def writing(self) -> AbstractContextManager[object]:
         """Around code that all workers run alike, and that may write to the weights. Collective."""
         return _NOTHING
@@ -56,6 +80,12 @@ class Weights:
         """What this worker has to copy, and where to, so that one of the model's tensors takes on `value`."""
         return tensor, value
 
+    def write(self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]], only_if: torch.Tensor | None) -> None:
+        """Copy each value that `own_part` gave into its tensor. The device looks at `only_if` by itself. Collective."""
+        with torch.no_grad():
+            for tensor, value in pairs:
+                tensor.copy_(value) if only_if is None else torch.where(only_if, value, tensor, out=tensor)
+
     def stamps(self, parameters: Iterable[torch.Tensor]) -> list[int]:
         """Numbers that change when a tower writes to a parameter."""
         return list(map(write_stamp, parameters))
@@ -63,22 +93,23 @@ class Weights:
     def note_change(self) -> None:
         """The weights are about to be changed."""
 
-    def bits_of_pieces(self, names: list[str]) -> list[int]:
-        """The `weighted_bits` of what this worker holds of each of these parameters, if they are sharded."""
-        raise NotImplementedError
+    def checksums(self, model: nn.Module, names: list[str]) -> list[int]:
+        """The `weighted_bits` of each of these parameters, over all its shards. Collective. The chief gets them."""
+        parameters = dict(model.named_parameters())
+        return [] if self.group.index else on_host([weighted_bits(parameters[name]) for name in names])
 
     def gather(self, but: Collection[str] = ()) -> None:
-        """Make them whole on the chief, `but` for these, which may hold NaN until `hide`. Collective."""
+        """Read all shards into the chief's model, `but` for these names, which may hold NaN until `hide`. Collective."""
 
     def note_versions(self) -> None:
-        """Take the parameters as they are now for unwritten."""
+        """Start afresh the record of writes that `was_written` consults."""
 
     def was_written(self) -> bool:
-        """On the chief, since `gather` or `note_versions`, as far as torch has counted."""
+        """Whether torch has counted a write to the chief's parameters since `gather` or `note_versions`."""
         return False
 
     def scatter(self) -> None:
-        """Give the others what the chief has made of them since `gather`. Collective."""
+        """Write to every worker's shards what the chief's model has held since `gather`. Collective."""
 
     def hide(self, *, for_now: bool = False) -> None:
-        """On the chief, undo `gather`. If only `for_now`, the next one gives the same memory."""
+        """On the chief, undo `gather`. If only `for_now`, the next `gather` gives the same memory again."""

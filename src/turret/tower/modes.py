@@ -42,17 +42,17 @@ def flags(model: nn.Module) -> list[tuple[nn.Module, bool]]:
 
 
 @contextmanager
-def evaluating(model: nn.Module, *, spectator: bool = False, weights: Weights | None = None) -> Iterator[None]:
+def evaluating(model: nn.Module, *, weights: Weights | None = None) -> Iterator[None]:
     """Put the model in eval mode, and then each module back in its own.
 
-    A module's own `train` may write weights, as LoRA's merges them. A `spectator` shares its weights with
-    another worker, which makes that write for both. With sharded `weights` it is collective.
+    A module's own `train` may write weights, as LoRA's merges them. With `weights`, it is therefore collective.
     """
     before, was_training = flags(model), model.training
+    discards = weights is not None and not weights.keeps_writes
     custom = [module for module, _ in before if type(module).train is not nn.Module.train]
     parameters = {parameter for module in custom for parameter in module.parameters() if not is_released(parameter)}
     around: Callable[[], AbstractContextManager[object]] = weights.writing if weights and custom else nullcontext
-    with around(), _in_place(parameters, spectator):
+    with around(), _in_place(parameters, discards):
         model.eval()
     try:
         yield
@@ -62,7 +62,7 @@ def evaluating(model: nn.Module, *, spectator: bool = False, weights: Weights | 
         raise
     finally:
         if was_training:
-            with around(), _in_place(parameters, spectator):
+            with around(), _in_place(parameters, discards):
                 model.train()
         for module, training in before:
             module.training = training

@@ -10,7 +10,6 @@ from torch import nn
 from turret import torch_internals
 from turret.checksums import checksum
 from turret.errors import listed, refusal
-from turret.objects import aliases
 from turret.objects.fields import attributes_of, spelled
 from turret.objects.walking import walk
 from turret.tower.context import active
@@ -32,7 +31,7 @@ def _note(tensor: torch.Tensor, alias: Any) -> None:
 def watching_data() -> AbstractContextManager[None]:
     """Around training, since torch does not count a write through `.data` against the parameter."""
     _taken.clear()
-    return aliases.noticing(_note, nn.Parameter)
+    return torch_internals.noticing_aliases(_note, nn.Parameter)
 
 
 def is_metric(value: Any) -> bool:
@@ -57,10 +56,10 @@ def _stamp(metric: Any) -> list[Any]:
 class SideEffects:
     """Call `found` after a worker's towers, and `begin` before them while `needs_begin`."""
 
-    def __init__(self, model: nn.Module, roots: Mapping[Any, Any], compares_weights: bool) -> None:
+    def __init__(self, model: nn.Module, roots: Mapping[Any, Any], compared: Mapping[str, nn.Parameter]) -> None:
         """Metric objects are looked for among the `roots`."""
         # NumPy writes past `.data` too, so the first runs compare the weights themselves.
-        self._compared = {name: p for name, p in model.named_parameters() if p.is_cpu and compares_weights}
+        self._compared = {name: p for name, p in compared.items() if p.is_cpu}
         self._runs = 0
         self._names = {id(parameter): name for name, parameter in model.named_parameters()}
         self._metrics = {spelled(node.path): node.value for node in walk(roots) if is_metric(node.value)}

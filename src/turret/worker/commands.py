@@ -28,8 +28,6 @@ from turret.errors import TurretError
 from turret.objects.assignments import Assignment, Place, carry_out
 from turret.objects.contents import fingerprint
 from turret.objects.fields import Absent, find, get
-from turret.objects.fields import Path as ObjectPath
-from turret.seeding import CPU
 from turret.state import generators, imports, weight_views
 from turret.state.buffers import Buffers
 from turret.state.changes import Changes
@@ -77,6 +75,12 @@ class Worker:
         self._undo = ExitStack()
         self._views: list[weight_views.WeightView] = []
         self._profiler: torch.profiler.profile | None = None
+
+    @property
+    def _deployed(self) -> Executor:
+        """The executor, for the commands that come between `start` and `stop`."""
+        assert self.executor is not None
+        return self.executor
 
     def serve(self) -> Serialized:
         """Carry out the chief's commands until it sends a parting message, and return that."""
@@ -172,7 +176,7 @@ class Worker:
                 self._compare(self.job.facts(self.group.device), facts, "")
                 self.job.strategy_in_use = strategy
                 place(self.job, self.state, self.group.device, on_chief=False)
-                everything.apply(self.state, CPU if strategy.shards_weights else self.group.device)
+                everything.apply(self.state, strategy.home or self.group.device)
 
         settings.apply(torch_settings)
         self.job.towers, self.job.survives = towers, survives
@@ -191,13 +195,21 @@ class Worker:
         with seeding.preserved(self.group.device):
             return replace(self.job, objectives=[replace(self.job.primary, source=source)]).facts(self.group.device)
 
-    def change(self, changes: Changes) -> None:
-        """Repeat what callbacks changed on the chief."""
+    def take_changes(self, changes: Changes) -> list[str]:
+        """Repeat what has changed on the chief, which gets the names of any objects that a worker could not find."""
+        not_found = self._assign(changes.assignments if self.group.index else []) if changes.assignments else []
+        if changes.generators is not None:
+            self.state.generators = changes.generators
+            generators.install(self.job, self.state)
+        for feed in self.feeds.values() if changes.reopens_data else ():
+            feed.reopen()
         if self.group.index:
             changes.apply(self.state, self.group.device)
+        if changes.scatters_weights:
+            self._deployed.weights.scatter()
+        return not_found
 
-    def assign(self, assignments: list[Assignment]) -> list[str]:
-        """Repeat what callbacks did to the user's objects. The chief gets the names of what could not be found."""
+    def _assign(self, assignments: list[Assignment]) -> list[str]:
         where = roots(self.job, self.state) if assignments else {}
         imports.note_changes(assignments)
         for each, objective in product(assignments, self.job.objectives):
@@ -205,10 +217,6 @@ class Worker:
         failed = carry_out(assignments, where)
         told = self.group.gather([str(each) for each in failed if each.root.kind != "kept"])
         return sorted({name for names in told for name in names})
-
-    def seed_generators(self, salts: dict[ObjectPath, int | None]) -> None:
-        self.state.generators = salts
-        generators.install(self.job, self.state)
 
     def fingerprints(self, places: list[Place]) -> list[int]:
         """On the chief, those of what worker 1 has at these places."""
@@ -226,17 +234,12 @@ class Worker:
         told = self.group.gather(list(sys.modules) if self.group.index == 1 else [])
         return told[1] if told else []
 
-    def reopen_data(self) -> None:
-        for feed in self.feeds.values():
-            feed.reopen()
-
     def compare(self) -> None:
-        assert self.executor is not None
-        self.executor.compare()
+        self._deployed.compare()
 
     def check_graphs(self) -> None:
-        assert self.executor and self.executor.graph_runner
-        self.executor.graph_runner.check()
+        assert self._deployed.graph_runner
+        self._deployed.graph_runner.check()
 
     def compare_data(self, source: Source | int) -> None:
         """Of a dataset that the other workers open anew. A number stands for that objective's."""
@@ -264,13 +267,11 @@ class Worker:
         self._undo.enter_context(modes.weights_in_place(modes.recurrent_layers(state.model)))  # in callbacks too
 
     def set_edits(self, edits: list[Edit]) -> None:
-        assert self.executor is not None
-        self.executor.edits = edits
+        self._deployed.edits = edits
 
     def train(self, step: int, request: CaptureRequest | None) -> None:
         """On the other workers. The chief calls its executor itself."""
-        assert self.executor is not None
-        self.executor.train(step, request, None)
+        self._deployed.train(step, request, None)
 
     def dry_run(self, spares: bool) -> None:
         assert isinstance(self.executor, SynchronousExecutor)
@@ -278,40 +279,28 @@ class Worker:
 
     def gather_captured(self) -> Captured | None:
         """On the chief, what callbacks asked to see of all towers in the last step."""
-        assert self.executor is not None
-        own, self.executor.captured = self.executor.captured, None
+        own, self._deployed.captured = self._deployed.captured, None
         for other in self.group.gather(own)[1:]:
             if own and other:
                 own.include(other)
         return own
 
     def peek(self) -> bool:
-        assert self.executor is not None
-        return self.executor.peek()
+        return self._deployed.peek()
 
     def gather_optimizer_state(self, but: list[str]) -> None:
         """Make the chief's optimizers whole, `but` for those with these keys."""
-        assert self.executor is not None
-        for reducer in self.executor.reducers.values():
+        for reducer in self._deployed.reducers.values():
             reducer.gather_state([self.state.optimizers[key] for key in but])
 
     def gather_weights(self, but: Collection[str] = ()) -> None:
-        assert self.executor is not None
-        self.executor.weights.gather(but)
+        self._deployed.weights.gather(but)
 
-    def weighted_bits(self, names: list[str]) -> dict[str, int]:
-        """On the chief, those of sharded parameters, from every worker's pieces."""
-        assert self.executor is not None
-        told = self.group.gather(self.executor.weights.bits_of_pieces(names))
-        return dict(zip(names, map(sum, zip(*told, strict=True)), strict=False))
-
-    def scatter_weights(self) -> None:
-        assert self.executor is not None
-        self.executor.weights.scatter()
+    def checksums(self, names: list[str]) -> list[int]:
+        return self._deployed.weights.checksums(self.state.model, names)
 
     def gather_progress(self) -> None:
         """Bring the chief's `state.positions` and `state.carried` up to date, with every worker's."""
-        assert self.executor is not None
         told = self.group.gather((self.group.agree(self._positions), self.state.carried))
         if not told:
             return
@@ -323,9 +312,8 @@ class Worker:
                 self.state.positions[name]["streams"] = self.state.positions[name]["streams"] | position["streams"]
 
     def _positions(self) -> dict[str, Position]:
-        assert self.executor is not None
         try:
-            return {name: feed.position() for name, feed in self.feeds.items() if self.executor.reads(name)}
+            return {name: feed.position() for name, feed in self.feeds.items() if self._deployed.reads(name)}
         except Exception as error:
             raise TurretError(f"The `state_dict()` of a stream in `data` raised {describe(error)}") from error
 
@@ -364,8 +352,7 @@ class Worker:
         with ExitStack() as undo:
             weights = self._weights(undo)
             buffers = executor.buffers if executor else Buffers(self.state.model, undo)
-            shared = bool(executor and executor.weights_shared)
-            evaluation = Evaluation(self.job, self.state, group, buffers, request, shared, weights)
+            evaluation = Evaluation(self.job, self.state, group, buffers, request, weights)
             return evaluation.outputs() if request.predicts else evaluation.metrics(scoring)
 
     def _weights(self, undo: ExitStack) -> Weights:

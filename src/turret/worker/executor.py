@@ -11,7 +11,6 @@ from functools import partial
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
 
 from turret import seeding
 from turret.checks import agreement
@@ -83,10 +82,6 @@ class Executor:
         """By objective. Collective."""
         return {}
 
-    @property
-    def weights_shared(self) -> bool:
-        return any(reducer.shares_weights for reducer in self.reducers.values())
-
     def train(self, step: int, request: CaptureRequest | None, chief: ChiefHooks | None) -> None:
         """Run `step` and those after it, until the chief pauses. With a `request`, it does so at once. Collective."""
         raise NotImplementedError
@@ -133,18 +128,11 @@ class Executor:
             except Exception as error:
                 raise TurretError(f"A callback's `worker_edit` raised at step {step}: {describe(error)}") from error
             finally:
-                if self.weights.sharded:
-                    self.weights.exchange(None)
+                self.weights.end_computing()
 
         self.group.catch_up()
         self.weights.note_change()
-        chief_writes_weights = self.weights_shared and self.group.index > 0
-        with torch.no_grad():
-            for tensor, value in self.group.agree(new_values):  # so nobody writes before all have read
-                if not (chief_writes_weights and isinstance(tensor, nn.Parameter)):
-                    tensor.copy_(value) if only_if is None else torch.where(only_if, value, tensor, out=tensor)
-        if self.weights_shared:
-            self.group.arrive()
+        self.weights.write(self.group.agree(new_values), only_if)  # so nobody writes before all have read
 
 
 class _Turn(NamedTuple):
@@ -180,7 +168,7 @@ class SynchronousExecutor(Executor):
         self._unread: _Queued | None = None  # the update whose verdict only the device knows
         self._current: ActiveObjective | None = None  # whose update has begun and not ended
         self._first_scale: tuple[str, LossScale] | None = None  # an objective's, from before the current attempts
-        graph_runner = job.cuda_graphs and group.device.type == "cuda" and not self.weights.sharded
+        graph_runner = job.cuda_graphs and group.device.type == "cuda" and job.strategy_in_use.can_be_captured
         self.graph_runner = GraphRunner(job, state, group, self.buffers, undo) if graph_runner else None
 
     def deploy(self, undo: ExitStack) -> dict[str, Reducer]:
@@ -196,7 +184,7 @@ class SynchronousExecutor(Executor):
             agreement.check_constant(self.buffers, self.state, self.group)
         if self.job.self_check and self.group.size > 1:
             self.group.catch_up()
-            agreement.check(self.state, self.group, self.buffers.by_name(), self.weights_shared)
+            agreement.check(self.state, self.group, self.buffers.by_name(), self.weights)
 
     def train(self, step: int, request: CaptureRequest | None, chief: ChiefHooks | None) -> None:
         self.resume(request)

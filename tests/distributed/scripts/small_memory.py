@@ -24,7 +24,7 @@ for limit in (resource.RLIM_INFINITY, 100_000):
     shared = set()
 
     def look(trainer, shared=shared):
-        shared.add(trainer._workers.worker.executor.weights_shared)
+        shared.add(not trainer._workers.worker.executor.weights.steps_everywhere)
 
     with trainer(wide(), devices=2, callbacks=[turret.every(1, look)]) as run:
         run.fit(2)

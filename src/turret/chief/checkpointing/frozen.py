@@ -45,8 +45,8 @@ class FrozenWeights:
         self._scripted = {name: mark for name, mark in fingerprints(frozen).items() if mark not in twins}
         own = set(map(id, [*named.values(), *buffers_of(state.model).values()]))
         self._is_plain = own.issuperset(map(id, entries.values()))
-        if self._keeps_originals and self._workers.job.strategy.shards_weights:
-            self.originals = {name: parameter.detach() for name, parameter in frozen.items()}
+        if self._keeps_originals:
+            self.originals = self._workers.job.strategy.spare_copies(frozen)
 
     def note_checkpoint(self, left_out: Collection[str]) -> None:
         """What a small checkpoint has had to hold stays in the next, even if the model had it already."""
@@ -57,7 +57,7 @@ class FrozenWeights:
         """Those that have the script's bits now, whatever has been done to them. None is copied for this."""
         model = self._workers.state.model
         first = {name: p for name, p in model.named_parameters() if plain_name(name) in self._scripted}
-        bits = self._workers.weighted_bits([name for name, p in first.items() if p.element_size() <= 8])
+        bits = self._workers.checksums([name for name, p in first.items() if p.element_size() <= 8])
         now = {id(first[name]): fingerprint(first[name], number) for name, number in bits.items()}
         same = {
             plain_name(name): now[id(parameter)]

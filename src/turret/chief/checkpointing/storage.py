@@ -9,7 +9,7 @@ from turret.chief.checkpointing.frozen import FrozenWeights
 from turret.chief.checkpointing.parent_run import ParentRun
 from turret.chief.checkpointing.saving import Saver, fitting, prepare_for
 from turret.chief.workers import Workers
-from turret.errors import TowerError, logger
+from turret.errors import logger
 from turret.integrations.object_storage.directory import MirroredDirectory
 
 
@@ -47,12 +47,12 @@ class Storage:
                 self._saver.restore(saved)
             self._state.history, self._state.stale = directory.rewind(saved), None
             logger.info("Resumed from %s.", saved.path)
-        elif self._state.stale:
-            raise TowerError(self._state.stale)
-        elif self._state.step:
-            directory.adopt(self._state.history)
         else:
-            self._state.history = directory.rewind(None)
+            self._state.check_sound()
+            if self._state.step:
+                directory.adopt(self._state.history)
+            else:
+                self._state.history = directory.rewind(None)
         self._level, directory.untouched, workers.interrupted = True, True, False
         return foreign is not None
 
@@ -74,8 +74,7 @@ class Storage:
         assert self._saver is not None
         self._workers.sync()
         self._workers.check_graphs()
-        if self._state.stale:
-            raise TowerError(self._state.stale)
+        self._state.check_sound()
         self.directory.await_save()
         copy = self._saver.copy()
         self._workers.check_intact()

@@ -11,9 +11,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from turret.distributed.environment import seconds_from
 from turret.distributed.group import WorkerGroup
 from turret.distributed.processes.supervision import WorkerProcesses
-from turret.errors import TurretError, WorkerError, logger
+from turret.errors import WorkerError, logger
 
 _PACKAGE = Path(__file__).parents[2]
 _WAKING_SECONDS = 60.0
@@ -31,18 +32,8 @@ _WAITING_IN = {
 _WORKING_IN = tuple(str(_PACKAGE / folder) for folder in ("step", "strategies", "checks", "cuda_graphs"))
 
 
-def _seconds(variable: str, default: float) -> float:
-    text = os.environ.get(variable, str(default))
-    try:
-        if float(text) > 0:
-            return float(text)
-    except ValueError:
-        pass
-    raise TurretError(f"{variable} must be a positive number of seconds, or inf, but it is {text!r}.")
-
-
 def seconds_until_warning() -> float:
-    return _seconds("TURRET_STALL_WARNING", 60)
+    return seconds_from("TURRET_STALL_WARNING", 60)
 
 
 @contextmanager
@@ -77,8 +68,8 @@ class Watchdog:
     def __init__(self, group: WorkerGroup, processes: WorkerProcesses | None) -> None:
         self._group = group
         self._processes = processes
-        self._warning = _seconds("TURRET_STALL_WARNING", 60)
-        self._limit = _seconds("TURRET_STALL_LIMIT", 1800)
+        self._warning = seconds_from("TURRET_STALL_WARNING", 60)
+        self._limit = seconds_from("TURRET_STALL_LIMIT", 1800)
         self._watched = threading.get_ident()
         self._done = threading.Event()
         on_main = threading.current_thread() is threading.main_thread()

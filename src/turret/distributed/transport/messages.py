@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import torch
 import torch.distributed as dist
 
-from turret.distributed.transport import collectives, serialization, tree
+from turret.distributed.transport import collectives, tree
 from turret.distributed.transport.collectives import FOREVER, PeerLostError
 from turret.distributed.transport.shared_pool import bytes_at
 from turret.seeding import CPU
@@ -259,4 +259,4 @@ class GlooTransport:
 
 
 def _padded(message: bytes, length: int) -> torch.Tensor:
-    return serialization.unpack(("uint8", (length,), message[:length].ljust(length, b"\0")))
+    return torch.frombuffer(bytearray(message[:length].ljust(length, b"\0")), dtype=torch.uint8)

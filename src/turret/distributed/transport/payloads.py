@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from itertools import starmap
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from turret.distributed.group import WorkerGroup
-from turret.distributed.transport import serialization
 from turret.distributed.transport.collectives import wait
 from turret.torch_internals import sparse_parts
 
@@ -90,9 +90,22 @@ def _entry(tensor: torch.Tensor | None, on_gpu: list[torch.Tensor]) -> tuple[int
     if tensor.is_sparse:
         return _SPARSE, (tuple(tensor.shape), [_entry(part, on_gpu) for part in sparse_parts(tensor)])
     if tensor.is_cpu:
-        return _ON_HOST, serialization.pack(tensor)
+        return _ON_HOST, _as_bytes(tensor)
     on_gpu.append(tensor)
     return _ON_GPU, (str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
+
+
+def _as_bytes(tensor: torch.Tensor) -> tuple[str, tuple[int, ...], bytes]:
+    packed = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    raw = packed.as_strided((packed.numel(),), (1,)).view(torch.uint8).numpy().tobytes()
+    return str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), raw
+
+
+def _from_bytes(dtype: str, shape: tuple[int, ...], raw: bytes) -> torch.Tensor:
+    tensor = torch.empty(shape, dtype=getattr(torch, dtype), device="cpu")
+    if raw:
+        tensor.view(-1).view(torch.uint8).numpy()[:] = np.frombuffer(raw, np.uint8)
+    return tensor
 
 
 def _gpu_entries(metadata: Metadata) -> Iterator[tuple[torch.dtype, tuple[int, ...]]]:
@@ -119,4 +132,4 @@ def _rebuilt(entry: tuple[int, Any], views: Iterator[torch.Tensor]) -> Any:
     if kind == _SPARSE:
         indices, values = (_rebuilt(part, views) for part in content[1])
         return torch.sparse_coo_tensor(indices, values, content[0], check_invariants=False)
-    return next(views) if kind == _ON_GPU else serialization.unpack(content) if kind == _ON_HOST else None
+    return next(views) if kind == _ON_GPU else _from_bytes(*content) if kind == _ON_HOST else None

@@ -1,6 +1,5 @@
 """The files at a URL. A call that fails in passing is tried again, for up to TURRET_STORAGE_LIMIT seconds."""
 
-import os
 import threading
 import time
 from collections.abc import Callable
@@ -10,8 +9,9 @@ from typing import Any, Self
 
 from turret.checkpoint import files
 from turret.checkpoint.places import Url
+from turret.distributed.environment import seconds_from
 from turret.distributed.processes.helper import HelperProcess, HelperThread
-from turret.errors import CheckpointError, TurretError, logger
+from turret.errors import CheckpointError, logger
 from turret.integrations.object_storage import operations
 from turret.integrations.object_storage.operations import Answer, Operations
 
@@ -28,16 +28,6 @@ class StorageError(CheckpointError):
     """The storage refused, or could not be reached."""
 
 
-def _limit() -> float:
-    text = os.environ.get(LIMIT, "1800")
-    try:
-        if float(text) > 0:
-            return float(text)
-    except ValueError:
-        pass
-    raise TurretError(f"{LIMIT} must be a positive number of seconds, or inf, but it is {text!r}.")
-
-
 class Store:
     """One thread at a time uses it, but any may close it.
 
@@ -51,7 +41,7 @@ class Store:
         self.persists = False  # whether even a refusal is tried again, since credentials may be renewed
         self.before_retry: Callable[[], None] = lambda: None  # of a write
         self._quiet = quiet
-        self._limit = _limit()
+        self._limit = seconds_from(LIMIT, 1800)
         self._has_answered = False
         self._kind = HelperThread if operations.needs_this_process(url) else HelperProcess
         self._helper: HelperProcess | HelperThread | None = None

@@ -17,10 +17,13 @@ class Async(Strategy):
     """
 
     max_staleness: int = 4
-    executor = AsyncExecutor
+    executor, chief_has_all, can_be_captured = AsyncExecutor, False, False
 
     def __post_init__(self) -> None:
         whole_number("max_staleness", self.max_staleness, least=0)
+
+    def check_auto_towers(self) -> None:
+        raise TurretError('towers="auto" needs a synchronous strategy. Give a number.')
 
     def check(self, plans: list[Plan], workers: int) -> None:
         problems = {

@@ -17,7 +17,7 @@ from turret.strategies.fully_sharded.unsharding import Unsharder
 from turret.strategies.fused import fusable
 from turret.strategies.placement import place
 from turret.strategies.plan import Plan
-from turret.strategies.released import placeholder, point
+from turret.strategies.released import is_released, placeholder, point
 from turret.tensors import move, on_host
 
 HOST = torch.device("cpu")
@@ -66,9 +66,26 @@ class ShardedModel(Unsharder):
     def note_change(self) -> None:
         self._spare, self._has_changed = None, True
 
-    def bits_of_pieces(self, names: list[str]) -> list[int]:
+    @property
+    def is_gathered(self) -> bool:  # type: ignore[override]
+        return self.is_complete
+
+    def resident(self, model: nn.Module) -> dict[str, nn.Parameter]:
+        return {}
+
+    def replicas(self, model: nn.Module) -> dict[str, nn.Parameter]:
+        """Those too small to be released. While all are gathered there are none, since `scatter` sends them anyway."""
+        return {} if self.is_gathered else {name: p for name, p in model.named_parameters() if not is_released(p)}
+
+    def held_bytes(self, model: nn.Module) -> int:
+        return super().held_bytes(model) // self.group.size
+
+    def checksums(self, model: nn.Module, names: list[str]) -> list[int]:
+        if self.group.exchange(self.is_gathered)[0]:
+            return super().checksums(model, names)
         by_name = {shard.name: shard for shard in self.shards}
-        return on_host([by_name[name].bits() for name in names])
+        by_worker = self.group.gather(on_host([by_name[name].bits() for name in names]))
+        return [sum(parts) for parts in zip(*by_worker, strict=True)]
 
     def gather(self, but: Collection[str] = ()) -> None:
         if self.group.exchange(self._spare is None)[0]:

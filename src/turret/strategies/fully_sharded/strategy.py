@@ -1,26 +1,30 @@
 """The public face of the strategy."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+import torch
 from torch import nn
 
 from turret.distributed.group import WorkerGroup
 from turret.errors import TurretError, listed
 from turret.strategies.base import Reducer, Strategy
-from turret.strategies.fully_sharded.model import ShardedModel
+from turret.strategies.fully_sharded.model import HOST, ShardedModel
 from turret.strategies.fully_sharded.reducer import ShardReducer
+from turret.strategies.optimizer_shards import OwnedPieces
 from turret.strategies.plan import Plan
+from turret.strategies.released import placeholder, point
 from turret.strategies.replicated import Replicated
 from turret.strategies.separability import can_leave_out
-from turret.strategies.sharded import ShardedOptimizer, why_not_sharded
+from turret.strategies.sharded import ShardedOptimizer, ShardsState, why_not_sharded
 from turret.strategies.weights import Weights
+from turret.tensors import move
 from turret.torch_internals import step_hook_count
 
 
 @dataclass(frozen=True)
-class FullySharded(Strategy):
+class FullySharded(ShardsState):
     """Each worker holds a part of the weights, gradients and optimizer state. A unit is whole only while it computes.
 
     `units` lists module classes. By default they are the children of each ModuleList and Sequential. The rest of the
@@ -28,7 +32,7 @@ class FullySharded(Strategy):
     """
 
     units: Sequence[type[nn.Module]] | None = None
-    shards_state = shards_weights = True
+    shards_weights, can_be_captured, home, shards = True, False, HOST, OwnedPieces
     leaner = (
         "Under FullySharded, more devices each hold less, and so do smaller `units`: all that is in no unit stays "
         "whole on every device."
@@ -42,6 +46,21 @@ class FullySharded(Strategy):
         if not is_list or not all(isinstance(each, type) and issubclass(each, nn.Module) for each in units):
             raise TurretError(f"`units` must be None or a list of module classes, as in [Block], but it is {units!r}.")
         object.__setattr__(self, "units", tuple(units))
+
+    def check(self, plans: list[Plan], workers: int) -> None:
+        if plans[0].exact and plans[0].compiles:
+            raise TurretError(
+                "Under FullySharded, `exact` and `compile` rule each other out: on several workers each unit is "
+                "compiled by itself, so the bits would depend on the devices. Turn one of them off, or use another "
+                "strategy."
+            )
+
+    def check_views(self, names: list[str]) -> None:
+        if names:
+            raise TurretError(
+                f"{listed(names)} shares a parameter's memory, which FullySharded gives up. "
+                "Use the parameter itself there, or a clone()."
+            )
 
     def check_model(self, model: nn.Module) -> None:
         inner = list(model.modules())[1:]
@@ -63,6 +82,31 @@ class FullySharded(Strategy):
             )
             return Replicated() if whole else ShardedOptimizer()
         return self
+
+    def advise(self, plans: list[Plan], warn: Callable[[str], None]) -> None:
+        if plan := next((plan for plan in plans if plan.needs_complete_gradient), None):
+            where = "a device, as `exact` demands" if plan.exact else "the host, where it also draws any random numbers"
+            warn(
+                f"A transform of `{plan.title}` needs the whole gradient, so each update brings that together on "
+                f"{where}. That is slow, and takes memory for all of it. The built-in `grad_transforms` work on shards."
+            )
+
+    def place_model(self, model: nn.Module, device: torch.device, *, exact: bool, on_chief: bool) -> None:
+        if on_chief:
+            super().place_model(model, device, exact=exact, on_chief=True)
+        else:  # its parameters may be placeholders, which must not be given memory
+            move(model, HOST)
+
+    def spare_copies(self, frozen: Mapping[str, nn.Parameter]) -> dict[str, torch.Tensor]:
+        return {name: parameter.detach() for name, parameter in frozen.items()}
+
+    @contextmanager
+    def withholding(self, model: nn.Module, plans: list[Plan]) -> Iterator[Collection[str]]:
+        with super().withholding(model, plans), ExitStack() as undo:
+            for parameter in model.parameters():
+                undo.callback(point, parameter, parameter.data)
+                point(parameter, placeholder(parameter, HOST))
+            yield dict(model.named_parameters()).keys()
 
     def deploy(self, group: WorkerGroup, model: nn.Module, plans: list[Plan], undo: ExitStack) -> list[Reducer]:
         leave_out = group.exchange([] if group.index else [list(map(can_leave_out, p.optimizers)) for p in plans])[0]

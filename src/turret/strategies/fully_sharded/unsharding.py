@@ -63,8 +63,6 @@ class _Forecast:
 
 
 class Unsharder(Weights):
-    sharded = True
-
     def __init__(self, group: WorkerGroup, blocks: list[Block], exact: bool, towers: int) -> None:
         super().__init__(group)
         self._exact = exact
@@ -91,7 +89,7 @@ class Unsharder(Weights):
         self._uses = Uses(may_cast=False)  # of the latest user
         self._may_cast = True  # whether weights may travel in 16 bits. Only training can make up for a NaN from that.
         self._compiled: set[int] = set()  # the units that have a compiled module
-        self._keeps_writes = False
+        self._is_writing = False
         self._runs = 0
 
     def attach(self, modules: dict[int, nn.Module], units: dict[int, int], undo: ExitStack) -> None:
@@ -104,7 +102,7 @@ class Unsharder(Weights):
             keepers[key] = self
             undo.callback(keepers.pop, key)
         undo.callback(torch_internals.wrap_saved_tensor_hooks(self._saved.around))
-        undo.callback(torch_internals.note_uses_of_data())
+        undo.enter_context(torch_internals.noticing_aliases(torch_internals.note_use_of_data, assignments=True))
 
     def _wrapped(self, unit: int, frame: Callable[..., Any], call: Callable[..., Any]) -> Callable[..., Any]:
         def wrapped(*args: Any, **kwargs: Any) -> Any:
@@ -186,14 +184,17 @@ class Unsharder(Weights):
     def exchange(self, message: Any, tally: Tally | None = None) -> list[Any]:
         return self.schedule.exchange(message, tally)
 
+    def end_computing(self) -> None:
+        self.exchange(None)
+
     @contextmanager
     def writing(self) -> Iterator[None]:
-        self._keeps_writes = True
+        self._is_writing = True
         try:
             with self.computing(Unsharder):
                 yield
         finally:
-            self._keeps_writes = False
+            self._is_writing = False
         self.exchange(None)
 
     def own_part(self, tensor: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
@@ -315,7 +316,7 @@ class Unsharder(Weights):
     def _look_for_write(self, shard: Shard, flat: torch.Tensor) -> None:
         """Keep what was written, or else have `stamps` tell of it."""
         parameter, me = shard.parameter, self.group.index
-        if self._keeps_writes:
+        if self._is_writing:
             if shard.is_held:
                 shard.own.copy_(shard.piece_of(parameter.detach(), me))
             return
