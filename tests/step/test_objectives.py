@@ -110,3 +110,22 @@ def test_two_secondary_objectives_on_one_generator_resume_where_they_were(tmp_pa
 
     fit(3, tmp_path)
     assert_identical(fit(6, tmp_path), fit(6, None))
+
+
+@pytest.mark.parametrize("make", [iter, list, lambda batches: torch.utils.data.DataLoader(batches, batch_size=None)])
+def test_objectives_with_a_stream_each_read_their_own(make):
+    def tower(model, x):
+        turret.log("seen", x.mean())
+        return model(x).mean()
+
+    def stream(first):
+        return make([torch.full((2, 1), float(first + at)) for at in range(3)])
+
+    model = nn.Linear(1, 1)
+    secondary = [
+        turret.Objective(tower, torch.optim.SGD(model.parameters()), stream(first), name=name)
+        for name, first in (("a", 10), ("b", 20))
+    ]
+    optimizer = torch.optim.SGD(model.parameters())
+    history = turret.Trainer(model, tower, optimizer, stream(0), secondary=secondary, devices=1).fit(steps=3)
+    assert (history["seen"], history["a/seen"], history["b/seen"]) == ([0, 1, 2], [10, 11, 12], [20, 21, 22])

@@ -123,7 +123,7 @@ def checked_objectives(model: nn.Module, secondary: Sequence[Objective], primary
             else:
                 source = source_beside(main.source, objective.data, objective.batch_size)
                 for other in (each.source for each in (main, *checked)):
-                    own, theirs = (getattr(each, "dataset", each.given) for each in (source, other))
+                    own, theirs = (each.given if each.dataset is None else each.dataset for each in (source, other))
                     if type(source) is type(other) and own is theirs:
                         source.share_with(other)
             checked.append(_checked(model, objective, source))
