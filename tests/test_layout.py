@@ -26,9 +26,7 @@ def depth(module):
 
 
 def imports(node):
-    """What a module imports when it runs, at any indentation."""
-    if isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING":
-        return
+    """What a module imports, at any indentation, and be it only for its annotations."""
     if isinstance(node, ast.Import):
         yield from (alias.name for alias in node.names)
     elif isinstance(node, ast.ImportFrom):

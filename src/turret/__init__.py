@@ -4,63 +4,42 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from turret import callbacks
-    from turret.callbacks.base import Callback, at, every, on
-    from turret.checkpoint.history import History
-    from turret.checkpoint.weights import load_weights
-    from turret.checks.verify.diagnosis import Report
-    from turret.chief.objective import Objective
-    from turret.data.per_tower import PerTower
-    from turret.distributed.parallel import parallel_map
-    from turret.errors import CheckpointError, NonFiniteError, TowerError, TurretError, WorkerError
-    from turret.gradients.average import average_gradients
-    from turret.gradients.transforms import clip_norm, clip_value, scale_gradients
-    from turret.step.exponential_decay import exponential_decay
-    from turret.strategies.asynchronous.strategy import Async
-    from turret.strategies.fully_sharded.strategy import FullySharded
-    from turret.strategies.replicated import Replicated
-    from turret.strategies.sharded import ShardedOptimizer
-    from turret.tower.batch_norm import sync_batch_norm
-    from turret.tower.context import Loss, context, count_tokens, expose, gather, log
-    from turret.trainer import Trainer
+    from turret import callbacks as callbacks
+    from turret.callbacks.base import Callback as Callback
+    from turret.callbacks.base import at as at
+    from turret.callbacks.base import every as every
+    from turret.callbacks.base import on as on
+    from turret.checkpoint.history import History as History
+    from turret.checkpoint.weights import load_weights as load_weights
+    from turret.checks.verify.diagnosis import Report as Report
+    from turret.chief.objective import Objective as Objective
+    from turret.data.per_tower import PerTower as PerTower
+    from turret.distributed.parallel import parallel_map as parallel_map
+    from turret.errors import CheckpointError as CheckpointError
+    from turret.errors import NonFiniteError as NonFiniteError
+    from turret.errors import TowerError as TowerError
+    from turret.errors import TurretError as TurretError
+    from turret.errors import WorkerError as WorkerError
+    from turret.gradients.average import average_gradients as average_gradients
+    from turret.gradients.transforms import clip_norm as clip_norm
+    from turret.gradients.transforms import clip_value as clip_value
+    from turret.gradients.transforms import scale_gradients as scale_gradients
+    from turret.step.exponential_decay import exponential_decay as exponential_decay
+    from turret.strategies.asynchronous.strategy import Async as Async
+    from turret.strategies.fully_sharded.strategy import FullySharded as FullySharded
+    from turret.strategies.replicated import Replicated as Replicated
+    from turret.strategies.sharded import ShardedOptimizer as ShardedOptimizer
+    from turret.tower.batch_norm import sync_batch_norm as sync_batch_norm
+    from turret.tower.context import Loss as Loss
+    from turret.tower.context import context as context
+    from turret.tower.context import count_tokens as count_tokens
+    from turret.tower.context import expose as expose
+    from turret.tower.context import gather as gather
+    from turret.tower.context import log as log
+    from turret.trainer import Trainer as Trainer
 
-__all__ = [
-    "Async",
-    "Callback",
-    "CheckpointError",
-    "FullySharded",
-    "History",
-    "Loss",
-    "NonFiniteError",
-    "Objective",
-    "PerTower",
-    "Replicated",
-    "Report",
-    "ShardedOptimizer",
-    "TowerError",
-    "Trainer",
-    "TurretError",
-    "WorkerError",
-    "at",
-    "average_gradients",
-    "callbacks",
-    "clip_norm",
-    "clip_value",
-    "context",
-    "count_tokens",
-    "every",
-    "exponential_decay",
-    "expose",
-    "gather",
-    "load_weights",
-    "log",
-    "on",
-    "parallel_map",
-    "scale_gradients",
-    "sync_batch_norm",
-]
-
-# Each name is imported at its first use, so that the command line and a new worker start without torch.
+# Each name is imported at its first use, so that the command line and a new worker start without torch. The imports
+# above say the same to editors and type checkers.
 _HOMES = {
     "callbacks.base": ["Callback", "at", "every", "on"],
     "chief.objective": ["Objective"],
@@ -81,6 +60,7 @@ _HOMES = {
     "tower.context": ["Loss", "context", "count_tokens", "expose", "gather", "log"],
     "trainer": ["Trainer"],
 }
+__all__ = sorted(["callbacks", *(name for names in _HOMES.values() for name in names)])
 
 
 def __getattr__(name: str) -> Any:

@@ -17,6 +17,7 @@ from torch.utils.data import DataLoader
 from turret.callbacks import base
 from turret.callbacks.base import Callback
 from turret.callbacks.checkpoint import Checkpoint
+from turret.callbacks.view import TrainerView
 from turret.checkpoint.history import History
 from turret.checkpoint.places import local_folder, place
 from turret.checks.verify.diagnosis import Report, verify
@@ -345,7 +346,8 @@ class Trainer:
             self._run.check_paused("add_callback")
         if isinstance(callback, Checkpoint) and self._default_checkpoint in self.callbacks and not self._run.method:
             self._state.callbacks.remove(self._default_checkpoint)
-        callback.on_attach(self)
+        view: TrainerView = self  # so that mypy holds the two together
+        callback.on_attach(view)
         self._state.callbacks.append(callback)
 
     def close(self) -> None:

@@ -2,13 +2,12 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from turret.errors import TurretError, listed, logger, one_of, whole_number
 from turret.tensors import Edit
 
-if TYPE_CHECKING:
-    from turret.trainer import Trainer
+Trainer = Any  # turret.Trainer, which imports this module
 
 COUNTED_EVENTS = ("step_start", "step_end", "epoch_end")
 EVENTS = ("attach", "train_start", *COUNTED_EVENTS, "last_pause", "pause", "train_end", "exception")
@@ -33,34 +32,34 @@ class Callback:
         """
         return True
 
-    def on_attach(self, trainer: "Trainer") -> None:
+    def on_attach(self, trainer: Trainer) -> None:
         """When it is added to a trainer, on every rank. It is not yet among `trainer.callbacks`."""
 
-    def on_train_start(self, trainer: "Trainer") -> None:
+    def on_train_start(self, trainer: Trainer) -> None:
         """At the start of each `fit`, after any resume, and again after each restart."""
 
-    def on_step_start(self, trainer: "Trainer") -> None:
+    def on_step_start(self, trainer: Trainer) -> None:
         """Before the updates of step `trainer.step`."""
 
-    def on_step_end(self, trainer: "Trainer") -> None:
+    def on_step_end(self, trainer: Trainer) -> None:
         """After the updates of step `trainer.step`."""
 
-    def on_epoch_end(self, trainer: "Trainer") -> None:
+    def on_epoch_end(self, trainer: Trainer) -> None:
         """After the last step of epoch `trainer.epoch`."""
 
-    def on_last_pause(self, trainer: "Trainer") -> None:
+    def on_last_pause(self, trainer: Trainer) -> None:
         """When `fit` has made its last step, before the last `on_pause` and checkpoint. Not after a signal."""
 
-    def on_pause(self, trainer: "Trainer") -> None:
+    def on_pause(self, trainer: Trainer) -> None:
         """At the end of a pause, after its step's and epoch's hooks and before any save. It causes no pause itself."""
 
-    def on_train_end(self, trainer: "Trainer") -> None:
+    def on_train_end(self, trainer: Trainer) -> None:
         """After the last checkpoint, when the run has finished or was stopped. Not after an error."""
 
-    def on_exception(self, trainer: "Trainer", error: BaseException) -> None:
+    def on_exception(self, trainer: Trainer, error: BaseException) -> None:
         """On an error, also one that a restart mends; and on SIGINT or SIGTERM, before `on_train_end`."""
 
-    def worker_edit(self, trainer: "Trainer") -> Edit | None:
+    def worker_edit(self, trainer: Trainer) -> Edit | None:
         """A function that every worker calls, without a pause, just after each step that is due for it."""
         return None
 
@@ -135,7 +134,7 @@ class _Function(Callback):
 
 def every(
     n: int,
-    fn: Callable[["Trainer"], object],
+    fn: Callable[[Trainer], object],
     *,
     event: str = "step_end",
     readonly: bool = False,
@@ -149,7 +148,7 @@ def every(
 
 def at(
     steps: int | Iterable[int],
-    fn: Callable[["Trainer"], object],
+    fn: Callable[[Trainer], object],
     *,
     event: str = "step_end",
     readonly: bool = False,

@@ -4,15 +4,12 @@ import math
 import re
 from difflib import get_close_matches
 from types import CodeType
-from typing import TYPE_CHECKING
 
 from turret.callbacks.base import Callback, handles
 from turret.callbacks.directions import direction_of
 from turret.callbacks.evaluate import Evaluate
+from turret.callbacks.view import TrainerView
 from turret.errors import TurretError, UnknownMetricError, listed, one_of
-
-if TYPE_CHECKING:
-    from turret.trainer import Trainer
 
 
 class Best:
@@ -31,16 +28,16 @@ class Best:
         self.inherited: int | None = None  # the last step whose metrics are another run's
         self._is_logged = False
 
-    def begin(self, trainer: "Trainer") -> None:
+    def begin(self, trainer: TrainerView) -> None:
         """At the start of a `fit`. A branch may score otherwise than the run that it comes from."""
         if self.inherited is None:
             self.inherited = trainer.history.last_step if "branch of" in trainer.description else 0
 
-    def is_new(self, trainer: "Trainer") -> bool:
+    def is_new(self, trainer: TrainerView) -> bool:
         """Whether the latest step has a value of this run's own."""
         return self.metric in trainer.metrics and trainer.history.last_step > (self.inherited or 0)
 
-    def is_logged(self, trainer: "Trainer") -> bool:
+    def is_logged(self, trainer: TrainerView) -> bool:
         """Whether any step has."""
         history, since = trainer.history, self.inherited or 0
         self._is_logged = self._is_logged or (self.metric in history and history.steps(self.metric)[-1] > since)
@@ -54,7 +51,7 @@ class Best:
         self.value = value
         return True
 
-    def check_name(self, trainer: "Trainer", follower: str) -> None:
+    def check_name(self, trainer: TrainerView, follower: str) -> None:
         """Once an evaluation has run, refuse a metric that nothing is going to log."""
         metric = self.metric
         if self.is_logged(trainer):

@@ -1,14 +1,11 @@
 """Go on from a checkpoint of another run, with other settings."""
 
 import os
-from typing import TYPE_CHECKING
 
 from turret.callbacks.arguments import source
 from turret.callbacks.base import Callback
+from turret.callbacks.view import TrainerView
 from turret.errors import whole_number
-
-if TYPE_CHECKING:
-    from turret.trainer import Trainer
 
 
 class Branch(Callback):
@@ -24,5 +21,5 @@ class Branch(Callback):
         self._path = source("path", path)
         self._step = None if step is None else whole_number("step", step, least=0)
 
-    def on_attach(self, trainer: "Trainer") -> None:
+    def on_attach(self, trainer: TrainerView) -> None:
         trainer.branch_from(self._path, self._step)

@@ -3,20 +3,17 @@
 import sys
 import time
 from numbers import Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from turret.callbacks.base import Callback, start_afresh
 from turret.callbacks.best import Best
+from turret.callbacks.view import TrainerView
 from turret.errors import TurretError, listed, logger, one_of, whole_number
-
-if TYPE_CHECKING:
-    from turret.trainer import Trainer
-
 
 _LARGE = 64 << 20  # bytes of frozen weights that are worth a hint
 
 
-def _hint_at_frozen(trainer: "Trainer") -> None:
+def _hint_at_frozen(trainer: TrainerView) -> None:
     groups = [group for each in trainer.objectives for optimizer in each.optimizers for group in optimizer.param_groups]
     stepped = {id(p): p.nbytes for group in groups for p in group["params"] if p.requires_grad}
     frozen = sum(parameter.nbytes for parameter in trainer.model.parameters() if id(parameter) not in stepped)
@@ -64,7 +61,7 @@ class Checkpoint(Callback):
         self._warned = self._is_training = False
         self._saved_at = time.monotonic()
 
-    def on_attach(self, trainer: "Trainer") -> None:
+    def on_attach(self, trainer: TrainerView) -> None:
         if trainer.run_dir is None:
             raise TurretError("A Checkpoint callback needs a `run_dir` to write to.")
         if any(isinstance(other, Checkpoint) for other in trainer.callbacks):
@@ -73,14 +70,14 @@ class Checkpoint(Callback):
             trainer.leave_out_frozen()
         start_afresh(self)
 
-    def on_train_start(self, trainer: "Trainer") -> None:
+    def on_train_start(self, trainer: TrainerView) -> None:
         if not self._is_training:  # it is called again after a worker is lost
             self._saved_at, self._is_training = time.monotonic(), True
         self._hints = self._frozen is None and trainer.step == 0
         if self._best:
             self._best.begin(trainer)
 
-    def on_train_end(self, trainer: "Trainer") -> None:
+    def on_train_end(self, trainer: TrainerView) -> None:
         best, self._is_training = self._best, False
         if best and not best.is_logged(trainer) and trainer.step > (best.inherited or 0) and not self._warned:
             self._warned = True
@@ -91,10 +88,10 @@ class Checkpoint(Callback):
         late = self._seconds is not None and time.monotonic() - self._saved_at >= self._seconds
         return late or (self._every is not None and number % self._every == 0)
 
-    def on_step_end(self, trainer: "Trainer") -> None:
+    def on_step_end(self, trainer: TrainerView) -> None:
         trainer.save()
 
-    def on_pause(self, trainer: "Trainer") -> None:
+    def on_pause(self, trainer: TrainerView) -> None:
         best, metrics, saves = self._best, trainer.metrics, trainer.saving or self.due("step_end", trainer.step)
         judged = best and best.is_new(trainer) and (saves or best.metric not in trainer.logged)
         if best and judged and best.improves(metrics[best.metric]):

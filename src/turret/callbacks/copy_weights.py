@@ -2,17 +2,14 @@
 
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
 from turret.callbacks.base import Callback, handles
+from turret.callbacks.view import TrainerView
 from turret.errors import TurretError, listed, number, whole_number
 from turret.tensors import Edit, plain_name
-
-if TYPE_CHECKING:
-    from turret.trainer import Trainer
 
 
 class CopyWeights(Callback):
@@ -34,7 +31,7 @@ class CopyWeights(Callback):
         self._in_turn = (0, False)  # a step, and whether `on_step_end` makes its copy
         _pairs(source, target)
 
-    def on_train_start(self, trainer: "Trainer") -> None:
+    def on_train_start(self, trainer: TrainerView) -> None:
         modules = set(map(id, trainer.model.modules()))
         if id(self._target) not in modules:
             raise TurretError(
@@ -56,11 +53,11 @@ class CopyWeights(Callback):
             self._in_turn = number, not self._on_workers or any(c.due("step_end", number) for c in self._earlier)
         return self._in_turn[1] == (event == "step_end")
 
-    def worker_edit(self, trainer: "Trainer") -> Edit | None:
+    def worker_edit(self, trainer: TrainerView) -> Edit | None:
         return partial(_new_values, self._source, self._target, self._tau) if self._on_workers else None
 
     @torch.no_grad()
-    def on_step_end(self, trainer: "Trainer") -> None:
+    def on_step_end(self, trainer: TrainerView) -> None:
         with trainer.whole_model():
             for target, value in _new_values(self._source, self._target, self._tau, trainer.step):
                 target.copy_(value)

@@ -1,14 +1,12 @@
 """Stop when a metric no longer improves."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from turret.callbacks.base import Callback, start_afresh
 from turret.callbacks.best import Best
 from turret.callbacks.evaluate import Evaluate
+from turret.callbacks.view import TrainerView
 from turret.errors import listed, logger, number, whole_number
-
-if TYPE_CHECKING:
-    from turret.trainer import Trainer
 
 
 class EarlyStopping(Callback):
@@ -31,10 +29,10 @@ class EarlyStopping(Callback):
         self._expected = False  # whether the metric should have appeared by now
         self._warned = False
 
-    def on_attach(self, trainer: "Trainer") -> None:
+    def on_attach(self, trainer: TrainerView) -> None:
         start_afresh(self)
 
-    def on_train_start(self, trainer: "Trainer") -> None:
+    def on_train_start(self, trainer: TrainerView) -> None:
         self._best.begin(trainer)
         earlier = trainer.callbacks[: trainer.callbacks.index(self)]
         self._sources = [c for c in earlier if isinstance(c, Evaluate) and self._best.metric.startswith(f"{c.name}/")]
@@ -45,7 +43,7 @@ class EarlyStopping(Callback):
     def due(self, event: str, number: int) -> bool:
         return not self._sources or any(source.due(event, number) for source in self._sources)
 
-    def on_step_end(self, trainer: "Trainer") -> None:
+    def on_step_end(self, trainer: TrainerView) -> None:
         best, step = self._best, trainer.history.last_step
         if not best.is_new(trainer):
             if self._sources:  # some other callback logs it, or none does
@@ -59,17 +57,17 @@ class EarlyStopping(Callback):
 
     on_epoch_end = on_step_end
 
-    def on_step_start(self, trainer: "Trainer") -> None:
+    def on_step_start(self, trainer: TrainerView) -> None:
         """What a later callback logged at the last step's end is seen here, still in time."""
         self.on_step_end(trainer)
         if self._expected:
             self._expected = False
             self.on_train_end(trainer)
 
-    def on_pause(self, trainer: "Trainer") -> None:
+    def on_pause(self, trainer: TrainerView) -> None:
         self._best.check_name(trainer, "EarlyStopping")
 
-    def on_train_end(self, trainer: "Trainer") -> None:
+    def on_train_end(self, trainer: TrainerView) -> None:
         if (
             not self._best.is_logged(trainer)
             and trainer.history.last_step > (self._best.inherited or 0)

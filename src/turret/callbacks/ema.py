@@ -3,17 +3,15 @@
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from turret.callbacks.base import Callback, start_afresh
+from turret.callbacks.view import TrainerView
 from turret.errors import TurretError, number
 from turret.tensors import plain_name
 from turret.torch_internals import foreach_lerp_
-
-if TYPE_CHECKING:
-    from turret.trainer import Trainer
 
 
 class EMA(Callback):
@@ -32,7 +30,7 @@ class EMA(Callback):
         self._swaps = 0
         self.pauses = type(self).on_step_end is not EMA.on_step_end  # a subclass's may need the workers
 
-    def on_attach(self, trainer: "Trainer") -> None:
+    def on_attach(self, trainer: TrainerView) -> None:
         start_afresh(self)
         self._model = trainer.model
         self._trainer = weakref.ref(trainer)  # a cycle would keep its workers alive
@@ -42,16 +40,16 @@ class EMA(Callback):
             self.pauses = trainer.shards_weights
         return event == "step_end" or not (self._steps or self._averages)
 
-    def on_train_start(self, trainer: "Trainer") -> None:
+    def on_train_start(self, trainer: TrainerView) -> None:
         if self._swaps:
             raise TurretError("The model holds the averaged weights. Call fit outside `with ema.swapped()`.")
 
-    def on_step_start(self, trainer: "Trainer") -> None:
+    def on_step_start(self, trainer: TrainerView) -> None:
         """The average starts here, so that it sees a Restore wherever that stands in the list."""
         with trainer.whole_model():
             self._pairs()
 
-    def on_step_end(self, trainer: "Trainer") -> None:
+    def on_step_end(self, trainer: TrainerView) -> None:
         self._steps += 1
         decay = min(self._decay, (1 + self._steps) / (10 + self._steps))
         with trainer.whole_model():

@@ -2,19 +2,17 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from turret.callbacks.base import Callback
 from turret.callbacks.directions import direction_of
+from turret.callbacks.ema import EMA
+from turret.callbacks.view import TrainerView
 from turret.errors import TurretError, listed, logger, one_of, whole_number
 from turret.step.scoring import checked_scorers
 from turret.tower.binding import Binding
-
-if TYPE_CHECKING:
-    from turret.callbacks.ema import EMA
-    from turret.trainer import Trainer
 
 
 class Evaluate(Callback):
@@ -56,13 +54,13 @@ class Evaluate(Callback):
         self._plateaus: list[ReduceLROnPlateau] = []
         self.gives: frozenset[str] | None = None  # the names of its metrics, once it has run in the current `fit`
 
-    def on_attach(self, trainer: "Trainer") -> None:
+    def on_attach(self, trainer: TrainerView) -> None:
         if any(isinstance(o, Evaluate) and o.name == self.name and o.data is not self.data for o in trainer.callbacks):
             raise TurretError(f"Two Evaluate callbacks would both log `{self.name}/...`. Give one another `name`.")
         with suppress(TurretError):  # `fit` reports it
             trainer.keep_data(self.data, self._batch_size)
 
-    def on_train_start(self, trainer: "Trainer") -> None:
+    def on_train_start(self, trainer: TrainerView) -> None:
         if hasattr(self.data, "__next__"):
             raise TurretError(
                 "Evaluate reads its data many times, so it cannot be a generator. Pass a list of its items."
@@ -82,7 +80,7 @@ class Evaluate(Callback):
     def due(self, event: str, number: int) -> bool:
         return event == "epoch_end" if self._every is None else event == "step_end" and number % self._every == 0
 
-    def _evaluate(self, trainer: "Trainer") -> dict[str, float]:
+    def _evaluate(self, trainer: TrainerView) -> dict[str, float]:
         with self._ema.swapped() if self._ema else nullcontext():
             metrics = trainer.evaluate(self.data, self._batch_size, tower=self.tower, metrics=self._metrics)
         trainer.metrics.update({f"{self.name}/{name}": value for name, value in metrics.items()})
@@ -94,7 +92,7 @@ class Evaluate(Callback):
             )
         return metrics
 
-    def on_step_end(self, trainer: "Trainer") -> None:
+    def on_step_end(self, trainer: TrainerView) -> None:
         metrics = self._evaluate(trainer)
         for scheduler in self._plateaus:
             if self._monitor not in metrics:
@@ -105,7 +103,7 @@ class Evaluate(Callback):
 
     on_epoch_end = on_step_end
 
-    def on_last_pause(self, trainer: "Trainer") -> None:
+    def on_last_pause(self, trainer: TrainerView) -> None:
         """No scheduler is stepped here, so where a `fit` ends does not change the training after it."""
         others = [each for each in trainer.callbacks if isinstance(each, Evaluate) and each is not self]
         theirs = {name for each in others for name in each.gives or ()} - (self.gives or set())

@@ -3,18 +3,15 @@
 import os
 from collections.abc import Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
 from turret.callbacks.arguments import strings
 from turret.callbacks.tensorboard import EventWriter
+from turret.callbacks.view import TrainerView
 from turret.errors import TurretError, listed, one_of
 from turret.tensors import plain_name
-
-if TYPE_CHECKING:
-    from turret.trainer import Trainer
 
 
 class Histograms(EventWriter):
@@ -40,7 +37,7 @@ class Histograms(EventWriter):
         self.wants_tower_gradients = per_tower
         self._globs = strings("names", names)
 
-    def on_train_start(self, trainer: "Trainer") -> None:
+    def on_train_start(self, trainer: TrainerView) -> None:
         known = [plain_name(name) for name, _ in trainer.model.named_parameters()]
         if unmatched := [glob for glob in self._globs if not any(fnmatchcase(name, glob) for name in known)]:
             raise TurretError(
@@ -48,7 +45,7 @@ class Histograms(EventWriter):
             )
         self._file = self._open(trainer, trainer.history.last_step + 1)
 
-    def on_step_end(self, trainer: "Trainer") -> None:
+    def on_step_end(self, trainer: TrainerView) -> None:
         assert self._file is not None
         kinds: dict[str, Mapping[str, torch.Tensor]] = {
             "weights": dict(trainer.model.named_parameters()),

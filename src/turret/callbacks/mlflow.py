@@ -5,16 +5,14 @@ import sys
 from collections.abc import Mapping
 from functools import partial
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from turret.callbacks.tracker import Identity, Tracker, by_name, text
+from turret.callbacks.view import TrainerView
 from turret.errors import import_extra, logger
 from turret.integrations.trackers.apart import Apart
 from turret.integrations.trackers.base import TrackedRun
 from turret.integrations.trackers.mlflow_run import MlflowRun, Request, key_of
-
-if TYPE_CHECKING:
-    from turret.trainer import Trainer
 
 
 class MLflow(Tracker):
@@ -43,7 +41,7 @@ class MLflow(Tracker):
         if not sys.modules.get("mlflow") and find_spec("mlflow") is None:  # the import takes seconds
             import_extra("mlflow", "callbacks.MLflow", "mlflow", "mlflow")
 
-    def _connect(self, trainer: "Trainer", identity: Identity, is_new: bool) -> TrackedRun:
+    def _connect(self, trainer: TrainerView, identity: Identity, is_new: bool) -> TrackedRun:
         mlflow = sys.modules.get("mlflow")
         scripts_uri = mlflow.get_tracking_uri() if mlflow else os.environ.get("MLFLOW_TRACKING_URI")
         active = mlflow and mlflow.active_run()

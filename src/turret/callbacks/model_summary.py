@@ -1,15 +1,11 @@
 """Print a table of the model's parameters."""
 
-from typing import TYPE_CHECKING
-
 from torch import Tensor
 
 from turret.callbacks.base import Callback
+from turret.callbacks.view import TrainerView
 from turret.tensors import plain_name
 from turret.text import table
-
-if TYPE_CHECKING:
-    from turret.trainer import Trainer
 
 
 class ModelSummary(Callback):
@@ -17,7 +13,7 @@ class ModelSummary(Callback):
 
     readonly = True
 
-    def on_train_start(self, trainer: "Trainer") -> None:
+    def on_train_start(self, trainer: TrainerView) -> None:
         named, placement = dict(trainer.model.named_parameters()), trainer.placement
         groups = [group for o in trainer.objectives for optimizer in o.optimizers for group in optimizer.param_groups]
         stepped = {parameter for group in groups for parameter in group["params"]}

@@ -2,18 +2,15 @@
 
 import os
 import sys
-from typing import TYPE_CHECKING
 
 from tqdm.auto import tqdm
 
 from turret.callbacks.arguments import location
 from turret.callbacks.base import Callback
+from turret.callbacks.view import TrainerView
 from turret.distributed.clock import PHASES
 from turret.errors import TurretError, logger, whole_number
 from turret.text import printable, table
-
-if TYPE_CHECKING:
-    from turret.trainer import Trainer
 
 _ADVICE = {
     "data": "Prepare the data ahead, or give a DataLoader `num_workers`.",
@@ -43,7 +40,7 @@ class Profile(Callback):
         self._timing = False
         self.seconds: list[dict[str, float]] = []
 
-    def on_train_start(self, trainer: "Trainer") -> None:
+    def on_train_start(self, trainer: TrainerView) -> None:
         if sum(isinstance(callback, Profile) for callback in trainer.callbacks) > 1:
             raise TurretError("`callbacks` has two Profiles, but a worker has one clock. Keep one of them.")
         self._first = trainer.history.last_step + self._skip + 1
@@ -59,11 +56,11 @@ class Profile(Callback):
     def due(self, event: str, number: int) -> bool:
         return number == self._first + (self._steps - 1 if event == "step_end" else 0)
 
-    def on_step_start(self, trainer: "Trainer") -> None:
+    def on_step_start(self, trainer: TrainerView) -> None:
         trainer.start_timing(self._trace)
         self._timing = True
 
-    def on_step_end(self, trainer: "Trainer") -> None:
+    def on_step_end(self, trainer: TrainerView) -> None:
         if not self._timing:
             return
         totals = trainer.stop_timing()
@@ -76,7 +73,7 @@ class Profile(Callback):
             tqdm.write(f"Milliseconds a step, over steps {self._first} to {last}:\n{report(self.seconds)}{traces}")
             sys.stdout.flush()
 
-    def on_train_end(self, trainer: "Trainer") -> None:
+    def on_train_end(self, trainer: TrainerView) -> None:
         self.on_step_end(trainer)
         if not self.seconds:
             logger.warning(

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,15 +11,13 @@ from safetensors.torch import load_file
 
 from turret.callbacks.arguments import source
 from turret.callbacks.base import Callback
+from turret.callbacks.view import TrainerView
 from turret.checkpoint import checkpoints, frozen, weights
 from turret.checkpoint.places import Url
 from turret.checkpoint.tensors import read_part
 from turret.errors import CheckpointError, TurretError, listed, logger, one_of
 from turret.integrations.object_storage.downloads import RemoteRun
 from turret.tensors import plain_name
-
-if TYPE_CHECKING:
-    from turret.trainer import Trainer
 
 
 class Restore(Callback):
@@ -70,7 +68,7 @@ class Restore(Callback):
                 offered[new], origins[new] = tensor, old
         return offered
 
-    def on_train_start(self, trainer: "Trainer") -> None:
+    def on_train_start(self, trainer: TrainerView) -> None:
         if trainer.history.last_step:
             logger.info("The run is past its first step, so %s is not loaded.", self._path)
             return

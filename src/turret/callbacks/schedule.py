@@ -2,17 +2,15 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 from torch import nn
 from torch.optim import Optimizer
 
 from turret.callbacks.base import Callback
+from turret.callbacks.view import TrainerView
 from turret.errors import TurretError, listed, one_of, whole_number
 from turret.state import hyper
-
-if TYPE_CHECKING:
-    from turret.trainer import Trainer
 
 _ATTRIBUTES = (bool, int, float, str, type(None))
 
@@ -93,7 +91,7 @@ class Schedule(Callback):
         right = self._steps[after]
         return [self._points[left] + (self._points[right] - self._points[left]) * (step - left) / (right - left)]
 
-    def on_train_start(self, trainer: "Trainer") -> None:
+    def on_train_start(self, trainer: TrainerView) -> None:
         target = self._target
         if isinstance(target, nn.Module) and not any(target is part for part in trainer.model.modules()):
             raise TurretError(f"The {type(target).__name__} whose `{self._name}` is scheduled must be part of `model`.")
@@ -109,7 +107,7 @@ class Schedule(Callback):
     def due(self, event: str, number: int) -> bool:
         return self._function is not None or self._at(number) not in ([], self._last)
 
-    def on_step_start(self, trainer: "Trainer") -> None:
+    def on_step_start(self, trainer: TrainerView) -> None:
         self._last = self._at(trainer.step)
         target, (value,) = self._target, self._last
         with trainer.editing(tensors=False):

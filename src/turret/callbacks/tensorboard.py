@@ -5,20 +5,18 @@ import time
 from collections.abc import Sequence
 from contextlib import nullcontext, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 
 from turret.callbacks.arguments import location, strings
 from turret.callbacks.base import Callback
+from turret.callbacks.view import TrainerView
 from turret.checkpoint.events import EventFile, require
 from turret.checkpoint.history import History
 from turret.errors import CheckpointError, TurretError, whole_number
 from turret.text import table
-
-if TYPE_CHECKING:
-    from turret.trainer import Trainer
 
 _IMAGES = 8  # examples in a picture
 
@@ -42,7 +40,7 @@ class EventWriter(Callback):
     def due(self, event: str, number: int) -> bool:
         return number % self._every == 0
 
-    def place(self, trainer: "Trainer") -> Path:
+    def place(self, trainer: TrainerView) -> Path:
         folder = self._folder or (trainer.run_dir and trainer.run_dir / "tensorboard")
         if folder is None:
             raise TurretError(
@@ -50,7 +48,7 @@ class EventWriter(Callback):
             )
         return folder / self._subfolder
 
-    def _open(self, trainer: "Trainer", first_step: int) -> EventFile:
+    def _open(self, trainer: TrainerView, first_step: int) -> EventFile:
         place, earlier = self.place(trainer), trainer.callbacks[: trainer.callbacks.index(self)]
         rivals = sum(isinstance(other, EventWriter) and other.place(trainer) == place for other in earlier)
         return EventFile(place / str(rivals + 1) if rivals else place, first_step)
@@ -75,7 +73,7 @@ class TensorBoard(EventWriter):
         self._written_at = 0.0
         self._lap = (0.0, 0)  # the time and the count of examples at the last measure of throughput
 
-    def on_train_start(self, trainer: "Trainer") -> None:
+    def on_train_start(self, trainer: TrainerView) -> None:
         step = trainer.history.last_step
         self._history, self._step, self._names = trainer.history, min(self._step, step), None
         self._file = self._open(trainer, self._step + 1)
@@ -85,7 +83,7 @@ class TensorBoard(EventWriter):
         self._written_at, self._lap = time.time(), (time.perf_counter(), trainer.examples)
         self._catch_up()
 
-    def on_step_end(self, trainer: "Trainer") -> None:
+    def on_step_end(self, trainer: TrainerView) -> None:
         assert self._file is not None
         (then, before), self._lap = self._lap, (time.perf_counter(), trainer.examples)
         self._catch_up()
@@ -114,13 +112,13 @@ class TensorBoard(EventWriter):
             self._step, self._names = self._history.last_step, set(self._history.latest)
         self._written_at = now
 
-    def on_train_end(self, trainer: "Trainer") -> None:
+    def on_train_end(self, trainer: TrainerView) -> None:
         try:
             self._catch_up()
         finally:
             self._file = None
 
-    def on_exception(self, trainer: "Trainer", error: BaseException) -> None:
+    def on_exception(self, trainer: TrainerView, error: BaseException) -> None:
         with suppress(CheckpointError) if isinstance(error, CheckpointError) else nullcontext():
             self.on_train_end(trainer)
 

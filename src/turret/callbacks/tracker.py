@@ -6,16 +6,14 @@ import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from turret.callbacks.base import Callback, handles
+from turret.callbacks.view import TrainerView
 from turret.errors import TurretError, logger, number
 from turret.integrations.trackers.base import Outcome, TrackedRun
 from turret.integrations.trackers.delivery import Delivery
 from turret.text import printable
-
-if TYPE_CHECKING:
-    from turret.trainer import Trainer
 
 _SECONDS = 1.0  # between two looks at the history
 
@@ -53,7 +51,7 @@ class Tracker(Callback, ABC):
         self.run_id: str | None = None  # the tracker's, once it has answered
         self._identity: Identity | None = None
         self._loaded: Identity | None = None
-        self._known: list[tuple[weakref.ref[Trainer], Identity]] = []  # a sweep may give it to each of its trainers
+        self._known: list[tuple[weakref.ref[TrainerView], Identity]] = []  # a sweep may give it to each of its trainers
         self._delivery: Delivery | None = None
         self._first = 0  # the step at which the current `fit` began
         self._next: int | None = None  # the first step to pass on
@@ -64,17 +62,17 @@ class Tracker(Callback, ABC):
         self._closer: Callback | None = None
 
     @abstractmethod
-    def _connect(self, trainer: "Trainer", identity: Identity, is_new: bool) -> TrackedRun | None:
+    def _connect(self, trainer: TrainerView, identity: Identity, is_new: bool) -> TrackedRun | None:
         """None if there is nothing to send to."""
 
     @abstractmethod
     def _key_of(self, name: str) -> str:
         """A metric's name in the tracker."""
 
-    def on_attach(self, trainer: "Trainer") -> None:
+    def on_attach(self, trainer: TrainerView) -> None:
         self._loaded = None
 
-    def on_train_start(self, trainer: "Trainer") -> None:
+    def on_train_start(self, trainer: TrainerView) -> None:
         self._abandon()
         known = self._loaded or next((identity for owner, identity in self._known if owner() is trainer), None)
         identity = self._identity = known or Identity()
@@ -92,7 +90,7 @@ class Tracker(Callback, ABC):
         self._known = [each for each in self._known if each[0]() not in (None, trainer)]
         self._known.append((weakref.ref(trainer), identity))
 
-    def _close_last(self, trainer: "Trainer") -> None:
+    def _close_last(self, trainer: TrainerView) -> None:
         """A later callback of the user's may add a metric in its `on_train_end`."""
         callbacks = trainer.callbacks
         self._closer = self._closer if self._closer in callbacks else None
@@ -105,10 +103,10 @@ class Tracker(Callback, ABC):
     def due(self, event: str, number: int) -> bool:
         return self._delivery is not None and time.monotonic() - self._looked >= _SECONDS
 
-    def on_step_end(self, trainer: "Trainer") -> None:
+    def on_step_end(self, trainer: TrainerView) -> None:
         self._pass_on(trainer, whole=False)
 
-    def _pass_on(self, trainer: "Trainer", *, whole: bool) -> None:
+    def _pass_on(self, trainer: TrainerView, *, whole: bool) -> None:
         """Callbacks may still add to the latest step, so that waits for the next, or for the end."""
         delivery, history, self._looked = self._delivery, trainer.history, time.monotonic()
         if delivery is None:
@@ -138,7 +136,7 @@ class Tracker(Callback, ABC):
             )
         return min(has, self._first)
 
-    def on_exception(self, trainer: "Trainer", error: BaseException) -> None:
+    def on_exception(self, trainer: TrainerView, error: BaseException) -> None:
         if isinstance(error, Exception):
             self._outcome = "failed"
             self._send_all(trainer)
@@ -146,11 +144,11 @@ class Tracker(Callback, ABC):
         else:  # a signal, whose sender may not wait long. `on_train_end` follows.
             self._outcome, self._deadline = "stopped", time.monotonic() + self._timeout
 
-    def on_train_end(self, trainer: "Trainer") -> None:
+    def on_train_end(self, trainer: TrainerView) -> None:
         self._send_all(trainer)
         self.close(trainer, None)
 
-    def close(self, trainer: "Trainer", closer: Callback | None) -> None:
+    def close(self, trainer: TrainerView, closer: Callback | None) -> None:
         """For Turret: end the tracked run, if it is `closer`'s turn."""
         if closer is not self._closer:
             return
@@ -163,7 +161,7 @@ class Tracker(Callback, ABC):
                 delivery.abandon()
             self._delivery = None
 
-    def _send_all(self, trainer: "Trainer") -> None:
+    def _send_all(self, trainer: TrainerView) -> None:
         if not (delivery := self._delivery):
             return
         if delivery.wait(lambda: delivery.is_idle, self._timeout, self._deadline):
@@ -196,5 +194,5 @@ class _Closer(Callback):
     def __init__(self, tracker: Tracker) -> None:
         self._tracker = tracker
 
-    def on_train_end(self, trainer: "Trainer") -> None:
+    def on_train_end(self, trainer: TrainerView) -> None:
         self._tracker.close(trainer, self)

@@ -3,16 +3,14 @@
 import inspect
 import os
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from turret.callbacks.tracker import Identity, Tracker, by_name, text
+from turret.callbacks.view import TrainerView
 from turret.errors import TurretError, import_extra, listed, logger
 from turret.integrations.trackers.base import TrackedRun
 from turret.integrations.trackers.wandb_run import WandbRun, key_of
 from turret.text import printable
-
-if TYPE_CHECKING:
-    from turret.trainer import Trainer
 
 _TURRETS = {"id", "resume", "reinit", "resume_from", "fork_from", "settings"}  # of the arguments of `wandb.init`
 
@@ -49,7 +47,7 @@ class WandB(Tracker):
         if unknown := sorted(options.keys() - inspect.signature(_wandb().init).parameters.keys()):
             raise TurretError(f"Neither WandB nor wandb.init takes {listed(unknown)}.")
 
-    def _connect(self, trainer: "Trainer", identity: Identity, is_new: bool) -> TrackedRun | None:
+    def _connect(self, trainer: TrainerView, identity: Identity, is_new: bool) -> TrackedRun | None:
         users_run = _wandb().run
         if users_run and self._options and is_new:
             logger.warning("WandB logs to the run that is active, without regard to %s.", listed(list(self._options)))
@@ -62,7 +60,7 @@ class WandB(Tracker):
             identity.folders.append(folder)
         return WandbRun(run, bool(users_run), identity.token, trainer.description, self._config, identity.folders)
 
-    def _start(self, trainer: "Trainer", identity: Identity, is_new: bool) -> Any:
+    def _start(self, trainer: TrainerView, identity: Identity, is_new: bool) -> Any:
         """In this thread, so that the user's callbacks find `wandb.run`."""
         wandb, options = _wandb(), dict(self._options)
         if not os.environ.get("WANDB_RUN_ID"):  # which a sweep's agent sets

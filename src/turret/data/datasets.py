@@ -4,7 +4,7 @@ import os
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from functools import partial
 from itertools import islice
 from numbers import Integral
@@ -26,9 +26,20 @@ from torch.utils.data import (
 from turret import seeding
 from turret.checksums import checksum, sampled_checksum
 from turret.data import handles, order
-from turret.data.fields import collate
+from turret.data.fields import collate, dimensions
 from turret.data.pass_start import Drawer, rewinding
-from turret.data.source import Batch, DataShard, MicroBatch, Reader, Source, describe, failed_batch, set_epoch, split
+from turret.data.source import (
+    DEFAULT_BATCH_SIZE,
+    Batch,
+    DataShard,
+    MicroBatch,
+    Reader,
+    Source,
+    describe,
+    failed_batch,
+    set_epoch,
+    split,
+)
 from turret.distributed.processes import loaders
 from turret.distributed.transport import shippable
 from turret.objects.opaque import is_generator
@@ -68,6 +79,20 @@ class DatasetSource(Source):
         with rewinding(self.drawer(shard)), closing(reader):
             batch = reader.read()
         return batch.micro_batches if batch else []
+
+    def batch_size_beside(self, items: Any) -> int | None:
+        has_examples = isinstance(items, list) and not self._is_batch(items[:1])
+        return (self.batch_size or DEFAULT_BATCH_SIZE) if has_examples else None
+
+    def _is_batch(self, item: Any) -> bool:
+        """Whether it has more dimensions than one of this dataset's examples."""
+        if (found := dimensions(item)) is None:
+            return False
+        own, unopened = None, handles.watch(self.dataset)
+        with seeding.preserved(), suppress(Exception):  # its keys need not be numbers, and training reports any fault
+            own = dimensions(self.dataset[0])
+        handles.remember_opened(unopened)
+        return self.batch_size is None if own is None else found > own
 
     def share_with(self, other: Source) -> None:
         assert isinstance(other, DatasetSource)

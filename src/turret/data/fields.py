@@ -145,3 +145,11 @@ def _rows_as_tensors(example: Any) -> Any:
 
 def _is_row(value: Any) -> bool:
     return isinstance(value, list) and bool(value) and (isinstance(value[0], Number) or _is_row(value[0]))
+
+
+def dimensions(tree: Any) -> int | None:
+    """How many the first tensor or array in a tree has. A batch has one more than an example."""
+    if isinstance(tree, torch.Tensor | np.ndarray):
+        return tree.ndim
+    children = (branches(tree) or ([], []))[1]
+    return next((found for child in children if (found := dimensions(child)) is not None), None)

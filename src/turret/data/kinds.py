@@ -1,25 +1,18 @@
 """Recognise the kind of the `data` argument, and refuse what cannot be trained on."""
 
-from collections.abc import Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-import numpy as np
-import torch
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from turret import seeding
-from turret.data import handles, self_sharding
+from turret.data import self_sharding
 from turret.data.datasets import DatasetSource
 from turret.data.fields import is_array
 from turret.data.iterables import IterableSource
 from turret.data.per_tower import PerTower, PerTowerSource
-from turret.data.source import Source
+from turret.data.source import DEFAULT_BATCH_SIZE, Source
 from turret.data.tensors import TensorSource
 from turret.errors import TurretError, logger, whole_number
-from turret.objects.trees import branches
-
-_DEFAULT_BATCH_SIZE = 64  # for evaluation, where training has none to offer
 
 
 def _is_fields(data: Any) -> bool:
@@ -62,45 +55,16 @@ def _filled(data: Any, batch_size: int | None) -> Source:
 
 def source_beside(main: Source, data: Any, batch_size: int | None) -> Source:
     """The source for other data of the same run. Data that holds examples takes the main batch size by default."""
-    if batch_size is None and not isinstance(data, DataLoader | PerTower):
-        if isinstance(data, list) or not holds_examples(data):  # of examples or of batches: as the main data is
-            if isinstance(main, IterableSource | PerTowerSource):
-                batch_size = main.batch_size
-            elif isinstance(data, list) and not _has_batches(data, main):
-                batch_size = main.batch_size or _DEFAULT_BATCH_SIZE
-        else:
-            batch_size = main.batch_size or _DEFAULT_BATCH_SIZE
+    if batch_size is None and not isinstance(data, tuple(BY_CLASS)):
+        may_hold_batches = isinstance(data, list) or not holds_examples(data)
+        batch_size = main.batch_size_beside(data) if may_hold_batches else main.batch_size or DEFAULT_BATCH_SIZE
     return _filled(data, batch_size)
 
 
-def _has_batches(items: list[Any], main: Source) -> bool:
-    """Whether a list's items have as many dimensions as the main data's batches, not as its examples."""
-
-    def dimensions(item: Any) -> int | None:
-        if isinstance(item, torch.Tensor | np.ndarray):
-            return item.ndim
-        return next(
-            (found for child in (branches(item) or ([], []))[1] if (found := dimensions(child)) is not None), None
-        )
-
-    found = dimensions(items[0]) if items else None
-    if found is None or isinstance(main, TensorSource):
-        return isinstance(main, TensorSource) and found == dimensions(main.data)
-    assert isinstance(main, DatasetSource)
-    own, unopened = None, handles.watch(main.dataset)
-    with seeding.preserved(), suppress(Exception):  # its keys need not be numbers, and training reports any fault
-        own = dimensions(main.dataset[0])
-    handles.remember_opened(unopened)
-    return main.batch_size is None if own is None else found > own
-
-
 def _recognise(data: Any, batch_size: int | None) -> Source:
-    if isinstance(data, DataLoader):
-        return _from_loader(data, batch_size)
-    if isinstance(data, PerTower):
-        if batch_size is not None:
-            raise TurretError("Leave out `batch_size`: each stream of a PerTower yields its tower's whole slice.")
-        return PerTowerSource(data)
+    for kind, make_source in BY_CLASS.items():
+        if isinstance(data, kind):
+            return make_source(data, batch_size)
     if isinstance(data, str | bytes) or not (holds_examples(data) or isinstance(data, Iterable)):
         raise TurretError(
             f"`data` is a {type(data).__name__}. Pass tensors or arrays, a dataset, a DataLoader, an iterable "
@@ -134,3 +98,7 @@ def _from_loader(loader: DataLoader[Any], batch_size: int | None) -> Source:
     if makes_own_batches or isinstance(loader.dataset, IterableDataset):
         return IterableSource(loader, None)
     return DatasetSource(loader.dataset, own, loader)
+
+
+# The kinds of data that go by their class: how to make a `Source` of one, and of the `batch_size` that came with it.
+BY_CLASS: dict[type, Callable[[Any, int | None], Source]] = {DataLoader: _from_loader, PerTower: PerTowerSource}

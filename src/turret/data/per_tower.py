@@ -31,7 +31,9 @@ class PerTowerSource(Source):
     foreseeable = False
     depends_on_towers = True
 
-    def __init__(self, data: PerTower) -> None:
+    def __init__(self, data: PerTower, batch_size: int | None) -> None:
+        if batch_size is not None:
+            raise TurretError("Leave out `batch_size`: each stream of a PerTower yields its tower's whole slice.")
         self.streams = self.given = data.streams
 
     def open(self, shard: DataShard, number: int, start: int, state: dict[int, Any]) -> Reader:

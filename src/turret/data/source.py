@@ -12,6 +12,8 @@ from turret.distributed.group import WorkerGroup
 from turret.errors import TurretError
 from turret.strategies.plan import even_share
 
+DEFAULT_BATCH_SIZE = 64  # for evaluation, where training has none to offer
+
 
 class MicroBatch(NamedTuple):
     """One tower's slice of a batch, or the `failure` to load it. Empty slices have no micro-batch."""
@@ -103,6 +105,10 @@ class Source(ABC):
     @cached_property
     def pass_start(self) -> PassStart:
         return PassStart()
+
+    def batch_size_beside(self, items: Any) -> int | None:
+        """The batch size for another list or stream of the same run, or None if its items are batches."""
+        return self.batch_size
 
     def drawer(self, shard: DataShard) -> Drawer | None:
         """What may change itself as it gives the order of a pass: a sampler, or a stream without a state of its own."""

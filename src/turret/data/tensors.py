@@ -3,7 +3,7 @@
 from typing import Any
 
 from turret.data import order
-from turret.data.fields import Fields
+from turret.data.fields import Fields, dimensions
 from turret.data.source import Batch, DataShard, MicroBatch, Reader, Source, split
 
 
@@ -17,6 +17,10 @@ class TensorSource(Source):
         self.batch_size: int = batch_size
         self.length: int = Fields(data, "data").size
         self.batches = -(-self.length // batch_size)
+
+    def batch_size_beside(self, items: Any) -> int | None:
+        has_examples = isinstance(items, list) and dimensions(items[:1]) != dimensions(self.data)
+        return self.batch_size if has_examples else None
 
     def open(self, shard: DataShard, number: int, start: int, state: dict[int, Any]) -> Reader:
         return _TensorReader(self, shard, number, start)

@@ -169,7 +169,7 @@ def _before_alias(tensor: torch.Tensor, _alias: Any) -> None:
 
 
 @contextmanager
-def noticing_aliases() -> Iterator[bool]:
+def watching_aliases() -> Iterator[bool]:
     """Meanwhile, a large buffer learns that `.data` or `.numpy()` has been taken of it."""
     with noticing_aliases(_before_alias):
         yield True

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from turret.objects.fields import SCALARS, Absent
-from turret.state.buffer_blocks import Block, LargeBuffer, noticing_aliases
+from turret.state.buffer_blocks import Block, LargeBuffer, watching_aliases
 from turret.tensors import buffers_of, form, is_packed, with_attributes_of
 from turret.torch_internals import BatchNorm, InstanceNorm, buffer_slots, version
 
@@ -112,7 +112,7 @@ class Buffers:
                 kind = (tensor.dtype, tensor.device) if tensor.nbytes < _SMALL else id(tensor)
                 small.setdefault(kind, {})[id(tensor)] = tensor
         if watched and self._undo and not self._noticing:
-            self._noticing = self._undo.enter_context(noticing_aliases())
+            self._noticing = self._undo.enter_context(watching_aliases())
         self._own = self.current()
         self._forms: list[Any] = [None if tensor is None else form(tensor) for tensor in self._own]
         self._blocks = [*(Block(list(tensors.values())) for tensors in small.values()), *watched.values()]

@@ -94,12 +94,12 @@ class Weights:
         """The weights are about to be changed."""
 
     def checksums(self, model: nn.Module, names: list[str]) -> list[int]:
-        """The `weighted_bits` of each of these parameters, over all its shards. Collective. The chief gets them."""
+        """On the chief, the `weighted_bits` of each of these parameters, over all its shards. Collective."""
         parameters = dict(model.named_parameters())
         return [] if self.group.index else on_host([weighted_bits(parameters[name]) for name in names])
 
     def gather(self, but: Collection[str] = ()) -> None:
-        """Read all shards into the chief's model, `but` for these names, which may hold NaN until `hide`. Collective."""
+        """Read all shards into the chief's model, `but` for these, which may hold NaN until `hide`. Collective."""
 
     def note_versions(self) -> None:
         """Start afresh the record of writes that `was_written` consults."""

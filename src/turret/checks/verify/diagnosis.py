@@ -12,7 +12,6 @@ from turret import seeding
 from turret.checks.replay.results import same_loss, tolerance
 from turret.checks.verify.trial import Trial, trial
 from turret.checksums import checksum
-from turret.data.per_tower import PerTowerSource
 from turret.data.source import MicroBatch
 from turret.distributed.group import WorkerGroup
 from turret.errors import TurretError, listed
@@ -67,7 +66,7 @@ class _Check:
     """One objective's batch, cut and uncut."""
 
     def __init__(self, job: Job, state: TrainState, objective: CheckedObjective, device: torch.device) -> None:
-        if job.towers == 1 and not isinstance(objective.source, PerTowerSource):
+        if job.towers == 1 and not objective.source.depends_on_towers:
             job = replace(job, towers=2)  # as on two devices; one tower would pass whatever it did
         self._job = replace(job, exact=False, precision=None, compile=False)
         self._objective = replace(objective, tower_grad_transforms=())
@@ -80,7 +79,7 @@ class _Check:
         if not self._cut:
             raise TurretError("`data` has no batch to verify with.")
         self._size = sum(micro_batch.size for micro_batch in self._cut)
-        if isinstance(objective.source, PerTowerSource) and not any(micro_batch.failure for micro_batch in self._cut):
+        if objective.source.depends_on_towers and not any(micro_batch.failure for micro_batch in self._cut):
             self._uncut = [
                 MicroBatch(0, 0, self._size, joined("batch", [micro_batch.data for micro_batch in self._cut], top=True))
             ]
