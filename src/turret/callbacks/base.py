@@ -14,7 +14,7 @@ EVENTS = ("attach", "train_start", *COUNTED_EVENTS, "last_pause", "pause", "trai
 
 
 class Callback:
-    """Runs in the calling process, between updates. What it changes holds on every worker from the next one."""
+    """Hooks that run in the calling process, between updates. Their changes reach all workers by the next update."""
 
     readonly: bool = False  # a promise to change nothing that workers use, which saves looking for changes
     wants: Sequence[str] = ()  # names to find in `trainer.exposed` at the end of a step
@@ -22,7 +22,7 @@ class Callback:
     wants_tower_gradients: bool = False  # to fill `trainer.tower_gradients`
     pauses: bool = True  # False: `on_step_end` reads only parameters and metrics, so workers need not wait for it
     mirrored: bool = False  # under a launcher: each rank's callback gets rank 0's `state_dict()` when `fit` ends
-    branches: bool = False  # a Branch takes on its `state_dict()` from the other run
+    branches: bool = False  # under a Branch, this callback's `state_dict()` is loaded from the parent run
     steps_plateau: bool = False  # it steps a ReduceLROnPlateau, so Turret need not warn that nothing does
 
     def due(self, event: str, number: int) -> bool:
@@ -33,7 +33,7 @@ class Callback:
         return True
 
     def on_attach(self, trainer: Trainer) -> None:
-        """When it is added to a trainer, on every rank. It is not yet among `trainer.callbacks`."""
+        """Called on every rank when this callback is added to a trainer, before it is in `trainer.callbacks`."""
 
     def on_train_start(self, trainer: Trainer) -> None:
         """At the start of each `fit`, after any resume, and again after each restart."""
@@ -57,18 +57,18 @@ class Callback:
         """After the last checkpoint, when the run has finished or was stopped. Not after an error."""
 
     def on_exception(self, trainer: Trainer, error: BaseException) -> None:
-        """On an error, also one that a restart mends; and on SIGINT or SIGTERM, before `on_train_end`."""
+        """Called on an error, even if a restart recovers from it; and on SIGINT or SIGTERM, before `on_train_end`."""
 
     def worker_edit(self, trainer: Trainer) -> Edit | None:
-        """A function that every worker calls, without a pause, just after each step that is due for it."""
+        """Return a function for every worker to call, without a pause, just after each step that is due for it."""
         return None
 
     def state_dict(self) -> dict[str, Any]:
-        """What checkpoints keep for this callback."""
+        """Return the state that checkpoints keep for this callback."""
         return {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Take back what `state_dict` gave, on a resume, before `on_train_start`."""
+        """Restore what `state_dict` returned. It is called on a resume, before `on_train_start`."""
 
 
 def handles(callback: Callback, event: str) -> bool:
@@ -77,7 +77,7 @@ def handles(callback: Callback, event: str) -> bool:
 
 
 def start_afresh(callback: Callback) -> None:
-    """Go back to the state in which it was first attached, since a sweep may give it to each of its trainers."""
+    """Reset `callback` to its state when it was first attached, since a sweep may reuse it for several trainers."""
     callback.load_state_dict(vars(callback).setdefault("_at_first", callback.state_dict()))
 
 
@@ -123,7 +123,7 @@ class _Function(Callback):
     ) -> None:
         setattr(self, f"on_{event}", function)
         self._when = when
-        self.is_rare = is_rare  # so that each call is worth a look at large data
+        self.is_rare = is_rare  # if so, each call is worth checking even large data for changes
         self.readonly = readonly
         self.wants = wants
         check(self)

@@ -13,7 +13,7 @@ from turret.errors import TurretError, UnknownMetricError, listed, one_of
 
 
 class Best:
-    """`mode` is "min" or "max". None takes it from the metric's name, where that leaves no doubt."""
+    """Tracks a metric's best value. `mode` is "min" or "max"; None infers it from an unambiguous metric name."""
 
     def __init__(self, metric: str, mode: str | None) -> None:
         if not isinstance(metric, str):
@@ -29,16 +29,16 @@ class Best:
         self._is_logged = False
 
     def begin(self, trainer: TrainerView) -> None:
-        """At the start of a `fit`. A branch may score otherwise than the run that it comes from."""
+        """Note, as `fit` starts, which steps come from a parent run, since a branch may score differently."""
         if self.inherited is None:
             self.inherited = trainer.history.last_step if "branch of" in trainer.description else 0
 
     def is_new(self, trainer: TrainerView) -> bool:
-        """Whether the latest step has a value of this run's own."""
+        """Whether the latest step logged the metric in this run, rather than in a parent run."""
         return self.metric in trainer.metrics and trainer.history.last_step > (self.inherited or 0)
 
     def is_logged(self, trainer: TrainerView) -> bool:
-        """Whether any step has."""
+        """Whether any step of this run, rather than of a parent run, has logged the metric."""
         history, since = trainer.history, self.inherited or 0
         self._is_logged = self._is_logged or (self.metric in history and history.steps(self.metric)[-1] > since)
         return self._is_logged
@@ -79,14 +79,14 @@ class Best:
 
 
 def _mentions(code: object, name: str) -> bool:
-    """Whether it calls a `log`, and has this name among its strings."""
+    """Whether `code`, or code nested in it, calls a `log` and has `name` among its string constants."""
     if not isinstance(code, CodeType):
         return False
     return ("log" in code.co_names and name in code.co_consts) or any(_mentions(each, name) for each in code.co_consts)
 
 
 def _may_log(callback: Callback) -> bool:
-    """Whether it has a hook that is the user's."""
+    """Whether the callback has a user-written hook, which might log any metric."""
     hooks = [
         getattr(callback, f"on_{e}")
         for e in ("step_start", "step_end", "epoch_end", "last_pause", "pause")
@@ -100,7 +100,7 @@ def _letters(name: str) -> str:
 
 
 def _meant(metric: str, known: list[str]) -> str | None:
-    """The name that it looks like a slip for. One that adds to a name, or has another number, is likely another."""
+    """Return the known name that `metric` seems a typo for. Extending a name or changing its digits is no typo."""
     alike = [name for name in known if _letters(name) == _letters(metric)]
     others = [name for name in known if name not in metric and re.findall(r"\d", name) == re.findall(r"\d", metric)]
     return next(iter(alike or get_close_matches(metric, others, 1, 0.88)), None)

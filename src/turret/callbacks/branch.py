@@ -11,8 +11,8 @@ from turret.errors import whole_number
 class Branch(Callback):
     """Start from the weights, optimizer state, step and history of a checkpoint of the run at `path`.
 
-    That is the one of `step`, or else the newest. This script's towers, batch size, seed, data, hyper-parameters and
-    scheduler hold from there on. A run that has a checkpoint of its own does not read `path`.
+    It takes the checkpoint of `step`, or else the newest. This script's towers, batch size, seed, data,
+    hyper-parameters and scheduler apply from there on. A run with its own checkpoint does not read `path`.
     """
 
     readonly = True

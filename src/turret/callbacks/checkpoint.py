@@ -31,7 +31,7 @@ class Checkpoint(Callback):
     `best` names a metric. One that a callback logs, such as "val/loss", causes a save whenever it improves;
     one that towers log ranks the checkpoints that are saved anyway. A save comes after all the callbacks
     of its step, wherever this one stands in the list. `frozen=False` leaves out the parameters that have never been
-    trained, which the script then has to bring.
+    trained, which the script then has to load itself.
     """
 
     readonly = True

@@ -28,7 +28,7 @@ class CopyWeights(Callback):
         self._tau = number("tau", tau, lambda tau: 0 < tau <= 1, "above 0 and at most 1")
         self._on_workers = False
         self._earlier: list[Callback] = []
-        self._in_turn = (0, False)  # a step, and whether `on_step_end` makes its copy
+        self._in_turn = (0, False)  # a step, and whether `on_step_end` (not the workers) makes its copy
         _pairs(source, target)
 
     def on_train_start(self, trainer: TrainerView) -> None:
@@ -49,7 +49,7 @@ class CopyWeights(Callback):
         """The workers make the copy, unless a callback that comes before this one pauses them at that step."""
         if number % self._every:
             return False
-        if self._in_turn[0] != number:  # asked once, as an answer may depend on the time
+        if self._in_turn[0] != number:  # decide once per step, since the others' `due` may depend on the time
             self._in_turn = number, not self._on_workers or any(c.due("step_end", number) for c in self._earlier)
         return self._in_turn[1] == (event == "step_end")
 

@@ -10,7 +10,7 @@ _SCORES = {  # for a name that has none of those words, unlike "dice loss"
 
 
 def direction_of(metric: str) -> str | None:
-    """Either "min" or "max"; None if the name leaves any doubt."""
+    """Return "min" or "max", whichever is better for this metric; None if its name leaves any doubt."""
     words = metric.rpartition("/")[2].lower().replace("_", " ")
     for patterns in (_WORDS, _SCORES):
         if likely := [mode for mode, pattern in patterns.items() if re.search(pattern, words)]:

@@ -25,7 +25,7 @@ class EarlyStopping(Callback):
         self._min_delta = number("min_delta", min_delta, lambda delta: delta >= 0, "of at least 0")
         self._strikes = 0
         self._judged = 0  # the last step whose value has been counted
-        self._sources: list[Evaluate] = []  # with any, workers pause only when those run
+        self._sources: list[Evaluate] = []  # the metric's evaluations. If there are any, this is due only with them.
         self._expected = False  # whether the metric should have appeared by now
         self._warned = False
 
@@ -58,7 +58,7 @@ class EarlyStopping(Callback):
     on_epoch_end = on_step_end
 
     def on_step_start(self, trainer: TrainerView) -> None:
-        """What a later callback logged at the last step's end is seen here, still in time."""
+        """Check the metric again: a callback after this one may have logged it at the end of the previous step."""
         self.on_step_end(trainer)
         if self._expected:
             self._expected = False

@@ -28,7 +28,7 @@ class EMA(Callback):
         self._steps = 0
         self._model: torch.nn.Module | None = None
         self._swaps = 0
-        self.pauses = type(self).on_step_end is not EMA.on_step_end  # a subclass's may need the workers
+        self.pauses = type(self).on_step_end is not EMA.on_step_end  # an overriding hook may need the workers
 
     def on_attach(self, trainer: TrainerView) -> None:
         start_afresh(self)
@@ -36,7 +36,7 @@ class EMA(Callback):
         self._trainer = weakref.ref(trainer)  # a cycle would keep its workers alive
 
     def due(self, event: str, number: int) -> bool:
-        if not self.pauses and (trainer := self._model is not None and self._trainer()):  # it may have been resized
+        if not self.pauses and (trainer := self._model is not None and self._trainer()):  # a resize may start sharding
             self.pauses = trainer.shards_weights
         return event == "step_end" or not (self._steps or self._averages)
 
@@ -45,7 +45,7 @@ class EMA(Callback):
             raise TurretError("The model holds the averaged weights. Call fit outside `with ema.swapped()`.")
 
     def on_step_start(self, trainer: TrainerView) -> None:
-        """The average starts here, so that it sees a Restore wherever that stands in the list."""
+        """Start the average here, so that it sees a Restore's weights wherever that stands in the list."""
         with trainer.whole_model():
             self._pairs()
 
@@ -58,7 +58,7 @@ class EMA(Callback):
                 foreach_lerp_([average for _, average in pairs], weights, 1 - decay)
 
     def _pairs(self) -> list[tuple[torch.nn.Parameter, torch.Tensor]]:
-        """Each parameter with its average. One that has just been thawed or resized starts at its present value."""
+        """Return each parameter with its average, which starts at the current value if just unfrozen or resized."""
         assert self._model is not None
         pairs = []
         for path, parameter in self._model.named_parameters():
@@ -69,7 +69,7 @@ class EMA(Callback):
             weight = parameter.detach()
             if average is None or average.shape != weight.shape:
                 average = weight.to(torch.promote_types(weight.dtype, torch.float32), copy=True)
-            elif average.device != weight.device or average.stride() != weight.stride():  # as a checkpoint gives it
+            elif average.device != weight.device or average.stride() != weight.stride():  # as after a resume
                 average = torch.empty_like(weight, dtype=average.dtype).copy_(average)
             self._averages[name] = average
             pairs.append((parameter, average))
@@ -77,12 +77,12 @@ class EMA(Callback):
 
     @contextmanager
     def swapped(self) -> Iterator[None]:
-        """Within it the model holds the averaged weights: to evaluate, predict or export, in a callback too."""
+        """Put the averaged weights in the model for this block: to evaluate, predict or export, in a callback too."""
         if self._model is None:
             raise TurretError("This EMA belongs to no trainer. Add it to `callbacks`.")
         trainer = self._trainer()
         with ExitStack() as stack:
-            if trainer:  # so that an evaluation within it does not have an optimizer switch the averages
+            if trainer:  # switch to an optimizer's eval weights first, or evaluating would switch the averages
                 stack.enter_context(trainer.eval_weights())
                 stack.enter_context(trainer.whole_model())
             pairs = self._pairs() if self._steps else []

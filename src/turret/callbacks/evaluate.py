@@ -19,7 +19,7 @@ class Evaluate(Callback):
     """Evaluate every `every` steps, or else at the end of each epoch, and log the metrics as `name/...`.
 
     The first Evaluate drives any ReduceLROnPlateau scheduler, by its metric `monitor`. With `ema`, the
-    averaged weights are the ones evaluated. With `final`, so are those with which `fit` ends. `tower` and `metrics`
+    averaged weights are the ones evaluated. With `final`, it also evaluates when `fit` ends. `tower` and `metrics`
     are as for `Trainer.evaluate`.
     """
 
@@ -47,7 +47,7 @@ class Evaluate(Callback):
         self._monitor = monitor.removeprefix(f"{name}/")
         self._ema = ema
         self.tower = None if tower is None else Binding(tower).function
-        self.scores = self.tower, ema  # with what, and which weights
+        self.scores = self.tower, ema  # what it evaluates: the tower function, and which weights
         self._metrics = checked_scorers(metrics)
         one_of("final", final, (True, False))
         self._final = final
@@ -104,7 +104,7 @@ class Evaluate(Callback):
     on_epoch_end = on_step_end
 
     def on_last_pause(self, trainer: TrainerView) -> None:
-        """No scheduler is stepped here, so where a `fit` ends does not change the training after it."""
+        """Run the `final` evaluation. It steps no scheduler, so where a `fit` ends does not affect later training."""
         others = [each for each in trainer.callbacks if isinstance(each, Evaluate) and each is not self]
         theirs = {name for each in others for name in each.gives or ()} - (self.gives or set())
         added = trainer.metrics.keys() - trainer.logged - theirs

@@ -62,7 +62,7 @@ class Histograms(EventWriter):
 
 
 def _numbers(tensor: torch.Tensor) -> np.ndarray:
-    """Of a sparse gradient, only the rows that were used."""
+    """Return a tensor's values as a flat array. A sparse gradient gives only the rows that were used."""
     if tensor.layout != torch.strided:
         tensor = tensor.to_sparse().coalesce().values()
     if tensor.is_complex():

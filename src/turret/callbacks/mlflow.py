@@ -18,7 +18,7 @@ from turret.integrations.trackers.mlflow_run import MlflowRun, Request, key_of
 class MLflow(Tracker):
     """Log every step's metrics and the run's settings to MLflow. A resume goes on in the same run.
 
-    If the script has an active run, that is the one. Otherwise it makes one called `name` in `experiment`, at `uri`.
+    If the script has an active run, that run is used. Otherwise it makes one called `name` in `experiment`, at `uri`.
     `params` are logged beside Turret's own. `timeout` is how many seconds the start and the end of `fit` wait for a
     tracker that does not answer.
     """
@@ -46,7 +46,7 @@ class MLflow(Tracker):
         scripts_uri = mlflow.get_tracking_uri() if mlflow else os.environ.get("MLFLOW_TRACKING_URI")
         active = mlflow and mlflow.active_run()
         users_run = active.info.run_id if active else os.environ.get("MLFLOW_RUN_ID")
-        if self._uri and scripts_uri and self._uri != scripts_uri:  # that run is somewhere else
+        if self._uri and scripts_uri and self._uri != scripts_uri:  # the script's run is on another tracking server
             users_run = None
         if users_run and (self._experiment or self._name) and is_new:
             logger.warning("MLflow logs to the run that is active, so `experiment` and `name` have no effect.")

@@ -82,7 +82,7 @@ class Profile(Callback):
 
 
 def report(seconds: list[dict[str, float]]) -> str:
-    """The table of each worker's phases, and a verdict."""
+    """Return a table of each worker's phases, and a line that names the bottleneck."""
     rows = [
         [worker, *(f"{1000 * s:.3f}" for s in (*(phases[phase] for phase in PHASES), sum(phases.values())))]
         for worker, phases in enumerate(seconds)

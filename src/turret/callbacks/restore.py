@@ -55,7 +55,7 @@ class Restore(Callback):
         return name
 
     def _offered(self, own: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """The file's tensors under their names in the model, and those of its `own` that a checkpoint has left out."""
+        """Return the file's tensors by their model names, plus the frozen ones in `own` that a checkpoint left out."""
         found, left_out = _read(self._path, self._best)
         frozen_names = {new: mark for old, mark in left_out.items() if (new := self._renamed(old)) is not None}
         offered, origins = frozen.matching(frozen_names, own), dict[str, str]()
@@ -101,7 +101,7 @@ def _left_out(offered: dict[str, torch.Tensor], own: dict[str, torch.Tensor], lo
 
 
 def _read(path: Path | Url, best: bool) -> tuple[Mapping[Any, Any], dict[str, str]]:
-    """The tensors, and the fingerprints of any that were left out."""
+    """Return the tensors at `path`, and the fingerprints of any frozen ones that its checkpoint left out."""
     if isinstance(path, Url):
         with RemoteRun(path) as remote:
             if (name := _file_within(remote.store.is_file)) is not None:
@@ -119,7 +119,7 @@ def _read(path: Path | Url, best: bool) -> tuple[Mapping[Any, Any], dict[str, st
 
 
 def _file_within(is_file: Callable[[str], bool]) -> str | None:
-    """The name of the one file of weights: "" for the place itself, and None for a run or a checkpoint."""
+    """Return the name of the weights file in a path: "" if the path is that file, None for a run or a checkpoint."""
     if is_file(""):
         return ""
     is_pretrained = is_file(checkpoints.MODEL) and not is_file(checkpoints.OPTIMIZER)  # as `save_pretrained` writes it

@@ -79,7 +79,7 @@ class Schedule(Callback):
         return plain
 
     def _at(self, step: int) -> list[Any]:
-        """The value for a step, or nothing before the first point."""
+        """Return a list that holds the step's value, or an empty list before the first point."""
         if self._function:
             return [self._checked(self._function(step))]
         after = bisect_right(self._steps, step)

@@ -68,8 +68,8 @@ class TensorBoard(EventWriter):
         if self.wants:
             require("PIL.Image")
         self._history = History()
-        self._step = 0  # the last one written, though a later callback may still add to it
-        self._names: set[str] | None = None  # those written of that step; None for all
+        self._step = 0  # the last step written, though a later callback may still add to it
+        self._names: set[str] | None = None  # the metrics of that step that have been written; None for all
         self._written_at = 0.0
         self._lap = (0.0, 0)  # the time and the count of examples at the last measure of throughput
 
@@ -131,7 +131,7 @@ class TensorBoard(EventWriter):
 
 
 def _picture(name: str, slices: list[Any]) -> np.ndarray:
-    """The first examples side by side. Values from 0 to 1, or bytes, are shown as they are; others are stretched."""
+    """Lay the first examples side by side. Values from 0 to 1, or bytes, are kept; others are stretched to fit."""
     first = slices[0]
     if not isinstance(first, torch.Tensor) or not (
         first.ndim == 3 or (first.ndim == 4 and first.shape[1] in (1, 3, 4))

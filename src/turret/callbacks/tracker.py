@@ -34,24 +34,24 @@ def by_name(name: str, value: Any) -> dict[str, Any]:
 
 @dataclass
 class Identity:
-    """Checkpoints keep it. It is made without asking the tracker, which may be down."""
+    """Identifies a tracked run, and is saved in checkpoints. It is made without the tracker, which may be down."""
 
     token: str = field(default_factory=lambda: secrets.token_hex(8))
     folders: list[str] = field(default_factory=list)  # in which the tracker's client has kept files
 
 
 class Tracker(Callback, ABC):
-    """The history is the only record: the tracker says how much of it has arrived, and is sent the rest."""
+    """Sends the trainer's history, the only record, to a tracker: it asks what has arrived, and sends the rest."""
 
     readonly, pauses = True, False
     title: str
 
     def __init__(self, timeout: float) -> None:
         self._timeout = number("timeout", timeout, lambda value: 0 < value < 1e6, "of seconds above 0")
-        self.run_id: str | None = None  # the tracker's, once it has answered
+        self.run_id: str | None = None  # the tracker's id for the run, once it has answered
         self._identity: Identity | None = None
         self._loaded: Identity | None = None
-        self._known: list[tuple[weakref.ref[TrainerView], Identity]] = []  # a sweep may give it to each of its trainers
+        self._known: list[tuple[weakref.ref[TrainerView], Identity]] = []  # by trainer: a sweep may reuse a callback
         self._delivery: Delivery | None = None
         self._first = 0  # the step at which the current `fit` began
         self._next: int | None = None  # the first step to pass on
@@ -63,11 +63,11 @@ class Tracker(Callback, ABC):
 
     @abstractmethod
     def _connect(self, trainer: TrainerView, identity: Identity, is_new: bool) -> TrackedRun | None:
-        """None if there is nothing to send to."""
+        """Return the tracked run to send metrics to, or None if there is none."""
 
     @abstractmethod
     def _key_of(self, name: str) -> str:
-        """A metric's name in the tracker."""
+        """Return the name that a metric has in the tracker."""
 
     def on_attach(self, trainer: TrainerView) -> None:
         self._loaded = None
@@ -81,7 +81,7 @@ class Tracker(Callback, ABC):
         if run := self._connect(trainer, identity, known is None):
             delivery = self._delivery = Delivery(run, self.title)
             delivery.wait(lambda: delivery.opened or delivery.error, self._timeout)
-            if known is None and isinstance(delivery.error, TurretError):  # a run that is under way is worth more
+            if known is None and isinstance(delivery.error, TurretError):  # only a new run fails on a refusal
                 refusal = delivery.trouble
                 self._abandon()
                 raise TurretError(f"{self.title} refuses the run: {refusal}\nCheck its address, login and arguments.")
@@ -91,7 +91,7 @@ class Tracker(Callback, ABC):
         self._known.append((weakref.ref(trainer), identity))
 
     def _close_last(self, trainer: TrainerView) -> None:
-        """A later callback of the user's may add a metric in its `on_train_end`."""
+        """Close the run after the user's later callbacks, if any, since their `on_train_end` may add a metric."""
         callbacks = trainer.callbacks
         self._closer = self._closer if self._closer in callbacks else None
         later = callbacks[callbacks.index(self._closer or self) + 1 :]
@@ -107,11 +107,11 @@ class Tracker(Callback, ABC):
         self._pass_on(trainer, whole=False)
 
     def _pass_on(self, trainer: TrainerView, *, whole: bool) -> None:
-        """Callbacks may still add to the latest step, so that waits for the next, or for the end."""
+        """Queue the history's new rows. Unless `whole`, hold back the latest step, to which callbacks may add."""
         delivery, history, self._looked = self._delivery, trainer.history, time.monotonic()
         if delivery is None:
             return
-        if not delivery.is_idle:  # the history keeps the rest in far less memory
+        if not delivery.is_idle:  # queue no more: the history holds the unsent rows in far less memory
             delivery.warn_if_down(self._timeout)
             return
         rows = history.since(self._first_to_send(delivery) if self._next is None else self._next)
@@ -149,7 +149,7 @@ class Tracker(Callback, ABC):
         self.close(trainer, None)
 
     def close(self, trainer: TrainerView, closer: Callback | None) -> None:
-        """For Turret: end the tracked run, if it is `closer`'s turn."""
+        """Internal: end the tracked run, if `closer` is the callback chosen to do so (None for this one)."""
         if closer is not self._closer:
             return
         self._send_all(trainer)
@@ -184,7 +184,7 @@ class Tracker(Callback, ABC):
         return asdict(self._identity) if self._identity else {}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """A user's own callback of the same name may have left other keys."""
+        """Load the run's identity, if any: the state may come from a user's own callback of the same name."""
         self._loaded = Identity(state["token"], list(state["folders"])) if "token" in state else None
 
 

@@ -1,4 +1,4 @@
-"""What the built-in callbacks use of a `Trainer`. It has them, so they cannot import it."""
+"""The part of `Trainer` that the built-in callbacks use. `Trainer` imports them, so they cannot import it."""
 
 import os
 from collections.abc import Callable, Mapping

@@ -12,7 +12,7 @@ from turret.integrations.trackers.base import TrackedRun
 from turret.integrations.trackers.wandb_run import WandbRun, key_of
 from turret.text import printable
 
-_TURRETS = {"id", "resume", "reinit", "resume_from", "fork_from", "settings"}  # of the arguments of `wandb.init`
+_TURRETS = {"id", "resume", "reinit", "resume_from", "fork_from", "settings"}  # `wandb.init` arguments that Turret sets
 
 
 def _wandb() -> Any:
@@ -22,7 +22,7 @@ def _wandb() -> Any:
 class WandB(Tracker):
     """Log every step's metrics and the run's settings to Weights & Biases. A resume goes on in the same run.
 
-    If the script has called `wandb.init`, that run is the one. Otherwise it makes one called `name` in `project`, and
+    If the script has called `wandb.init`, that run is used. Otherwise it makes one called `name` in `project`, and
     `options`, such as `entity`, `group` or `tags`, go to `wandb.init`. `config` is logged beside Turret's own.
     `timeout` is how many seconds the start and the end of `fit` wait for a tracker that does not answer.
     """
@@ -61,7 +61,7 @@ class WandB(Tracker):
         return WandbRun(run, bool(users_run), identity.token, trainer.description, self._config, identity.folders)
 
     def _start(self, trainer: TrainerView, identity: Identity, is_new: bool) -> Any:
-        """In this thread, so that the user's callbacks find `wandb.run`."""
+        """Call `wandb.init`, offline if need be. It runs in this thread, so the user's callbacks find `wandb.run`."""
         wandb, options = _wandb(), dict(self._options)
         if not os.environ.get("WANDB_RUN_ID"):  # which a sweep's agent sets
             options["id"] = identity.token

@@ -19,7 +19,7 @@ class Summary(NamedTuple):
 
 
 def compare(runs: list[str], metrics: list[str] | None) -> int:
-    """A pattern such as runs/* may match other things too. They are named, and the rest is shown."""
+    """Print a table of the runs. Anything else that a pattern such as runs/* matched is reported and skipped."""
     found = []
     for name in runs:
         try:
@@ -63,6 +63,6 @@ def _results(runs: list[Summary], chosen: list[str] | None) -> list[tuple[str, l
     columns += [(name, cells([run.latest for run in runs], name)) for name in names]
     if any(run.best_step is not None for run in runs):
         columns.append(("best step", ["-" if run.best_step is None else str(run.best_step) for run in runs]))
-        shown = chosen or [name for name in names if "/" in name] or names  # the evaluations', if there are any
+        shown = chosen or [name for name in names if "/" in name] or names  # evaluation metrics, if there are any
         columns += [(f"{name} there", cells([run.at_best for run in runs], name)) for name in shown]
     return columns

@@ -1,4 +1,4 @@
-"""`turret diff`: where two runs part."""
+"""`turret diff`: find where two runs diverge."""
 
 import math
 import textwrap
@@ -35,7 +35,7 @@ def _print(title: str, rows: list[tuple[object, ...]], align: str) -> None:
 
 
 def _compare_settings(one: Run, other: Run) -> None:
-    """Only a hint at the cause: runs on different devices may well be identical."""
+    """Print the settings that differ. They are only a hint: runs on different devices may well be identical."""
     first, second = one.settings(), other.settings()
     rows = [(name, first.get(name), second.get(name)) for name in first | second if first.get(name) != second.get(name)]
     if rows:
@@ -70,7 +70,7 @@ def _compare_metrics(one: Run, other: Run) -> bool:
 
 
 def _compare_checkpoints(one: Run, other: Run) -> bool | None:
-    """Whether they agree at each step where both have one. None if the latest such step cannot be compared."""
+    """Whether the runs' checkpoints agree at each step that both saved. None if the latest cannot be compared."""
     common = sorted(set(one.steps()) & set(other.steps()))
     compared = []
     for step in common:
@@ -78,7 +78,7 @@ def _compare_checkpoints(one: Run, other: Run) -> bool | None:
         try:
             rows = list(_differences(*map(checkpoints.verify, folders)))
         except (DamagedError, FileNotFoundError) as error:
-            if all(folder.exists() for folder in folders):  # or a live run has just pruned it
+            if all(folder.exists() for folder in folders):  # otherwise a live run has just pruned it
                 print(printable(error))
             continue
         if rows:
@@ -104,7 +104,7 @@ def _differences(one: Saved, other: Saved) -> Iterator[tuple[object, ...]]:
 
 
 def _plain(tree: object, path: str = "") -> dict[str, object]:
-    """The leaves of a checkpoint's tree, without its tensors."""
+    """Return the leaves of a checkpoint's tree by path, leaving out tensors."""
     if not isinstance(tree, dict | list):
         return {path: tree}
     if isinstance(tree, dict) and tree.get("$") in ("tensor", "complex", "sparse"):

@@ -22,7 +22,7 @@ _SETTINGS_BYTES = 1 << 20
 
 
 class Run:
-    """The log is read once, so all that is said of it fits together. For a URL, `path` holds the downloads."""
+    """A run, whose log is read once so that all answers are consistent. For a URL, `path` holds the downloads."""
 
     def __init__(self, name: str) -> None:
         self.name = guarded(name)
@@ -40,18 +40,18 @@ class Run:
         self._unread = max(0, size - len(self._log))  # bytes
 
     def steps(self) -> list[int]:
-        """Those that have a checkpoint, whole or not."""
+        """Return the steps that have a checkpoint, intact or not."""
         return self.remote.steps() if self.remote else list(checkpoints.listing(self.path))
 
     def checkpoint(self, step: int) -> Path:
-        """Its folder on this disk, unless a live run has just pruned it. A download replaces the one before."""
+        """Return a checkpoint's local folder, which a live run may have pruned. A download replaces the last one."""
         if self.remote:
             shutil.rmtree(self.path / checkpoints.FOLDER, ignore_errors=True)
             return self.remote.fetch(step)
         return checkpoints.path_of(self.path, step)
 
     def best_step(self) -> int | None:
-        """As the newest checkpoint names it. No tensor is read."""
+        """Return the best step, as the newest readable checkpoint records it. No tensor is read."""
         for step in reversed(self.steps()):
             if self.remote:
                 self.remote.fetch(step, tensors=())
@@ -60,7 +60,7 @@ class Run:
         return None
 
     def damage(self) -> str | None:
-        """What had to be passed over in the log, if anything. A live run's last line may be half written."""
+        """Describe what had to be skipped in the log, if anything. A live run's last line may be half written."""
         lines = self._log.splitlines(keepends=True)
         unfinished = bool(self.holder and lines and not lines[-1].endswith(b"\n"))
         passed = sum(bool(line.strip()) for line in lines) - sum(1 for _ in self.rows()) - unfinished
@@ -80,7 +80,7 @@ class Run:
         return log.history_of(self._log)
 
     def settings(self) -> dict[str, Any]:
-        """Those of the latest `fit`; none if they are missing or damaged."""
+        """Return the settings of the latest `fit`, or an empty dict if they are missing or damaged."""
         try:
             return dict(json.loads(files.read(self.path / SETTINGS, _SETTINGS_BYTES)))
         except (FileNotFoundError, ValueError, TypeError, RecursionError):
@@ -88,7 +88,7 @@ class Run:
 
 
 def expanded(names: list[str]) -> list[str]:
-    """A shell cannot expand a `*` in the last part of a URL."""
+    """Expand a `*` in the last part of each URL, which a shell cannot do."""
     found: list[str] = []
     for name in map(guarded, names):
         parent, _, last = name.whole.rstrip("/").rpartition("/") if isinstance(name, Url) else ("", "", "")

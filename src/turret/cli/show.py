@@ -57,7 +57,7 @@ def _checkpoints(run: Path) -> Iterator[tuple[str, str]]:
             best = checkpoints.verify(path).state["best"]
             verdicts[step] = f"whole, {sum(file.stat().st_size for file in path.iterdir()):,} bytes"
         except (CheckpointError, FileNotFoundError) as error:
-            if path.exists():  # or a live run has just pruned it
+            if path.exists():  # otherwise a live run has just pruned it
                 verdicts[step] = str(error).removeprefix(f"{path} ").removeprefix("is ")
     for step, verdict in verdicts.items():
         yield checkpoints.path_of(run, step).name, verdict + (", the best" if step == best else "")
@@ -66,7 +66,7 @@ def _checkpoints(run: Path) -> Iterator[tuple[str, str]]:
 
 
 def _uploads(run: Run) -> Iterator[tuple[str, str]]:
-    """To check them would be to download them."""
+    """Describe each uploaded checkpoint without verifying it, which would mean downloading it."""
     assert run.remote is not None
     best = run.best_step()
     for step in run.steps():

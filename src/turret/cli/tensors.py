@@ -35,7 +35,7 @@ def _read(path: Path) -> dict[str, _Tensor]:
 
 
 def differences(one: Path, other: Path) -> Iterator[tuple[str, str]]:
-    """Each tensor whose bits differ, and how."""
+    """Yield the name of each tensor whose bits differ, with a description of the difference."""
     firsts, seconds = _read(one), _read(other)
     for name in firsts | seconds:
         first, second = firsts.get(name), seconds.get(name)

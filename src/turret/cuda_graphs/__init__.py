@@ -1,1 +1,1 @@
-"""`cuda_graphs=True`: replay an update, as long as that is known to give what running it would."""
+"""`cuda_graphs=True`: replay an update from CUDA graphs, as long as that is known to match running it eagerly."""

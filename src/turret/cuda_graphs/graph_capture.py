@@ -1,6 +1,6 @@
 """Record a GPU's work as CUDA graphs, with the host's calls that have to come between them.
 
-While a capture is `current`, nothing runs: kernels are recorded, and whoever would start a collective hands it over.
+While a capture is `current`, nothing runs: kernels are recorded, and collectives are queued for the replay.
 """
 
 import gc
@@ -21,20 +21,20 @@ current: "GraphCapture | None" = None
 
 @cache
 def _stream(device: torch.device) -> torch.cuda.Stream:
-    """The default stream cannot capture. cuBLAS keeps a workspace for each other one, so there is only this."""
+    """Return the one capture stream. The default stream cannot capture, and each other costs a cuBLAS workspace."""
     return torch.cuda.Stream(device)
 
 
 class GraphCapture(Observer):
     def __init__(self, device: torch.device, pool: Any) -> None:
-        """Tapes may share a `pool` of memory if none's results have to outlast the playing of another."""
+        """Captures may share a memory `pool` if no capture's results have to survive the replay of another."""
         super().__init__()
         self.pool = pool
         self.has_kernels = False  # whether the open graph has any
-        self.error: RuntimeError | None = None  # with which a graph has ended, so that the capture is of no use
+        self.error: RuntimeError | None = None  # the first error from ending a graph, which makes the capture useless
         self._device = device
         self._actions: list[Action] = []
-        self._after: list[Action] = []  # to follow the open graph
+        self._after: list[Action] = []  # actions to run after the open graph
         self._graphs: list[torch.cuda.CUDAGraph] = []  # the last is the open one
 
     def play(self) -> None:
@@ -42,7 +42,7 @@ class GraphCapture(Observer):
             action()
 
     def erase(self) -> None:
-        """At once. Left to the collector, a graph could free cuBLAS's workspace after a new one has come to use it."""
+        """Free the graphs now. Left to the collector, one could free cuBLAS's workspace while a new one uses it."""
         self._actions = []
         while self._graphs:
             self._graphs.pop().reset()
@@ -84,7 +84,7 @@ class GraphCapture(Observer):
         self._actions.insert(0, action)
 
     def recover(self) -> None:
-        """After an error, which may have spoilt the open graph, so that no more kernels could be launched."""
+        """Open a new graph after an error, which may have left the open one unable to take more kernels."""
         self._close()
         self._open()
 

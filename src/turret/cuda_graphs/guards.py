@@ -1,4 +1,4 @@
-"""All that a tower can see on the host, and that a graph therefore takes for constant."""
+"""Notice changes to the host state that a tower can read, which a CUDA graph treats as constant."""
 
 import random
 from collections.abc import Callable, Iterator
@@ -35,12 +35,12 @@ SEEDED_GENERATORS: dict[str, Callable[[], object]] = {
 
 class Change(NamedTuple):
     place: str
-    probe: Callable[[], object]  # gives something else after each such change
+    probe: Callable[[], object]  # returns a different value after each such change
     is_draw: bool = False
 
 
 class Guards:
-    """As they were at one moment. The values of tensors on a GPU are no part of them."""
+    """A snapshot of the host state that towers can read. It leaves out the values of tensors on a GPU."""
 
     def __init__(self, job: Job, state: TrainState, buffers: Buffers) -> None:
         roots = tower_roots(job, state) | {Root("settings", "code", ""): state.settings}
@@ -81,7 +81,7 @@ class Guards:
         return None
 
     def change(self) -> str | None:
-        """Between two updates: the name of something that is no longer as it was."""
+        """Name something that has changed since the snapshot, if anything has. Call it between two updates."""
         if changed := self.changed_object():
             return f"`{changed.place}`"
         now = self._read_frame()
@@ -93,7 +93,7 @@ class Guards:
 
     @contextmanager
     def as_they_were(self) -> Iterator[None]:
-        """For a while, put back all that can be."""
+        """Restore as much of the snapshot as possible for this block, and redo the changes afterwards."""
         changes = [each.kept() for each in self._differences() if each.can_be_undone]
         modes = [module.training for module in self._modules]
         try:

@@ -33,7 +33,7 @@ class Hazard(NamedTuple):
 
 
 def advice_here() -> str | None:
-    """If a well-known library is running."""
+    """Return advice for a well-known library, if one is on the call stack."""
     codes = (frame.f_code for frame, _ in traceback.walk_stack(None))
     names = (name for code in codes for name in (code.co_name, code.co_filename.rpartition("/")[2]))
     return next(filter(None, map(_FOR_LIBRARIES.get, names)), None)
@@ -101,7 +101,7 @@ OUT_OF_MEMORY = Hazard(
 
 
 def of_options(objective: ActiveObjective) -> Hazard | None:
-    """What is known before any tower has run."""
+    """Return a hazard that the objective's options reveal before any tower has run, if there is one."""
     if objective.plan.sparse:
         return uses("a sparse embedding, whose gradient has another size in each step")
     if objective.has_fp16_weights:

@@ -1,4 +1,4 @@
-"""One update, captured without being run, and then replayed for any batch of the same form."""
+"""One update, captured without being run, and then replayed for any batch of the same signature."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -48,7 +48,7 @@ class _CurrentUpdate:
         self._objective.towers.seed(micro_batch, self.at)
 
     def apply_control(self, captured: Stats, includes_step: bool) -> None:
-        """All that the graph capture has done so far can be taken back, should the chief call the update off."""
+        """Exchange the chief's control in mid-replay, while all can still be undone if the chief cancels the step."""
         objective, self.stats = self._objective, captured.again()
         objective.group.clock.mark("backward")
         self.stats.control = exchange_control(objective, self.batch, self.control())
@@ -67,11 +67,11 @@ class Recording:
         self._includes_step = False
 
     def capture(self, batch: Batch, at: StepContext, guards: Guards, earlier: Trace) -> Hazard | None:
-        """Why this worker could not, if so. Nothing is changed either way. Collective."""
+        """Capture the update, and return the hazard if this worker could not. No state changes. Collective."""
         objective, group = self._objective, self._objective.group
         watch = Watch(objective, guards, self._current.seed, capturing=True)
         self._slots.fill(_inputs(batch))
-        objective.buffers.save()  # for real, so that `reset` has something to go back to
+        objective.buffers.save()  # outside the capture, so that `reset` has something to go back to
         try:
             with group.clock.paused(), self.graphs.recording():
                 slots = iter(self._slots.tensors)
@@ -121,7 +121,7 @@ class Recording:
         average = average_gradients(objective, at, stats)
         self._divisor, gradients = objective.reducer.divisor, average.gradients
         self._includes_step = device_can_skip(objective, stats)
-        if self._includes_step:  # as in `apply_gradients`, but the chief's word has to come before the optimizers
+        if self._includes_step:  # as in `apply_gradients`, but the chief's control has to come before the optimizers
             if stats.writes:
                 objective.buffers.commit(stats.writes, stats.only_if)
             gradients, logs = transform_gradients(objective, at, stats, average)
@@ -132,7 +132,7 @@ class Recording:
             step_optimizers(objective, at, gradients, stats.only_if)
 
     def replay(self, batch: Batch, at: StepContext, control: Control) -> Stats:
-        """It does what `update` would. Collective."""
+        """Replay the graphs on `batch`, with the same effect as `update`. Collective."""
         objective, current, clock = self._objective, self._current, self._objective.group.clock
         current.batch, current.at, current.control, objective.towers.drafts = batch, at, control, {}
         self._slots.fill(_inputs(batch))
@@ -148,7 +148,7 @@ class Recording:
 def hazard_now(
     objective: ActiveObjective, batch: Batch, at: StepContext, guards: Guards, earlier: Trace
 ) -> Hazard | None:
-    """How this worker's towers have come to differ from their `earlier` trace, if they have.
+    """Return a hazard if this worker's towers now differ from their `earlier` trace.
 
     They are captured once more, and the graphs thrown away. So no kernel runs, and no other worker is needed.
     """

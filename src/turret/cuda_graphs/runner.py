@@ -39,12 +39,12 @@ from turret.step.update import update
 from turret.tensors import is_dense
 from turret.tower.lines import Line, first_to_change
 
-SIGNATURES = 8  # of an objective's batches, that get graphs
-_FIRST_INTERVAL, _LONGEST_INTERVAL = 100, 3200  # updates from one watched one to the next. It doubles each time.
+SIGNATURES = 8  # the most batch signatures per objective that get graphs
+_FIRST_INTERVAL, _LONGEST_INTERVAL = 100, 3200  # updates between two watched updates. It doubles each time.
 _FREQUENT = 500  # updates between two calls of a callback
 _WATCHED = 2
 _REMEMBERED = 64  # signatures
-_WORTHWHILE = 20  # replays, which pay for a capture
+_WORTHWHILE = 20  # replays that it takes to repay the cost of a capture
 _ODD, _UNLOADED = -1, -2  # in place of a signature's number
 
 Probe = Callable[[], object]
@@ -60,7 +60,7 @@ class _Signature:
     recording: Recording | None = None
     interval: int = _FIRST_INTERVAL
     unchecked: list[int] = field(default_factory=list)  # the steps that were replayed since the tower was last traced
-    latest: tuple[ActiveObjective, Batch, StepContext] | None = None  # of the last of those
+    latest: tuple[ActiveObjective, Batch, StepContext] | None = None  # the inputs of the last such step
 
 
 class GraphRunner:
@@ -72,24 +72,24 @@ class GraphRunner:
         self._look = partial(Guards, job, state, buffers)
         self._guards: Guards | None = None
         self._signatures: dict[str, dict[Hashable, _Signature]] = {objective.name: {} for objective in job.objectives}
-        self._numbers: dict[Hashable, int] = {}  # of this worker's signatures
+        self._numbers: dict[Hashable, int] = {}  # a number for each of this worker's signatures
         self._new_numbers = count()
         self._scales: dict[str, tuple[float, float]] = {}
         self._eager: set[str] = set()  # objectives that are known not to be replayable
-        self._unlocated: dict[str, tuple[Hazard, Probe | None]] = {}  # whose line the next update is to find
+        self._unlocated: dict[str, tuple[Hazard, Probe | None]] = {}  # hazards whose line is still unknown
         self._replays = 0  # since the graphs were last dropped
-        self._wasted = 0  # how often in a row they were dropped before they had paid
+        self._wasted = 0  # how often in a row they were dropped before they had repaid their capture
         self._rest = 0  # updates until the next try
-        self._shown = 0  # updates in a row that a callback has looked into
+        self._shown = 0  # updates in a row from which a callback wanted exposed tensors or gradients
         self._has_looked = True  # whether the guards were compared just before the latest replay
-        self._missed: str | None = None  # what has changed among replays, with no comparison before them
+        self._missed: str | None = None  # a change made between replays, and noticed only afterwards
         self._harmless: set[int] = set()  # the callbacks that have run since the guards last changed
         self._stale: TowerError | None = None
 
     def choose(
         self, objective: ActiveObjective, batch: Batch, is_shown: bool, synchronous: bool, eager: Update
     ) -> Update:
-        """How to make this update, which `eager` makes without graphs. Collective."""
+        """Return the function that makes this update. `eager` is the one that uses no graphs. Collective."""
         if self._stale:
             raise self._group.together(self._stale)
         if objective.name not in self._eager and (hazard := hazards.of_options(objective)):
@@ -124,7 +124,7 @@ class GraphRunner:
             )
 
     def _signature_of(self, objective: ActiveObjective, batch: Batch) -> _Signature | None:
-        """None for an update that is not even to be watched. Collective."""
+        """Return what is known of this batch's signature; None to run eagerly, without a watch. Collective."""
         around = self._guards
         self._has_looked = not around or self._may_have_changed or around.has_optimizer
         change = self._missed or (around.change() if around and self._has_looked else None)
@@ -198,17 +198,17 @@ class GraphRunner:
         self._replays += 1
         self._may_have_changed = not objective.steps_on_device  # the user's optimizer, hooks or transforms
         stats = signature.recording.replay(batch, at, control)
-        if stats.control.pause:  # now, since what a scheduler's function changes next is in time for the next step
+        if stats.control.pause:  # compare now: what a scheduler's function changes later affects only the next step
             self._look_back()
         return stats
 
     def note_pause(self) -> None:
-        """The workers have stopped, for whatever reason, and the user's code may run."""
+        """Note that the workers have stopped, for whatever reason, so the user's code may run."""
         self._look_back()
         self._may_have_changed = True
 
     def _look_back(self) -> None:
-        """Before the user's code runs. What has changed so far did so among replays, so `check` must not undo it."""
+        """Compare the guards before user code runs: changes so far came during replays, so `check` must keep them."""
         if self._guards and not (self._has_looked or self._may_have_changed):
             self._has_looked = True
             if change := self._guards.change():
@@ -238,7 +238,7 @@ class GraphRunner:
             return
         self._look_back()
         signatures = [signature for own in self._signatures.values() for signature in own.values()]
-        for signature in signatures:  # which makes room
+        for signature in signatures:  # erase the graphs first, to free GPU memory
             _erase(signature)
         for signature in (signature for signature in signatures if signature.unchecked):
             hazard = self._hazard_now(signature)
@@ -247,14 +247,14 @@ class GraphRunner:
             signature.unchecked, signature.latest = [], None
 
     def _hazard_now(self, signature: _Signature) -> Hazard | None:
-        """With all as it was in the replays: what callbacks have changed since is put back for a while."""
+        """Trace the tower again as in the replays, with callbacks' later changes undone, and return any hazard."""
         assert signature.latest and signature.trace and self._guards
         objective, batch, at = signature.latest
         loss_scale = self._state.loss_scales[objective.name]
         self._state.loss_scales[objective.name] = LossScale(*self._scales[objective.name])
         try:
             with self._guards.as_they_were():
-                if self._guards.change():  # which cannot be put back, so a difference would prove nothing
+                if self._guards.change():  # this change cannot be undone, so a difference would prove nothing
                     return None
                 return hazard_now(objective, batch, at, self._look(), signature.trace)
         finally:
@@ -317,7 +317,7 @@ class GraphRunner:
             recording.graphs.erase()
             del recording
             self._give_up(objective, hazard)
-            self._drop_graphs_of_eager()  # which makes room for the update
+            self._drop_graphs_of_eager()  # to free GPU memory for the update
             return update(objective, batch, at, control)
         signature.recording = recording
         return self._replay(objective, batch, signature, at, control)
@@ -325,7 +325,7 @@ class GraphRunner:
     def _beside_graphs(
         self, objective: ActiveObjective, first_try: Update, eager: Update, at: StepContext, control: Control
     ) -> Stats:
-        """An eager update cannot use the graphs' memory. If it runs out, they have to go."""
+        """Make an eager update. It cannot use the graphs' memory, so if it runs out, drop them and try again."""
         try:
             return first_try(at, control)
         except TowerError as error:
@@ -357,7 +357,7 @@ class GraphRunner:
             self._forget(name)
 
     def _agreed(self, hazard: Hazard | None) -> Hazard | None:
-        """Any worker's, and one with a line if there is one. Collective."""
+        """Return a hazard that any worker has found, preferring one with a source line. Collective."""
         found = [Hazard._make(each) for each in self._group.exchange(hazard and tuple(hazard)) if each]
         return max(found, key=lambda each: each.line is not None, default=None)
 
@@ -377,7 +377,7 @@ def _erase(signature: _Signature) -> None:
 
 
 def _signature(data: Any) -> object:
-    """All of a tower's input but its tensors' values. A TypeError for what a graph cannot take in."""
+    """Describe a tower's input, apart from its tensors' values. Raise TypeError if a graph cannot take it."""
     if type(data) is torch.Tensor and is_dense(data) and not data.requires_grad:
         return data.shape, data.stride(), data.dtype, data.is_cpu
     if type(data) in SCALARS:

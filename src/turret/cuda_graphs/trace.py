@@ -1,4 +1,4 @@
-"""List the operators that towers run on a GPU, with all that a graph would freeze of them."""
+"""List the operators that towers run on a GPU, with every argument that a CUDA graph would freeze."""
 
 import threading
 import warnings
@@ -20,12 +20,12 @@ from turret.tower.lines import Line, users_line
 _WAITING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _INDEXING = ("aten.index.", "aten.index_put", "aten._index_put_impl")
 _COPIES = ("aten.clone.", "aten.detach.")  # whether autograd makes one depends on who else holds the tensor
-# Their backward passes wait. Under a dispatch mode they take another way, which rounds differently.
+# Their backward passes wait for the GPU. Under a dispatch mode they take another path, which rounds differently.
 _PRODUCTS = ("aten.prod.", "aten.cumprod.")
 
 
 class Shape(NamedTuple):
-    """A tensor on the GPU. One from before the update has its address too."""
+    """Describes a tensor on the GPU: its sizes, and its address if it existed before the update."""
 
     sizes: torch.Size
     address: int | None
@@ -42,13 +42,13 @@ class UncapturableError(RuntimeError):
 
 
 class Trace(Observer):
-    """Enter `listening` around each tower."""
+    """Records an update's operator calls and its first hazard. Enter `listening` around each tower."""
 
     def __init__(self, device: torch.device, *, capturing: bool, exact: bool) -> None:
         super().__init__()
         self.calls: list[Call] = []
-        self.hazard: Hazard | None = None  # the first
-        self.memory: dict[int, torch.UntypedStorage] = {}  # from before the update. It is held, so no address repeats.
+        self.hazard: Hazard | None = None  # the first that was found
+        self.memory: dict[int, torch.UntypedStorage] = {}  # from before the update; held so that no address is reused
         self._own: set[int] = set()  # the addresses of what the update has made
         # Attention keeps its seed on the host in an eager step, and on the GPU in a capture.
         self._own_on_host: dict[int, torch.UntypedStorage] = {}
@@ -60,12 +60,12 @@ class Trace(Observer):
         self.hazard = self.hazard or hazard._replace(line=line, advice=hazards.advice_here() or hazard.advice)
 
     def own(self, tree: Any) -> None:
-        """Take these tensors for the update's own, whose addresses may differ from step to step."""
+        """Treat these tensors as made by the update, so that their addresses may differ from step to step."""
         self._own.update(each.untyped_storage().data_ptr() for each in tensors_in(tree) if is_dense(each))
 
     @contextmanager
     def listening(self, *, for_waits: bool) -> Iterator[None]:
-        """`for_waits` has CUDA report those inside a kernel's code too."""
+        """Trace operators in this block. With `for_waits`, CUDA also reports synchronizations inside operators."""
         self._drawn = None if self._capturing else self._generator.get_state()
         with ExitStack() as stack:
             if for_waits and torch_internals.can_report_waits():
@@ -104,7 +104,7 @@ class Trace(Observer):
         if not (any(tensor.is_cuda for tensor in tensors) or getattr(target, "type", "") == "cuda"):
             if torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ()):
                 self.note(hazards.draws("torch's CPU generator"), users_line())
-            return operator(*args, **kwargs)  # it can reach the GPU only as an argument of another
+            return operator(*args, **kwargs)  # its result can reach the GPU only as another operator's argument
         if hazard := self._hazard_of(operator, name, args, tensors, target):
             self.note(hazard, users_line())
             if self._capturing:
@@ -118,7 +118,7 @@ class Trace(Observer):
 
     @never_compiled
     def _call_compiled(self, call: Callable[..., Any], graph: Any, inputs: list[Any]) -> Any:
-        """A compiled graph counts as one operator, since its kernels pass by the dispatcher."""
+        """A compiled graph counts as one operator, since its kernels bypass the dispatcher."""
         return outside_modes(self._draw)(f"compiled graph {id(graph)}", inputs, lambda: call(graph, inputs))
 
     def _hazard_of(
@@ -147,7 +147,7 @@ class Trace(Observer):
         return None
 
     def _draw(self, name: str, arguments: list[Any], run: Callable[[], Any]) -> Any:
-        """A replay draws straight on from the tower's seed."""
+        """Run a random operator. Reseeding is a hazard, since a replay draws in sequence from the tower's seed."""
         if self._drawn is None:
             return self._call(name, arguments, run)
         if not torch.equal(self._drawn, self._generator.get_state()):
@@ -182,7 +182,7 @@ class Trace(Observer):
         return Shape(value.shape, value.data_ptr())
 
     def difference(self, earlier: "Trace") -> Hazard | None:
-        """The first thing in which two updates differ."""
+        """Return the first difference between this trace and an `earlier` one as a hazard, or None."""
         for before, now in zip_longest(earlier.calls, self.calls):
             if not before or not now or (before.name, len(before.arguments)) != (now.name, len(now.arguments)):
                 return hazards.BRANCHES._replace(line=(now and now.line) or (before and before.line))

@@ -21,7 +21,7 @@ from turret.tower.lines import users_line
 
 
 class Watch:
-    """It is the `Watcher` of an eager update's towers, or of a capture's."""
+    """The `Watcher` that traces the towers of an eager update or of a capture, and notes any hazard."""
 
     def __init__(
         self,
@@ -34,7 +34,7 @@ class Watch:
     ) -> None:
         """`seed` seeds a tower."""
         self.trace = Trace(objective.group.device, capturing=capturing, exact=objective.job.exact)
-        self.probe: Callable[[], object] | None = None  # with which to find the line of the trace's hazard
+        self.probe: Callable[[], object] | None = None  # used to find the source line of the trace's hazard
         self._objective = objective
         self._guards = guards
         self._seed = seed
@@ -45,7 +45,7 @@ class Watch:
             self.trace.note(hazards.SEES_TRAINER)
 
     def staged(self, batch: Batch) -> Batch:
-        """With its micro-batches on the GPU, since that copy is no part of a graph."""
+        """Return `batch` with its micro-batches on the GPU, since that copy is not part of a graph."""
         micro_batches = [
             micro_batch._replace(data=self._objective.towers.staged(micro_batch.data))
             for micro_batch in batch.micro_batches
@@ -55,13 +55,13 @@ class Watch:
     def run(self, body: Callable[[MicroBatch], Any], micro_batch: MicroBatch) -> None:
         if recording := graph_capture.current:
             (recording.first if self._is_first else recording.now)(partial(self._seed, micro_batch._replace(data=None)))
-            recording.has_kernels, self._is_first = True, False  # compiled ones pass by the dispatcher
+            recording.has_kernels, self._is_first = True, False  # compiled kernels bypass the dispatcher
             # Copy it out of the slots, which share a storage.
             micro_batch = micro_batch._replace(data=map_tensors(torch.clone, micro_batch.data))
         else:
             self._seed(micro_batch)
         try:
-            if not self.trace.hazard:  # which there is if towers have met, and now take turns
+            if not self.trace.hazard:  # there always is one once towers have gathered, and so interleave
                 self._watch(body, micro_batch)
             elif recording:
                 raise UncapturableError(self.trace.hazard.what)
@@ -92,7 +92,7 @@ class Watch:
             self.probe = None if self._objective.job.compile else probe
 
     def _note_numbers(self, row: TowerMetrics) -> None:
-        """Those that the host knows are repeated by a replay."""
+        """Trace the tower's weight and logs, since a replay would repeat any that are Python numbers."""
         named = [("the weight of its turret.Loss", [row.weight])]
         named += [(f"the Python number that it logs as {name!r}", numbers) for name, _, *numbers in row.logs]
         for name, numbers in named:
@@ -113,7 +113,7 @@ class Watch:
         self._listening.close()
 
     def hazard(self, stats: Stats, earlier: Trace | None) -> Hazard | None:
-        """Once the update is over. An `earlier` one has to be like it."""
+        """Return the finished update's hazard, if any. Any difference from an `earlier` trace is one too."""
         if stats.writes and (stats.writes.slots or stats.writes.attributes):
             self.trace.note(hazards.RESHAPES)
         return self.trace.hazard or (self.trace.difference(earlier) if earlier else None)

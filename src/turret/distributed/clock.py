@@ -21,7 +21,7 @@ class Clock:
         self.seconds: dict[str, float] | None = None
         self._device = device
         self._last = 0.0
-        self._marks: deque[tuple[str, torch.cuda.Event]] = deque()  # the first has been counted
+        self._marks: deque[tuple[str, torch.cuda.Event]] = deque()  # the first mark has been counted already
 
     def start(self) -> None:
         """Count from zero."""
@@ -30,7 +30,7 @@ class Clock:
         self._marks = deque([("", self._event())] if self._device.type == "cuda" else ())
 
     def read(self) -> dict[str, float]:
-        """The totals up to the latest mark."""
+        """Return the seconds spent in each phase, up to the latest mark."""
         if self.seconds is not None and self._marks:
             self._marks[-1][1].synchronize()
             self._count_passed(self.seconds)
@@ -41,7 +41,7 @@ class Clock:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """The time counts at the next mark after this."""
+        """Ignore marks in this block. Its time is charged to the first mark after it."""
         seconds, self.seconds = self.seconds, None
         try:
             yield

@@ -17,7 +17,7 @@ Devices = str | int | torch.device | Sequence[str | torch.device]
 
 
 def resolve(devices: Devices) -> list[torch.device]:
-    """One device per worker, the chief's first."""
+    """Return one device per worker, the chief's first."""
     gpus = torch.cuda.device_count()
     if isinstance(devices, str) and devices == "auto":
         return [torch.device("cuda", index) for index in range(gpus)] or [CPU]
@@ -55,7 +55,7 @@ def in_place_of(now: list[torch.device], devices: Devices) -> list[torch.device]
 
 
 def parse(name: str | torch.device) -> torch.device:
-    """One device that exists."""
+    """Return the device that `name` stands for, or raise if there is no such device."""
     try:
         device = torch.device(name) if isinstance(name, str | torch.device) else None
     except RuntimeError:
@@ -74,7 +74,7 @@ def parse(name: str | torch.device) -> torch.device:
 
 
 def least_busy(count: int, uuids: list[str], loads: str) -> list[int]:
-    """The indices of the `count` GPUs with least memory in use, then least utilisation.
+    """Return the indices of the `count` GPUs with least memory in use, then least utilisation.
 
     `loads` has a line "GPU-<uuid>, <MiB used>, <percent>" for each GPU. Unlisted GPUs count as free.
     """
@@ -112,7 +112,7 @@ def cores() -> int:
 
 
 def quotas(root: Path) -> Iterator[int]:
-    """In cores: those of this process's cgroups, of either version, and of the groups above them."""
+    """Yield the CPU quotas, in cores, of this process's cgroups (v1 or v2) and of their ancestors."""
     try:
         lines = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:

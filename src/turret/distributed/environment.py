@@ -1,4 +1,4 @@
-"""Environment variables: the one that marks a worker, and showing a library others than the script has."""
+"""Environment variables: mark a worker process, set some temporarily for a library, and read time limits."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -21,7 +21,7 @@ def variables_set(values: Mapping[str, str]) -> Iterator[None]:
 
 
 def seconds_from(variable: str, default: float) -> float:
-    """A time limit that an environment variable may set."""
+    """Return the time limit, in seconds, that an environment variable sets, or else `default`."""
     text = os.environ.get(variable, str(default))
     try:
         if float(text) > 0:

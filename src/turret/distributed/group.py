@@ -34,7 +34,7 @@ _CANONICAL = 2  # the last version of marshal that gives equal values the same b
 
 
 def _manifest(serialized: Serialized) -> bytes:
-    """The size and the place of each storage, and then the pickle."""
+    """Return a message that holds each storage's size and whether it is on a GPU, followed by the pickle."""
     return marshal.dumps([(len(storage), storage.is_cuda) for storage in serialized.storages]) + serialized.message
 
 
@@ -115,7 +115,7 @@ class WorkerGroup:
         return self._collectives.intact(self.device) if self._collectives else None
 
     def look_for_failure(self) -> None:
-        """Now and then, from another thread: NCCL wakes nobody at an error."""
+        """Abandon the group if NCCL has failed. Another thread polls this, since NCCL wakes nobody at an error."""
         if (under_way := self._collectives) and not self.lost and under_way.has_failed():
             self.abandon()
 
@@ -130,12 +130,12 @@ class WorkerGroup:
             under_way.abort()
 
     def go_alone(self) -> None:
-        """On the chief: give up the others. While it is `finishing`, it is from now on its only peer."""
+        """On the chief: give up the other workers. While it is `finishing`, it then acts as a group of one."""
         self.is_cut_off = True
         self.abandon()
 
     def await_departure(self) -> bool:
-        """After `go_alone`: whether the others are now known to have stopped writing to shared memory."""
+        """After `go_alone`: wait for the others to stop writing to shared memory, and return whether they have."""
         return self._liveness is not None and self._liveness.await_all_gone(_LEAVING_SECONDS)
 
     def leave_memory(self) -> None:
@@ -160,7 +160,7 @@ class WorkerGroup:
             self._give(storage, partial(self.transport.send_memory, worker))
 
     def receive(self, worker: int) -> Any:
-        """What `send` has sent, or a bare pickle from the transport."""
+        """Receive a value that `send` has sent, or a bare pickle from the transport."""
         message = self.transport.receive(worker)
         self.beats += 1
         if message.startswith(pickle.PROTO):
@@ -171,14 +171,14 @@ class WorkerGroup:
         return shipping.unpack(serialized)
 
     def gather(self, value: T) -> list[T]:
-        """Every worker's picklable value on the chief, and an empty list on the others. Collective."""
+        """Return every worker's picklable value on the chief, and an empty list on the others. Collective."""
         if self.index:
             self.send(0, value)
             return []
         return [value, *(self.receive(worker) for worker in range(1, self.size))]
 
     def broadcast(self, serialized: Serialized | None = None) -> Serialized:
-        """The chief's object, on every worker. From GPU to GPU it does not pass through the host. Collective."""
+        """Return the chief's object on every worker. From GPU to GPU it does not pass through the host. Collective."""
         manifest = self.transport.broadcast(_manifest(serialized) if serialized else b"")
         self.beats += 1
         serialized = serialized or self._room_for(manifest)
@@ -191,7 +191,7 @@ class WorkerGroup:
         return serialized
 
     def _room_for(self, manifest: bytes) -> Serialized:
-        """A serialized object whose storages have yet to be filled."""
+        """Return a `Serialized` with empty storages of the sizes in `manifest`, to be filled."""
         file, gpu = io.BytesIO(manifest), self.device if self.device.type == "cuda" else "cuda"
         sizes = marshal.load(file)
         storages = [torch.empty(size, dtype=torch.uint8, device=gpu if on_gpu else CPU) for size, on_gpu in sizes]
@@ -211,7 +211,7 @@ class WorkerGroup:
             self.beats += 1
 
     def exchange(self, value: T, tally: tree.Tally | None = None) -> list[T]:
-        """Every worker's value, on every worker. Values are of built-in types only, and not to be changed. Collective.
+        """Return every worker's value, on every worker. Use only built-in types, and do not mutate them. Collective.
 
         What a worker reads grows with the number of different values, not with that of the workers.
         """
@@ -244,7 +244,7 @@ class WorkerGroup:
             return None
 
     def arrive(self) -> None:
-        """The first half of a barrier. Work that needs nothing of the others fits before `catch_up`. Collective."""
+        """Enter a barrier without waiting. Work that needs no other worker can run before `catch_up`. Collective."""
         if self._barrier:
             self.catch_up()
             if not self.is_cut_off:
@@ -253,7 +253,7 @@ class WorkerGroup:
             self.exchange(None)
 
     def catch_up(self) -> None:
-        """The second half, if one is pending."""
+        """Wait at the barrier that `arrive` has entered, if one is pending."""
         if self._barrier and self._barrier.ahead:
             self._unless_cut_off(self._barrier.catch_up)
             self.clock.mark("waiting")
@@ -288,7 +288,7 @@ class WorkerGroup:
         return error
 
     def shared_memory(self, size: int) -> mmap.mmap | None:
-        """Zeroed memory that all workers map, or None on all of them if there is none. Collective."""
+        """Return zeroed memory that all workers map, or None on all of them if there is none. Collective."""
         if not self.one_host:
             return None
         path, mapped = "", None
@@ -307,7 +307,7 @@ class WorkerGroup:
         return mapped if all(self.exchange(mapped is not None)) else None
 
     def collectives(self) -> Collectives:
-        """NCCL if every worker has a GPU to itself, else Gloo. Collective on the first call."""
+        """Return the collectives: NCCL if every worker has a GPU to itself, else Gloo. Collective on the first call."""
         if self._collectives is None:
             connect = collectives.gloo
             if self.on_nccl:
@@ -326,7 +326,7 @@ class WorkerGroup:
         self.barrier()
 
     def _unless_lost(self, connect: Callable[[], T]) -> T:
-        """Connecting cannot be interrupted and does not notice a dead peer, so another thread does it."""
+        """Run `connect` on another thread, since it cannot be interrupted and does not notice a dead peer."""
         future: Future[T] = Future()
 
         def run() -> None:

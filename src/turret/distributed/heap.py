@@ -13,7 +13,7 @@ _MMAP_CEILING = 32 << 20  # the most that glibc allows, and reaches by itself as
 
 
 def _glibc() -> ctypes.CDLL | None:
-    """Unless the user wants the allocator left alone."""
+    """Return glibc, or None if this system has none or the user has set TURRET_MALLOC=0."""
     return ctypes.CDLL(None) if os.environ.get("TURRET_MALLOC") != "0" and platform.libc_ver()[0] == "glibc" else None
 
 
@@ -32,7 +32,7 @@ def trim() -> None:
 
 
 def is_large(model: nn.Module) -> bool:
-    """Whether stale copies of it are worth a `collect`."""
+    """Whether the model is so large that stale copies of it are worth a `collect`."""
     return sum(each.numel() * each.element_size() for each in model.parameters()) >= _WORTH_COLLECTING
 
 

@@ -30,7 +30,7 @@ class Launch:
     size: int
     local_rank: int | None
     address: tuple[str, int] | None = None  # of the store, where Turret has to make one
-    has_device: bool = field(default=False, compare=False)  # whether the script has named each rank's
+    has_device: bool = field(default=False, compare=False)  # whether the script has named each rank's device
 
     def device(self, asked: devices.Devices) -> torch.device:
         """This rank's device."""
@@ -48,7 +48,7 @@ class Launch:
         return torch.device("cuda", chosen or (self.rank if self.local_rank is None else self.local_rank) % gpus)
 
     def _agreed(self, group: WorkerGroup) -> torch.device:
-        """`set_device(0)` looks like no choice at all, unless it turns out that all ranks have different GPUs."""
+        """Pick this rank's device. `set_device(0)` looks like no choice, unless all ranks' current GPUs differ."""
         may_have_chosen = group.device.type == "cuda" and not self.has_device and torch.cuda.is_initialized()
         current = torch.device("cuda", torch.cuda.current_device()) if may_have_chosen else None
         told = group.exchange(current and devices.identity(current))
@@ -88,7 +88,7 @@ def detect(variables: Mapping[str, str] = os.environ) -> Launch | None:
             )
         return int(text)
 
-    # SLURM's is stale in a process that another launcher has started within a task.
+    # SLURM's local rank is stale in a process that another launcher has started within a task.
     is_task = variables.get("SLURM_PROCID") == variables.get("RANK", variables.get("SLURM_PROCID"))
     is_task &= variables.get("SLURM_STEP_NUM_TASKS", "1") != "1"
     known = ["LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", *["SLURM_LOCALID"] * is_task]
@@ -134,7 +134,7 @@ def _own_store(launch: Launch) -> dist.Store:
 
 
 def _fresh_corner(store: dist.Store, rank: int, size: int) -> dist.Store:
-    """A part of the store that nobody has used.
+    """Return a view of the store under a prefix that nobody has used.
 
     The store may hold the addresses of an earlier trainer, or of the job before an elastic restart. So
     each rank posts a new token, and trusts only the prefix that rank 0 writes under that token.

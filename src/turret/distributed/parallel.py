@@ -15,7 +15,7 @@ def parallel_map(
 ) -> Any:
     """Call `fn` once per device, in order, with that device as the default for new tensors.
 
-    A list argument, or a list of functions, is dealt out; anything else is repeated. Tuple and list
+    A list argument, or a list of functions, is scattered; anything else is repeated. Tuple and list
     results are transposed into a tuple of lists, dict results into a dict of lists. Any other results
     come back as a list. Arguments are not moved. GPUs overlap, since their kernels run asynchronously.
 

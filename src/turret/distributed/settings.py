@@ -90,12 +90,12 @@ def _read(name: str) -> Any:
 
 
 def current() -> dict[str, Any]:
-    """This process's torch settings."""
+    """Return this process's torch settings."""
     return {name: value for name in _SETTINGS if (value := _read(name)) is not None}
 
 
 def apply(settings: dict[str, Any]) -> None:
-    """Take on torch settings."""
+    """Apply these torch settings to this process."""
     for name, value in settings.items():
         if _read(name) != value:
             _SETTINGS[name][1](value)

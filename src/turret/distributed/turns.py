@@ -23,7 +23,7 @@ def _wait_of_holder() -> Any:
 
 @contextmanager
 def taking_turns(method: str) -> Iterator[None]:
-    """Around a public method. If the other thread waits for as long as a stall, it may be waiting for this one."""
+    """Hold the turn during a public method. Raise if its holder waits as long as a stall: that may be a deadlock."""
     problem = (
         f"`{method}` is waiting for a trainer on another thread, since they share this process's random generators."
     )

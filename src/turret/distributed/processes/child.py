@@ -31,7 +31,7 @@ def main(arguments: str) -> None:
         os.set_inheritable(descriptor, False)
     faulthandler.enable(given["notes"])
     faulthandler.register(STACK_SIGNAL, given["notes"])
-    # The chief started this process with these blocked. Ctrl-C reaches the chief too, which decides.
+    # The chief started this process with these signals blocked. Ctrl-C reaches the chief too, which decides.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_SETMASK, [])

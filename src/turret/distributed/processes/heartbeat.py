@@ -11,7 +11,7 @@ _ENDING_SECONDS = 10.0
 
 
 class Heartbeat:
-    """Every rank makes one, and closes it, at the same point. There is no time limit: only a broken link counts."""
+    """Pings the other ranks. All make and close one at the same point. Only a broken link counts, not a delay."""
 
     def __init__(self, group: WorkerGroup) -> None:
         assert isinstance(group.transport, GlooTransport)

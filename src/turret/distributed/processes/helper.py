@@ -16,7 +16,7 @@ from typing import Any
 
 from turret.distributed.processes.lifeline import die_with
 
-# It is given a request, and a function to call at each sign of progress. It returns its failures, and never None.
+# Takes a request, and a function to call at each sign of progress. Returns failures as values, and never returns None.
 Work = Callable[[Any, Callable[[], None]], Any]
 
 _START_SECONDS = 300.0
@@ -25,7 +25,7 @@ _MAIN = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import serve; 
 
 
 def _start(descriptor: int) -> subprocess.Popen[bytes]:
-    """The kernel ends the process with the thread that started it, so that thread stays for as long."""
+    """Start the helper from a thread that lives as long as it does: the kernel ends it when that thread ends."""
     command = [sys.executable, "-c", _MAIN, str(descriptor), str(os.getpid()), *map(str, sys.path)]
     started: Future[subprocess.Popen[bytes]] = Future()
 
@@ -43,7 +43,7 @@ def _start(descriptor: int) -> subprocess.Popen[bytes]:
 
 
 class HelperProcess:
-    """Whatever `work` does to threads, signals or the global random generators, it does not do to the caller's."""
+    """Runs `work` in another process, where it cannot affect the caller's threads, signals or random generators."""
 
     def __init__(self, work: Work) -> None:
         self._work: Work | None = work
@@ -55,7 +55,7 @@ class HelperProcess:
             self._connection = Connection(own.detach())
 
     def call(self, request: Any, patience: float) -> Any:
-        """Raises OSError if the process has ended, or shows no progress for `patience` seconds."""
+        """Return the answer. Raise OSError if the process ends, or shows no progress for `patience` seconds."""
         try:
             if work := self._work:
                 self._work = None
@@ -74,7 +74,7 @@ class HelperProcess:
         return self._connection.recv()
 
     def close(self) -> None:
-        """Any thread may call this, and so end a call."""
+        """Kill the process. Any thread may do this, to end a call that is in progress."""
         self._process.kill()
         with suppress(subprocess.TimeoutExpired):  # as on a mount that does not answer
             self._process.wait(1)
@@ -85,7 +85,7 @@ class HelperProcess:
 
 
 class HelperThread:
-    """For work that needs this process's memory. A call that is given up may still finish."""
+    """Runs `work` in a thread, if it needs this process's memory. A call that is given up may still finish."""
 
     def __init__(self, work: Work) -> None:
         self._work = work
@@ -110,7 +110,7 @@ class HelperThread:
 
 
 def serve(descriptor: int, parent: int) -> None:
-    """The life of a HelperProcess."""
+    """Run the main loop of a HelperProcess: receive the work function, then answer one request after another."""
     for number in (signal.SIGINT, signal.SIGTERM):  # a scheduler signals every process, before the last save
         signal.signal(number, signal.SIG_IGN)
     die_with(parent)

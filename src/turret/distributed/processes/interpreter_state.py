@@ -23,7 +23,7 @@ class _State(NamedTuple):
 
 
 def current() -> bytes:
-    """This process's."""
+    """Return this process's interpreter state, pickled."""
     folder = ""
     with suppress(OSError):  # it may have been deleted
         folder = os.getcwd()
@@ -37,7 +37,7 @@ def current() -> bytes:
 
 
 def adopt(message: bytes) -> None:
-    """Take on another process's."""
+    """Apply the interpreter state that `current` returned in another process."""
     state: _State = pickle.loads(message)
     sys.path[:], sys.argv[:] = state.path, state.arguments
     with suppress(OSError):
@@ -56,7 +56,7 @@ def adopt(message: bytes) -> None:
 
 
 def _like(home: str, name: str) -> type:
-    """Stands for a category of warnings by name, since its module may be a script, or slow to import."""
+    """Return a stand-in that matches a warning category by name, whose module may be a script or slow to import."""
 
     class ByName(type):
         def __subclasscheck__(cls, category: type) -> bool:

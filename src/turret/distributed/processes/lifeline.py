@@ -13,7 +13,7 @@ _PR_SET_PDEATHSIG = 1
 
 
 def die_with(parent: int) -> None:
-    """On Linux the kernel does it, even if this process is stuck, when the thread that started it ends."""
+    """End this process with `parent`. On Linux the kernel kills it, even if stuck, when its starting thread ends."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL))
     else:

@@ -23,14 +23,14 @@ class Liveness:
         fcntl.lockf(self._fd, fcntl.LOCK_EX, 1, index)
 
     def absent(self) -> list[int]:
-        """The workers that have gone. Called in quick succession, it does not look."""
+        """Return the workers that have died or left. Within `_POLL_SECONDS` of the last check, return none."""
         if time.monotonic() < self._next_look:
             return []
         self._next_look = time.monotonic() + _POLL_SECONDS
         return [worker for worker in self._peers if self._is_free(worker)]
 
     def await_all_gone(self, seconds: float) -> bool:
-        """Whether all the others have died or left by then."""
+        """Wait up to `seconds` for all other workers to die or leave, and return whether they have."""
         deadline = time.monotonic() + seconds
         while not all(map(self._is_free, self._peers)):
             if time.monotonic() > deadline:

@@ -29,8 +29,8 @@ from turret.errors import TurretError, logger
 
 T = TypeVar("T")
 
-_AHEAD = 2  # batches, for a dataset that has no DataLoader to say
-_REPLACEMENTS = 2  # for one batch
+_AHEAD = 2  # batches to prefetch, for a dataset that has no DataLoader to set that
+_REPLACEMENTS = 2  # of dead loader processes, for one batch
 _DEATH = re.compile(r"DataLoader worker \(pid")  # torch has no class for that
 _OPEN_FILES = "/proc/self/fd"
 
@@ -67,7 +67,7 @@ def has_room(batch_bytes: int) -> bool:
 
 
 def iterate(iterable: Iterable[Any]) -> Any:
-    """`iter`, but a DataLoader's pass has processes of its own, whose death shows only when it is read."""
+    """Like `iter`, but each pass over a DataLoader gets new processes, whose death raises only on a read."""
     if type(iterable) is DataLoader and iterable.persistent_workers:  # they would keep their first seeds
         iterable = copy.copy(iterable)
         vars(iterable).update(persistent_workers=False, _iterator=None)
@@ -83,7 +83,7 @@ def iterate(iterable: Iterable[Any]) -> Any:
 
 
 def replacing_dead(load: Callable[[], T], allowed: bool) -> T:
-    """Call `load` again if a loader process has died under it. To die there each time is an error."""
+    """Call `load`, and retry if `allowed` and a loader process has died. Raise if one dies on every try."""
     for _ in range(_REPLACEMENTS * allowed):
         try:
             return load()
@@ -108,7 +108,7 @@ def is_death(error: Exception) -> bool:
 
 
 def forks(loader: DataLoader[Any]) -> bool:
-    """Whether it has processes, and starts them by forking."""
+    """Whether the loader has worker processes, and starts them by forking."""
     return loader.num_workers > 0 and (loader.multiprocessing_context or multiprocessing).get_start_method() == "fork"
 
 
@@ -138,7 +138,7 @@ class Loaders:
             self._results = started.result()
 
     def _keep(self, loader: DataLoader[Any], started: Future[Any]) -> None:
-        """A process dies with the thread that forked it, and the reader's own thread may end before the pass."""
+        """Fork the loaders and stay alive: a process dies with the thread that forked it, and the reader's may end."""
         try:
             results = iterate(loader)
         except BaseException as error:
@@ -160,7 +160,7 @@ class Loaders:
 
 
 def _pickled(item: Any) -> bytes:
-    """Left to the queue, an item that cannot be pickled would be dropped, and its reader would wait for ever."""
+    """Pickle `item` here. The queue would drop one that cannot be pickled, and its reader would wait for ever."""
     try:
         return bytes(ForkingPickler.dumps(item))
     except Exception as error:
@@ -171,7 +171,7 @@ def _pickled(item: Any) -> bytes:
 
 
 def _files_being_read() -> dict[int, tuple[os.stat_result, int]]:
-    """By descriptor: each file that is open for reading only, and the position in it. Only Linux tells."""
+    """Return the status and position of each file that is open read-only, by descriptor. It works only on Linux."""
     found = {}
     for number in map(int, os.listdir(_OPEN_FILES) if os.path.isdir(_OPEN_FILES) else ()):
         with suppress(OSError):

@@ -21,7 +21,7 @@ _LOOK_MILLISECONDS = 1000
 
 
 def serve_groups(control: Connection, device_name: str, notes: int, serve: Callable[[WorkerGroup], None]) -> None:
-    """Ends only with an error of this worker's own."""
+    """Take part in one group after another. This ends only with an error of this worker's own."""
     device = torch.device(device_name)
     if device.type == "cuda":
         torch.cuda.set_device(device)

@@ -37,7 +37,7 @@ def _socket_pair() -> tuple[socket.socket, socket.socket]:
 
 
 class WorkerProcess:
-    """It imports `modules`, and then runs `entry` in each group that it is given a place in.
+    """A process that imports `modules`, and then runs `entry` in each group that it is given a place in.
 
     `on_news` is called on another thread when it has become ready for a group, or has died.
     """
@@ -53,7 +53,7 @@ class WorkerProcess:
         self.index = index  # in its latest group
         self.device = device
         self.is_dead = self.is_dismissed = False
-        self._places = self._reports = 0  # given to it, and its reports that it waits for one
+        self._places = self._reports = 0  # how often it was given a place, and has reported being ready for one
         self._notes = tempfile.TemporaryFile()  # noqa: SIM115 - for its stacks and tracebacks, as long as it lives
         self._read = 0
         own, theirs = _socket_pair()
@@ -72,7 +72,7 @@ class WorkerProcess:
         on_news: Callable[["WorkerProcess"], None],
         started: Future[Popen[bytes]],
     ) -> None:
-        """Linux ties the life of a process to the thread that started it."""
+        """Start the process and watch it until it dies, since Linux ties its life to the thread that started it."""
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM, child.STACK_SIGNAL])
         try:
             with theirs:
@@ -118,7 +118,7 @@ class WorkerProcess:
         return self._reports > self._places and not self.is_dead
 
     def give_place(self, index: int, size: int) -> socket.socket:
-        """Returns the link to it. It need not be ready yet."""
+        """Make the process worker `index` of `size`, and return the socket to it. It need not be ready yet."""
         own, theirs = _socket_pair()
         if self.has_started:
             self.new_notes()
@@ -144,13 +144,13 @@ class WorkerProcess:
         return f"Worker {self.index} (pid {self.popen.pid}) {how}.\n{self.new_notes()}".rstrip()
 
     def dismiss(self) -> None:
-        """Kill it, through no fault of its own. It holds nothing that the chief needs."""
+        """Kill the process without counting that as a failure. It holds nothing that the chief needs."""
         self.is_dismissed |= not self.is_dead
         self.popen.kill()
 
     def close(self) -> None:
         self.dismiss()
-        if threading.current_thread().name != KEEPER:  # where the collector may have run a finalizer
+        if threading.current_thread().name != KEEPER:  # the collector may run a finalizer on a keeper thread
             self._keeper.join()
             self._control.close()
             self._notes.close()

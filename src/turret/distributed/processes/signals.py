@@ -17,7 +17,7 @@ _ECHO_SECONDS = 0.5
 
 
 def exception_for(number: int) -> BaseException:
-    """What `fit` raises once it has stopped for this signal."""
+    """Return the exception that `fit` raises once it has stopped for this signal."""
     return KeyboardInterrupt() if number == signal.SIGINT else SystemExit(128 + number)
 
 

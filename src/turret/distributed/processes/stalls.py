@@ -54,15 +54,15 @@ def _is_waiting(stack: str) -> bool:
 
 
 def _stalled(stacks: list[str]) -> list[str]:
-    """Of a worker's stacks, the main one last, those of threads that work for it and wait for no other."""
+    """Return the stacks of a worker's training threads that wait for no other worker. The main stack comes last."""
     working = [stack for stack in stacks[:-1] if any(folder in stack for folder in _WORKING_IN)] + stacks[-1:]
     return [stack for stack in working if not _is_waiting(stack)]
 
 
 class Watchdog:
-    """Watches while the group is busy, which it is not during callbacks.
+    """Reports stalls, and ends long ones. It watches only while the group is busy, so not during callbacks.
 
-    A chief that started its workers speaks for them all. Under a launcher, each speaks for itself.
+    A chief that started its workers reports for them all. Under a launcher, each reports for itself.
     """
 
     def __init__(self, group: WorkerGroup, processes: WorkerProcesses | None) -> None:

@@ -1,4 +1,4 @@
-"""Keep a worker process on each device, and form groups of those that are there."""
+"""Keep a worker process on each device, and form groups of the processes that are available."""
 
 import os
 import time
@@ -32,7 +32,7 @@ def _wait(condition: Callable[[], object], seconds: float, pause: float = 0.002)
 
 
 class WorkerProcesses:
-    """The processes of workers 1 and up. When a member of `group` dies, that is abandoned, and the rest wait."""
+    """The processes of workers 1 and up. When a member of `group` dies, the group is abandoned and the rest wait."""
 
     def __init__(self, devices: list[torch.device], entry: Callable[[WorkerGroup], None]) -> None:
         """Start the processes, each to run `entry`, and return without waiting for them."""
@@ -42,8 +42,8 @@ class WorkerProcesses:
                 'Move that module\'s training under `if __name__ == "__main__":`.'
             )
         self.group = WorkerGroup(devices[0])
-        self.modules: list[str] = []  # that a new process is to import before it reports
-        self.has_news = False  # whether one outside the group has become ready, or has died
+        self.modules: list[str] = []  # for a new process to import before it reports that it is ready
+        self.has_news = False  # whether a process outside the group has become ready, or has died
         self._entry = entry
         self._processes: list[WorkerProcess] = []
         self._members: list[WorkerProcess] = []
@@ -131,7 +131,7 @@ class WorkerProcesses:
             self._connected = True
 
     def cause_of_loss(self) -> str | None:
-        """Why the group was lost."""
+        """Return a description of why the group was lost, or None if that is unknown."""
         _wait(lambda: self._cause or any(process.is_dead for process in self._members), _DYING_SECONDS)
         if self._cause:
             return self._cause

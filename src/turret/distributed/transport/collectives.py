@@ -105,15 +105,15 @@ def _are_equal(sizes: list[int]) -> bool:
 
 
 def wait_for_all(works: list[Any]) -> None:
-    """Empty the list, since a work holds on to its tensors."""
+    """Wait for each work, and remove it from the list, since a work holds on to its tensors."""
     while works:
         wait(works.pop(0))
 
 
 class Collectives:
-    """The operations that carry gradients and weights. A `start_` one returns the work to `wait` for.
+    """The operations that carry gradients and weights. A `start_` method returns the work to `wait` for.
 
-    Those that take `sizes` are one call of NCCL if the sizes are equal, and otherwise may be one for each worker. With
+    Methods that take `sizes` make one NCCL call if the sizes are equal, and otherwise may make one per worker. With
     `staging_buffers` they do all their work at once, so they wait for every worker.
     """
 
@@ -126,11 +126,11 @@ class Collectives:
         self._intact = None if on_gloo else torch.ones((), dtype=torch.bool, device="cpu").pin_memory()
 
     def start_sum(self, tensor: torch.Tensor) -> Any:
-        """In place, on every worker."""
+        """Start an all-reduce that sums `tensor` in place, on every worker."""
         return _start(self._group.allreduce, [_real(tensor)])
 
     def start_sums(self, flat: torch.Tensor, sizes: list[int]) -> list[Any]:
-        """`flat` has a stretch for each worker. Sum each in place, on that worker alone: a reduce-scatter."""
+        """Start a reduce-scatter: `flat` has a slice per worker, which is summed in place on that worker alone."""
         works, stretches = [], flat.split_with_sizes(sizes)
         if self.staging_buffers:
             self.staging_buffers.add_up(stretches)
@@ -146,7 +146,7 @@ class Collectives:
         return works
 
     def start_broadcast(self, tensor: torch.Tensor, source: int) -> Any:
-        """In place."""
+        """Start broadcasting `tensor` from worker `source`, in place."""
         options = dist.BroadcastOptions()
         options.rootRank = source
         return _start(self._group.broadcast, [_real(tensor)], options)
@@ -162,7 +162,7 @@ class Collectives:
         wait(_start(self._group.gather, [] if rows is None else [list(rows)], [own], options))
 
     def start_sharing(self, flat: torch.Tensor, sizes: list[int]) -> list[Any]:
-        """`flat` has a stretch for each worker. Give every worker each worker's own: an all-gather."""
+        """Start an all-gather in place: `flat` has a slice per worker, which that worker sends to all others."""
         stretches = flat.split_with_sizes(sizes)
         if self.staging_buffers:
             self.staging_buffers.share(stretches)
@@ -177,7 +177,7 @@ class Collectives:
     def start_all_to_all(
         self, sent: torch.Tensor | None, sizes: list[int], received: torch.Tensor, expected: list[int]
     ) -> list[Any]:
-        """Deal out the stretches of `sent`, whose `sizes` all workers know, and receive a stretch from each sender."""
+        """Scatter the slices of `sent`, whose `sizes` all workers know, and receive a slice from each sender."""
         dealt = sizes if sent is not None else [0] * len(sizes)
         sent = received[:0] if sent is None else sent
         if self.staging_buffers:
@@ -198,9 +198,9 @@ class Collectives:
         received.copy_(staged)
 
     def intact(self, device: torch.device) -> torch.Tensor | None:
-        """Whether all that the stream has waited for so far has ended by itself. Only the device will know in time.
+        """Return a device flag: whether no collective so far was aborted. Only the device will know that in time.
 
-        The flag is lowered before an abort, and copied when the stream comes to it. Gloo raises instead.
+        The flag is cleared before an abort, and copied when the stream reaches it. Gloo raises instead, and gives None.
         """
         if self._intact is None:
             return None
@@ -213,7 +213,7 @@ class Collectives:
         return not self.on_gloo and self._group.get_error().name != "SUCCESS"
 
     def distrust(self) -> None:
-        """From now on, no result of NCCL's counts. Safe on any thread."""
+        """Mark all further NCCL results as invalid. Safe on any thread."""
         if self._intact is not None:
             self.has_aborted = True
             self._intact.numpy().fill(False)

@@ -29,7 +29,7 @@ def find_fence(machine: str = platform.machine()) -> Callable[[], object] | None
 
 
 class _Counters:
-    """Each worker has a line of words, of which the first counts the rounds that it has entered."""
+    """Each worker has a line of 8-byte words in shared memory. The first counts the rounds that it has entered."""
 
     def __init__(self, memory: mmap.mmap, index: int, size: int, crowded: bool, check: Callable[[], None]) -> None:
         """`crowded` says that workers outnumber cores. `check` raises if a peer has died."""
@@ -48,7 +48,7 @@ class _Counters:
         self._words[self._index * _LINE] = self._round
 
     def _await(self, workers: list[int]) -> None:
-        """Until they have entered this round. All that they wrote before is then visible."""
+        """Wait until `workers` have entered this round. All that they wrote before is then visible."""
         words, now = self._words, self._round
         for worker in workers:
             counter = worker * _LINE
@@ -83,7 +83,7 @@ class TreeMailbox(_Counters):
         return size * (_LINE * 8 + tree.CAPACITY)
 
     def arrive(self) -> None:
-        """A worker with children passes their word on only in `catch_up`."""
+        """Enter a round without waiting. A worker with children signals its arrival only in `catch_up`."""
         self._round += 1
         self.ahead = True
         if not self._children:
@@ -98,7 +98,7 @@ class TreeMailbox(_Counters):
         self.ahead = False
 
     def fold(self, message: bytes, merge: tree.Merge) -> bytes:
-        """All workers' messages, merged."""
+        """Merge all workers' messages along the tree, and return the result."""
         if self.ahead:
             self.catch_up()
         self._round += 1
@@ -122,7 +122,7 @@ class TreeMailbox(_Counters):
 class Mailbox(_Counters):
     """Each worker reads every other's message, which is quickest for two, and for long messages.
 
-    Each has two trays that it fills in turn, whose lengths follow its counter. Two are enough: nobody enters
+    Each fills two staging buffers in turn, and stores their lengths after its counter. Two are enough: nobody enters
     round n + 2 before everybody has entered round n + 1, and so has read round n.
     """
 
@@ -149,7 +149,7 @@ class Mailbox(_Counters):
         self.ahead = False
 
     def exchange(self, message: bytes) -> list[bytes]:
-        """Every worker's message, in order."""
+        """Return every worker's message, in worker order."""
         if self.ahead:
             self.catch_up()
         words, index = self._words, self._index

@@ -30,16 +30,16 @@ class Transport(Protocol):
     def receive(self, worker: int) -> bytes: ...
 
     def broadcast(self, message: bytes) -> bytes:
-        """The chief's message, on every worker."""
+        """Return the chief's message, on every worker."""
 
     def exchange(self, message: bytes) -> list[bytes]:
-        """Every worker's message, on every worker."""
+        """Return every worker's message, on every worker."""
 
     def fold(self, message: bytes, merge: tree.Merge) -> bytes:
-        """All workers' messages, merged, on every worker."""
+        """Merge all workers' messages, and return the result on every worker."""
 
     def send_memory(self, worker: int, memory: torch.Tensor) -> None:
-        """Send a flat tensor of bytes on the host, from where it is."""
+        """Send a flat CPU tensor of bytes, without copying it first."""
 
     def receive_memory(self, worker: int, memory: torch.Tensor) -> None:
         """Fill a tensor of the size that was sent."""
@@ -204,7 +204,7 @@ class GlooTransport:
         self._transfer_all(self._group.send, [framed] * len(workers), workers, _FOLDING)
 
     def _collect(self, workers: list[int]) -> list[bytes]:
-        """Gloo takes a message that is shorter than the room for it."""
+        """Receive a message from each of `workers`. Gloo accepts one that is shorter than its buffer."""
         self._transfer_all(self._group.recv, self._staging_buffers, workers, _FOLDING)
         staging_buffers = [staging_buffer.numpy() for staging_buffer in self._staging_buffers[: len(workers)]]
         return [
@@ -213,7 +213,7 @@ class GlooTransport:
         ]
 
     def beat(self, is_last: bool) -> bool:
-        """A word from the chief to each worker and back, beside any other traffic. Returns the chief's `is_last`."""
+        """Ping each worker from the chief and back, beside any other traffic. Return the chief's `is_last`."""
         group, others = self._group, [0] if self._index else list(range(1, self._size))
         if group is None:
             raise PeerLostError

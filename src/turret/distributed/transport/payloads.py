@@ -19,7 +19,7 @@ Metadata = list[tuple[int, Any]]  # for each tensor: its kind, and what a receiv
 
 
 class Payload(NamedTuple):
-    """Send the `metadata` in a message, and give that of all workers to `deliver`."""
+    """A worker's tensors to send. Put its `metadata` in a message, then pass all workers' metadata to `deliver`."""
 
     tensors: Sequence[Any]  # each dense, sparse or None
     metadata: Metadata
@@ -31,7 +31,7 @@ class Payload(NamedTuple):
         return cls(tensors, [_entry(tensor, on_gpu) for tensor in tensors] if group.size > 1 else [], on_gpu)
 
     def deliver(self, all_metadata: Sequence[Metadata], group: WorkerGroup) -> list[Any]:
-        """Every worker's tensors, one worker after another. The host does not wait for a GPU. Collective."""
+        """Return every worker's tensors, in worker order. The host does not wait for a GPU. Collective."""
         if not any(all_metadata):
             return list(self.tensors)
         return self._unpacked(self._trade(_sizes(all_metadata), group), all_metadata, group)
@@ -64,7 +64,7 @@ class Payload(NamedTuple):
         return own
 
     def _trade(self, sizes: list[int], group: WorkerGroup) -> dict[int, torch.Tensor]:
-        """The bytes of each worker that has any on its GPU."""
+        """Exchange the GPU tensors, and return their packed bytes by worker, for at least those that have any."""
         senders = [worker for worker, size in enumerate(sizes) if size]
         if not senders:
             return {}
@@ -78,7 +78,7 @@ class Payload(NamedTuple):
 
 
 def _sizes(all_metadata: Sequence[Metadata]) -> list[int]:
-    """The bytes on each worker's GPU. Workers that have said the same share one `Metadata`."""
+    """Return the bytes of GPU tensors that each worker sends. Workers with equal messages share one `Metadata`."""
     distinct = {id(metadata): metadata for metadata in all_metadata}
     sizes = {key: sum(starmap(_room, _gpu_entries(metadata))) for key, metadata in distinct.items()}
     return [sizes[id(metadata)] for metadata in all_metadata]

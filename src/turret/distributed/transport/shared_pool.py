@@ -57,7 +57,7 @@ class SharedPool:
         self._mapped_files = _mapped_files()
 
     def place(self, address: int, size: int, storage: torch.UntypedStorage | None = None) -> tuple[File, int]:
-        """A file and an offset at which a worker finds these bytes. Raises OSError if there is no room."""
+        """Return a file and an offset at which a worker finds these bytes. Raises OSError if there is no room."""
         if (address, size) not in self._placed:
             path, offset = self._find(address, size) or self._copy(address, size, storage)
             self._placed[address, size] = self._files.setdefault(path, File(path)), offset

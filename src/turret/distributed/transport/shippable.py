@@ -33,7 +33,7 @@ class _DryRun(Pickler):
 
 
 def check(name: str, value: Any) -> None:
-    """Refuse `value`, by `name`, if it cannot be shipped."""
+    """Raise an error that calls `value` by `name`, if it cannot be shipped."""
     try:
         _DryRun(io.BytesIO()).dump(value)
     except Exception as error:

@@ -39,7 +39,7 @@ def ship_with(owner: Any, name: str, *value: Any) -> None:
 
 
 def replaced_attributes(owner: Any) -> dict[str, tuple[Any, ...]]:
-    """What `ship_with` has been told. Clearing it has the owner shipped as it is."""
+    """Return the replacements that `ship_with` has recorded. Clear the result to ship `owner` as it is."""
     return _unopened.get(id(owner), {})
 
 
@@ -51,7 +51,7 @@ class _Storage:
 
 
 class _ScriptGlobals(dict[str, Any]):
-    """They unpickle as those of a new `__main__`, which is where the compiler looks for them."""
+    """The script's globals. They unpickle as those of a new `__main__`, where the compiler looks for them."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _new_script, (dict(self),)
@@ -64,7 +64,7 @@ def _new_script(names: dict[str, Any]) -> dict[str, Any]:
 
 
 class _GlobalsOf(NamedTuple):
-    """They unpickle as the receiver's own import of that module."""
+    """A module's globals. They unpickle as those of the receiver's own import of that module."""
 
     module: str
 
@@ -138,7 +138,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
     def _function(self, function: FunctionType) -> Any:
-        """One that goes by value takes copies of its globals along, unless its module has to keep those."""
+        """Reduce a function. One pickled by value takes copies of its globals, unless its module has to keep them."""
         reduced = (
             self._dynamic_function_reduce(function)
             if id(function) in self.by_value
@@ -154,7 +154,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return make, (code, _GlobalsOf(home), *arguments), (state, slots | {"__globals__": {}}), *rest
 
     def _has_handles(self, function: FunctionType) -> bool:
-        """Whether a global that it names cannot be pickled, as a lock or a context variable cannot."""
+        """Whether `function` uses a global that cannot be pickled, such as a lock or a context variable."""
         try:
             _Trial(io.BytesIO()).dump([function.__globals__.get(name) for name in names_in(function.__code__)])
         except Exception:
@@ -224,7 +224,7 @@ def _as_unopened(value: Any) -> Any:
 
 
 def _scripted(value: Any) -> Any:
-    """Its code as TorchScript saves it. Its tensors go as themselves, so that an optimizer's are the same ones."""
+    """Reduce a TorchScript object. Its tensors are pickled separately, so that an optimizer still shares them."""
     modules = dict(value.named_modules()) if isinstance(value, nn.Module) else {}
     tensors = {
         name: dict((*each.named_parameters(recurse=False), *each.named_buffers(recurse=False)))
@@ -361,5 +361,5 @@ def unpack(serialized: Serialized, known: Sequence[Any] = ()) -> Any:
 
 
 def dumps(value: Any) -> bytes:
-    """One message, which `pickle.loads` reads."""
+    """Pickle `value` into a single message, which `pickle.loads` can read."""
     return pack(value, None).message

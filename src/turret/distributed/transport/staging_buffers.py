@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 import torch
 
-_BUFFER_BYTES = 1 << 20  # so few stay in cache between being written and being read
+_BUFFER_BYTES = 1 << 20  # small enough to stay in cache between being written and being read
 
 
 class StagingBuffers:
-    """Each worker has two, which it fills in turn: nobody writes to one again before all have read it."""
+    """Two shared buffers per worker, which it fills in turn: nobody writes to one again before all have read it."""
 
     def __init__(self, memory: mmap.mmap, index: int, size: int, barrier: Callable[[], None]) -> None:
         self._staging_buffers = torch.frombuffer(memory, dtype=torch.uint8).view(2, size, _BUFFER_BYTES)
@@ -26,7 +26,7 @@ class StagingBuffers:
         return self._staging_buffers[self._turn].view(dtype)
 
     def share(self, stretches: Sequence[torch.Tensor]) -> None:
-        """Fill each stretch with that of the worker whose it is. Collective."""
+        """All-gather in place: fill each worker's slice in `stretches` with that worker's values. Collective."""
         dtype = stretches[0].dtype
         step = _BUFFER_BYTES // dtype.itemsize
         for start in range(0, max(map(len, stretches)), step):
@@ -37,13 +37,16 @@ class StagingBuffers:
                 pieces[peer].copy_(staging_buffers[peer, : len(pieces[peer])])
 
     def add_up(self, stretches: Sequence[torch.Tensor]) -> None:
-        """Add to this worker's own stretch the same stretch of every other worker. Collective."""
+        """Reduce-scatter in place: add to this worker's slice the same slice of every other worker. Collective."""
         me = self._index
         for piece, arrived in self._deal(stretches, [stretches[me]] * len(stretches), max(map(len, stretches))):
             piece.add_(arrived)
 
     def all_to_all(self, sent: Sequence[torch.Tensor], received: Sequence[torch.Tensor], longest: int) -> None:
-        """Both go by worker. `longest` bounds every worker's stretches, and all give the same. Collective."""
+        """Send `sent[i]` to worker i, and fill `received[i]` from it. Collective.
+
+        `longest` bounds the length of every worker's slices, and must be the same on all workers.
+        """
         received[self._index].copy_(sent[self._index])
         for piece, arrived in self._deal(sent, received, longest):
             piece.copy_(arrived)
@@ -51,7 +54,7 @@ class StagingBuffers:
     def _deal(
         self, sent: Sequence[torch.Tensor], targets: Sequence[torch.Tensor], longest: int
     ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-        """Each piece of each other worker's target, with what that worker has sent for it."""
+        """Scatter `sent` in pieces, and yield each piece of `targets[peer]` with what that peer has sent for it."""
         me, dtype = self._index, sent[0].dtype
         step = self._slot // dtype.itemsize
         for start in range(0, longest, step):

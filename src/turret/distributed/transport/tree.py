@@ -19,7 +19,7 @@ class Branch(NamedTuple):
 
 
 def branch_of(worker: int, size: int) -> Branch:
-    """Each subtree holds consecutive workers, and has the first at its head."""
+    """Return a worker's parent and children. Each subtree holds consecutive workers, with the first as its root."""
     parent, head, stop = 0, 0, size
     while True:
         edges = sorted({head + 1 + (stop - head - 1) * share // FAN_OUT for share in range(FAN_OUT + 1)})
@@ -39,7 +39,7 @@ class Tally:
 
 
 def gathered(fold: Callable[[bytes, Merge], bytes], message: bytes, tally: Tally | None) -> list[Any] | None:
-    """Every worker's value, or None if together they are too long. Neighbours' equal messages travel as one."""
+    """Return every worker's value, or None if together they are too long. Neighbours' equal messages go as one."""
 
     def packed(runs: list[tuple[int, bytes]], total: Any) -> bytes:
         text = marshal.dumps((runs, total))

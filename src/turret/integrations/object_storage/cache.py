@@ -38,7 +38,7 @@ class Scratch:
         parent = _root() / "downloads"
         with files.writing(parent, "Set TURRET_CACHE to a directory that you can write to"):
             parent.mkdir(parents=True, exist_ok=True)
-            for left in parent.iterdir():  # by a process that was killed
+            for left in parent.iterdir():  # left behind by a process that was killed
                 with suppress(OSError):
                     if time.time() - left.stat().st_mtime > _ABANDONED_SECONDS:
                         shutil.rmtree(left)

@@ -27,7 +27,7 @@ def _is_urgent(error: BaseException | None) -> bool:
 
 
 class MirroredDirectory(RunDirectory):
-    """Of the checkpoints that have been uploaded, the copy keeps only the newest and the best."""
+    """A run directory at a URL. Of the uploaded checkpoints, the local copy keeps only the newest and the best."""
 
     def __init__(self, url: Url) -> None:
         operations.check(url)
@@ -117,7 +117,7 @@ class MirroredDirectory(RunDirectory):
         return saved
 
     def _verified(self, step: int) -> Saved:
-        """Only a second download shows that the damage is at the URL."""
+        """Verify a checkpoint, downloading it up to twice: only a second download shows that the URL's is damaged."""
         path = checkpoints.path_of(self.path, step)
         for _ in range(2 if step in self._mirror.remote_checkpoints.steps() else 0):
             with suppress(DamagedError):

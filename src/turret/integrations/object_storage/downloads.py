@@ -16,7 +16,7 @@ from turret.integrations.object_storage.cache import Scratch
 from turret.integrations.object_storage.remote_checkpoints import RemoteCheckpoints
 from turret.integrations.object_storage.store import Store
 
-_LOOKS = 5  # at a run that prunes its checkpoints faster than they can be downloaded
+_LOOKS = 5  # attempts, for a run that prunes its checkpoints faster than they can be downloaded
 
 
 class _PrunedError(CheckpointError):
@@ -24,7 +24,7 @@ class _PrunedError(CheckpointError):
 
 
 class RemoteRun:
-    """Downloads go to `path`, laid out as a run. They last as long as this object, or a `Saved` from it."""
+    """Reads a run at a URL into `path`, laid out as a run. Downloads last as long as this object or its `Saved`s."""
 
     def __init__(self, url: Url, tensors: Collection[str] = TENSORS) -> None:
         self.url = url
@@ -41,7 +41,7 @@ class RemoteRun:
 
     @cached_property
     def names(self) -> dict[str, int]:
-        """Of the files in the folder of checkpoints, with their sizes."""
+        """The size of each file in the folder of checkpoints, by name."""
         return {f"{FOLDER}/{name}": size for name, size in self.store.sizes(FOLDER).items()}
 
     def steps(self) -> list[int]:
@@ -69,7 +69,7 @@ class RemoteRun:
         return self._verified(path, f"{self.url}/{FOLDER}/{path.name}")
 
     def newest(self) -> Saved | None:
-        """The checkpoint that the URL names, or the newest whole one of the run there."""
+        """Return the checkpoint that the URL names, or else the newest intact one of the run there."""
         if not self.steps() and self.store.is_file(STATE):
             path = self.path / FOLDER / "checkpoint"
             for name in (*self._tensors, STATE):
@@ -93,7 +93,7 @@ class RemoteRun:
         return self._verified(path, f"{self.url.rpartition('/')[0]}/{path.name}")
 
     def get_log(self) -> None:
-        """The run's, also if the URL names one of its checkpoints."""
+        """Download the run's log, even if the URL names one of the run's checkpoints."""
         if self.steps():
             self.get(log.NAME)
         elif re.search(rf"/{FOLDER}/[^/]+$", self.url):

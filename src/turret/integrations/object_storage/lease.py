@@ -13,7 +13,7 @@ from typing import NamedTuple
 from turret.errors import CheckpointError, logger
 from turret.integrations.object_storage.store import StorageError, Store
 
-# Only the start of a `fit` writes the first, so a heartbeat that arrives late cannot take a run back.
+# Only the start of a `fit` writes WRITER, so a heartbeat that arrives late cannot take a run back.
 WRITER, HEARTBEAT = "writer.json", "heartbeat.json"
 BEAT_SECONDS = 10.0
 _MISSED_BEATS = 3
@@ -46,13 +46,13 @@ def _latest(store: Store) -> Beat | None:
 
 
 def holder(store: Store) -> str | None:
-    """Who has lately shown that it is writing, if anyone has."""
+    """Return the writer whose heartbeat is recent, if there is one."""
     beat = _latest(store)
     return beat.holder if beat and beat.is_within(0) else None
 
 
 def await_vacancy(store: Store, dead: Collection[str]) -> str | None:
-    """The last writer's token, once it has ended or fallen silent. Raises if it is alive."""
+    """Wait until the last writer has ended or fallen silent, and return its token. Raises if it is alive."""
     seen = _latest(store)
     if seen and seen.token not in dead and seen.is_within(_SKEW_SECONDS):
         seconds = _MISSED_BEATS * min(seen.every, BEAT_SECONDS)
@@ -79,7 +79,7 @@ class Lease:
     def __init__(self, store: Store) -> None:
         self.token = secrets.token_hex(16)
         self._store = store
-        self._beating = Store(store.url, quiet=True)  # the other may be busy with one file for minutes
+        self._beating = Store(store.url, quiet=True)  # for heartbeats: `store` may be busy with one file for minutes
         self._ended = threading.Event()
         self._heart: threading.Thread | None = None
 
@@ -91,7 +91,7 @@ class Lease:
         def beat() -> None:
             while not self._ended.wait(BEAT_SECONDS):
                 try:
-                    with suppress(StorageError):  # the uploads will tell
+                    with suppress(StorageError):  # the uploads will report it
                         self._check(self._beating)
                         self._write(self._beating, HEARTBEAT, BEAT_SECONDS)
                 except LostError as error:
@@ -116,9 +116,9 @@ class Lease:
         self._beating.close()
 
     def release(self) -> None:
-        """Spare the next writer its wait."""
+        """Mark the lease as ended, so that the next writer need not wait."""
         self._ended.set()
         if self._heart:
-            self._heart.join(_LAST_BEAT_SECONDS)  # a beat that is under way would come after this word
+            self._heart.join(_LAST_BEAT_SECONDS)  # a beat that is under way would overwrite the final one
         self.fall_silent()
         self._write(self._store, HEARTBEAT, 0)

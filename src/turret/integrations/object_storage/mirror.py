@@ -1,4 +1,4 @@
-"""Bring a URL and its local copy into step. The URL is the run; the copy adds only what it has yet to upload."""
+"""Keep a run at a URL and its local copy in sync. The URL is authoritative; the copy adds only pending uploads."""
 
 import json
 import shutil
@@ -21,7 +21,7 @@ def _best_in(state: bytes | None) -> int | None:
 
 
 class Mirror:
-    """It lasts for one `fit`, and one thread at a time uses it."""
+    """Syncs a run's URL and its local copy for one `fit`. One thread at a time may use it."""
 
     def __init__(self, store: Store, run: Path) -> None:
         self._store = store
@@ -31,14 +31,14 @@ class Mirror:
         self.keep: int | None = None  # how many checkpoints stay, once a save has said so
 
     def open(self, on_loss: Callable[[Exception], None]) -> None:
-        """Claim the URL, and make the copy agree with it. Checkpoints are fetched when they are needed."""
+        """Take the URL's lease, and make the copy agree with the URL. Checkpoints are fetched when they are needed."""
         store, staging = self._store, self.staging
         if store.is_file(STATE) or store.is_file(""):
             raise CheckpointError(
                 f"`run_dir` is {store.url}, which is one checkpoint or a file. To resume, pass the run's own URL; to "
                 "start from these weights, use callbacks.Restore."
             )
-        last = lease.await_vacancy(store, dead=staging.tokens)  # their lock is now ours
+        last = lease.await_vacancy(store, dead=staging.tokens)  # we hold the local lock, so those writers are dead
         was_used, was_last = bool(staging.tokens), last in staging.tokens
         if last and was_last:  # the ledger comes first, so that it is right wherever this process is killed
             staging.tokens = [last, self.lease.token]
@@ -58,7 +58,7 @@ class Mirror:
         return self.remote_checkpoints.mark(max(self.remote_checkpoints.steps(), default=None))
 
     def _start_over(self, conflicts: bool) -> None:
-        """Files that a script has put in a new copy before its `fit` may stay."""
+        """Clear a copy that no longer matches the URL. Files that a script put in a new copy before `fit` may stay."""
         staging = self.staging
         if (conflicts or staging.marks() or (staging.run / log.NAME).exists()) and (aside := staging.clear()):
             logger.warning(
@@ -127,7 +127,7 @@ class Mirror:
         return bool(staging.unsent_steps())
 
     def _hold_most_urgent(self) -> dict[int, Path]:
-        """By step: the newest unsent checkpoint, preceded by its best if that is unsent. Empty if a save interferes."""
+        """Hold the newest unsent checkpoint, after its best if unsent. Return them by step; {} if a save interferes."""
         staging, there = self.staging, self.remote_checkpoints.steps()
         unsent = staging.unsent_steps()
         if not unsent or not (newest := staging.hold_step(step := unsent[-1])):

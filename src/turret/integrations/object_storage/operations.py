@@ -12,7 +12,7 @@ from turret.errors import TurretError, import_extra
 
 _CACHES = {"simplecache", "filecache", "blockcache", "cached"}
 _BUCKETS = {"s3", "s3a", "gs", "gcs"}
-_WRITTEN_IN_PLACE = {"file", "sftp", "ssh", "ftp"}  # there a reader can find a part of a file
+_WRITTEN_IN_PLACE = {"file", "sftp", "ssh", "ftp"}  # where a reader can see a half-written file
 _DRAFT = ".uploading"
 _LASTING = (PermissionError, ValueError, TypeError, ImportError, NotImplementedError)
 
@@ -69,7 +69,7 @@ def needs_this_process(url: Url) -> bool:
 
 
 class Operations:
-    """Names are relative to the URL, which is itself called ""."""
+    """Carries out a `Store`'s requests through fsspec. Names are relative to the URL, which is itself called ""."""
 
     def __init__(self, url: Url) -> None:
         import fsspec
@@ -121,7 +121,7 @@ class Operations:
         return self._system.info(path)["type"] == "file"  # `isfile` would take any failure for a no
 
     def sizes(self, path: str) -> dict[str, int]:
-        """Each file below `path`."""
+        """Return the size of each file below `path`, by its relative name."""
         start = path.strip("/")
         found = self._system.find(path, detail=True).values() if self._kinds & _BUCKETS else self._walk(path)
         sizes = {}
@@ -139,7 +139,7 @@ class Operations:
         return sorted(posixpath.basename(e["name"].rstrip("/")) for e in entries if e["type"] == "directory")
 
     def _walk(self, path: str) -> list[dict[str, Any]]:
-        """fsspec's own `find` takes a folder that it has failed to list for an empty one."""
+        """List all entries below `path`. fsspec's own `find` treats a folder that it fails to list as empty."""
         self._tick()
         try:
             entries = self._system.ls(path, detail=True)
@@ -176,18 +176,18 @@ class Operations:
         self._system.rm_file(path)
 
     def delete_folder(self, path: str) -> None:
-        """An empty one, where there are folders."""
+        """Delete a folder if it is empty, on file systems that have folders."""
         if not self._system.async_impl and not self._system.ls(path):
             self._system.rmdir(path)
 
 
 def is_draft(name: str) -> bool:
-    """Whether this is what an upload has left that was cut off."""
+    """Whether this file is the leftover of an interrupted upload."""
     return name.endswith(_DRAFT)
 
 
 def _has_other_cause(error: OSError) -> bool:
-    """Over HTTP, fsspec says "not found" of a server that it cannot reach."""
+    """Whether a "not found" hides another failure: over HTTP, fsspec says that of a server that it cannot reach."""
     cause = error.__cause__
     is_http = type(cause).__module__.startswith("aiohttp") or isinstance(cause, ConnectionError | TimeoutError)
     return is_http and getattr(cause, "status", None) != 404

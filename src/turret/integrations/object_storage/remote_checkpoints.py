@@ -13,7 +13,7 @@ _FILE = re.compile(rf"({FOLDER}/step-(\d{{9,}})(?:\{_SPARE})?)/([^/]+)")
 
 
 def mark(state: bytes) -> str:
-    """What tells one checkpoint from any other, given its state.json."""
+    """Return a hash of a checkpoint's state.json, which tells that checkpoint from any other."""
     return hashlib.sha256(state).hexdigest()
 
 
@@ -22,19 +22,19 @@ def _folder(step: int) -> str:
 
 
 class RemoteCheckpoints:
-    """`check` is called before each change, and raises if that is no longer allowed."""
+    """Lists, uploads and deletes checkpoints. `check` runs before each change, and raises if it is not allowed."""
 
     def __init__(self, store: Store, names: Iterable[str], check: Callable[[], None] = lambda: None) -> None:
         self._store, self._check = store, check
         self._files: dict[str, set[str]] = {}  # by folder, finished or not
-        self._folders: dict[int, str] = {}  # the one that counts for each step; replaced, never changed
+        self._folders: dict[int, str] = {}  # each step's valid folder. The dict is replaced, never mutated.
         for match in filter(None, map(_FILE.fullmatch, sorted(names))):
             self._files.setdefault(match[1], set()).add(match[3])
             if match[3] == STATE:
                 self._folders[int(match[2])] = match[1]  # a step's own folder is sorted after its spare
 
     def steps(self) -> list[int]:
-        """Oldest first. Any thread may ask."""
+        """Return the steps that have a checkpoint, oldest first. Safe on any thread."""
         return sorted(self._folders)
 
     def state(self, step: int | None) -> bytes | None:
@@ -48,7 +48,7 @@ class RemoteCheckpoints:
             self._store.get(f"{self._folders[step]}/{name}", into / name)
 
     def add(self, step: int, source: Path) -> None:
-        """Upload a checkpoint. If that step is there already, one of the two is whole at every moment."""
+        """Upload a checkpoint. If that step is there already, one of the two is complete at every moment."""
         own = _folder(step)
         if self._folders.get(step) == own:
             self._fill(own + _SPARE, source)

@@ -31,15 +31,15 @@ def _stamp(path: Path) -> Stamp:
 
 
 class Staging:
-    """Only the holder of the lock on `run` may use it."""
+    """The local copy `run` and its ledger. Only the holder of the lock on `run` may use it."""
 
     def __init__(self, run: Path) -> None:
         self.run = run
         self.transit = run.with_name(".transit")  # holds what is on its way up or down
         self._ledger = run.with_name(".ledger.json")
-        self.tokens: list[str] = []  # one of them is the writer's at the URL, unless another has been there since
-        self.heads: list[str | None] = []  # likewise, the mark of the newest checkpoint there
-        self.sent_steps: dict[int, str] = {}  # the marks of the local checkpoints that have been there
+        self.tokens: list[str] = []  # lease tokens. The URL has one of them, unless another writer came since.
+        self.heads: list[str | None] = []  # likewise, candidates for the mark of the URL's newest checkpoint
+        self.sent_steps: dict[int, str] = {}  # the marks of the local checkpoints that have been at the URL
         self.sent_files: dict[str, Stamp] = {}
         with suppress(OSError, ValueError, KeyError, TypeError):
             found = json.loads(self._ledger.read_bytes())
@@ -52,7 +52,7 @@ class Staging:
         files.replace(self._ledger, json.dumps(content).encode())
 
     def marks(self) -> dict[int, str]:
-        """Of the local checkpoints, oldest first."""
+        """Return the mark of each local checkpoint, by step, oldest first."""
         found = {}
         for step, path in checkpoints.listing(self.run).items():
             with suppress(FileNotFoundError):  # it has just been pruned
@@ -63,7 +63,7 @@ class Staging:
         return [step for step, mark in self.marks().items() if self.sent_steps.get(step) != mark]
 
     def stamps(self) -> dict[str, Stamp]:
-        """Of the plain files."""
+        """Return the size and modification time of each plain file, by name."""
         found = {}
         for folder, _, names in os.walk(self.run):
             for path in (Path(folder, name) for name in names):
@@ -76,13 +76,13 @@ class Staging:
         return sorted(name for name, stamp in self.stamps().items() if self.sent_files.get(name) != stamp)
 
     def fresh(self, name: str) -> Path:
-        """An empty folder for a transfer."""
+        """Make and return an empty folder for a transfer."""
         shutil.rmtree(path := self.transit / name, ignore_errors=True)
         path.mkdir(parents=True)
         return path
 
     def hold_file(self, name: str) -> tuple[Path, Stamp] | None:
-        """A copy that stays as it is during its upload; None if the file has gone."""
+        """Return a copy of a file that will not change during its upload, and its stamp; None if it has gone."""
         copy = self.fresh("file") / Path(name).name
         try:
             stamp = _stamp(self.run / name)
@@ -94,7 +94,7 @@ class Staging:
         return copy, stamp
 
     def hold_step(self, step: int) -> Path | None:
-        """Links that outlast the checkpoint's pruning; None if it has just been pruned or replaced."""
+        """Return a folder of hard links to a checkpoint, which survive pruning; None if just pruned or replaced."""
         source, held = checkpoints.path_of(self.run, step), self.fresh(f"step-{step}")
         with suppress(FileNotFoundError):
             for name in (STATE, *TENSORS):

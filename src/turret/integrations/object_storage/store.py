@@ -1,4 +1,4 @@
-"""The files at a URL. A call that fails in passing is tried again, for up to TURRET_STORAGE_LIMIT seconds."""
+"""The files at a URL. A call with a transient failure is tried again, for up to TURRET_STORAGE_LIMIT seconds."""
 
 import threading
 import time
@@ -29,9 +29,9 @@ class StorageError(CheckpointError):
 
 
 class Store:
-    """One thread at a time uses it, but any may close it.
+    """Reads and writes the files at a URL. One thread at a time uses it, but any may close it.
 
-    The calls are made in another process. A retry in botocore draws from the global `random`, which in this one would
+    The calls are made in another process. A retry in botocore draws from the global `random`, which here would
     change a tower's draws; and fsspec's event loop does not survive the fork of a data loader.
     """
 
@@ -39,7 +39,7 @@ class Store:
         operations.check(url)
         self.url = url
         self.persists = False  # whether even a refusal is tried again, since credentials may be renewed
-        self.before_retry: Callable[[], None] = lambda: None  # of a write
+        self.before_retry: Callable[[], None] = lambda: None  # called before a write is retried
         self._quiet = quiet
         self._limit = seconds_from(LIMIT, 1800)
         self._has_answered = False
@@ -62,7 +62,7 @@ class Store:
         return bool(self._call("is_file", name))
 
     def sizes(self, folder: str = "") -> dict[str, int]:
-        """Each file below `folder`, by its name from there."""
+        """Return the size of each file below `folder`, by its relative name."""
         return self._call("sizes", folder) or {}
 
     def folders(self) -> list[str]:
@@ -92,11 +92,11 @@ class Store:
         self._call("delete_folder", name)
 
     def hurry(self) -> None:
-        """What follows is not worth a long wait, or a warning."""
+        """Make later calls give up soon and without a warning, since they are not worth a long wait."""
         self.persists, self._quiet, self._limit = False, True, min(self._limit, _HURRIED_SECONDS)
 
     def _call(self, method: str, name: str, *arguments: Any) -> Any:
-        """The operation's result; None if there is no such file."""
+        """Run an operation, with retries, and return its result; None if there is no such file."""
         patience = self._limit if self._has_answered else min(self._limit, _FIRST_CONTACT_SECONDS)
         what = f"{'write' if method in _WRITES else 'read'} {self.url}/{name}".rstrip("/")
         deadline = warned = None

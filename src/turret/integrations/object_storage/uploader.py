@@ -14,7 +14,7 @@ _REST_FACTOR, _LONGEST_REST_SECONDS = 10, 600.0
 
 
 class Uploader:
-    """It makes a round after each save, and now and then for the log. Its first failure is its last."""
+    """Uploads after each save, and now and then for the log. It stops at its first failure."""
 
     def __init__(self, mirror: Mirror, on_failure: Callable[[Exception], None]) -> None:
         self.turn = threading.Lock()  # held by whoever uses the mirror
@@ -22,7 +22,7 @@ class Uploader:
         self._changed = threading.Condition()
         self._asked = self._done = 0
         self._ended = False
-        self._rest = 0.0  # seconds; a long log is uploaded whole, and so less often
+        self._rest = 0.0  # seconds; a long log is uploaded in full each time, and so less often
         self._thread = threading.Thread(target=self._run, name="turret-uploader", daemon=True)
         self._thread.start()
 

@@ -38,7 +38,7 @@ class _Holder:
             return None, RuntimeError(f"{type(error).__name__}: {error}")
 
 
-# One at most, which saves the next `fit` the seconds of its imports. A relative address depends on the directory.
+# At most one idle helper, which saves the next `fit` seconds of imports. A relative address depends on the directory.
 _spare: dict[tuple[int, str], HelperProcess] = {}  # by this process's id and working directory
 
 

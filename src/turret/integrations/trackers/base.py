@@ -1,4 +1,4 @@
-"""What a tracked run has to offer, and the names under which things are kept there."""
+"""The protocol of a tracked run, and the names under which its values are kept."""
 
 import zlib
 from collections.abc import Callable
@@ -11,7 +11,7 @@ Outcome = Literal["finished", "stopped", "failed"]
 
 class Opened(NamedTuple):
     run_id: str
-    step: int  # the last that the run has, at least in part. It has all earlier ones.
+    step: int  # the last step that the run has, at least in part. It has all earlier ones.
     prefix: str  # of this trainer's names
 
 
@@ -35,10 +35,10 @@ class TrackedRun(Protocol):
 
 
 def free_prefix(is_free: Callable[[str], bool]) -> str:
-    """In a run that the user has started, other trainers may have logged the same names at the same steps."""
+    """Return the first free prefix for names. In a user's run, other trainers may have logged the same names."""
     return next(filter(is_free, (f"trainer {number}/" if number > 1 else "" for number in count(1))))
 
 
 def respelled(name: str, allowed: str) -> str:
-    """`allowed` is what the tracker takes of `name`. If that is not all, a checksum keeps it apart from others."""
+    """Return `allowed`, the tracker's spelling of `name`, with a checksum to keep it unique if the two differ."""
     return name if allowed == name else f"{allowed} {zlib.crc32(name.encode(errors='surrogatepass')):08x}"

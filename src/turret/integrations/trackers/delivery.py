@@ -14,7 +14,7 @@ _FIRST_DELAY, _LONGEST_DELAY = 0.25, 15.0  # seconds between attempts
 
 
 class Delivery:
-    """Whatever fails is tried again, after the run has been asked anew what it has."""
+    """Queues rows, and sends them from a thread. After a failure it asks the run what it has, and tries again."""
 
     def __init__(self, run: TrackedRun, title: str) -> None:
         self._run, self._title = run, title
@@ -57,7 +57,7 @@ class Delivery:
         self._run.abandon()
 
     def wait(self, until: Callable[[], object], patience: float, deadline: float = float("inf")) -> bool:
-        """Give up once nothing has arrived for `patience` seconds, or at the `deadline`."""
+        """Wait for `until()`. Return False once nothing has arrived for `patience` seconds, or at the `deadline`."""
         with self._changed:
             began, self._is_waited_for = time.monotonic(), True
             self._changed.notify_all()  # which cuts a delay short
@@ -72,7 +72,7 @@ class Delivery:
                 self._is_waited_for = False
 
     def warn_if_down(self, patience: float) -> None:
-        """Once for each time that it is."""
+        """Warn if the tracker is failing or silent, once per outage."""
         error = self.error
         if not self._has_warned and not self.is_idle and (error or time.monotonic() - self._moved > patience):
             self._has_warned = True

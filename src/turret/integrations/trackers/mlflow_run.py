@@ -18,7 +18,7 @@ _PASSING = (408, 409, 429)  # HTTP statuses below 500 that are no refusal
 
 
 def key_of(name: str) -> str:
-    """MLflow takes only some characters, and only names that are tidy relative paths."""
+    """Return a valid MLflow key for `name`. MLflow takes only some characters, and only tidy relative paths."""
     parts = re.sub(r"[^/\w.\- :]", "_", name[:_NAME]).split("/")
     return respelled(name, "/".join(re.sub(r"^(\.\.|\.?$)", "_", part) for part in parts)[:_NAME])
 
@@ -28,7 +28,7 @@ class Request:
     token: str
     step: int  # at which this `fit` begins
     uri: str | None
-    users_run: str | None  # the id of one that the user has started
+    users_run: str | None  # the id of a run that the user has started
     experiment: str | None
     name: str | None
     tags: dict[str, str]
@@ -49,7 +49,7 @@ def _refusals() -> Iterator[None]:
 
 
 class MlflowRun:
-    """MLflow keeps each metric's latest step, and steps are sent in order, so that says exactly what it has."""
+    """A `TrackedRun` in MLflow. Steps are sent in order, so each metric's latest step says exactly what it has."""
 
     def __init__(self, request: Request) -> None:
         os.environ["MLFLOW_HTTP_REQUEST_MAX_RETRIES"] = "0"  # a blind second try could make a second run
@@ -90,7 +90,7 @@ class MlflowRun:
         return self._client.create_run(experiment, tags=tags, run_name=request.name).info.run_id
 
     def _experiment(self) -> str:
-        """`mlflow.set_experiment` leaves its choice in the environment."""
+        """Find or create the experiment, and return its id. `mlflow.set_experiment` chooses through the environment."""
         from mlflow.exceptions import MlflowException
 
         client, name = self._client, self._request.experiment
@@ -106,7 +106,7 @@ class MlflowRun:
         return found.experiment_id
 
     def _describe(self, run: Any) -> None:
-        """A param cannot change, so another value becomes a tag."""
+        """Log the params and tags. A param cannot change, so a new value for one is logged as a tag."""
         from mlflow.entities import Param, RunTag
 
         request, params = self._request, []
@@ -145,4 +145,4 @@ class MlflowRun:
                 self._client.set_terminated(self._id, _STATUS[outcome])
 
     def abandon(self) -> None:
-        """It holds nothing that has to be let go."""
+        """Do nothing, since this object holds nothing to release."""

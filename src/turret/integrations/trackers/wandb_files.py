@@ -1,4 +1,4 @@
-"""What the .wandb files of an offline run hold. Nobody else can say so after a kill, which loses their buffered end."""
+"""Read what an offline run's .wandb files hold. Only they can tell after a kill, which loses their buffered end."""
 
 import glob
 import json
@@ -17,7 +17,7 @@ class Mark(NamedTuple):
     """How far a run has got."""
 
     step: int = 0
-    keys: frozenset[str] | None = None  # those that it has of that step; None for all
+    keys: frozenset[str] | None = None  # the keys that it has of that step; None for all
 
     def __or__(self, other: "Mark") -> "Mark":
         if self.step != other.step:
@@ -26,7 +26,7 @@ class Mark(NamedTuple):
 
 
 def mark_of(folders: Iterable[str], run_id: str, token: str, axis: str) -> Mark:
-    """Each `wandb.init` has written a file. Only those count whose config has the `token`."""
+    """Return how far an offline run has got. Each `wandb.init` wrote a file; those with `token` in the config count."""
     pattern, mark = f"*/run-{glob.escape(run_id)}.wandb", Mark(0, frozenset())
     for path in {path.resolve() for folder in folders for path in Path(folder).glob(pattern)}:
         is_ours = False
@@ -39,7 +39,7 @@ def mark_of(folders: Iterable[str], run_id: str, token: str, axis: str) -> Mark:
 
 
 def _records(path: Path) -> Iterator[Any]:
-    """Up to the first that is cut off or damaged."""
+    """Yield the file's records, up to the first that is cut off or damaged."""
     from wandb.proto import wandb_internal_pb2
 
     with path.open("rb") as file:

@@ -16,7 +16,7 @@ _LAST_ROW = "turret/last row"  # in the summary. A later `fit` may add to the st
 
 
 def key_of(name: str) -> str:
-    """W&B keeps names that begin with "_" for itself, and reads "*" as a pattern."""
+    """Return a valid W&B key for `name`. W&B reserves names that begin with "_", and reads "*" as a pattern."""
     text = "".join(each if each.isprintable() and each != "*" else "_" for each in name)
     return respelled(name, re.sub(r"^(_|turret/|$)", r"metric \1", text))
 
@@ -84,9 +84,9 @@ class WandbRun:
             if not self._is_users:
                 run.finish(exit_code=int(outcome != "finished"))
         except Exception as error:  # a run cannot be finished twice
-            if not self._is_users:  # who may well have finished it
+            if not self._is_users:  # a user may well have finished their own run
                 folder = printable(run.settings.sync_dir)
                 logger.warning("W&B has not got all of the run: %s\nUpload it with: wandb sync %s", error, folder)
 
     def abandon(self) -> None:
-        """The client ends what is left when the script does."""
+        """Do nothing: W&B's client ends any open run when the script ends."""
