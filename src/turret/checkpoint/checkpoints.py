@@ -27,7 +27,7 @@ class DamagedError(CheckpointError):
 
 @dataclass(frozen=True)
 class Saved:
-    """A checkpoint that is whole. `state` is the content of its state.json."""
+    """A checkpoint that has been verified as intact. `state` is the content of its state.json."""
 
     path: Path
     state: dict[str, Any]
@@ -43,7 +43,7 @@ def path_of(run: Path, step: int) -> Path:
 
 
 def listing(run: Path) -> dict[int, Path]:
-    """The published checkpoints by step, oldest first, whole or not."""
+    """Return the published checkpoints by step, oldest first, including damaged ones."""
     folder = run / FOLDER
     found = {
         int(m[1]): path for path in (folder.iterdir() if folder.is_dir() else ()) if (m := _NAME.fullmatch(path.name))
@@ -52,7 +52,7 @@ def listing(run: Path) -> dict[int, Path]:
 
 
 def is_checkpoint(path: Path) -> bool:
-    """Whether `path` is meant as one checkpoint, whole or not, rather than as a run directory."""
+    """Whether `path` is meant as one checkpoint, intact or not, rather than as a run directory."""
     return not listing(path) and path.is_dir() and bool(_NAME.fullmatch(path.name) or (path / STATE).exists())
 
 
@@ -109,7 +109,7 @@ def newest_whole(run: Path) -> Saved | None:
 
 
 def first_whole(run: Path | str, steps: Iterable[int], verified: Callable[[int], Saved]) -> Saved | None:
-    """Pass over damaged checkpoints, with a warning. Raises if all are."""
+    """Return the first intact checkpoint of `steps`, warning of damaged ones before it. Raises if all are damaged."""
     problems = []
     for step in steps:
         try:
@@ -138,7 +138,7 @@ def tidy(run: Path) -> None:
 
 
 def dry_run(run: Path) -> None:
-    """Refuse now a file system that cannot do what a save will."""
+    """Try the file operations that a save needs, so that an unsuitable file system fails now."""
     first, second = (run / FOLDER / f"step-{name}.tmp" for name in ("trial", "renamed"))
     advice = "A run needs to append to files and to rename folders. For a mounted bucket, pass its URL as `run_dir`"
     try:

@@ -20,7 +20,7 @@ _FLUSH_SECONDS = 1.0
 class RunDirectory:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.place: Path | str = path  # as the user knows it
+        self.place: Path | str = path  # the path or URL that the user gave
         self._log = log.Log(path / log.NAME)
         self._left: object = None  # what the directory held when this trainer last let go of it
         self._saving: Future[None] | None = None
@@ -49,7 +49,7 @@ class RunDirectory:
                 yield
 
     def _kept_in_step(self) -> AbstractContextManager[None]:
-        """With the run that this directory is a copy of, if it is one."""
+        """Keep this directory in sync with the remote run that it is a copy of. A local run has none."""
         return nullcontext()
 
     def _steps(self) -> list[int]:
@@ -101,7 +101,7 @@ class RunDirectory:
             self._log.close_step(history.last_step, history.latest)
 
     def keep_up(self, history: History) -> None:
-        """Now and then, bring the log up to date."""
+        """Flush the log if the last flush was more than `_FLUSH_SECONDS` ago."""
         if not self.failed and time.monotonic() - self._flushed > _FLUSH_SECONDS:
             self.flush(history)
 

@@ -16,12 +16,12 @@ _BUCKETS = 64
 
 
 def require(module: str) -> Any:
-    """A module of the `tensorboard` extra."""
+    """Import a module of the `tensorboard` extra."""
     return import_extra(module, "Writing for TensorBoard", "tensorboard", "tensorboard pillow")
 
 
 class EventFile:
-    """The next file of a folder. It voids what the earlier ones say about `first_step` and later steps."""
+    """A new event file in a folder. It overrides what earlier files say about `first_step` and later steps."""
 
     def __init__(self, folder: Path, first_step: int) -> None:
         self._proto = require("tensorboard.compat.proto.event_pb2")
@@ -29,7 +29,7 @@ class EventFile:
         self._records = require("tensorboard.summary.writer.record_writer").RecordWriter(self._pending)
         with files.writing(folder):
             folder.mkdir(parents=True, exist_ok=True)
-            # Readers go by name. The usual name, the second and the process id, does not order quick restarts.
+            # Readers sort by name. The usual name (time in seconds, pid) does not order quick restarts.
             found = [re.match(r"events\.out\.tfevents\.(\d+)", path.name) for path in folder.iterdir()]
             stamp = max([int(time.time()), *(int(match[1]) + 1 for match in found if match)])
         self._path = folder / f"events.out.tfevents.{stamp:010d}.turret"
@@ -63,7 +63,7 @@ class EventFile:
         self._value(step, name, image={**form, "encoded_image_string": png.getvalue()})
 
     def histogram(self, step: int, name: str, values: np.ndarray) -> None:
-        """`values` is flat float64. Those that are not finite are left out."""
+        """Add a histogram of `values`, a flat float64 array. Values that are not finite are left out."""
         values = values[np.isfinite(values)]
         if not values.size:
             return

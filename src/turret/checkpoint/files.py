@@ -15,11 +15,11 @@ _ADVICE = {
     errno.EDQUOT: "Free some disk space",
     errno.EFBIG: "Raise the limit on file size",
 }
-_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EBADF, errno.EPERM, errno.EACCES)  # as mounts say it
+_UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.EBADF, errno.EPERM, errno.EACCES)  # varies by mount
 
 
 def read(path: Path, limit: int) -> bytes:
-    """A file's content. Raises ValueError if it has more bytes than that, or is a folder, a pipe or a device."""
+    """Return a file's content. Raises ValueError if it exceeds `limit` bytes, or is a folder, a pipe or a device."""
     if not stat.S_ISREG((status := path.stat()).st_mode) or status.st_size > limit:
         raise ValueError(f"is not a file of at most {limit >> 20} MB")
     return path.read_bytes()
@@ -51,7 +51,7 @@ def sync(path: Path) -> None:
 
 
 def replace(path: Path, content: bytes, keep_as: Path | None = None) -> None:
-    """Write a whole file, so that a reader or a crash never finds a part of it. The old one may get another name."""
+    """Write a file atomically, so that no reader or crash finds a part of it. `keep_as` renames the old file."""
     draft = path.with_name(path.name + ".tmp")
     with writing(path):
         try:
@@ -66,6 +66,6 @@ def replace(path: Path, content: bytes, keep_as: Path | None = None) -> None:
 
 
 def damaged_name(path: Path) -> Path:
-    """A name under which to keep a damaged file or folder, that no earlier one has."""
+    """Return an unused name under which to keep a damaged file or folder."""
     names = (path.with_name(f"{path.name}.damaged{number or ''}") for number in count())
     return next(name for name in names if not name.exists())

@@ -12,7 +12,7 @@ from turret.tensors import on_host, plain_name
 
 
 def fingerprint(like: torch.Tensor, bits: int) -> str:
-    """From the tensor's `weighted_bits`."""
+    """Format a tensor's fingerprint from its dtype, its shape and `bits`, its `weighted_bits`."""
     return f"{str(like.dtype).removeprefix('torch.')}{list(like.shape)} {bits % 2**64:016x}"
 
 
@@ -26,7 +26,7 @@ def fingerprints(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
 
 
 def matching(left_out: Mapping[str, str], tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    """Those of `tensors` that are what a checkpoint has left out under the same name."""
+    """Return the `tensors` whose fingerprint matches the one that a checkpoint left out under the same name."""
     found = fingerprints({name: t for name, t in tensors.items() if name in left_out and has_fingerprint(t)})
     return {name: tensors[name].detach() for name in found if found[name] == left_out[name]}
 
@@ -34,7 +34,7 @@ def matching(left_out: Mapping[str, str], tensors: Mapping[str, torch.Tensor]) -
 def from_script(
     left_out: Mapping[str, str], model: nn.Module, origin: Path, spares: Mapping[str, torch.Tensor]
 ) -> dict[str, torch.Tensor]:
-    """What the checkpoint at `origin` has left out, from the model or else from `spares`."""
+    """Return the tensors that the checkpoint at `origin` left out, taken from the model or else from `spares`."""
     own = {plain_name(name): parameter for name, parameter in model.named_parameters(remove_duplicate=False)}
     found = matching(left_out, own)
     found |= matching(left_out, {name: tensor for name, tensor in spares.items() if name not in found})

@@ -40,7 +40,7 @@ class History(Mapping[str, list[float]]):
         self.last_step, self.latest = step, metrics
 
     def since(self, first: int) -> dict[int, dict[str, float]]:
-        """The metrics of each step from `first` on, in order, at a cost that earlier steps do not add to."""
+        """Return the metrics of each step from `first` on, in order. The cost does not grow with earlier steps."""
         rows = {self.last_step: dict(self.latest)} if self.last_step >= max(first, 1) else {}
         for name, series in self._series.items():
             values = (value for block in reversed(series.blocks) for value in reversed(block))
@@ -62,7 +62,7 @@ class History(Mapping[str, list[float]]):
         return values + ([self.latest[name]] if name in self.latest else [])
 
     def steps(self, name: str) -> list[int]:
-        """The step of each of `history[name]`."""
+        """Return the step of each value in `history[name]`."""
         edges = self._closed(name).stretches
         steps = [step for first, end in zip(edges[::2], edges[1::2], strict=True) for step in range(first, end)]
         return steps + ([self.last_step] if name in self.latest else [])

@@ -18,7 +18,7 @@ _held: dict[Path, int] = {}  # the descriptor of each lock file
 
 
 def _leave_to_parent() -> None:
-    """A fork, such as a data loader, would keep the lock alive after the run has died."""
+    """Close the lock files in a forked child, such as a data loader, which could keep a dead run's lock alive."""
     while _held:
         os.close(_held.popitem()[1])
 
@@ -47,7 +47,7 @@ def held(directory: Path) -> Iterator[None]:
 
 
 def holder(directory: Path) -> str | None:
-    """Who has the lock, if anyone does. A run that starts just now waits out the question."""
+    """Return who holds the lock, or None. This probe locks briefly, which a run that is starting waits out."""
     path = directory.resolve() / "lock"
     if path in _held:
         return "this process"

@@ -40,7 +40,7 @@ def _row(parsed: Any) -> tuple[int, dict[str, float]]:
 
 
 def read(path: Path, most: int = FILE_BYTES) -> bytes:
-    """The file's lines until one is too long to be Turret's, or until there are `most` bytes of them."""
+    """Read the file's lines until one is too long to be Turret's, or until `most` bytes have been read."""
     lines = bytearray()
     if path.is_file():
         with path.open("rb") as file:
@@ -81,7 +81,7 @@ class Log:
         self._lines: list[bytes] = []
         self._length = 0  # of the closed lines that have been handed to `flush`
         self._crc = 0
-        self._backlog = b""  # the writer's: closed lines that a failed write has left over
+        self._backlog = b""  # used by the writer thread: closed lines that a failed write has left over
 
     def rewind(self, step: int, mark: dict[str, int] | None) -> History:
         """Cut the file back to the steps before `step`, which `mark` describes, and return those."""

@@ -18,7 +18,7 @@ _CREDENTIALS = re.compile(
 
 
 class Url(str):
-    """As a string, it has `***` in place of its credentials.
+    """A URL whose string value has `***` in place of its credentials. `whole` is the original URL.
 
     >>> Url("sftp://ann:sesame@host/runs/a/")
     'sftp://***@host/runs/a'
@@ -32,7 +32,7 @@ class Url(str):
         return url
 
     def scrubbed(self, text: str) -> str:
-        """Another library's message, without this URL's credentials."""
+        """Remove this URL's credentials from `text`, such as another library's error message."""
         for found in _CREDENTIALS.findall(self.whole):
             parts = [found, found.partition(":")[2], *(part for part in re.split("[:/&=]", found) if len(part) > 7)]
             for part in filter(None, parts):
@@ -41,13 +41,13 @@ class Url(str):
 
 
 def guarded(text: str) -> str:
-    """`text`, as a Url if it is one."""
+    """Return `text` as a `Url` if it is a URL, and otherwise unchanged."""
     is_url = re.match(rf"({_SCHEME}::)*{_SCHEME}://", text)
     return Url(text) if is_url and not isinstance(text, Url) else text
 
 
 def place(name: str, value: str | os.PathLike[str]) -> Path | Url:
-    """The argument `name` as a URL or an absolute path."""
+    """Convert `value`, the argument called `name`, to a URL or an absolute path."""
     text = guarded(os.fspath(value))
     if isinstance(text, Url):
         local = re.fullmatch("(?:file|local)://(.*)", text.whole)
@@ -61,7 +61,7 @@ def place(name: str, value: str | os.PathLike[str]) -> Path | Url:
 
 
 def local_folder(name: str, value: str | os.PathLike[str]) -> Path:
-    """The argument `name`, which cannot be a URL, as an absolute path."""
+    """Convert `value`, the argument called `name`, to an absolute path. A URL is refused."""
     if isinstance(found := place(name, value), Url):
         raise TurretError(
             f"`{name}` is the URL {found!r}, but it has to be a local folder. With a URL as `run_dir`, all that is "

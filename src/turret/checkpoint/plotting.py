@@ -64,7 +64,7 @@ def _chosen(histories: Mapping[str, Curves], metrics: Sequence[str] | str | None
 
 
 def _figure(width: float, height: float) -> Any:
-    """Made without pyplot, which would pick a window system and keep every figure alive."""
+    """Make a figure without pyplot, which would pick a window system and keep every figure alive."""
     figures = import_extra("matplotlib.figure", "Plotting", "plot", "matplotlib")
     figure = figures.Figure(figsize=(width, height), dpi=120, layout="constrained")
 
@@ -78,7 +78,7 @@ def _figure(width: float, height: float) -> Any:
 
 
 def _panel(axes: Any, name: str, histories: Mapping[str, Curves]) -> dict[str, Any]:
-    """Draw one metric. Later runs are thinner, so that one which lies on another leaves it in sight."""
+    """Draw one metric. Later runs get thinner lines, so that overlapping curves stay visible."""
     curves, low, high = {}, math.inf, -math.inf
     for at, (label, history) in enumerate(histories.items()):
         if name in history:

@@ -22,7 +22,7 @@ BRANCH = "To go on from there with the change, use callbacks.Branch with another
 
 
 def find(where: str | os.PathLike[str], *, best: bool = False) -> Saved:
-    """The checkpoint at `where`, or the newest whole one, or the best one, of the run there.
+    """Return the checkpoint at `where`. For a run, return its newest intact checkpoint, or with `best` its best.
 
     From a URL, the optimizers' state is left out.
     """
@@ -37,7 +37,7 @@ def find(where: str | os.PathLike[str], *, best: bool = False) -> Saved:
 
 
 def found_in(path: Path | Url, saved: Saved | None, *, needs_best: bool = False) -> Saved:
-    """Return what the search of `path` has found, or say what it lacks."""
+    """Return `saved`, the result of searching `path`, or raise an error that says what is missing."""
     if saved is None:
         raise CheckpointError(
             f"There is no checkpoint in {path}. Pass a `run_dir`, or one of its checkpoints/step-* folders."
@@ -99,7 +99,7 @@ def load_weights(
 ) -> int:
     """Load a checkpoint's weights into `model`, and return its step.
 
-    From a run directory, that is the newest whole checkpoint, or with `best` the best one. With `ema`, parameters
+    From a run directory, that is the newest intact checkpoint, or with `best` the best one. With `ema`, parameters
     are those that the run's first EMA callback had averaged.
     """
     saved = find(run_dir_or_checkpoint, best=best)

@@ -1,1 +1,1 @@
-"""Checks that a run keeps Turret's promise, and warnings about common slips."""
+"""Checks that a run's result does not depend on its devices, and warnings about common mistakes."""

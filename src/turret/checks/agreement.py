@@ -14,7 +14,7 @@ from turret.strategies.weights import Weights
 
 
 def check(state: TrainState, group: WorkerGroup, buffers: dict[str, object], weights: Weights) -> None:
-    """Raise on every worker if they differ. Collective."""
+    """Raise on every worker if the workers' states differ. Collective."""
     values = buffers | {"the modules' train and eval modes": tuple(m.training for m in state.model.modules())}
     values |= weights.replicas(state.model)
     if weights.steps_everywhere:
@@ -41,7 +41,7 @@ def check(state: TrainState, group: WorkerGroup, buffers: dict[str, object], wei
 
 
 def check_constant(buffers: Buffers, state: TrainState, group: WorkerGroup) -> None:
-    """Raise on every worker if a large buffer has changed while it was taken for constant. Collective."""
+    """Raise on every worker if a large buffer has changed while it was assumed constant. Collective."""
     if names := sorted({name for own in group.exchange(buffers.missed()) for name in own}):
         state.stale = refusal(
             "buffer",
@@ -53,7 +53,7 @@ def check_constant(buffers: Buffers, state: TrainState, group: WorkerGroup) -> N
 
 
 def check_reopened(source: Source, shard: DataShard) -> None:
-    """Raise unless a dataset that the others open anew gives them what it gives the chief. Collective."""
+    """Raise unless the workers that reopen a dataset's files get the same examples as the chief. Collective."""
     group, unopened = shard.group, Record({("data",): source.given}, is_code, contents=False)
     with seeding.preserved(group.device):
         told = group.exchange(source.fingerprint(shard))

@@ -1,4 +1,4 @@
-"""Warnings about what a script or a callback has set up, which would train something else than was meant."""
+"""Warnings about set-ups, by a script or a callback, that would not train what the user meant."""
 
 import copy
 import warnings
@@ -24,7 +24,7 @@ def _drops_out(module: nn.Module) -> bool:
 
 
 def warn_of_eval_mode(state: TrainState) -> None:
-    """`from_pretrained` leaves a model in eval mode, and wrapping it in another module hides that."""
+    """Warn of dropout that is off in trained modules. `from_pretrained` sets eval mode, and a wrapper hides that."""
     trained = {id(p) for optimizer in state.optimizers.values() for p in parameters_of(optimizer) if p.requires_grad}
     names: list[str] = []
     for name, part in state.model.named_modules():
@@ -49,7 +49,7 @@ def scheduled_groups(state: TrainState) -> dict[str, Groups]:
 
 
 def warn_of_overwriting(state: TrainState, before: dict[str, Groups]) -> None:
-    """After a callback, with the `scheduled_groups` from before it."""
+    """Warn if a scheduler will overwrite what a callback has just set. `before` is the earlier `scheduled_groups`."""
     for name, now in scheduled_groups(state).items():
         old, schedulers = before[name], stepped_schedulers(state, name)
         if now == old or len(now) != len(old):
@@ -69,7 +69,7 @@ def warn_of_overwriting(state: TrainState, before: dict[str, Groups]) -> None:
 
 
 def _next(schedulers: list[Any], groups: Groups) -> Groups:
-    """What copies of the schedulers make of these groups; nothing, if they cannot be tried."""
+    """Step copies of the schedulers on a copy of `groups`, and return the result; an empty list if that fails."""
     optimizer = SimpleNamespace(param_groups=copy.deepcopy(groups), step=lambda: None)
     try:
         with warnings.catch_warnings(action="ignore"), seeding.preserved():

@@ -1,4 +1,4 @@
-"""For a DataLoader over a stream: keep a batch whole where it can be cut rightly, and else collate it per tower."""
+"""For a DataLoader over a stream: collate a batch once if it can be cut correctly, and otherwise once per tower."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -21,18 +21,18 @@ _TRIALS = 8  # the first batches of a pass, in which cutting is compared with co
 
 
 class Examples(NamedTuple):
-    """Given in place of a batch that cannot be cut."""
+    """The uncollated examples, which the loader yields in place of a batch that cannot be cut."""
 
     examples: list[Any]
     by_rows: bool  # whether a tower's size is that of its collated slice, as where collating drops or packs examples
 
 
 def fresh(examples: list[Any]) -> list[Any]:
-    """A copy, since a `collate_fn` may change them."""
+    """Copy the examples, since a `collate_fn` may change them."""
     tensors = [
         node.value for node in walk({0: examples}, is_code, NOTHING_IS_LARGE) if type(node.value) is torch.Tensor
     ]
-    try:  # by itself, `deepcopy` would copy all that a view is a part of
+    try:  # by itself, `deepcopy` would copy the entire storage of each view
         return copy.deepcopy(examples, {id(tensor): tensor.clone() for tensor in tensors})
     except TypeError:
         return map_tensors(torch.clone, examples)
@@ -79,18 +79,18 @@ class _Deciding:
         return Examples(examples, self._by_rows)
 
     def _tried(self, examples: list[Any]) -> tuple[Any, bool]:
-        """A copy's batch, and whether making it drew no random numbers."""
+        """Collate a copy of the examples. Return the batch, and whether collating drew no random numbers."""
         with seeding.preserved():
             before = checksum(seeding.get_state(seeding.CPU))
             return self._collate(fresh(examples)), checksum(seeding.get_state(seeding.CPU)) == before
 
     def _decide(self, examples: list[Any]) -> bool | None:
-        """None if their batch can be cut, or else `by_rows`."""
+        """Return None if the collated batch can be cut, and otherwise the value for `Examples.by_rows`."""
         (whole, repeatable), count = self._tried(examples), len(examples)
         rows, edges = rows_of(whole), [(0, count // 2), (count // 2, count)] if count > 1 else [(0, 1)]
         try:
             halves = [self._tried(examples[start:stop])[0] for start, stop in edges]
-        except Exception:  # it takes only whole batches, which can then only be cut
+        except Exception:  # the `collate_fn` needs full batches, so cutting is the only option
             self._trials = _TRIALS + 1
             return None
         if rows == count:
@@ -102,7 +102,7 @@ class _Deciding:
 
 @contextmanager
 def deciding(iterable: Any) -> Iterator[None]:
-    """An iterator that is made meanwhile gives `Examples` where need be."""
+    """A loader's iterator that is made within this context yields `Examples` for batches that cannot be cut."""
     is_loader = isinstance(iterable, DataLoader) and type(iterable).__iter__.__module__.startswith("torch")
     if not (is_loader and isinstance(iterable.dataset, IterableDataset) and iterable.batch_sampler is not None):
         yield

@@ -46,7 +46,7 @@ from turret.objects.opaque import is_generator
 from turret.objects.trees import map_tensors
 from turret.objects.walking import walk
 
-# A bare dataset moves to a loader process once this many batches running have each taken this long.
+# A bare dataset moves to a loader process once this many batches in a row have each taken this long.
 _SLOW_BATCHES, _SLOW_SECONDS = 3, 0.005
 _BY_NUMBER = (SequentialSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 
@@ -56,7 +56,7 @@ class DatasetSource(Source):
         self.dataset = dataset
         self.loader = loader
         self.given = dataset if loader is None else loader
-        self.told: list[int] | None = None  # if other objectives read the dataset too: the epoch that it was last told
+        self.told: list[int] | None = None  # the last `set_epoch` value, if other objectives read the dataset too
         self.batch_size = batch_size
         self.opened = False
         self.may_move = loader is None and not _only_stores(dataset)  # to a loader process, if it is slow
@@ -85,7 +85,7 @@ class DatasetSource(Source):
         return (self.batch_size or DEFAULT_BATCH_SIZE) if has_examples else None
 
     def _is_batch(self, item: Any) -> bool:
-        """Whether it has more dimensions than one of this dataset's examples."""
+        """Whether `item` has more dimensions than one of this dataset's examples."""
         if (found := dimensions(item)) is None:
             return False
         own, unopened = None, handles.watch(self.dataset)
@@ -128,7 +128,7 @@ class DatasetSource(Source):
         return None if micro_batch is None or micro_batch.failure else micro_batch
 
     def tasks(self, shard: DataShard, number: int, start: int) -> Iterator["_Task"]:
-        """What each batch of a pass holds, from batch `start` on. Nothing is loaded."""
+        """Yield the indices of each batch of a pass, from batch `start` on. Nothing is loaded."""
         if self.loader is None:
             rows, size = order.of_pass(shard, number, len(self.dataset)), self.batch_size or 1
             for at in range(shard.skipped + start * size, len(rows), size):
@@ -145,7 +145,7 @@ class DatasetSource(Source):
 
 
 class _Task(NamedTuple):
-    position: int  # in the pass, of the batch's first example
+    position: int  # of the batch's first example within the pass
     indices: list[Any]
     last: bool
 
@@ -193,7 +193,7 @@ class _Table:
         self._by_batch = _loads_by_batch(source.dataset)
         self._sampled = source.loader is not None and shard.group.size > 1
         self._towers, self._mine, self._number = shard.towers, shard.mine, number
-        self._process: int | None = None  # in which it has loaded before
+        self._process: int | None = None  # the pid of the process that last loaded
         self._fingerprints = shard.is_saved and shard.training and shard.group.index == 0
         self._example_key = seeding.base(shard.seed, "example", shard.label, number)
         self._collate_key = seeding.base(shard.seed, "collate", shard.label, number)
@@ -219,7 +219,7 @@ class _Table:
             return MicroBatch(tower, start, stop - start, None, describe(error))
 
     def _adopts_generators(self) -> bool:
-        """Whether there are new ones, as `set_epoch`, a `worker_init_fn` or a first call may make."""
+        """Register new generators, as from `set_epoch`, a `worker_init_fn` or a first call. Return whether any were."""
         roots = {("dataset",): self._dataset, ("collate_fn",): self._collate}
         found = [
             node for node in walk(roots) if is_generator(node.value) and id(node.value) not in seeding.own_generators
@@ -253,7 +253,7 @@ class _Table:
 
 class _DatasetReader(Reader):
     def __init__(self, source: DatasetSource, shard: DataShard, number: int, start: int, epoch: int | None) -> None:
-        """The dataset is told the `epoch`, unless that is None: it may be in the middle of a training pass."""
+        """`epoch` goes to the dataset's `set_epoch`. None skips that, as a training pass may be under way."""
         self._source = source
         self._shard = shard
         self._epoch = epoch
@@ -311,7 +311,7 @@ class _DatasetReader(Reader):
         self._slow = self._slow + 1 if time.perf_counter() - began > _SLOW_SECONDS else 0
         if self._may_move and self._slow >= _SLOW_BATCHES and not task.last:
             self._may_move = False
-            writes_to_itself = self._unopened and self._unopened.differences()  # which would be lost there
+            writes_to_itself = self._unopened and self._unopened.differences()  # a loader process would lose them
             has_room = loaders.has_room(_bytes_in(batch) * self._shard.group.size)
             if has_room and not writes_to_itself and shippable.is_self_contained(dataset):
                 self._ahead = loaders.Loaders(self._tasks, self._table, dataset, None)

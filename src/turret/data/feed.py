@@ -19,12 +19,12 @@ class Feed:
 
     def __init__(self, source: Source, position: Position | None = None) -> None:
         self.source = source
-        self.passes: int = position["passes"] if position else 0  # finished
-        self.batches: int = position["batches"] if position else 0  # used, of this pass
+        self.passes: int = position["passes"] if position else 0  # the number of finished passes
+        self.batches: int = position["batches"] if position else 0  # the number of batches used in this pass
         self._skipped = {self.passes: position.get("skipped", 0) if position else 0}  # examples, by pass
         self._streams: dict[int, Any] = position["streams"] if position else {}
         self._keyed_order = position is None or position.get("order") == "keyed"
-        self._last = position.get("last") if position else None  # what tells whether a dataset has a memory
+        self._last = position.get("last") if position else None  # (ids, fingerprint), to detect a stateful dataset
         self._from_start = bool(position and position.get("from start"))
         self._jump = True  # whether the streams still have to be put into the state above
         self._reader: Reader | None = None
@@ -36,7 +36,7 @@ class Feed:
         self.dry = False  # whether a pass has turned out empty
 
     def attach(self, shard: DataShard) -> None:
-        """Say who reads from now on."""
+        """Set the shard, and so the group of workers, that reads from now on."""
         self._shard = shard = replace(shard, keyed_order=self._keyed_order)
         self.dry = False
         if self._reader:
@@ -78,7 +78,7 @@ class Feed:
         return self.peek() or (None if self.dry else self.peek())
 
     def advance(self, *, for_now: bool = False) -> None:
-        """The held batch has been used. If only `for_now`, `go_back` may follow; a stream cannot."""
+        """Mark the held batch as used. With `for_now`, `go_back` may undo that, except for a stream."""
         batch, self._unused = self._held.pop(0), False
         self._last_used = (batch, self.passes, self.batches) if for_now else None
         self.batches += 1
@@ -106,7 +106,7 @@ class Feed:
         self.batches = 0
 
     def position(self, *, with_streams: bool = True) -> Position:
-        """Where to go on from. `streams` covers this worker's only; a resume without them replays."""
+        """Return the position to resume from. `streams` covers only this worker's; a resume without them replays."""
         streams = {} if not with_streams else self._reader.state(self._unused) if self._reader else self._streams
         order = "keyed" if self._keyed_order else "stored"
         from_start = self._from_start or self.source.pass_start.keeps_an_iterator()
@@ -115,7 +115,7 @@ class Feed:
         return position | {name: value for name, value in rest.items() if value}
 
     def position_since(self, earlier: Position | None) -> Position:
-        """On the chief, without the other workers: their streams are to be replayed from an `earlier` position."""
+        """Return the position as the chief alone knows it. Other workers' streams will be replayed from `earlier`."""
         if self.source.on_chief:
             return self.position()
         position = self.position(with_streams=False)

@@ -39,7 +39,7 @@ def _lengths(node: Any, path: str) -> Iterator[tuple[str, int, bool]]:
 
 
 class Fields:
-    """A batch, or a whole dataset, whose fields can be indexed by example.
+    """A batch, or an entire dataset, whose fields can be indexed by example.
 
     Tensors and arrays are indexed along their first dimension, and so are lists with an item per example.
     Anything else is repeated.
@@ -148,7 +148,7 @@ def _is_row(value: Any) -> bool:
 
 
 def dimensions(tree: Any) -> int | None:
-    """How many the first tensor or array in a tree has. A batch has one more than an example."""
+    """Return the `ndim` of the first tensor or array in a tree. A batch has one more dimension than an example."""
     if isinstance(tree, torch.Tensor | np.ndarray):
         return tree.ndim
     children = (branches(tree) or ([], []))[1]

@@ -70,18 +70,18 @@ def _ship_with(owner: Any, name: str, value: Any) -> None:
 
 
 def watch(dataset: Any) -> Record:
-    """Before loading. Give the record to `remember_opened` afterwards; until it is dropped, `look` does so too."""
+    """Record a dataset before it loads, for `remember_opened`. While the record lives, `look` checks it too."""
     _watched.add(record := Record({("data", "data"): dataset}, is_code, contents=False))
     return record
 
 
 def look(datasets: Iterable[Any]) -> bool:
-    """Before shipping. Returns whether other workers will have to open something anew."""
+    """Find open handles before shipping. Return whether the other workers will have to open any themselves."""
     return bool(open_parts(datasets))
 
 
 def open_parts(datasets: Iterable[Any]) -> list[Any]:
-    """The objects in them that have opened something, all of which `shipping` then knows of."""
+    """Return the objects in the datasets that have opened a handle, and register them with `shipping`."""
     for record in list(_watched):
         remember_opened(record)
     nodes = [node for node in walk(dict(enumerate(datasets)), is_code) if isinstance(node.fields, dict)]
@@ -95,7 +95,7 @@ def open_parts(datasets: Iterable[Any]) -> list[Any]:
 
 
 def _find_opened(owner: Any, own: dict[str, Any], used: frozenset[str]) -> None:
-    """The script itself may have been the first to use a dataset, so this goes by its class's code."""
+    """Find handles from the class's code, since the script may have opened them before Turret saw the dataset."""
     kind = own.get("__class__")
     if kind is None or is_library(kind.__module__) or not hasattr(kind, "__weakref__"):
         return
@@ -107,14 +107,14 @@ def _find_opened(owner: Any, own: dict[str, Any], used: frozenset[str]) -> None:
 
 
 def unopened(owner: Any) -> dict[str, Any]:
-    """The attributes that it had in place of its own before it opened something, as `open_parts` last found."""
+    """Return the values that `owner`'s attributes had before it opened a handle, as `open_parts` last found."""
     replaced = shipping.replaced_attributes(owner)
     return {name: copy.copy(value[0]) if value else Absent for name, value in replaced.items()}
 
 
 @contextmanager
 def closed(owners: list[Any]) -> Iterator[None]:
-    """Meanwhile, these `open_parts` are as they were before they opened anything."""
+    """Within this context, `owners` (from `open_parts`) are as they were before they opened anything."""
     changes = [
         (each, name, vars(each).get(name, Absent), new) for each in owners for name, new in unopened(each).items()
     ]
@@ -128,7 +128,7 @@ def closed(owners: list[Any]) -> Iterator[None]:
 
 
 def sets_of_loading(record: Record, differences: list[Difference]) -> list[list[Difference]]:
-    """For each new file or cache among them that loading may have set: it, and all that loading sets with it."""
+    """For each difference that may be a file or cache set by loading, list it with all that loading sets with it."""
     loaded = [
         each for each in differences if _in_data(each) and type(each.new) not in SCALARS and type(each.key) is str
     ]
@@ -143,7 +143,7 @@ def sets_of_loading(record: Record, differences: list[Difference]) -> list[list[
 
 
 def spare(differences: list[Difference]) -> None:
-    """These are a callback's, and are not to be taken for a part of opening something."""
+    """Mark a callback's changes as known, so that they are not mistaken for a part of opening a handle."""
     changed = {(id(each.owner), each.key): each.new for each in differences if each.key != WHOLE}
     for node in (node for record in _watched for node in record.nodes if isinstance(node.fields, dict)):
         node.fields.update({key: new for (owner, key), new in changed.items() if owner == id(node.value)})

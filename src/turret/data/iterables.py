@@ -1,4 +1,4 @@
-"""Any other iterable, of examples or of whole batches. The chief reads it and hands out slices."""
+"""Any other iterable, of examples or of batches. The chief reads it and sends each worker its slices."""
 
 import copy
 from contextlib import ExitStack, suppress
@@ -153,7 +153,7 @@ class _IterableReader(Reader):
         return Batch(size, micro_batches, last=listed or len(items) < (batch_size or 1))
 
     def _anew(self, undo: ExitStack) -> Pass:
-        """Each try starts from the same stream, so that one with a counter does not look random."""
+        """Restart the pass from the same stream state each time, so that a counter in it does not look random."""
         undo.close()
         undo.enter_context(rewinding(self._source.drawer(self.shard)))
         return self.reading.anew()

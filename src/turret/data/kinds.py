@@ -100,5 +100,5 @@ def _from_loader(loader: DataLoader[Any], batch_size: int | None) -> Source:
     return DatasetSource(loader.dataset, own, loader)
 
 
-# The kinds of data that go by their class: how to make a `Source` of one, and of the `batch_size` that came with it.
+# Kinds of data recognised by class. Each function makes a `Source` from the data and its `batch_size`.
 BY_CLASS: dict[type, Callable[[Any, int | None], Source]] = {DataLoader: _from_loader, PerTower: PerTowerSource}

@@ -18,9 +18,9 @@ class LoaderDraws:
     def __init__(self, iterable: Any) -> None:
         has_processes = isinstance(iterable, DataLoader) and iterable.num_workers > 0
         forks = has_processes and loaders.forks(iterable)
-        self.key = 0  # seeds the processes. Their loader's seed depends on how often it has started any.
+        self.key = 0  # seeds the processes, since the loader's own seed depends on how often it has started them
         self._loader = iterable if forks else None
-        self._flag = mmap.mmap(-1, 1) if forks else bytearray([has_processes])  # only a fork could tell
+        self._flag = mmap.mmap(-1, 1) if forks else bytearray([has_processes])  # unless forked, assume that they draw
 
     @property
     def have_begun(self) -> bool:
@@ -28,7 +28,7 @@ class LoaderDraws:
 
     @contextmanager
     def watched(self) -> Iterator[None]:
-        """Around the start of its processes."""
+        """Seed and watch the loader processes that start within this context."""
         if (loader := self._loader) is None:
             yield
             return

@@ -16,13 +16,13 @@ _REPEATS = 4
 class Loaded(NamedTuple):
     micro_batch: MicroBatch  # to run
     cause: str = ""  # why it is not the micro-batch that was loaded before
-    is_random: bool = False  # whether the dataset draws fresh entropy
+    is_random: bool = False  # whether the dataset draws unseeded random numbers
 
 
 def _second_look(
     source: Source, shard: DataShard, example_ids: Any, tower: int, epoch: int | None
 ) -> tuple[list[str], bool]:
-    """What loading the same examples once more writes, which a cache does not; and whether they come out at random."""
+    """Reload the same examples. Return what that writes (a full cache writes nothing), and whether they vary."""
     written, marks = list[str](), set()
     for _ in range(_REPEATS):
         record = Record({("data",): source.given}, is_writer)
@@ -43,7 +43,7 @@ def _remembers(written: list[str]) -> str:
 
 
 def load_again(source: Source, shard: DataShard, example_ids: Any, theirs: MicroBatch) -> Loaded:
-    """Another worker's micro-batch, as this one loads it; `theirs` itself where a difference would prove nothing."""
+    """Load another worker's micro-batch on this worker. Use `theirs` itself if a difference would prove nothing."""
     with seeding.preserved(shard.group.device):
         own = source.load_again(shard, example_ids, theirs.tower) if example_ids else None
         if own is None or fingerprint(own.data) == fingerprint(theirs.data):
@@ -53,7 +53,7 @@ def load_again(source: Source, shard: DataShard, example_ids: Any, theirs: Micro
         return Loaded(theirs, "It draws fresh entropy.", is_random=True)
     if written:
         return Loaded(own, _remembers(written))
-    if source.loads_ahead:  # it may go by the loader process that it is in
+    if source.loads_ahead:  # the data may depend on which loader process loads it
         return Loaded(theirs)
     return Loaded(
         own,
@@ -62,7 +62,7 @@ def load_again(source: Source, shard: DataShard, example_ids: Any, theirs: Micro
 
 
 def lost_in_resume(source: Source, shard: DataShard, example_ids: Any, saved: int) -> str | None:
-    """Why a dataset cannot go on, if the last batch before the checkpoint, with these `example_ids`, shows that."""
+    """Reload the last batch before the checkpoint. Return why the dataset cannot resume, or None if it can."""
     with seeding.preserved(shard.group.device):
         set_epoch(example_ids[0], source.dataset)
         micro_batch = source.load_again(shard, example_ids, 0)

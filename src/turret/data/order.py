@@ -24,7 +24,7 @@ def permutation(seed: int, epoch: int, length: int, label: str = "") -> torch.Te
 
 
 class Computed:
-    """An order of which any stretch is worked out when it is needed. Without a key, the examples' own."""
+    """An order of examples that is computed slice by slice, on demand. Without a key, it is unshuffled."""
 
     def __init__(self, length: int, key: int | None) -> None:
         self._length = length
@@ -58,7 +58,7 @@ class Computed:
 
 
 def of_pass(shard: DataShard, number: int, length: int) -> torch.Tensor | Computed:
-    """Shuffled for training; otherwise as given."""
+    """Return the order of a pass: shuffled for training, and otherwise as given."""
     if not shard.training:
         return Computed(length, None)
     if length > STORED and shard.keyed_order:
@@ -88,7 +88,7 @@ def from_loader(loader: DataLoader[Any], shard: DataShard, number: int) -> Itera
 
 
 def _after(skipped: int, batches: Any) -> Iterator[Any]:
-    """The batches that are left after so many examples. A plain sampler's are whole, and another's first is cut."""
+    """Yield the batches after `skipped` examples. A plain `BatchSampler` regroups; any other's first batch is cut."""
     if type(batches) is BatchSampler:
         yield from BatchSampler(islice(batches.sampler, skipped, None), batches.batch_size, batches.drop_last)
         return
@@ -105,7 +105,7 @@ def _only_shuffles(sampler: Any) -> bool:
 
 
 def _unshuffled(sampler: Any) -> Any:
-    """For a sampler that only shuffles, its examples in order."""
+    """Return the indices in order if the sampler only shuffles, and otherwise the sampler itself."""
     if _only_shuffles(sampler):
         return range(len(sampler))
     return sampler.indices if type(sampler) is SubsetRandomSampler else sampler

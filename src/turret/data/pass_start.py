@@ -1,4 +1,4 @@
-"""A sampler or a stream may change itself as it is read. A pass can be drawn again only from how it began."""
+"""Remember a sampler's or stream's state at the start of a pass, since reading may change it and a redraw needs it."""
 
 import copy
 import io
@@ -24,7 +24,7 @@ class Drawer(NamedTuple):
     """The object that gives the order of a pass."""
 
     given: Any
-    but: list[Any]  # its parts that have no say in that
+    but: list[Any]  # its parts that do not affect the order
     is_stream: bool  # a stream may hold all its data, and a sampler does not
 
     def record(self) -> Record:
@@ -33,14 +33,14 @@ class Drawer(NamedTuple):
 
 
 def _is_foreign(value: Any) -> bool:
-    """A library's stream with a `state_dict` follows `set_epoch`, and its workings are its own."""
+    """Whether to leave `value` unrecorded. A library's stream with a `state_dict` follows `set_epoch` by itself."""
     has_state = hasattr(type(value), "state_dict") and is_library(type(value).__module__)
     return is_code(value) or is_a(value, nn.Module) or has_state
 
 
 @contextmanager
 def rewinding(drawer: Drawer | None) -> Iterator[None]:
-    """Around a look at the data that is no part of training."""
+    """Undo, on exit, any change to the drawer. This is for reads of the data that are not part of training."""
     record = drawer and drawer.record()
     try:
         yield
@@ -50,14 +50,14 @@ def rewinding(drawer: Drawer | None) -> Iterator[None]:
 
 
 class PassStart:
-    """Of one source: `begin` each pass, and then `finish` or `rewind` it."""
+    """One source's state at the start of a pass. `begin` each pass, and then `finish` or `rewind` it."""
 
     def __init__(self) -> None:
         self._drawer: Drawer | None = None
         self._record: Record | None = None  # during a pass
         self._scripted: dict[Place, Difference] = {}  # the first change of each place that a finished pass has written
         self._values: list[Assignment] = []  # copies of what those places held when the latest pass was finished
-        self._edited: set[tuple[int, Any]] = set()  # by callbacks during the pass: an owner's `id`, and a key
+        self._edited: set[tuple[int, Any]] = set()  # fields that callbacks set in this pass: (owner's `id`, key)
         self._kept_an_iterator = False
         self.is_spoilt = False  # whether a sampler has been cut off in a pass that it cannot draw again
 
@@ -106,11 +106,11 @@ class PassStart:
                     self._values.append(each._replace(value=copy.deepcopy(each.value, same)))
 
     def values(self) -> list[Assignment]:
-        """What turns the script's object into that from which the current pass was drawn."""
+        """Return the assignments that bring the script's object to its state at the start of the current pass."""
         return [] if self.keeps_an_iterator() else self._values
 
     def restore(self, drawer: Drawer | None, values: list[Assignment]) -> None:
-        """Go back to the script's object, and then take on the `values` of a checkpoint."""
+        """Restore the object as the script built it, and then apply the `values` of a checkpoint."""
         undo(list(self._scripted.values()))
         self._scripted = {}
         self.begin(drawer)
@@ -120,7 +120,7 @@ class PassStart:
         self._kept_an_iterator = False
 
     def keeps_an_iterator(self) -> bool:
-        """Whether it reads on in one from before the pass, so that the pass cannot be drawn again by itself."""
+        """Whether the drawer continues an iterator from before this pass, so that the pass cannot be redrawn alone."""
         if self._kept_an_iterator or not (self._record):
             return self._kept_an_iterator
         return any(

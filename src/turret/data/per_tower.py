@@ -69,7 +69,7 @@ class _PerTowerReader(Reader):
                     self.shard, self._number, tower, self._start, self._saved.get(tower)
                 )
             items = loaders.replacing_dead(partial(self._passes[tower].take, 1), self.shard.replaces_loaders)
-            reading = self._passes.pop(tower)  # so that no later save takes the place of a refused one for sound
+            reading = self._passes.pop(tower)  # if the check raises, no later save must record its position
             begin = partial(self._source.begin, self.shard, self._number, tower, 0, None)
             check_replay(reading, self.shard, begin, makes_stream=True)
             self._passes[tower] = reading

@@ -24,7 +24,7 @@ def ranks() -> int:
 
 @contextmanager
 def as_only_rank() -> Iterator[None]:
-    """Meanwhile, whatever asks finds a job of one rank."""
+    """Within this context, `dist.get_world_size` and the environment report a world size of 1."""
     get_world_size, dist.get_world_size = dist.get_world_size, lambda group=None: 1
     try:
         with variables_set({name: "1" for name in _SIZES if name in os.environ}):
@@ -34,7 +34,7 @@ def as_only_rank() -> Iterator[None]:
 
 
 def check(stream: Any) -> None:
-    """Refuse one that has already been built for a part of the data."""
+    """Refuse a stream that was built to yield only this rank's shard. If unsure, warn."""
     if type(stream) is list or (size := ranks()) == 1:
         return
     frame = getattr(stream, "gi_frame", None)

@@ -42,7 +42,7 @@ class Batch(NamedTuple):
 
 @dataclass(frozen=True)
 class DataShard:
-    """Who reads, and for what."""
+    """Which workers and towers read a source, and with which options."""
 
     group: WorkerGroup
     towers: int
@@ -51,7 +51,7 @@ class DataShard:
     label: str  # keeps apart the orders and draws of different readers
     training: bool = True  # otherwise every example comes once, in order
     keyed_order: bool = True  # whether an order above `order.STORED` examples is computed; a checkpoint may say no
-    skipped: int = 0  # examples before this pass's first batch, which another run has had in batches of another size
+    skipped: int = 0  # examples of this pass that another run has already used, with another batch size
     replaces_loaders: bool = False  # whether a loader process that dies is started again
     exact: bool = False
     is_saved: bool = False  # whether the run keeps checkpoints
@@ -70,15 +70,15 @@ class Reader(ABC):
         """The next batch, or None at the end. Collective. A failure to load is in the micro-batches, not raised."""
 
     def state(self, unused: bool) -> dict[int, Any]:
-        """Where this worker's streams stand, by stream; before the last batch, if that is `unused`."""
+        """Return the state of each of this worker's streams; from before the last batch, if that is `unused`."""
         return {}
 
     def state_after(self, earlier: dict[int, Any], batches: int) -> dict[int, Any]:
-        """Where all workers' streams stand, so many `batches` after an `earlier` state of this pass."""
+        """Return the state of all workers' streams, `batches` batches after an `earlier` state of this pass."""
         return {}
 
     def move(self, shard: DataShard, again: bool) -> None:
-        """Serve other workers from now on, starting with the last batch `again`. For `on_chief` sources."""
+        """Switch to a new group of workers, and repeat the last batch if `again`. For `on_chief` sources."""
         raise NotImplementedError
 
     def close(self) -> None:  # noqa: B027
@@ -96,10 +96,10 @@ class Source(ABC):
     runs_user_code = True
     foreseeable = True  # whether each pass's last batch says that it is the last
     drops_last = False  # whether a short last batch is left out
-    depends_on_towers = False  # whether its batches do
+    depends_on_towers = False  # whether its batches depend on the number of towers
     can_be_read_again = True
     on_chief = False  # whether only the chief reads, so that its reader can outlast a `fit`
-    keeps_own_generators = False  # whether its `state_dict` holds them, so that they are not to be seeded
+    keeps_own_generators = False  # whether its `state_dict` holds its generators, so they are not seeded
     loads_ahead = False  # whether loader processes have had their own copy of it
 
     @cached_property
@@ -111,15 +111,15 @@ class Source(ABC):
         return self.batch_size
 
     def drawer(self, shard: DataShard) -> Drawer | None:
-        """What may change itself as it gives the order of a pass: a sampler, or a stream without a state of its own."""
+        """Return the object that reading a pass may change: a sampler, or a stream without a state of its own."""
         return None
 
     def read_passes(self, shard: DataShard, count: int) -> None:
-        """Read and drop so many passes from the start of the run. For `on_chief` sources."""
+        """Read and drop the first `count` passes of the run. For `on_chief` sources."""
         raise NotImplementedError
 
     def load_again(self, shard: DataShard, example_ids: Any, tower: int) -> MicroBatch | None:
-        """Any tower's micro-batch of the batch that had these `example_ids`, loaded in this process, if possible."""
+        """Load one tower's micro-batch of the batch with these `example_ids` in this process, or return None."""
         return None
 
     @abstractmethod
@@ -134,11 +134,11 @@ class Source(ABC):
         return None
 
     def reopens_alike(self, shard: DataShard) -> bool:
-        """Whether it gives the same examples if it opens anew what it holds open."""
+        """Whether the data gives the same examples after it reopens its files and connections."""
         return True
 
     def is_same_stream(self, shard: DataShard, state: dict[int, Any]) -> bool:
-        """Whether another run's `Reader.state` is of this data, as far as a first item shows. Nothing is used up."""
+        """Whether another run's `Reader.state` belongs to this data, judging by the first item. Consumes nothing."""
         return True
 
     def check_rewind(self) -> None:  # noqa: B027
@@ -161,7 +161,7 @@ def split(size: int, towers: int) -> list[tuple[int, int]]:
 
 
 def describe(error: BaseException) -> str:
-    """A failure to load, as text that can travel."""
+    """Format a loading error as text that can be sent to other processes."""
     if isinstance(error, TurretError):
         return str(error)
     return f"{type(error).__name__}: {error}\n\n{''.join(traceback.format_exception(error))}".rstrip()
@@ -173,7 +173,7 @@ def failed_batch(error: BaseException, tower: int) -> Batch:
 
 
 def set_epoch(number: int, *owners: object) -> None:
-    """Tell whatever listens which pass begins."""
+    """Call `set_epoch(number)` once on each of the `owners` that has that method."""
     for owner in {id(owner): owner for owner in owners}.values():
         if callable(getattr(owner, "set_epoch", None)):
             owner.set_epoch(number)  # type: ignore[attr-defined]

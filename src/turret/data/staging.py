@@ -1,4 +1,4 @@
-"""Copy a tower's input to its GPU, through pinned memory and beside the work that the GPU still has queued."""
+"""Copy a tower's input to its GPU through pinned memory, overlapping the work that the GPU still has queued."""
 
 from itertools import accumulate, cycle
 from typing import Any
@@ -10,8 +10,8 @@ from turret.strategies.flat import padded_bytes
 from turret.tensors import is_dense, is_packed
 from turret.torch_internals import foreach_copy_
 
-_BUFFERS = 8  # each is written again once its copy, which waits for no computation, has ended
-_WORTH_SENDING_DIRECTLY = 1 << 18  # bytes. A smaller pinned tensor is copied sooner than its transfer is waited for.
+_BUFFERS = 8  # each is reused once its transfer has ended, which never waits for computation
+_WORTH_SENDING_DIRECTLY = 1 << 18  # bytes. Restaging a smaller pinned tensor is faster than awaiting its transfer.
 
 
 def _await(copied: torch.cuda.Event) -> None:
@@ -41,7 +41,7 @@ class _PinnedBuffer:
 
 
 class Stager:
-    """The host is a step ahead of the GPU, so this copy runs while the step before computes."""
+    """Copies batches to the GPU. The host is a step ahead, so each copy overlaps the previous step's computation."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -65,7 +65,7 @@ class Stager:
 
 
 class Slots:
-    """Fixed places on the GPU for tensors like these. All that come from the host travel as one."""
+    """Fixed GPU buffers for tensors shaped as `like`. All tensors from the host are sent in one transfer."""
 
     def __init__(self, like: list[torch.Tensor], device: torch.device) -> None:
         self._device = device
@@ -95,7 +95,7 @@ class Slots:
 
 
 def _sent(pinned: torch.Tensor, stream: torch.cuda.Stream, copied: Any, device: torch.device) -> torch.Tensor:
-    """A copy on the GPU, made on a `stream` of its own, whose end sets the event `copied`."""
+    """Copy `pinned` to the GPU on the side `stream`, and record the event `copied` after it."""
     computing = torch.cuda.current_stream(device)
     with torch.cuda.stream(stream):
         moved = pinned.to(device, non_blocking=True)

@@ -30,9 +30,9 @@ REPLAY_DIFFERS = refusal(
 
 
 def check_replay(reading: "Pass", shard: DataShard, begin: Callable[[], "Pass"], *, makes_stream: bool = False) -> None:
-    """Raise if a stream has given other items than before, unless that is chance.
+    """Raise if a replayed stream gave other items than before. If the stream is simply random, only warn.
 
-    `begin` starts its pass anew. If it `makes_stream` too, even one that is read only once can be compared.
+    `begin` restarts the pass. With `makes_stream` it builds a new stream too, so even an iterator can be compared.
     """
     if not reading.differs or "stream" in shard.allow:
         return
@@ -54,7 +54,7 @@ def has_state(iterable: Any) -> bool:
 
 
 def _has_whole_state(iterable: Any) -> bool:
-    """Whether its state says all that its later items depend on."""
+    """Whether the iterable's `state_dict` holds everything that its later items depend on."""
     if not (hasattr(iterable, "state_dict") and hasattr(iterable, "load_state_dict")):
         return False
     if isinstance(iterable, DataLoader) and not isinstance(iterable.dataset, IterableDataset):
@@ -69,18 +69,18 @@ def _has_whole_state(iterable: Any) -> bool:
 
 
 def _checksum(item: Any) -> int:
-    """Of the arrays in any object too, such as an example in a class of the user's."""
+    """Return an item's checksum, including arrays inside any object, such as an example of the user's own class."""
     parts = (part.value for part in walk({0: [item]}, is_code))
     return checksum([item, *(part for part in parts if isinstance(part, torch.Tensor | np.ndarray))])
 
 
 def moved_on(saved: dict[str, Any], items: int) -> dict[str, Any]:
-    """What `Pass.save` has returned, for a place so many items later. Those will be read again."""
+    """Advance a result of `Pass.save` by `items` items, which a resume will read again and drop."""
     return saved | {name: saved[name] + items for name in ("taken", "behind") if name in saved}
 
 
 class Stream:
-    """An iterable, and what outlasts its passes."""
+    """An iterable, with the state that lasts from pass to pass."""
 
     def __init__(
         self,
@@ -89,7 +89,7 @@ class Stream:
         *,
         is_for_all: bool = False,
     ) -> None:
-        """Its iterators are made within `adapted(iterable)`. One that `is_for_all` workers is not to shard itself."""
+        """Iterators are made within `adapted(iterable)`. A stream that `is_for_all` workers must not shard itself."""
         self._adapted = adapted
         self.hiding_ranks = self_sharding.as_only_rank if is_for_all and self_sharding.ranks() > 1 else nullcontext
         self.iterable = iterable
@@ -203,7 +203,7 @@ class Pass:
         ended = False
         while self.taken < self._skip:
             ended_before, ended = ended, self._draw() is END
-            # An end is no end if an iterator starts over, or if the state was that of the pass before.
+            # Ignore one end if an iterator starts over, or if the loaded state was from the previous pass.
             if ended and (ended_before or not (stream.once or (jumped and self.taken == 0))):
                 self.differs = True
                 return END
@@ -232,7 +232,7 @@ class Pass:
     def _note_start(self) -> None:
         if self._stream.once or not (self._at_start or self._number == 0):
             return
-        if isinstance(self._stream.iterable, DataLoader):  # torchdata's starts its processes to tell its state
+        if isinstance(self._stream.iterable, DataLoader):  # torchdata's loader starts its processes in `state_dict`
             self._prepare()
         try:
             self._known = 0, self._stream.state()
@@ -288,11 +288,11 @@ class Pass:
         return item
 
     def check(self) -> dict[str, Any]:
-        """The part of `save` by which a replay knows whether it gives the same items."""
+        """Return the part of `save` that lets a replay check that it gives the same items."""
         return {"check": (self._key, self._latest[0], _checksum(self._latest[1]))} if self._latest else {}
 
     def save(self, unused: bool) -> dict[str, Any]:
-        """Where this pass stands; before its last `take`, if those items are still `unused`."""
+        """Return the position of this pass; from before its last `take`, if those items are still `unused`."""
         if not self._begun:
             return self._saved
         taken = self._before_take if unused else self.taken

@@ -1,4 +1,4 @@
-"""Tensors that share memory: tell where one lies within another, and make it lie there again."""
+"""Find where one tensor lies in another's memory, and restore that sharing later."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -15,7 +15,7 @@ View = tuple[int, tuple[int, ...], tuple[int, ...]]  # an offset into a tensor, 
 
 
 def storage_of(tensor: torch.Tensor) -> int | None:
-    """Its `storage_id`, if it is an ordinary tensor."""
+    """Return the tensor's `storage_id`, or None if it is not an ordinary strided tensor."""
     if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.layout != torch.strided:
         return None
     try:
@@ -34,7 +34,7 @@ def _extent(tensor: torch.Tensor) -> int:
 
 
 class Memory:
-    """Named tensors, by their memory. No value is read."""
+    """An index of named tensors by their storage. It never reads their values."""
 
     def __init__(self, tensors: Mapping[Any, Any]) -> None:
         self._by_storage: dict[int, list[tuple[Any, torch.Tensor]]] = defaultdict(list)
@@ -43,7 +43,7 @@ class Memory:
             self._by_storage[storage_id(tensor.untyped_storage())].append((name, tensor))
 
     def around(self, tensor: Any) -> tuple[Any, View] | None:
-        """The name of the first of the largest that hold all of this one, and where it lies there."""
+        """Return the name of the largest indexed tensor that contains `tensor` (the first, if tied), and the view."""
         for name, base in self._by_storage[storage_id(tensor.untyped_storage())] if _has_memory(tensor) else ():
             offset = tensor.storage_offset() - base.storage_offset()
             if base.dtype == tensor.dtype and 0 <= offset <= base.numel() - _extent(tensor):
@@ -52,7 +52,7 @@ class Memory:
 
 
 def viewed(base: Any, view: View, like: torch.Tensor) -> torch.Tensor | None:
-    """That part of `base`, in the shape of `like`, if it fits."""
+    """Return the part of `base` that `view` describes, in the shape of `like`, or None if it does not fit."""
     offset, strides, base_strides = view
     if not _has_memory(base) or (base.dtype, base.stride()) != (like.dtype, base_strides):
         return None
@@ -61,7 +61,7 @@ def viewed(base: Any, view: View, like: torch.Tensor) -> torch.Tensor | None:
 
 
 def write_into(old: Any, new: Any) -> bool:
-    """Give a tensor or an array the values of another, if they fit. Returns whether it now has them."""
+    """Copy `new` into the tensor or array `old`, if it fits. Return whether `old` now has those values."""
     if isinstance(old, np.ndarray) and isinstance(new, np.ndarray):
         fits = (old.shape, old.dtype) == (new.shape, new.dtype)
         if fits and old.flags.writeable and not np.array_equal(old, new):
@@ -69,7 +69,7 @@ def write_into(old: Any, new: Any) -> bool:
         return fits and (old.flags.writeable or np.array_equal(old, new))
     if not (_has_memory(old) and _has_memory(new) and form(old) == form(new)):
         return False
-    if not same_bits(old, new) and _extent(old) >= old.numel():  # an expanded one cannot be written
+    if not same_bits(old, new) and _extent(old) >= old.numel():  # an expanded tensor cannot be written
         old.detach().copy_(new.detach())
         return True
     return bool(same_bits(old, new))

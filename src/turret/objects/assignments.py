@@ -1,4 +1,4 @@
-"""Carry a value to its place in another process, where it keeps its links with the objects that are there."""
+"""Repeat an assignment in another process, keeping the value's references to objects that exist there."""
 
 import dataclasses
 from argparse import Namespace
@@ -40,7 +40,7 @@ ON_CHIEF = ("stream", "callback")  # the kinds of roots that the other workers d
 
 
 class Root(NamedTuple):
-    """The name with which a path begins."""
+    """The first element of a path, which names the object where the path starts."""
 
     title: str  # for a message
     kind: str  # "module", "parameter" (or buffer), "optimizer", "code", "data", "kept", "import", or one ON_CHIEF
@@ -48,11 +48,11 @@ class Root(NamedTuple):
 
 
 class Alias(NamedTuple):
-    """A part of an assignment's value that is no copy, but the very object that is at another place too."""
+    """A part of an assignment's value that must not be copied, because the same object is also at `home`."""
 
-    keys: Path  # which lead to it from the value
+    keys: Path  # lead from the value to this part
     home: Path
-    view: View | None = None  # if it only shares the memory of the tensor there
+    view: View | None = None  # set if the part is only a view of the tensor at `home`
 
 
 class Assignment(NamedTuple):
@@ -74,14 +74,14 @@ class Assignment(NamedTuple):
 
 
 def current(places: Iterable[Place], where: Mapping[Any, Any]) -> list[Assignment]:
-    """The values that are at these places now, each before those within it."""
+    """Return the current value at each place as an assignment, with containers before their contents."""
     in_order = sorted(places, key=lambda place: (len(place[0]), place[1] == ORDER))
     owners = ((path, key, find(where, path)) for path, key in in_order)
     return [Assignment(path, key, get(owner, key)) for path, key, owner in owners if owner is not Absent]
 
 
 def with_aliases(assignments: list[Assignment], where: Mapping[Any, Any]) -> list[Assignment]:
-    """The same, each with the aliases in its value: of objects that were there before, or of an earlier one's."""
+    """Return the assignments with `aliases` set: parts that are existing objects, or are in an earlier assignment."""
     values = {at: [each.value] for at, each in enumerate(assignments) if each.value is not Absent}
     parts = {at: list(walk({0: value}, is_code)) for at, value in values.items()}
     if not any(len(nodes) > 1 for nodes in parts.values()):
@@ -102,7 +102,7 @@ def with_aliases(assignments: list[Assignment], where: Mapping[Any, Any]) -> lis
             if any(node.path[1:length] in linked for length in range(2, len(node.path) + 1)):
                 continue
             for key, part in children(node.fields):
-                keys = (*node.path[1:], key)  # the first is the value's own, in its list
+                keys = (*node.path[1:], key)  # the first key is the value's index in its wrapper list
                 if not can_change(part) or (each.key == WHOLE and len(keys) == 1):
                     continue
                 if home := (by_id[id(part)], None) if id(part) in by_id else memory.around(part):
@@ -120,7 +120,7 @@ def can_change(value: Any) -> bool:
 
 
 def _linked(assignment: Assignment, where: Mapping[Any, Any]) -> Any:
-    """Its value, with this process's own objects in place of the copies that it came with."""
+    """Return the assignment's value, with each alias's copy replaced by this process's own object."""
     value = assignment.value
     for keys, home, view in assignment.aliases:
         copy, own = find({0: value}, (0, *keys)), find(where, home)
@@ -134,7 +134,7 @@ def _linked(assignment: Assignment, where: Mapping[Any, Any]) -> Any:
                 own.data = copy.to(own.device)
         elif isinstance(copy, torch.Tensor | np.ndarray):
             fits = write_into(own, copy)
-        else:  # a forward pass or a step may have made the one here
+        else:  # this process's object may have been made by a forward pass or a step
             fits = isinstance(own, type(copy)) and (home[0].kind not in ("module", "optimizer") or _alike(own, copy))
         value = replaced(value, keys, own) if fits else value
     return value
@@ -145,7 +145,7 @@ def _alike(one: Any, other: Any) -> bool:
 
 
 def carry_out(assignments: Iterable[Assignment], where: Mapping[Any, Any]) -> list[Assignment]:
-    """Make the assignments, and return those for which there is no place."""
+    """Make the assignments, and return the ones that failed, as when their place does not exist."""
     failed = []
     for each in assignments:
         owner = find(where, each.path)
@@ -161,7 +161,7 @@ def carry_out(assignments: Iterable[Assignment], where: Mapping[Any, Any]) -> li
 
 
 def _is_plain(value: Any, depth: int = 6) -> bool:
-    """Whether it is a setting: a number or a string, or a small container or record of those."""
+    """Whether `value` is a setting: a number or a string, or a small container or record of those."""
     if type(value) in SCALARS:
         return True
     if isinstance(value, SimpleNamespace | Namespace) or dataclasses.is_dataclass(type(value)):

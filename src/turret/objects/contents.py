@@ -32,7 +32,7 @@ from turret.objects.fields import (
 from turret.objects.walking import NOTHING_IS_LARGE, Large, Node, length, walk
 from turret.tensors import same_bits
 
-MAPPED = 64 << 20  # bytes. Above this, the system is asked whether a memory map has been written.
+MAPPED = 64 << 20  # bytes. Above this, ask the OS whether a memory map was written instead of reading it.
 
 
 def _is_ordinary(tensor: Any) -> bool:
@@ -59,7 +59,7 @@ def _digest_of_map(array: np.memmap) -> Any:
 
 
 class _Digester(pickle.Pickler):
-    """Pickle's own C code goes through the lists, dicts, numbers and strings. Any other object gives its fields."""
+    """Checksums a container. Pickle's C code handles lists, dicts and scalars; other objects count by their fields."""
 
     def __init__(self, elsewhere: Container[int] | None) -> None:
         self.sum, self._elsewhere, self._seen = 0, elsewhere, dict[int, Any]()
@@ -80,7 +80,10 @@ class _Digester(pickle.Pickler):
 
 
 def digest(value: Any, elsewhere: Container[int] | None = ()) -> Any:
-    """It holds within one process. Objects whose `id` is `elsewhere` count by that alone; with None, all do."""
+    """Return a checksum of the value's content, which is comparable within one process only.
+
+    Objects whose `id` is in `elsewhere` count by their `id` alone. If `elsewhere` is None, all objects do.
+    """
     if is_a(value, torch.Tensor):
         return checksum(value) if _is_ordinary(value) else 0
     if is_a(value, (np.ndarray, np.generic)) and not holds_objects(value):
@@ -94,7 +97,7 @@ def digest(value: Any, elsewhere: Container[int] | None = ()) -> Any:
     items = value if type(value) in (list, dict) else items_of(value)
     try:
         digester = _Digester(elsewhere)
-        digester.fast = True  # it takes no note of what it has seen, so it fails on a list that holds itself
+        digester.fast = True  # no memo, so it fails on a list that contains itself
         digester.dump(items)
     except (ValueError, RecursionError):
         (digester := _Digester(None)).dump(items)
@@ -102,7 +105,7 @@ def digest(value: Any, elsewhere: Container[int] | None = ()) -> Any:
 
 
 def fingerprint(value: Any) -> int:
-    """A number that a value has again in another process, or when the script makes it again."""
+    """Return a checksum that stays the same in another process, or when the script builds the value again."""
     marks = []
     for node in walk({0: [value]}, lambda each: is_code(each) or is_a(each, RemovableHandle), NOTHING_IS_LARGE):
         own = node.fields.values() if isinstance(node.fields, dict) else node.fields or ()
@@ -115,7 +118,7 @@ def fingerprint(value: Any) -> int:
 
 
 def fingerprint_of_code(value: Any) -> int:
-    """The like for the functions that it holds, whose names do not tell one lambda from another."""
+    """Return a fingerprint of the code of the functions in `value`, since names do not tell lambdas apart."""
     held = (each for node in walk({0: [value]}, is_code) for _, each in children(node.fields or []))
     marks = [
         (
@@ -129,10 +132,10 @@ def fingerprint_of_code(value: Any) -> int:
 
 
 class Content:
-    """What an object held at one moment.
+    """The content of an object at one moment, kept in order to detect later changes.
 
-    A quick look sees all of a small one. Of a large one, or one on a GPU, it sees the length or torch's count of
-    writes, and the rest shows only in its `digest`.
+    The quick check, `has_changed`, compares all of a small object. For a large one, or one on a GPU, it compares only
+    the length or torch's count of writes. Any other change shows only in the `digest`.
     """
 
     __slots__ = ("_stamp", "copy", "digest", "needs_digest", "value")
@@ -160,14 +163,14 @@ class Content:
         elif is_a(value, frames.kinds()):
             size = frames.cost(value)
         elif opaque.is_generator(value) or type(value).__module__ == "itertools":
-            copy = opaque.state(value) if opaque.is_generator(value) else Absent  # a count cannot go back
+            copy = opaque.state(value) if opaque.is_generator(value) else Absent  # a count cannot be rewound
             return cls(value, digest(value), copy, False) if opaque.is_opaque(value) else None
         else:
             return cls(value, None, Absent, True) if opaque.is_opaque(value) else None
         return cls(value, digest(value), value.copy(), False) if size <= large.bytes else cls(value, None, Absent, True)
 
     def has_changed(self) -> bool:
-        """By a quick look."""
+        """Whether a quick check finds a change. It reads neither large data nor GPU memory."""
         value = self.value
         if is_a(value, torch.Tensor):
             if self.copy is not Absent and value.is_cpu:
@@ -176,7 +179,7 @@ class Content:
         return self._stamp is not None and self._stamp != (length(value) if self.needs_digest else digest(value))
 
     def old(self) -> Any:
-        """Once it has changed: what undoes that, or `Absent`. A table's copy holds its items, but not their content."""
+        """Return the copy that undoes a change, or `Absent`. A table's copy is shallow: it cannot restore an item."""
         if self.needs_digest and type(self.copy) in (list, dict) and len(self.copy) == length(self.value):
             now = items_of(self.value)
             pairs = (self.copy.items(), now.items()) if type(now) is dict else (self.copy, now)

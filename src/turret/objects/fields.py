@@ -25,8 +25,8 @@ from turret.checksums import checksum
 from turret.objects import frames, opaque
 
 Path = tuple[Any, ...]
-WHOLE = ()  # the key of all the content of a container, a tensor, an array, a pandas frame or an opaque object
-ORDER = ("the order of the keys",)  # the key of that, for a dict
+WHOLE = ()  # the key for all the content of a container, a tensor, an array, a pandas frame or an opaque object
+ORDER = ("the order of the keys",)  # the key under which a dict's key order is read and set
 SCALARS = frozenset({bool, int, float, str, type(None)})
 LEAVES = SCALARS | {bytes, complex, range}
 SEQUENCES = (list, tuple, deque, set)
@@ -44,7 +44,7 @@ class Absent:
 
 
 def is_a(value: Any, kinds: Any) -> bool:
-    """`isinstance` would ask the object for its class, which a lazy proxy takes for its cue to load."""
+    """Like `isinstance`, but never reads `__class__`, which would make a lazy proxy load."""
     return issubclass(type(value), kinds)
 
 
@@ -53,7 +53,7 @@ def is_code(value: Any) -> bool:
 
 
 def is_runtime(module: str | None) -> bool:
-    """Whether the objects of this module keep their own workings, such as a logger, a thread or a trainer."""
+    """Whether this module's objects, such as loggers, threads or trainers, hold internals and not the user's state."""
     return (module or "").partition(".")[0] in _RUNTIME or (module or "").startswith("torch._")
 
 
@@ -67,7 +67,7 @@ def is_library(module: str | None) -> bool:
 
 @lru_cache(1 << 16)
 def names_in(code: CodeType) -> tuple[str, ...]:
-    """The globals and attributes that code names, in its inner functions too."""
+    """Return the global and attribute names that `code` uses, including those of its inner functions."""
     inner = (name for constant in code.co_consts if isinstance(constant, CodeType) for name in names_in(constant))
     return tuple(dict.fromkeys((*code.co_names, *inner)))
 
@@ -75,13 +75,13 @@ def names_in(code: CodeType) -> tuple[str, ...]:
 def closure_of(function: FunctionType) -> dict[str, Any]:
     found = {}
     for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-        with suppress(ValueError):  # it is empty
+        with suppress(ValueError):  # the cell is empty
             found[name] = cell.cell_contents
     return found
 
 
 def _variables(function: FunctionType) -> dict[str, Any]:
-    """A library's globals are its own. What its factory has closed over, or its decorator wraps, is the user's."""
+    """Return the variables that a function uses. For a library's function, only its closure or what it wraps."""
     namespace = function.__globals__
     if is_library(home := namespace.get("__name__")):
         if "__wrapped__" in vars(function):
@@ -96,7 +96,7 @@ def _variables(function: FunctionType) -> dict[str, Any]:
 
 
 def readers(function: FunctionType) -> list[Callable[[], Any]]:
-    """Calls that run in C, and whose results change whenever its fields do. One of an empty cell raises ValueError."""
+    """Return C-level getters whose results change whenever the function's fields do. Empty cells raise ValueError."""
     names = () if is_library(function.__globals__.get("__name__")) else names_in(function.__code__)
     own, cells = _variables(function), zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
     return [
@@ -107,13 +107,13 @@ def readers(function: FunctionType) -> list[Callable[[], Any]]:
 
 
 def builtin_of(container: Any) -> Any:
-    """The class whose methods reach what a container really holds. Those of a lazy registry would import things."""
+    """Return the container's built-in base class. A subclass's own methods may have side effects, such as imports."""
     kinds = (OrderedDict, dict, *SEQUENCES)
     return type(container) if type(container) in kinds else next(kind for kind in kinds if is_a(container, kind))
 
 
 def items_of(container: Any) -> Any:
-    """A shallow copy: a dict for a dict, and otherwise a list."""
+    """Return a shallow copy of the items: a dict for a dict, and otherwise a list."""
     if type(container) is np.ndarray:
         return container.ravel().tolist()
     kind = builtin_of(container)
@@ -136,14 +136,14 @@ def attributes_of(value: Any) -> dict[str, Any] | None:
 
 
 def holds_objects(value: Any) -> bool:
-    """Whether it is an array that counts as a list."""
+    """Whether `value` is a NumPy array of objects, which is treated as a list."""
     return type(value) is np.ndarray and value.dtype == object
 
 
 def fields(value: Any) -> Any:
-    """A shallow copy of them: a list for a sequence, and otherwise a dict. None for what is not entered."""
+    """Return a shallow copy of the fields: a list for a sequence, else a dict. None if `value` is not looked into."""
     kind: Any = type(value)
-    if kind is torch.Tensor or kind is nn.Parameter:  # a subclass keeps its own workings there
+    if kind is torch.Tensor or kind is nn.Parameter:  # a subclass's `__dict__` holds its internals
         return dict(vars(value))
     if issubclass(kind, nn.Module):
         return torch_internals.module_fields(value) | {"__class__": kind}
@@ -184,14 +184,14 @@ def is_name(key: Any) -> bool:
 
 
 def keyed(own: Any) -> Iterator[tuple[Any, Any]]:
-    """Each of these `fields`, with its key in a path."""
+    """Yield (key in a path, value) for each item of `own`, which is a result of `fields`."""
     if type(own) is list:
         return enumerate(own)
     return ((key if is_name(key) else (_NTH, at), child) for at, (key, child) in enumerate(own.items()))
 
 
 def children(own: Any) -> Iterator[tuple[Any, Any]]:
-    """Those of the `keyed` fields that are objects."""
+    """Yield the pairs of `keyed(own)` whose values are not `LEAVES`, such as numbers and strings."""
     return (pair for pair in keyed(own) if type(pair[1]) not in LEAVES)
 
 
@@ -220,7 +220,7 @@ def get(owner: Any, key: Any) -> Any:
 
 
 def find(roots: Mapping[Any, Any], path: Path) -> Any:
-    """What a path leads to, or `Absent`."""
+    """Return the object that `path` leads to, or `Absent`."""
     found = roots.get(path[0], Absent)
     for key in path[1:]:
         found = Absent if found is Absent else get(found, key)
@@ -276,7 +276,7 @@ def _fill(owner: Any, value: Any) -> None:
     elif holds_objects(owner):
         owner[...] = np.fromiter(value, object).reshape(owner.shape)
     elif is_a(owner, np.ndarray):
-        if owner.dtype.hasobject or checksum(owner) != checksum(value):  # a map of a file may have it already
+        if owner.dtype.hasobject or checksum(owner) != checksum(value):  # a memory map may have these values already
             owner[...] = value
     elif is_a(owner, frames.kinds()):
         frames.overwrite(owner, value)
@@ -293,7 +293,7 @@ def _fill(owner: Any, value: Any) -> None:
 
 
 def replaced(value: Any, keys: Path, new: Any) -> Any:
-    """`value`, with `new` where the keys lead. Only tuples are made anew."""
+    """Return `value` with `new` at the place that `keys` lead to. Tuples are rebuilt; all else changes in place."""
     if not keys:
         return new
     key, old = keys[0], get(value, keys[0])
@@ -309,7 +309,7 @@ def replaced(value: Any, keys: Path, new: Any) -> Any:
 
 
 def spelled(path: Path, key: Any = WHOLE) -> str:
-    """A place, for a message. A root's name is a tuple that begins with how to call it."""
+    """Format a place for a message. A root's name is a tuple whose first item is its title."""
     hidden = (
         "",
         "__class__",

@@ -20,13 +20,13 @@ def kinds() -> tuple[Any, ...]:
 
 
 def cost(frame: Any) -> int:
-    """The bytes of an array that takes about as long to compare."""
+    """Estimate the cost of comparing a frame, as the size in bytes of an array that takes as long."""
     dtypes = frame.dtypes.tolist() if frame.ndim == 2 else [frame.dtype]
     return len(frame) * sum(256 if dtype == np.dtype(object) else 8 for dtype in dtypes)
 
 
 class _WithoutCaches(pickle.Pickler):
-    """Leaves out what pandas notes on its arrays and dtypes when they are read."""
+    """Leaves out the caches that pandas adds to its arrays and dtypes when they are read."""
 
     def reducer_override(self, value: Any) -> Any:
         if not type(value).__module__.startswith("pandas."):
@@ -41,11 +41,11 @@ class _WithoutCaches(pickle.Pickler):
 
 
 def stamp(frame: Any) -> int:
-    """A checksum that holds within one process. Columns of numbers and of Arrow's strings are not copied."""
+    """Return a checksum that is valid within one process. Numeric and Arrow string columns are not copied."""
     sums: list[int] = []
     file = SimpleNamespace(write=lambda data: sums.append(zlib.crc32(data)))
     pickler = _WithoutCaches(file, 5, buffer_callback=lambda buffer: file.write(buffer.raw()))
-    pickler.fast = True  # whether equal cells are one object is no matter
+    pickler.fast = True  # no memo: it must not matter whether equal cells are one object
     with suppress(Exception):  # a cell cannot be pickled
         pickler.dump(frame)
         return hash(tuple(sums))
@@ -53,7 +53,7 @@ def stamp(frame: Any) -> int:
 
 
 def fingerprint(frame: Any) -> int:
-    """A checksum that holds in another process too."""
+    """Return a checksum that is the same in every process."""
     by_row = sys.modules["pandas"].util.hash_pandas_object
     try:
         return checksum(by_row(frame).to_numpy())
@@ -66,7 +66,7 @@ def overwrite(frame: Any, other: Any) -> None:
 
 
 def to_plain(frame: Any) -> dict[str, Any] | None:
-    """None if `from_plain` would give something else."""
+    """Return the frame as plain data, or None if `from_plain` could not rebuild it exactly."""
     with suppress(Exception):
         table = frame if frame.ndim == 2 else frame.to_frame()
         plain = {

@@ -1,4 +1,4 @@
-"""Objects that keep their state out of Python's sight: random generators, counters, and the likes of a tokenizer."""
+"""Objects whose state is not in Python attributes: random generators, counters, and extensions such as tokenizers."""
 
 import hashlib
 import itertools
@@ -20,7 +20,7 @@ def is_generator(value: Any) -> bool:
 
 @lru_cache(4096)
 def _pickles_itself(kind: Any) -> bool:
-    """Whether it is an extension's class that gives and takes its state in one piece."""
+    """Whether `kind` is an extension class with its own `__getstate__` and `__setstate__`."""
     methods = (getattr(kind, name, None) for name in ("__getstate__", "__setstate__"))
     is_own = all(type(method) is MethodDescriptorType and method.__objclass__ is not object for method in methods)
     return is_own and kind.__module__.partition(".")[0] not in ("torch", "builtins", "_io", "pandas", "numpy")
@@ -32,7 +32,7 @@ def is_opaque(value: Any) -> bool:
 
 
 def state(value: Any) -> Any:
-    """As plain data."""
+    """Return an opaque object's state as plain data."""
     if isinstance(value, torch.Generator):
         return value.get_state()
     if isinstance(value, random.Random):
@@ -48,7 +48,7 @@ def state(value: Any) -> Any:
 
 
 def seed(generator: Any, key: int) -> None:
-    """`key` has 32 bits."""
+    """Seed any of the `GENERATORS` with `key`, which has 32 bits."""
     if isinstance(generator, torch.Generator):
         generator.manual_seed(key)
     elif isinstance(generator, random.Random):
@@ -64,7 +64,7 @@ def seed(generator: Any, key: int) -> None:
 
 
 def new_generator(kind: int, device: str, saved: Any) -> Any:
-    """One of the `GENERATORS`, by its index, with this `state`."""
+    """Make a generator of class `GENERATORS[kind]`, and load the `saved` result of `state` into it."""
     make: Any = GENERATORS[kind]
     if make in (torch.Generator, random.Random):
         generator = make() if make is random.Random else make(device.partition(":")[0])
@@ -76,7 +76,7 @@ def new_generator(kind: int, device: str, saved: Any) -> Any:
 
 
 def load(value: Any, saved: Any) -> None:
-    """Take on what `state` gave. A ValueError if a counter is past that already."""
+    """Load a result of `state` into `value`. Raises ValueError if a counter is already past that state."""
     if isinstance(value, torch.Generator):
         value.set_state(saved.cpu())
     elif isinstance(value, random.Random):

@@ -1,4 +1,4 @@
-"""Record what some roots lead to, and later find all that has changed there, or undo it.
+"""Record the objects reachable from some roots, and later find or undo all changes to them.
 
 Finding that nothing has changed is one pass over `Views`. So it needs no budget, and is cheap enough for every tower
 and every callback.
@@ -37,7 +37,7 @@ class Difference(NamedTuple):
     owner: Any
     old: Any  # for the WHOLE of something large, `Absent` says that there is no copy
     new: Any
-    is_hidden: bool = False  # whether only a digest has shown it
+    is_hidden: bool = False  # whether the quick check missed it, and only a digest found it
 
     def __str__(self) -> str:
         return spelled(self.path, self.key)
@@ -51,7 +51,7 @@ class Difference(NamedTuple):
         return self.key != WHOLE or self.old is not Absent
 
     def kept(self) -> "Difference":
-        """With a `new` that outlasts an undo, for `redo`."""
+        """Return this difference with a `new` that an undo cannot overwrite, so that `redo` can use it."""
         if self.new is not self.owner:
             return self
         new = get(self.owner, WHOLE)
@@ -61,7 +61,7 @@ class Difference(NamedTuple):
 
 
 class _Region:
-    """What one root leads to."""
+    """The recorded objects that are reachable from one root."""
 
     def __init__(self, nodes: list[Node], contents: list[tuple[Path, Content]]) -> None:
         self.nodes, self.contents = nodes, contents
@@ -93,7 +93,7 @@ class Record:
     def _walk_all(self, reusable: dict[int, Content]) -> None:
         self._homes: dict[int, Any] = dict.fromkeys(map(id, chain(self._known, weights_in(self.roots))))
         self._homes |= {id(root): name for name, root in self.roots.items()}
-        self._shared: set[int] = set()  # the objects that another root than their own leads to as well
+        self._shared: set[int] = set()  # ids of the objects that are reachable from more than one root
         self._regions = {name: self._walk(name, reusable) for name in self.roots}
         self._join()
 
@@ -128,14 +128,14 @@ class Record:
         return [node for region in self._regions.values() for node in region.nodes]
 
     def take_digests(self, of: Callable[[Path], bool] = lambda path: True) -> "Record":
-        """Of the large data that has none yet. From then on, a thorough look compares it."""
+        """Digest the large data that has no digest yet, so that `differences(thorough=True)` compares it."""
         for path, content in self._contents:
             if content.needs_digest and content.digest is None and of(path):
                 content.digest = digest(content.value, self._homes)
         return self
 
     def differences(self, *, thorough: bool = False) -> list[Difference]:
-        """What has changed since. A quick look does not read large data, and never waits for a GPU."""
+        """Return the changes since recording. Unless `thorough`, this reads no large data and never waits for a GPU."""
         found = [each for node in self._unviewed for each in _differences(node)]
         if not self._views.are_unchanged():
             moved = [region for region in self._regions.values() if not region.views.are_unchanged()]
@@ -153,7 +153,7 @@ class Record:
         return found
 
     def replaced(self, roots: Mapping[Any, Any]) -> list[Difference]:
-        """How these differ from the roots of the same name and class whose place they have taken."""
+        """Compare each of `roots` with the recorded root of the same name and class that it has replaced."""
         found = []
         for name, value in roots.items():
             before = self._regions[name].nodes[0] if name in self._regions else Node((name,), {}, {})
@@ -165,7 +165,7 @@ class Record:
         return self._homes.get(id(value)) is not None
 
     def accept(self, differences: list[Difference], roots: Mapping[Any, Any] | None = None) -> None:
-        """Take these, which are all of a look's, for unchanged from now on. The `roots` may have changed too."""
+        """Make the current state the baseline, given all `differences` of one check. Pass `roots` if they changed."""
         if not differences and roots is None:
             return
         changed = {id(each.owner) for each in differences if each.key == WHOLE}
@@ -185,7 +185,7 @@ class Record:
         self._join()
 
     def catch_up(self) -> None:
-        """Accept what a quick look finds. A new value that leads nowhere, such as a count, needs no new walk."""
+        """Accept the changes that a quick check finds. A new leaf value, such as a count, needs no new walk."""
         if not (differences := self.differences()):
             return
         if not all(self._is_an_end(each.old) and self._is_an_end(each.new) for each in differences):
@@ -198,14 +198,14 @@ class Record:
         self._views.read_again()
 
     def is_alike(self) -> bool:
-        """Whether no field has changed, but for tensors and floats that others have replaced."""
+        """Whether no field has changed, except that tensors and floats may have been replaced."""
         return self._views.are_alike() and not any(map(_differences, self._unviewed))
 
     def _is_an_end(self, value: Any) -> bool:
         return type(value) in LEAVES or bool(type(value) is torch.Tensor and self._skip and self._skip(value))
 
     def undo(self) -> list[Difference]:
-        """Put back what a quick look finds, and return that."""
+        """Undo the changes that a quick check finds, and return them."""
         undo(differences := self.differences())
         return differences
 
@@ -228,7 +228,7 @@ def _differences(node: Node) -> list[Difference]:
 
 
 def undo(differences: list[Difference]) -> list[Difference]:
-    """Put back what can be put back, and return the rest."""
+    """Undo the differences that can be undone, and return the rest."""
     for each in reversed(differences):
         if each.can_be_undone:
             assign(each.owner, each.key, each.old)
@@ -236,6 +236,6 @@ def undo(differences: list[Difference]) -> list[Difference]:
 
 
 def redo(differences: list[Difference]) -> None:
-    """Make changes again, each of which was `kept` before its undo."""
+    """Apply undone changes again. Each must come from a call of `Difference.kept` before the undo."""
     for each in sorted(differences, key=lambda each: each.key == ORDER):
         assign(each.owner, each.key, each.new)

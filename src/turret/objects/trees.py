@@ -13,7 +13,7 @@ Rebuild = Callable[[list[Any]], Any]
 
 
 def branches(node: Any) -> tuple[list[Any], list[Any], Rebuild] | None:
-    """A container's keys and children, and a function that makes its like from new children.
+    """Return a container's keys and children, and a function that rebuilds it from new children.
 
     Returns None for a leaf.
     """
@@ -48,7 +48,7 @@ def _dataclass_like(model: Any, names: list[str], children: list[Any]) -> Any:
 
 
 def map_tensors(function: Callable[[torch.Tensor], Any], tree: Any) -> Any:
-    """The same tree with `function` applied to each tensor."""
+    """Return the same tree with `function` applied to each tensor."""
     if isinstance(tree, torch.Tensor):
         return function(tree)
     found = branches(tree)
@@ -66,13 +66,13 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
 
 
 def moves_its_own_way(node: Any) -> bool:
-    """Whether it has a `.to` that may do more than copy its tensors. That of a Hugging Face batch does not."""
+    """Whether `node` has a `.to` that may do more than copy its tensors. A Hugging Face batch's does not."""
     library = str(getattr(getattr(node, "to", None), "__module__", "")).partition(".")[0]
     return hasattr(node, "to") and not (isinstance(node, Mapping) and library == "transformers")
 
 
 def to_device(tree: Any, device: torch.device, move: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    """The tree on `device`, each tensor taken there by `move`. What has a `.to` of its own decides what goes."""
+    """Return the tree on `device`, moving each tensor with `move`. An object's own `.to` decides what it moves."""
     if isinstance(tree, torch.Tensor):
         return move(tree)
     if callable(getattr(type(tree), "to", None)) and not isinstance(tree, torch.nn.Module):
@@ -80,7 +80,7 @@ def to_device(tree: Any, device: torch.device, move: Callable[[torch.Tensor], to
         with _MovingBy(device, move):
             moved = twin.to(device)
         tree = twin if moved is None else moved
-        if isinstance(tree, MutableMapping):  # Hugging Face's leave behind what is nested, such as lists of boxes
+        if isinstance(tree, MutableMapping):  # Hugging Face's `.to` skips nested data, such as lists of boxes
             tree.update({k: to_device(v, device, move) for k, v in tree.items() if not isinstance(v, torch.Tensor)})
         return tree
     found = branches(tree)
@@ -91,7 +91,7 @@ def to_device(tree: Any, device: torch.device, move: Callable[[torch.Tensor], to
 
 
 class _MovingBy(TorchFunctionMode):
-    """Has `tensor.to(device)` go by way of `move`."""
+    """Routes `tensor.to(device)` through `move`."""
 
     def __init__(self, device: torch.device, move: Callable[[torch.Tensor], torch.Tensor]) -> None:
         super().__init__()

@@ -1,6 +1,6 @@
 """Tell in one pass, which runs in C, that no field of many objects has changed.
 
-Each container has a live view, which is kept beside a copy of the references that it showed.
+A live view of each container is compared with a copy of the references that it held when recorded.
 """
 
 from collections import OrderedDict, deque
@@ -19,7 +19,7 @@ from turret.objects.fields import attributes_of, closure_of, readers, slots_of
 
 
 def views_of(value: Any) -> list[Any] | None:
-    """Containers and `readers` that change whenever its fields do, or None if the fields themselves have to be read."""
+    """Return containers and `readers` that change whenever `value`'s fields do, or None if there are no such views."""
     kind: Any = type(value)
     if kind in (list, deque, set):
         return [value]
@@ -41,7 +41,7 @@ def views_of(value: Any) -> list[Any] | None:
 
 
 class Views:
-    """Those of some objects, with what they showed."""
+    """The live views of some objects, with a copy of what each view held."""
 
     def __init__(self, values: list[Any], views: list[Any]) -> None:
         self._values, self._classes = values, list(map(type, values))
@@ -60,7 +60,7 @@ class Views:
         return joined
 
     def read_again(self) -> None:
-        """After items have been replaced, and none added or removed."""
+        """Refresh the copy. Items may have been replaced, but none added or removed."""
         self._items, self._results = list(chain.from_iterable(self._filled)), list(map(call, self._readers))
 
     def _have_their_form(self) -> bool:
@@ -80,7 +80,7 @@ class Views:
             return False
 
     def are_alike(self) -> bool:
-        """The same, but tensors and floats may have been replaced by others."""
+        """Like `are_unchanged`, but tensors and floats may have been replaced by others."""
         try:
             before, now = self._items + self._results, list(self._now())
         except ValueError:

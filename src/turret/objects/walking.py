@@ -1,4 +1,4 @@
-"""Visit all the objects that some roots lead to."""
+"""Visit all the objects that are reachable from some roots."""
 
 import io
 import math
@@ -42,7 +42,7 @@ _HANDLES = (
 
 
 class Large(NamedTuple):
-    """Above these sizes, data is looked at as a whole, by a digest, instead of part by part."""
+    """Above these sizes, data is compared by one digest instead of part by part."""
 
     items: float = 256  # of a container
     bytes: float = 1 << 16  # of a tensor or an array
@@ -59,7 +59,7 @@ class Node(NamedTuple):
 
 
 def length(value: Any) -> int:
-    """Of a container; 0 for anything else."""
+    """Return the length of a container, or 0 for anything else."""
     if type(value) is dict or type(value) is list:
         return len(value)
     if is_a(value, _CONTAINERS):
@@ -68,7 +68,7 @@ def length(value: Any) -> int:
 
 
 def is_table(container: Any, large: Large = LARGE) -> bool:
-    """Whether it holds many examples and the like, rather than parts of the program, such as datasets or transforms."""
+    """Whether this is a large container of data, such as examples, and not of datasets, transforms or modules."""
     if length(container) <= large.items:
         return False
     items = container if type(container) is list else items_of(container)
@@ -82,7 +82,7 @@ def is_table(container: Any, large: Large = LARGE) -> bool:
 
 
 def is_writer(value: Any) -> bool:
-    """Whether it is a library's object around a file, a connection or a thread, as a tracker's client is."""
+    """Whether `value` is a library's object that holds a file, a connection or a thread, like a tracker's client."""
     if is_code(value) or is_a(value, (*_CONTAINERS, nn.Module, Dataset, np.ndarray)):
         return False
     if type(value).__module__ in ("types", "argparse", "functools") or not is_library(type(value).__module__):
@@ -91,7 +91,7 @@ def is_writer(value: Any) -> bool:
 
 
 def weights_in(roots: Mapping[Any, Any]) -> Iterator[Any]:
-    """The parameters and buffers of the modules among the roots, which are looked after elsewhere."""
+    """Yield the parameters and buffers of the modules among the roots. Other code tracks their changes."""
     return (each for root in roots.values() if is_a(root, nn.Module) for each in torch_internals.own_tensors(root))
 
 
@@ -101,7 +101,7 @@ def walk(
     large: Large = LARGE,
     avoid: Collection[tuple[int, Any]] = (),
 ) -> Iterator[Node]:
-    """Each object once, under the first root that leads to it, and by its shortest path from there.
+    """Yield each object once, under the first root that reaches it, and by its shortest path from there.
 
     No path leads to an object to `skip`, or through a field to `avoid`, which is its owner's `id` and a key.
     """

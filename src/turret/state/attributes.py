@@ -27,7 +27,7 @@ Writes = list[Difference]
 
 
 def _is_left_alone(value: Any) -> bool:
-    """Writes to these stay where they are made."""
+    """Whether writes to `value` are neither tracked nor undone."""
     return length(value) > LARGE.items or is_metric(value) or is_writer(value)
 
 
@@ -36,7 +36,7 @@ def _holds_no_flag(value: Any) -> bool:
 
 
 class Attributes:
-    """For each batch: `save`, `keep` after the first tower, `reset` before each other, and `commit`."""
+    """For each batch, call `save`, then `keep` after the first tower, `reset` before each later one, and `commit`."""
 
     def __init__(self, model: nn.Module, tower: Callable[..., Any]) -> None:
         modules = module_roots(model)
@@ -48,13 +48,13 @@ class Attributes:
         )
         self._known = [*modules.values(), *(node.value for node in self._inside.nodes)]
         self._outside = Record(self._tower, _holds_no_flag, contents=False, known=self._known)
-        self._globals: Record | None = None  # once towers have taken turns
-        self.kept: Writes = []  # the first tower's
-        self.last: Writes | None = None  # the last tower's, if that is another
+        self._globals: Record | None = None  # made when towers first interleave
+        self.kept: Writes = []  # the first tower's writes
+        self.last: Writes | None = None  # the last tower's writes, if it is not also the first
         self._others_ran = False
 
     def save(self) -> None:
-        """Take the model as it is now for that from which every tower starts."""
+        """Record the model's current attributes as the state that every tower starts from."""
         self._inside.catch_up()
         if not self._outside.is_alike():  # only its flags matter
             self._outside.catch_up()
@@ -63,15 +63,15 @@ class Attributes:
         self.kept, self.last, self._others_ran = [], None, False
 
     def _writes(self) -> Writes:
-        """The model's, and with them any flag outside it that says that they have been made."""
+        """Return the writes to the model, and any flag outside it that marks those writes as done."""
         if not (found := self._inside.differences()):
             return []
         return [each for each in (*found, *filter(is_raised, self._outside.differences())) if each.can_be_undone]
 
     def keep(self, with_buffers: Callable[[], Collection[tuple[int, str]]], *, is_first: bool) -> None:
-        """After the first tower, and after the last if that is another.
+        """Record the running tower's writes. Call this after the first tower, and after the last if that is another.
 
-        Attributes that go `with_buffers`, each by its module's `id` and its name, are left to those.
+        `with_buffers` returns the attributes to leave to `Buffers`, each as (module's `id`, name).
         """
         theirs = with_buffers() if (writes := self._writes()) else ()
         own = [each.kept() for each in writes if (id(each.owner), each.key) not in theirs]
@@ -100,10 +100,10 @@ class Attributes:
             if place not in first or place not in last or _mark(first[place].new) != _mark(last[place].new)
         ]
 
-    # Towers that gather take turns. Each has its own attributes, and its own features in a global.
+    # Towers that gather are interleaved. Each has its own attributes, and its own tensors in any global.
 
     def own(self) -> Writes:
-        """What the running tower has written."""
+        """Return what the running tower has written."""
         if self._globals is None:
             holders = {Root("model", "code", ""): list(map(_code_of, self._modules.values()))}
             self._globals = Record(self._tower | holders, _is_left_alone, contents=False, known=self._known)
@@ -111,15 +111,15 @@ class Attributes:
         return [each.kept() for each in self._writes() + features]
 
     def switch(self, writes: Writes) -> None:
-        """Make way for the tower that has these as its `own`."""
+        """Undo the running tower's writes, and apply another tower's `writes`, which came from `own`."""
         self._others_ran = True
         undo(self.own())
         redo(writes)
 
-    # A worker that has had no tower has to count along.
+    # A worker that ran no tower needs the same writes, so that counters stay equal.
 
     def for_idle_workers(self) -> bytes | None:
-        """A set-up is not sent, since each worker makes its own."""
+        """Serialize the first tower's plain-data writes. A first-use set-up is not sent: each worker does its own."""
         writes = [each for each in self.kept if each.path[0].kind == "module" and _is_data(each.old)]
         writes = [each for each in writes if not any(tensor.requires_grad for tensor in tensors_in(each.new))]
         if not writes or not all(_is_data(each.new) for each in writes):
@@ -140,14 +140,14 @@ def _code_of(module: nn.Module) -> list[Any]:
 
 
 def is_raised(change: Difference) -> bool:
-    """Whether it may be a flag which says that something has been done."""
+    """Whether the change may be the setting of a flag that marks something as done."""
     if change.key == WHOLE:
         return is_a(change.owner, set)
     return change.old is None or change.old is False or change.old is Absent
 
 
 def _is_a_feature(change: Difference) -> bool:
-    """Whether it puts a tensor in the place of another, rather than adding one to a collection."""
+    """Whether the change replaces a tensor, rather than appending one to a collection."""
     only_adds = type(change.old) is list and list(map(id, change.old)) == list(map(id, change.new))[: len(change.old)]
     return (
         not (change.key == WHOLE and only_adds)

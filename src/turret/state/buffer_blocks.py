@@ -1,4 +1,4 @@
-"""The copies through which `Buffers` undoes writes: always for small buffers, and for a large one only at need."""
+"""The copies that `Buffers` uses to undo writes: always made for small buffers, for a large one only if needed."""
 
 import math
 import weakref
@@ -39,7 +39,7 @@ class Block:
         return {key: torch.empty_like(t if t.shape == saved.shape else saved).copy_(saved) for key, t, saved in triples}
 
     def keep(self, rebound: dict[int, torch.Tensor]) -> None:
-        """`rebound` has the tensors that have taken the place of some, by the `id` of those."""
+        """Copy the buffers into `kept`. `rebound` maps the `id` of a reassigned buffer to its replacement."""
         foreach_copy_(self._kept_views, list(map(rebound.get, self._keys, self._tensors)) if rebound else self._tensors)
 
     def written(self, compare: bool) -> torch.Tensor | None:
@@ -54,7 +54,7 @@ class Block:
 
 
 class LargeBuffer:
-    """It is a `Block` while something writes to it. Otherwise one copy waits on the host, and a step costs nothing.
+    """A buffer that has a `Block` only while it is written to. Otherwise a host copy suffices, and steps cost nothing.
 
     torch counts writes in place, and `noticing_aliases` sees those through `.data` and NumPy. A buffer that changes
     without either, in its first updates, stays a `Block` for good. So does one with an alias, while that lives.
@@ -62,12 +62,12 @@ class LargeBuffer:
 
     def __init__(self, tensor: torch.Tensor) -> None:
         self.tensor, self.form = tensor, form(tensor)
-        self.aliased = False  # whether `.data` or `.numpy()` has been taken since the last look
+        self.aliased = False  # whether `.data` or `.numpy()` has been taken since the last check
         self._block: Block | None = None
         self._kept: Block | None = None  # the block, if it holds what this update's first tower left
         self._updates = self._quiet_updates = 0
         self._patience = 1.0  # quiet updates after which it counts as constant again; more after each mistake
-        self._missed = False  # whether it has changed while it was taken for constant
+        self._missed = False  # whether it has changed while it was assumed constant
         self._rest()
         if has_other_users(tensor):
             self._wake()
@@ -92,7 +92,7 @@ class LargeBuffer:
         return self._block is None and not self.aliased and self._stamp == write_stamp(self.tensor)
 
     def compare(self) -> bool:
-        """Whether a constant buffer differs from its copy. If so, it is never taken for constant again."""
+        """Whether a constant buffer differs from its copy. If so, it is never assumed constant again."""
         if same_bits(self._original, self.tensor):
             return False
         self._wake()
@@ -100,19 +100,19 @@ class LargeBuffer:
         return True
 
     def was_missed(self) -> bool:
-        """Whether it has changed while it was taken for constant, since the last such question."""
+        """Whether the buffer has changed while it was assumed constant, since the last call of this method."""
         missed, self._missed = self._missed or (self.is_constant() and self.compare()), False
         return missed
 
     def before_alias(self) -> None:
-        """A write may follow, which is to be undone to the content as it is now."""
+        """Call this before an alias is made. A write through the alias must be undone to the current content."""
         if self.is_constant() and self._updates > _COMPARED_UPDATES and self.compare():
             self._missed = True
             self._wake().save()
         self.aliased = True
 
     def _look(self) -> Block | None:
-        """The block, unless the buffer is constant."""
+        """Check for writes, and return the block, or None if the buffer is constant."""
         if self.aliased or self._stamp != write_stamp(self.tensor):
             self._wake()
             self._note()
@@ -121,7 +121,7 @@ class LargeBuffer:
         return self._block
 
     def pin_copies(self) -> Block | None:
-        """The block, which from now on it keeps for good, unless the buffer is constant."""
+        """Return the block and keep it permanently, or return None if the buffer is constant."""
         if block := self._look():
             self._patience = math.inf
         return block
@@ -170,7 +170,7 @@ def _before_alias(tensor: torch.Tensor, _alias: Any) -> None:
 
 @contextmanager
 def watching_aliases() -> Iterator[bool]:
-    """Meanwhile, a large buffer learns that `.data` or `.numpy()` has been taken of it."""
+    """Within this context, notify a large buffer whenever its `.data` or `.numpy()` is taken."""
     with noticing_aliases(_before_alias):
         yield True
     for storage in [storage for storage, buffers in _by_storage.items() if not buffers]:

@@ -14,21 +14,21 @@ from turret.tensors import buffers_of, form, is_packed, with_attributes_of
 from turret.torch_internals import BatchNorm, InstanceNorm, buffer_slots, version
 
 _SMALL = 1 << 14  # bytes. Small buffers of one dtype are copied, compared and sent as one.
-_CHANNELS = 1 << 16  # the most that running statistics are taken to have
+_CHANNELS = 1 << 16  # the longest 1-D buffer that is treated as running statistics
 
 
 class Writes(NamedTuple):
     """What the first tower did to the buffers."""
 
-    blocks: list[int]  # that it may have changed
-    slots: list[int]  # that it filled with a tensor of another shape or dtype, or with None
-    # That it changed along with a module's buffers: which module, the name, and the value, or `...` for a tensor.
+    blocks: list[int]  # indices of the blocks that it may have changed
+    slots: list[int]  # indices of the slots that it set to None, or to a tensor of another shape or dtype
+    # Attributes that it changed along with buffers: the module's index, the name, and the value or `...` for a tensor.
     attributes: list[tuple[int, str, Any]]
     tensors: Sequence[Any]  # the new content of each of those blocks, slots and attributes
 
 
 class _Owner:
-    """A module with buffers. Attributes that a tower changes along with them, as a cache's length, go with them."""
+    """A module with buffers. Attributes that change along with them, such as a cache's length, are tracked too."""
 
     def __init__(self, module: nn.Module, slots: Mapping[str, torch.Tensor | None]) -> None:
         self.module, self.attributes = module, vars(module)
@@ -45,7 +45,7 @@ class _Owner:
         now, before = self.attributes, self._before
         if len(now) == len(before) and all(map(is_, now.values(), before.values())):
             return {}
-        # A flag that is raised may tell of a write through `.data`, as when a layer initialises itself.
+        # A flag set to True may indicate a write through `.data`, as when a layer initialises itself.
         raised = any(
             value is True and before.get(name) is not value for name, value in now.items() if name != "training"
         )
@@ -67,13 +67,13 @@ class _Owner:
 
 
 class Buffers:
-    """An update is `save`, `keep` after the first tower, `reset` before each other, and `commit` if all went well."""
+    """Per update: `save`, `keep` after the first tower, `reset` before each later one, and `commit` on success."""
 
     def __init__(self, model: nn.Module, undo: ExitStack | None = None, *, with_attributes: bool = True) -> None:
-        """With `undo`, large buffers are watched until then, and copied only while something writes to them."""
+        """With `undo`, large buffers are watched until it closes, and copied only while something writes to them."""
         holders = [(module, slots) for module in model.modules() if (slots := buffer_slots(module))]
         self._slots = [(holder, name) for _, holder in holders for name in holder]
-        # Their kernels write running statistics without counting the write.
+        # These modules' kernels write running statistics without raising the tensor's version counter.
         norms = BatchNorm | InstanceNorm | torch.jit.ScriptModule
         self._norms = {id(holder) for module, holder in holders if isinstance(module, norms)}
         self._others = [
@@ -133,7 +133,7 @@ class Buffers:
             owner.note()
 
     def pin_copies(self) -> list[object]:
-        """Between updates: the copies that `save` writes to. They last while the buffers are used as so far."""
+        """Between updates, return the copies that `save` writes to. They last while the buffers' use stays the same."""
         self._follow()
         return [block.pin_copies() if isinstance(block, LargeBuffer) else block for block in self._blocks]
 
@@ -142,7 +142,7 @@ class Buffers:
             self._index()
 
     def _resized(self) -> dict[int, torch.Tensor]:
-        """By slot, the tensors that have been given another shape in place, as an observer's are."""
+        """Return, by slot, the buffers that were resized in place, as a quantization observer's are."""
         own, forms = self._own, self._forms
         return {at: each for at in self._resizable if (each := own[at]) is not None and form(each) != forms[at]}
 
@@ -163,7 +163,7 @@ class Buffers:
 
     @contextmanager
     def preserved(self) -> Iterator[None]:
-        """Around towers whose writes are not to last."""
+        """Undo, on exit, whatever is written to the buffers within this context."""
         self.save()
         try:
             yield
@@ -171,12 +171,12 @@ class Buffers:
             self.reset()
 
     def copies(self) -> list[torch.Tensor | None]:
-        """The saved buffers in new memory, for a tower that runs while another's graph is alive."""
+        """Return new copies of the saved buffers, for a tower that runs while another's graph is alive."""
         fresh = {key: copy for block in self._blocks for key, copy in block.copies().items()}
         return [fresh.get(id(tensor), tensor) for tensor in self._own]
 
     def attributes_along(self) -> set[tuple[int, str]]:
-        """The attributes that the running tower has changed along with buffers: a module's `id`, and a name."""
+        """Return (module's `id`, name) for each attribute that the running tower changed along with buffers."""
         return {(id(owner.module), name) for owner in self._others for name in owner.changed()}
 
     def keep(self) -> None:
@@ -197,14 +197,14 @@ class Buffers:
             block.keep(rebound)
 
     def writes(self, compare: bool) -> Writes:
-        """What `keep` found. On a CPU, `compare` leaves out small buffers that are as they were."""
+        """Return the writes that `keep` recorded. On a CPU, `compare` leaves out unchanged small buffers."""
         kept = {at: new for at, block in enumerate(self._blocks) if (new := block.written(compare)) is not None}
         attributes = [(at, name, ... if torch.is_tensor(value) else value) for at, name, value in self._attributes]
         tensors = [*kept.values(), *self._replaced.values(), *(v for *_, v in self._attributes if torch.is_tensor(v))]
         return Writes(list(kept), list(self._replaced), attributes, tensors)
 
     def commit(self, writes: Writes, only_if: torch.Tensor | None = None) -> None:
-        """Take on the first tower's writes, whichever worker ran it. The device looks at `only_if` by itself."""
+        """Apply the first tower's writes, whichever worker ran it. `only_if` is read on the device, without a sync."""
         tensors = iter(writes.tensors)
         kept, replaced = (dict(zip(places, tensors, strict=False)) for places in (writes.blocks, writes.slots))
         self._put_back_forms()
@@ -215,7 +215,7 @@ class Buffers:
         self.install([_clone(replaced[at]) if at in replaced else own for at, own in enumerate(self._own)])
 
     def by_name(self) -> dict[str, Any]:
-        """The buffers that are kept alike on all workers. One that a tower has added is that worker's own."""
+        """Return the buffers that are kept equal on all workers. One that a tower added stays local to its worker."""
         known = set(map(id, self.current()))
         return {name: buffer for name, buffer in buffers_of(self._model).items() if id(buffer) in known}
 
@@ -231,13 +231,13 @@ class Buffers:
         return [block for block in self._blocks if isinstance(block, LargeBuffer)]
 
     def compare_borrowed(self) -> None:
-        """After a callback, which may have written to an array whose memory a buffer has."""
+        """Check the buffers that borrow an array's memory. Call this after a callback, which may have written there."""
         for buffer in self._large():
             if buffer.is_constant() and not buffer.tensor.untyped_storage().resizable():
                 buffer.compare()
 
     def missed(self) -> list[str]:
-        """The buffers that have changed while they were taken for constant."""
+        """Return the names of the buffers that have changed while they were assumed constant."""
         changed = {id(buffer.tensor) for buffer in self._large() if buffer.was_missed()}
         return [name for name, buffer in buffers_of(self._model).items() if id(buffer) in changed]
 

@@ -1,4 +1,4 @@
-"""What callbacks keep for themselves, in attributes and in variables, unless they have a `state_dict` for that."""
+"""Track the state that callbacks keep in attributes and variables, unless they have their own `state_dict`."""
 
 import zlib
 from collections import Counter
@@ -21,7 +21,7 @@ def _is_turrets(value: Any) -> bool:
 
 
 def _name(code: Any) -> str:
-    """One that it has again when the script is run again, whatever other callbacks have been added."""
+    """Return a name for `code` that is the same when the script is run again, even if other callbacks are added."""
     while type(code) is partial:
         code = code.func
     name = getattr(code, "__qualname__", type(code).__qualname__)
@@ -44,7 +44,7 @@ def roots(state: TrainState) -> dict[Root, Any]:
 
 
 class CallbackState:
-    """It is looked at only for a save, and around each hook's first call, in which files may be opened."""
+    """Changes are checked only for a save, and around each hook's first call, in which files may be opened."""
 
     def __init__(self, state: TrainState) -> None:
         self._state = state
@@ -55,7 +55,7 @@ class CallbackState:
         self.lasting: set[Place] = set()
 
     def begin(self, known: list[Any]) -> None:
-        """The `known` objects are the job's."""
+        """Start recording. The `known` objects belong to the job, and are left out."""
         self._called = set()
         if own := roots(self._state):
             others = [each for each in self._state.callbacks if not any(each is root for root in own.values())]
@@ -73,7 +73,7 @@ class CallbackState:
         ):
             return False
         self._called.add((id(callback), event))
-        if roots(self._state).keys() != (self._record.roots if self._record else {}).keys():  # one has been added
+        if roots(self._state).keys() != (self._record.roots if self._record else {}).keys():  # a callback was added
             called = self._called
             self.end()
             self.begin(self._known)
@@ -81,7 +81,10 @@ class CallbackState:
         return True
 
     def look(self, *, thorough: bool = False, after: str | None = None) -> None:
-        """`after` is the event of the one call since the last look. What `on_exception` notes outlasts a restart."""
+        """Enter new changes in the ledger. What `on_exception` has written survives a restart.
+
+        `after` names the event, if exactly one hook has been called since the last check.
+        """
         if self._record:
             differences = self._record.differences(thorough=thorough)
             self._record.accept(differences)
@@ -98,13 +101,13 @@ class CallbackState:
             )
 
     def _is_built_in(self, change: Difference) -> bool:
-        """Whether it is in the private part of a built-in callback that the user's class extends."""
+        """Whether the change is to a private attribute of a built-in callback that the user's class extends."""
         assert self._record is not None
         kind, name = type(self._record.roots[change.path[0]]), (*change.path, change.key)[1]
         return str(name).startswith("_") and sum(map(_is_turrets, kind.__mro__)) > 1
 
     def optimizers(self) -> dict[str, torch.optim.Optimizer]:
-        """Those that callbacks step themselves, as for a linear probe."""
+        """Return the optimizers that callbacks step themselves, as for a linear probe."""
         nodes = self._record.nodes if self._record else ()
         return {
             repr((tuple(path[0]), *path[1:])): value for path, value, *_ in nodes if is_a(value, torch.optim.Optimizer)
@@ -112,6 +115,6 @@ class CallbackState:
 
 
 def may_steer(state: TrainState) -> set[int]:
-    """The `id` of each of the `roots` whose callback is not `readonly`, and so may change the training."""
+    """Return the `id` of each of the `roots` whose callback is not `readonly`, and so may change the training."""
     steering = [each for each in state.callbacks if not each.readonly]
     return {id(each) for callback in steering for each in (callback, *vars(callback).values())}

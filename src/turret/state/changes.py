@@ -1,4 +1,4 @@
-"""All that can change on the chief once the workers have the job, in the one form in which they are told of it."""
+"""The one message that tells the workers of anything that has changed on the chief since they got the job."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -17,7 +17,7 @@ from turret.torch_internals import gradient_hooks, step_hook_count
 
 
 def _structure(state: TrainState) -> list[Any]:
-    """What must be alike before one worker's values can be set on another."""
+    """Describe the structure that must match before one worker's values can be set on another."""
     shapes = [(name, tuple(p.shape), len(gradient_hooks(p)[0])) for name, p in state.model.named_parameters()]
     classes = [type(module).__name__ for module in state.model.modules()]
     return [
@@ -29,7 +29,7 @@ def _structure(state: TrainState) -> list[Any]:
 
 @dataclass
 class Changes:
-    """`apply` takes care of the `TrainState`, and `Worker.take_changes` of the last four fields too."""
+    """`apply` updates the `TrainState`. `Worker.take_changes` also handles the last four fields."""
 
     attributes: PlainAttributes = field(default_factory=dict)
     tensors: dict[str, torch.Tensor | None] = field(default_factory=dict)  # parameters and buffers, by name
@@ -47,7 +47,7 @@ class Changes:
 
     @classmethod
     def everything(cls, state: TrainState, *, but: Collection[str] = ()) -> "Changes":
-        """All that makes another worker's state equal to this one, `but` for the parameters with these names."""
+        """Return the changes that make another worker's state equal `state`, except the parameters named in `but`."""
         named = {name: parameter for name, parameter in state.model.named_parameters() if name not in but}
         optimizer_states = {key: optimizers.export(each) for key, each in state.optimizers.items()}
         tensors = {name: parameter.detach() for name, parameter in named.items()} | buffers_of(state.model)

@@ -1,6 +1,6 @@
 """Optimizers with `train()` and `eval()`, such as the schedule-free ones, which give the model other weights to score.
 
-Their own way back is rounded, so Turret keeps the weights that training had, and puts those back.
+Their `train()` restores the weights only up to rounding, so Turret copies the training weights and puts those back.
 """
 
 from typing import Any, NamedTuple
@@ -31,7 +31,7 @@ class Switched(NamedTuple):
 
 
 def switchable(state: TrainState) -> list[Optimizer]:
-    """Of each optimizer and those that it wraps, the outermost that has modes."""
+    """For each optimizer and those that it wraps, return the outermost one with `train()` and `eval()`."""
     found = (next(filter(_has_modes, within(optimizer)), None) for optimizer in state.optimizers.values())
     return [optimizer for optimizer in found if optimizer]
 
@@ -63,7 +63,10 @@ def _call(optimizer: Optimizer, mode: str) -> None:
 
 
 def to_eval(state: TrainState) -> None:
-    """The weights and the optimizers' state must be whole. One that the script has put in eval mode is left so."""
+    """Put the optimizers in eval mode. The weights and the optimizers' state must be unsharded.
+
+    An optimizer that the script has already put in eval mode stays there after `undo`.
+    """
     switched = state.switched = Switched([], [], [])
     for optimizer in switchable(state):
         stepped = [p for p in parameters_of(optimizer) if p.requires_grad or optimizer.state.get(p)]
@@ -96,7 +99,7 @@ def undo(state: TrainState) -> None:
 
 
 def to_training(state: TrainState) -> None:
-    """At the start of `fit`."""
+    """Put all optimizers in train mode, at the start of `fit`."""
     switched = state.switched.optimizers if state.switched else []
     undo(state)
     for optimizer in switchable(state):

@@ -1,4 +1,4 @@
-"""Which flags tell of a set-up on first use. A checkpoint that cannot hold the set-up has to leave them out too."""
+"""Find the flags that mark a first-use set-up as done. A checkpoint that omits the set-up must omit them too."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +14,10 @@ from turret.torch_internals import MODULE_HOOKS
 
 
 def flags_of(set_ups: list[Entry], ledger: Ledger, values: Mapping[Place, Any], step: int) -> set[Place]:
-    """Among the places of `values`. A flag is written once, in the look that has its set-up, and is no measurement."""
+    """Return the places in `values` that are flags of these `set_ups`.
+
+    A flag is written once, is found by the same check as its set-up, and is not a measurement such as a float.
+    """
     once = [
         entry
         for place, value in (values.items() if set_ups else ())
@@ -38,7 +41,7 @@ def _flags(set_up: Entry, candidates: list[Entry]) -> list[Entry]:
     beside = [each for each in candidates if each.first.owner is owner]
     kind: Any = type(owner)
     if beside and (names := set_with(kind, key, frozenset(name for base in kind.__mro__ for name in vars(base)))):
-        return [each for each in beside if each.first.key in names]  # those that its code sets under the same `if`
+        return [each for each in beside if each.first.key in names]  # the flags that are set under the same `if`
     return beside if set_up.is_narrow else []
 
 

@@ -1,6 +1,6 @@
-"""Find the random generators that towers and data have of their own, and have them seeded with the global ones.
+"""Find the random generators that towers and data own, and seed them whenever the global ones are seeded.
 
-Those of optimizers, `grad_transforms` and callbacks draw once in a step, whatever the devices. They run on as they
+Generators in optimizers, `grad_transforms` and callbacks draw once per step, whatever the devices. They run on as they
 would in a plain loop, and checkpoints hold their state.
 """
 
@@ -24,20 +24,20 @@ from turret.state.train_state import TrainState
 
 
 def _in(where: dict[Any, Any]) -> dict[Path, Any]:
-    """A stream with a `state_dict` looks after its own."""
+    """Return the generators in `where`, by path. A stream with a `state_dict` manages its own, and is skipped."""
     nodes = walk(where, lambda value: is_a(value, IterableDataset) and has_state(value))
     return {node.path: node.value for node in nodes if opaque.is_generator(node.value)}
 
 
 def _salt(generator: Any) -> int:
-    """Generators that begin alike go on drawing alike, as one for images and one for their masks are meant to."""
+    """Return a seed offset. Generators that start equal keep drawing alike, as for images and their masks."""
     return checksum(opaque.state(generator))
 
 
 def note(job: Job, state: TrainState, *, by_callback: bool = False, is_resumed: bool = False) -> None:
     """On the chief: bring `state.generators` up to date, and `install` them. A known place keeps its salt.
 
-    One that a stream has made, or a tower outside the model, has run on unseeded so far, and goes on so.
+    A generator made by a stream, or by a tower outside the model, has been unseeded so far, and stays unseeded.
     """
     own_state = {id(o.source.given) for o in job.objectives if o.source.keeps_own_generators}
     where = {
@@ -60,13 +60,13 @@ def note(job: Job, state: TrainState, *, by_callback: bool = False, is_resumed: 
 
 
 def note_adopted(job: Job, state: TrainState) -> None:
-    """At the end of a public method, so that the next one gives a generator that loading has made the same salt."""
+    """Record generators made by data loading. Called as a public method ends, so the next one uses the same salts."""
     if not {salt for _, salt in seeding.own_generators.values()} <= set(state.generators.values()):
         note(job, state)
 
 
 def note_writes(state: TrainState, writes: list[Difference]) -> None:
-    """On every worker, after its towers: take on the generators that they have made in the model."""
+    """On every worker, after its towers: register the generators that they have made in the model."""
     for each in writes:
         is_new = each.path[0].kind == "module" and each.key != WHOLE and not is_a(each.new, (*SCALARS, torch.Tensor))
         for (_, *keys), generator in _in({0: each.new}).items() if is_new else ():
@@ -83,7 +83,7 @@ def install(job: Job, state: TrainState) -> None:
 
 @contextmanager
 def also_seeding(*objects: Any) -> Iterator[None]:
-    """Meanwhile, the generators in these count too. They are left as they were found."""
+    """Within this context, the generators in `objects` are seeded too. Their state is restored on exit."""
     before = seeding.own_generators
     found = _in({at: each for at, each in enumerate(objects) if not has_state(each)}).values()
     seeding.own_generators = {id(each): (each, _salt(each)) for each in found} | before

@@ -12,7 +12,7 @@ Groups = dict[str, dict[int, dict[str, Any]]]  # by the optimizer's key, the gro
 
 
 def of_group(group: dict[str, Any]) -> dict[str, Any]:
-    """A scheduler moves `lr` as soon as it is made, and keeps the optimizer's own as `initial_lr`."""
+    """Return a group's values as given. A new scheduler changes `lr`, and keeps the original as `initial_lr`."""
     values = hyper.of_group(group)
     values.pop("param_names", None)
     if "initial_lr" in values:
@@ -40,12 +40,12 @@ def _edited(given: dict[Any, Any], left: dict[Any, Any], now: dict[Any, Any]) ->
 
 
 class Given:
-    """Whatever changes outside `fit` is the script's doing."""
+    """The values that the script has set. Any change outside `fit` is attributed to the script."""
 
     def __init__(self) -> None:
         self._groups: Groups = {}
         self._settings: dict[str, Any] = {}
-        self._left: tuple[Groups, dict[str, Any]] | None = ({}, {})  # by the latest `fit`; None during one
+        self._left: tuple[Groups, dict[str, Any]] | None = ({}, {})  # as the last `fit` left them; None during one
 
     def groups(self, optimizers: dict[str, Optimizer]) -> Groups:
         return _edited(self._groups, self._left[0], _groups(optimizers)) if self._left else self._groups

@@ -34,13 +34,13 @@ def of_group(group: dict[str, Any]) -> dict[str, Any]:
 
 
 def holds_tensors(value: Any) -> bool:
-    """Whether it is a container with a tensor somewhere in it."""
+    """Whether `value` is a container with a tensor somewhere in it."""
     items = value.values() if type(value) is dict else value if type(value) in (list, tuple) else ()
     return any(isinstance(item, torch.Tensor) or holds_tensors(item) for item in items)
 
 
 def assign(group: dict[str, Any], values: dict[str, Any]) -> None:
-    """Set hyper-parameters. One that is a tensor stays one."""
+    """Set hyper-parameters. Where the old value is a tensor, it is filled in place."""
     for name, value in values.items():
         if isinstance(group.get(name), torch.Tensor):
             group[name].fill_(value)
@@ -49,7 +49,7 @@ def assign(group: dict[str, Any], values: dict[str, Any]) -> None:
 
 
 def learning_rates(optimizers: list[torch.optim.Optimizer]) -> dict[str, float]:
-    """Each one's first group's rate, as `lr`, `lr2` and so on; NaN for an optimizer that has none."""
+    """Return each optimizer's first group's learning rate, as `lr`, `lr2` and so on; NaN if it has none."""
     found = {}
     for number, optimizer in enumerate(optimizers, 1):
         rate = optimizer.param_groups[0].get("lr")

@@ -1,6 +1,6 @@
-"""Workers start as the chief is: what the script or a constructor has done to imported modules reaches them.
+"""Repeat on the workers whatever the script or a constructor has changed in imported modules on the chief.
 
-The chief lists the globals and class attributes that the job's code can name, with a mark of each value. A worker
+The chief lists the globals and class attributes that the job's code can name, with a summary (mark) of each. A worker
 compares those with its own import, and is sent what differs, such as a registry's entries or a swapped function.
 """
 
@@ -49,7 +49,7 @@ _changed: list[Difference] = []  # on a worker: what the latest job has done to 
 
 
 def _path_of(value: Any) -> Path | None:
-    """Of a module, a class or a function that another process can import by its name."""
+    """Return the path of a module, class or function, or None if another process cannot import it by name."""
     is_module = is_a(value, ModuleType)
     home = vars(value).get("__name__") if is_module else value.__module__
     module = sys.modules.get(home) if isinstance(home, str) else None
@@ -81,7 +81,7 @@ class Names:
 
         pickled = [node.value for node in walk({n: r for n, r in roots.items() if not is_imported(r)}, is_imported)]
         code = {id(each): each for each in (*imported, *pickled, *set(map(type, pickled))) if is_code(each)}.values()
-        self._packages = set(map(_package_of, code))  # one library's use of another is its own business
+        self._packages = set(map(_package_of, code))  # a library that only other libraries use is not followed
         self._shipped = {id(value) for value in pickled if can_change(value)}
         self._seen: set[int] = set()
         self._codes: dict[Any, list[CodeType]] = defaultdict(list)  # of the functions, by module
@@ -99,7 +99,7 @@ class Names:
         if type(value) not in LEAVES and is_writer(value):  # each process has its own
             self._left[path and path[0]].add(key)
             return
-        is_torchs = path and _package(path[0].owner) == "torch"  # of which only the code is compared
+        is_torchs = path and _package(path[0].owner) == "torch"  # in torch, only code is compared
         if (
             path
             and not is_a(value, ModuleType)
@@ -155,7 +155,7 @@ class Names:
                     pending.append((_path_of(value), vars(value)))
 
     def marks(self) -> Marks:
-        """An object that the job holds too matches nothing, so that it stays one object on the workers."""
+        """Return each value's mark. An object that is also in the job never matches, so workers get a single copy."""
         return {
             path: {
                 key: "in the job" if id(value) in self._shipped else mark
@@ -166,7 +166,7 @@ class Names:
         }
 
     def assignments(self, places: Iterable[Place]) -> list[Assignment]:
-        """For places that differ. What cannot be pickled is left to the worker, as is a flag that goes with it."""
+        """Return assignments for the differing places. Unpicklable values, and their flags, are left to the worker."""
         found, left = [], self._left
         differing = {(*path, key) for path, key in places}
         for *owner, key in sorted(differing, key=repr):
@@ -184,11 +184,11 @@ class Names:
         return [each for each in found if each.key not in flags.get(each.root, ())]
 
     def may_be_a_cache(self, patch: Assignment) -> bool:
-        """Whether it may be no more than a cache, which a worker can do without."""
+        """Whether the value may be just a cache, which a worker can do without."""
         return can_change(patch.value) and id(patch.value) not in self._shipped
 
     def functions(self) -> list[Difference]:
-        """Those of libraries, each as the change that a callback would make by swapping it."""
+        """Return the libraries' functions, each as the `Difference` that a callback would make by swapping it."""
         return [
             Difference(path, key, owner, value, value)
             for path, own in self.values.items()
@@ -208,14 +208,14 @@ def _names(code: CodeType, how: str) -> set[str]:
 
 
 def _flags_for(codes: list[CodeType], handles: set[Any]) -> set[str]:
-    """The names that one of these functions both reads and sets where it sets one of the `handles`."""
+    """Return the names that are both read and set by the functions that set one of the `handles`."""
     codes = [code for code in codes if _names(code, "STORE") & handles]
     read, stored = ({name for code in codes for name in _names(code, how)} for how in ("LOAD", "STORE"))
     return read & stored
 
 
 def _is_by_key(value: Any, own: Any) -> bool:
-    """Whether each of its `own` fields can be compared and set by itself."""
+    """Whether each of `own`, the fields of `value`, can be compared and set separately."""
     return type(own) is dict and not is_a(value, (*_METHODS, MethodType, partial)) and all(map(is_name, own))
 
 
@@ -224,7 +224,7 @@ def _is_whole(value: Any) -> bool:
 
 
 def _mark(value: Any, depth: int = 0) -> Any:
-    """The same in every process that has the same value. None for Turret's and the compiler's own patches."""
+    """Return a summary that is equal in all processes with this value; None for Turret's and the compiler's patches."""
     kind = type(value)
     if kind in LEAVES:
         return repr(value) if kind not in (str, bytes) or len(value) < 99 else zlib.crc32(ascii(value).encode())
@@ -257,7 +257,7 @@ def _mark(value: Any, depth: int = 0) -> Any:
 
 
 def stand_ins(assignments: Sequence[Assignment]) -> set[int]:
-    """The `id` of each function among these that has the name of the one it replaces, as by `functools.wraps`."""
+    """Return the `id` of each assigned function that has the name of the one it replaces, as by `functools.wraps`."""
     places = {(*each.path, each.key) for each in assignments if each.root.kind == "import"}
     values = (getattr(each.value, "__func__", each.value) for each in assignments if is_a(each.value, _METHODS))
     return {id(each) for each in values if type(each) is FunctionType and _path_of(each) in places}
@@ -286,7 +286,7 @@ def differing(marks: Marks) -> list[Place]:
 
 
 def adopt(assignments: list[Assignment]) -> None:
-    """On a worker. A container is filled in place, since other modules may have imported it by name."""
+    """On a worker: make the assignments. Containers are filled in place, as other modules may have imported them."""
     for path, key, value, _ in assignments:
         owner = _owner(path)
         old = get(owner, key)
@@ -302,12 +302,12 @@ def adopt(assignments: list[Assignment]) -> None:
 
 
 def note_changes(assignments: list[Assignment]) -> None:
-    """On a worker, before a callback's changes are made, so that `forget` undoes those to imported modules too."""
+    """On a worker: record the old values before a callback's changes to imported modules, for `forget` to restore."""
     owners = ((each, _owner(each.path)) for each in assignments if each.root.kind == "import")
     _changed.extend(Difference(each.path, each.key, owner, get(owner, each.key), None) for each, owner in owners)
 
 
 def forget() -> None:
-    """On a worker: make its modules as they were imported."""
+    """On a worker: restore its modules to their state just after import."""
     undo(_changed)
     _changed.clear()

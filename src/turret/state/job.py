@@ -33,7 +33,7 @@ class CheckedObjective:
 
     @property
     def title(self) -> str:
-        """Its name for a message."""
+        """The objective's name, for messages."""
         return self.name or self.binding.name
 
 
@@ -50,13 +50,13 @@ class Job:
     steps_per_epoch: int | None
     self_check: bool = True
     keeps_checkpoints: bool = False
-    survives: bool = False  # whether a run goes on after a death: by its own restarts, or by its launcher's
+    survives: bool = False  # whether a run goes on after a process dies, by its own restarts or its launcher's
     cuda_graphs: bool = False
     allow: frozenset[str] = frozenset()  # the causes of refusal that the user accepts
     kept_data: list[Any] = field(default_factory=list)  # what callbacks will evaluate, sent only once
 
     def __post_init__(self) -> None:
-        self.strategy_in_use = self.strategy  # what it comes down to, for these optimizers and workers
+        self.strategy_in_use = self.strategy  # what `strategy` resolves to for these optimizers and workers
 
     @property
     def primary(self) -> CheckedObjective:
@@ -64,11 +64,11 @@ class Job:
 
     @property
     def checks_towers(self) -> bool:
-        """A single tower cannot depend on the devices."""
+        """Whether towers are checked. A single tower needs no check, since it cannot depend on the devices."""
         return self.self_check and self.towers > 1
 
     def refuses(self, word: str) -> bool:
-        """Whether a check of towers that has this word for `allow` is on."""
+        """Whether the check of towers that `word` names is on, and not waived by `allow`."""
         return self.checks_towers and word not in self.allow
 
     @property
@@ -106,7 +106,7 @@ class Job:
         return 1 + ((step - 1) // self.steps_per_epoch if self.steps_per_epoch else passes)
 
     def facts(self, device: torch.device) -> dict[str, Any]:
-        """What ranks that each built this job must agree on."""
+        """Return the facts that must be equal on all ranks, when each has built the job itself."""
         facts = {
             name: getattr(self, name)
             for name in ("exact", "precision", "nonfinite", "seed", "steps_per_epoch", "self_check", "cuda_graphs")

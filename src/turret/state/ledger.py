@@ -10,11 +10,11 @@ from turret.objects.record import Difference, undo
 
 @dataclass
 class Entry:
-    first: Difference  # which has the script's value
-    look: int  # the number of the look that found it. What one look finds may have been written together.
-    step: int  # at which that was
-    is_narrow: bool  # whether that look covered no more than one call or one step
-    repeats: bool = False  # whether a later look has found it changed again
+    first: Difference  # the first change; its `old` is the script's value
+    look: int  # the number of the check that found it. Changes found by one check may have been written together.
+    step: int  # the step of that check
+    is_narrow: bool  # whether that check covered no more than one call or one step
+    repeats: bool = False  # whether a later check found it changed again
     by_callback: bool = False
     by_training: bool = False  # by a tower, a forward pass, an optimizer or a transform
 
@@ -27,7 +27,7 @@ class Ledger:
     def add(
         self, differences: list[Difference], step: int, *, by_callback: bool, is_narrow: bool = False
     ) -> list[Place]:
-        """Those of one look. Returns their places."""
+        """Enter the differences that one check has found, and return their places."""
         self._looks += 1
         places = []
         for each in differences:
@@ -45,6 +45,6 @@ class Ledger:
         self.entries.setdefault(place, Entry(first, -1, 0, False, True, by_callback, not by_callback))
 
     def undo(self) -> list[Difference]:
-        """Go back to the script's objects. Returns the writes to large data, of which there is no copy."""
+        """Restore the script's original values. Return the writes to large data, which has no copy to restore."""
         entries, self.entries = self.entries, {}
         return undo([entry.first for entry in entries.values()])

@@ -20,7 +20,7 @@ class LossScale:
         return cls(_FIRST if precision == "fp16" else 1.0)
 
     def lower(self) -> bool:
-        """After an overflow. False if the scale is so low that the fault cannot be an overflow."""
+        """Halve the scale after an overflow. Return False if it is now so low that overflow cannot be the cause."""
         self.scale, self.calm = self.scale / 2, 0
         return self.scale >= _LEAST
 
@@ -30,7 +30,7 @@ class LossScale:
             self.scale, self.calm = min(2 * self.scale, _MOST), 0
 
     def refit(self, weight_per_example: float) -> bool:
-        """Take a new unit if this weight is far from the old. If so, the update has to be run again."""
+        """Choose a new `unit` if this weight is far from the old one. Return True if so: the update must be rerun."""
         if 1 / 16 < weight_per_example / self.unit <= 1:  # above 1, a sum of finite gradients could overflow
             return False
         self.unit = 2.0 ** math.ceil(math.log2(weight_per_example))

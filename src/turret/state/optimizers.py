@@ -1,4 +1,4 @@
-"""The state of optimizers as people write them: in wrappers, in attributes and in groups."""
+"""Export and load optimizer state wherever users keep it: in wrappers, in attributes and in groups."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ from turret.strategies.wrappers import parameters_of, placed_like, plain_attribu
 
 
 def export(optimizer: Optimizer) -> list[dict[str, Any]]:
-    """For each optimizer `within` this one, all that it has learned. The tensors are the live ones."""
+    """Return the full state of each optimizer `within` this one. The tensors are not copied."""
     found, states = [], list[Any]()
     for each in within(optimizer):
         is_new = not any(each.state is state for state in states)  # a wrapper may use the inner one's
@@ -34,7 +34,7 @@ def export(optimizer: Optimizer) -> list[dict[str, Any]]:
 
 
 def _tensors(optimizer: Optimizer) -> dict[Path, torch.Tensor]:
-    """Those that may share memory, if any attribute holds one. The parameters come first."""
+    """Return the tensors that may share memory, parameters first; nothing if no attribute holds a tensor."""
     trees: dict[Any, Any] = {}
     for number, each in enumerate(within(optimizer)):
         parameters = parameters_of(each)
@@ -48,7 +48,7 @@ def _tensors(optimizer: Optimizer) -> dict[Path, torch.Tensor]:
 
 
 def _views(optimizer: Optimizer) -> list[tuple[Path, Path, Any]]:
-    """Each tensor that lies within another, with that one, and where it lies."""
+    """For each tensor that is a view of another, return its path, the other's path, and the view."""
     tensors = _tensors(optimizer) if len(within(optimizer)) > 1 or plain_attributes(optimizer) else {}
     memory = Memory(tensors)
     found = ((path, memory.around(tensor)) for path, tensor in tensors.items() if path[0] != "parameter")
@@ -61,7 +61,7 @@ def _learned(group: dict[str, Any]) -> dict[str, Any]:
 
 
 def adopt(optimizer: Optimizer, exported: list[dict[str, Any]]) -> None:
-    """Take on what `export` gave. A state that is None there is left alone."""
+    """Load a result of `export`. Where its "state" is None, the optimizer's `state` is left alone."""
     cleared: list[Any] = []
     for each, saved in zip(within(optimizer), exported, strict=True):
         parameters = parameters_of(each)
@@ -85,7 +85,7 @@ def adopt(optimizer: Optimizer, exported: list[dict[str, Any]]) -> None:
 
 @contextmanager
 def keeping_identity(optimizer: Optimizer) -> Iterator[None]:
-    """`load_state_dict` makes new groups and a new `state`, which would cut a wrapper off from what it wraps."""
+    """Keep `state` and the groups the same objects. `load_state_dict` makes new ones, which disconnects wrappers."""
     before = [(each, each.state, each.param_groups, list(each.param_groups)) for each in within(optimizer)]
     yield
     for each, state, groups, members in reversed(before):

@@ -1,4 +1,4 @@
-"""Where the user's objects hang in a job. All that can be reached from these roots is the script's state."""
+"""The roots of the user's objects in a job. Everything reachable from them is the script's state."""
 
 import io
 import itertools
@@ -18,7 +18,7 @@ from turret.torch_internals import gradient_hooks
 
 
 class Roots(dict[Root, Any]):
-    """They have every imported module too, for a path that begins there."""
+    """A dict of roots whose `get` also finds any imported module, for paths that begin at one."""
 
     def get(self, root: Root, default: Any = None) -> Any:  # type: ignore[override]
         return sys.modules.get(root.owner, default) if root.kind == "import" else super().get(root, default)
@@ -30,13 +30,13 @@ def module_roots(model: nn.Module) -> dict[Root, Any]:
 
 
 def buffer_roots(model: nn.Module) -> dict[Root, Any]:
-    """The attributes on each buffer."""
+    """Return a root for each buffer's attributes."""
     buffers = {plain_name(name): buffer for name, buffer in model.named_buffers()}
     return {Root(f"model.{name}", "parameter", name): vars(buffer) for name, buffer in buffers.items()}
 
 
 def tower_roots(job: Job, state: TrainState) -> dict[Root, Any]:
-    """Where the objects hang that a forward or backward pass can use."""
+    """Return the roots of the objects that a forward or backward pass can use."""
     found = module_roots(state.model)
     for name, parameter in state.model.named_parameters():
         found[Root(f"model.{plain_name(name)}", "parameter", plain_name(name))] = vars(parameter)
@@ -47,7 +47,7 @@ def tower_roots(job: Job, state: TrainState) -> dict[Root, Any]:
 
 
 def roots(job: Job, state: TrainState) -> Roots:
-    """All of them. An object goes by the first root that leads to it, so those that all workers have come first."""
+    """Return all roots. An object is named by the first root that reaches it, so roots on every worker come first."""
     data = data_roots(job)
     found = {root: each for root, each in data.items() if root.kind == "data"} | tower_roots(job, state)
     for each in job.objectives:
@@ -59,7 +59,7 @@ def roots(job: Job, state: TrainState) -> Roots:
 
 
 def iterators_in(job: Job, where: dict[Root, Any]) -> list[str]:
-    """Their names. Nothing can tell or set the position of one, unless it is a part of the data, or only counts."""
+    """Name the iterators whose position cannot be read or set: all but files, counters and parts of the data."""
     data = {id(objective.source.given) for objective in job.objectives}
     nodes = walk(where, lambda value: id(value) in data or is_writer(value))
     others = (io.IOBase, itertools.count, itertools.repeat)

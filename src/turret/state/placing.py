@@ -1,4 +1,4 @@
-"""Put the model and the optimizers' state where a strategy expects them, and where the user does afterwards."""
+"""Move the model and the optimizers' state to where the strategy needs them, and back after training."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -54,7 +54,7 @@ def leave_meta(model: nn.Module) -> None:
 
 @contextmanager
 def buffers_on_host(model: nn.Module) -> Iterator[None]:
-    """For a while the model has copies of its buffers. What is written to those is kept."""
+    """Within this context, the model has host copies of its buffers. Writes to the copies are kept."""
     copies = {buffer: with_attributes_of(buffer, buffer.cpu()) for buffer in model.buffers() if not buffer.is_cpu}
     places = [
         (slots, name, b) for slots in map(buffer_slots, model.modules()) for name, b in slots.items() if b in copies

@@ -20,7 +20,7 @@ _REMOVED = ("removed",)
 
 
 def read(state: TrainState) -> PlainAttributes:
-    """All of them, as they stand."""
+    """Return the current values of all plain attributes."""
     found = controls(state)
     for name, module in state.model.named_modules():
         own = module_fields(module).items()
@@ -29,7 +29,7 @@ def read(state: TrainState) -> PlainAttributes:
 
 
 def controls(state: TrainState) -> PlainAttributes:
-    """All but the attributes that modules were given, which are part of the script's state."""
+    """Like `read`, but without the modules' own attributes, which are part of the script's state."""
     found: PlainAttributes = {}
     for name, module in state.model.named_modules():
         found["module", plain_name(name), "training"] = module.training
@@ -59,7 +59,7 @@ def settings(state: TrainState) -> PlainAttributes:
 
 
 def without_members(state: TrainState) -> PlainAttributes:
-    """The settings and the hyper-parameters, which is quick however large the model is."""
+    """Return only the settings and the hyper-parameters, which is quick however large the model is."""
     groups = {("groups", key): list(map(hyper.of_group, each.param_groups)) for key, each in state.optimizers.items()}
     return settings(state) | groups
 

@@ -44,7 +44,7 @@ _DEPTH = 15
 _PASSWORD = re.compile(r"(?i)passw|secret|credential|authorization|(?<![a-z])(auth|pwd|cookies?)(?![a-z])")
 _KEY = re.compile(
     r"(?i)(?<![a-z])(api|access)?(key|token)s?(?![a-z])"
-)  # which may also be a dict's, or a word of a text
+)  # ambiguous: it may also mean a dict's key, or a token of a text
 _CODE_WORD = re.compile(r"[\w+/=.:-]{12,}\Z|(?=.*\d)[\w+/=.:-]{6,}\Z|-----BEGIN")
 _IN_A_URL = re.compile(r"(?i)://[^/\s:]*:[^/\s]*@|://\S*[?&][\w-]*(key|token|sig|signature|password)=|^Bearer ")
 
@@ -79,7 +79,7 @@ class Converter:
         self.has_objects = False
 
     def is_secret(self, text: str, name: str) -> bool:
-        """`name` has the keys that lead to it."""
+        """Whether `text` looks like a credential. `name` holds the keys that lead to it."""
         is_named = _PASSWORD.search(name) or (_KEY.search(name) and _CODE_WORD.match(text))
         return bool(text and (is_named or _IN_A_URL.search(text) or any(each in text for each in self._secrets)))
 
@@ -167,7 +167,7 @@ def _hashed(kind: type, items: Any) -> Any:
 
 
 def _key(value: Any) -> Any:
-    """A value that the codec takes as it is."""
+    """Return `value` if the codec can store it as it is; otherwise raise NotPlainError."""
     if type(value) not in SCALARS:
         try:
             if is_a(value, torch.Tensor):
@@ -179,7 +179,7 @@ def _key(value: Any) -> Any:
 
 
 def _is_a_record(value: Any) -> bool:
-    """Whether it is nothing but its fields, so that it can be made again without running any code."""
+    """Whether `value` consists only of its fields, so that it can be rebuilt without running any code."""
     kind: Any = type(value)
     if kind in (SimpleNamespace, Namespace):
         return True
@@ -197,9 +197,9 @@ def _is_a_record(value: Any) -> bool:
 
 
 def from_plain(value: Any, classes: Mapping[str, Any], scripted: Any = Absent) -> Any:
-    """The inverse of `to_plain`. A NotPlainError for a record whose class is not among `classes`.
+    """The inverse of `to_plain`. Raises NotPlainError for a record whose class is not among `classes`.
 
-    Those go by `class_name`, and beside them the model's modules go by theirs.
+    `classes` has the classes by `class_name`, and also the model's modules by their names.
     A string that was taken for a secret comes from the same place in the `scripted` value.
     """
     kind = type(value)

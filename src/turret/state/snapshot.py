@@ -32,7 +32,7 @@ from turret.torch_internals import (
 
 
 def _values(states: list[Any]) -> tuple[list[torch.Tensor], list[Any]]:
-    """What optimizers keep for their parameters: the plain tensors, and all else."""
+    """Split the optimizers' per-parameter state into the plain tensors and everything else."""
     values = [v for state in states for own in state.values() for v in (own.values() if type(own) is dict else [own])]
     tensors = [value for value in values if type(value) is torch.Tensor]
     return tensors, [] if len(tensors) == len(values) else [v for v in values if type(v) is not torch.Tensor]
@@ -53,14 +53,14 @@ class Aliased:
         self.storages: set[int | None] = set()
 
     def among(self, tensors: list[torch.Tensor]) -> list[int]:
-        """Their indices."""
+        """Return the indices of the `tensors` that have an alias."""
         if not (self.tensors or self.storages):
             return []
         return [at for at, t in enumerate(tensors) if id(t) in self.tensors or aliases.storage_of(t) in self.storages]
 
 
 class _Layout:
-    """Whatever a deployed strategy holds on to. If any of it changes, the workers start afresh."""
+    """The objects and memory layout that a running strategy relies on. If any changes, the workers start afresh."""
 
     def __init__(self, state: TrainState, modules: list[nn.Module], parameters: list[nn.Parameter]) -> None:
         groups = [group for each in state.optimizers.values() for group in each.param_groups]
@@ -98,7 +98,7 @@ def _state_versions(optimizer: torch.optim.Optimizer) -> list[Any]:
 
 
 def _bits(tensors: list[torch.Tensor | None]) -> list[torch.Tensor]:
-    """Copies of them all, in few launches: one for each dtype and device."""
+    """Copy the tensors in few kernel launches: one for each dtype and device."""
     groups: dict[Any, list[torch.Tensor]] = {}
     for at, each in enumerate(tensors):
         if each is not None:
@@ -153,11 +153,11 @@ class Snapshot:
         ]
 
     def note_optimizer_states(self) -> None:
-        """Take the optimizers' state as it is now for unchanged."""
+        """Make the optimizers' current state the baseline for comparison."""
         optimizers = self._state.optimizers
         self._optimizer_states = {key: _state_versions(each) for key, each in optimizers.items()}
         by_key = {key: _moments(each) for key, each in optimizers.items()}
-        self._held = by_key  # so that no other tensor gets the `id` of one
+        self._held = by_key  # keeps them alive, so that their ids are not reused
         pairs = [(key, m) for key, own in by_key.items() for m in own if self._is_replica(m)] if self._aliased else []
         self._owners, self._moments = [key for key, _ in pairs], [moment for _, moment in pairs]
         self._marks: dict[int, Any] = {}  # of the moments that have aliases, by index
@@ -167,7 +167,7 @@ class Snapshot:
             self._copy(self._aliased.among(self._weights + self._moments))
 
     def _copy(self, indices: list[int]) -> None:
-        """They count the weights, and then the moments."""
+        """Copy these weights, and checksum these moments. The indices count the weights first, then the moments."""
         count = len(self._weights)
         self._copies |= {
             at: self._weights[at].detach().clone() for at in indices if at < count and at not in self._copies
@@ -206,14 +206,14 @@ class Snapshot:
         self._buffers_written = bits is None or not all(answers)
 
     def optimizers_changed(self) -> set[str]:
-        """The keys of those whose state differs."""
+        """Return the keys of the optimizers whose state has changed."""
         pairs = self._state.optimizers.items()
         return self._moments_written | {
             key for key, each in pairs if _state_versions(each) != self._optimizer_states[key]
         }
 
     def optimizers_cleared(self) -> list[str]:
-        """The keys of those that had state and now have none."""
+        """Return the keys of the optimizers that had state and now have none."""
         optimizers = self._state.optimizers
         return [
             key
@@ -228,7 +228,7 @@ class Snapshot:
         )
 
     def changes(self) -> Changes:
-        """What the other workers have to repeat."""
+        """Return the changes that the other workers have to repeat."""
         if self._alone:
             return Changes()
         model = self._state.model

@@ -1,7 +1,7 @@
 """Turn a ledger into the entries of a checkpoint, and back.
 
-Plain data is stored. Of anything else, a callback's change to the job leaves a fingerprint, which the script has to
-match after a resume; a set-up on first use is left out with its flags, and so is made again; and the rest is `Lost`.
+Plain data is stored. For other values: a callback's change to the job is stored as a fingerprint that the script must
+match after a resume; a first-use set-up is left out with its flags, so that it runs again; the rest becomes `Lost`.
 """
 
 import copy
@@ -32,7 +32,7 @@ Stored = dict[str, Any]
 
 
 def marks(key: Any, value: Any) -> Stored:
-    """What tells whether the script has made a field again: a fingerprint of its data, and one of its functions."""
+    """Return fingerprints of a field's data and of its functions, to tell whether the script has rebuilt it."""
     if key in MODULE_HOOKS and value is not Absent:
         value = [hook for _, hook in value]  # their numbers depend on what else has been hooked
     return {"fingerprint": fingerprint(value), "code": fingerprint_of_code(value)}
@@ -63,7 +63,7 @@ def modules_in(where: Mapping[Any, Any]) -> dict[str, nn.Module]:
 
 
 def with_value(each: Assignment, where: Mapping[Any, Any], device: torch.device, lost_as: str | None = None) -> Stored:
-    """A NotPlainError or a SecretError if a checkpoint cannot hold it."""
+    """Return the entry for an assignment. Raises NotPlainError or SecretError if a checkpoint cannot hold it."""
     if each.value is Absent:
         return _head(each)
     if is_large_map(each.value):
@@ -93,7 +93,7 @@ def store(
     *,
     may_be_lost: Callable[[Assignment], bool],
 ) -> dict[Place, Stored]:
-    """`assignments` are the present values of the ledger's places."""
+    """Return a checkpoint's entries, by place. `assignments` are the current values at the ledger's places."""
     found: dict[Place, Stored] = {}
     set_ups: list[Entry] = []
     changed_within = {path[:end] for path, _ in ledger.entries for end in range(2, len(path) + 1)}
@@ -129,7 +129,7 @@ def _is_a_handle(each: Assignment) -> bool:
 
 
 def _has_a_life(each: Assignment) -> bool:
-    """Whether it is more than a helper that would be made again just as it is. A callback's list is its record."""
+    """Whether the value has state of its own, unlike a helper that is simply rebuilt. A callback's list counts."""
     is_a_record = each.root.kind == "callback" and is_a(each.value, (list, dict, deque))
     return is_a_record or is_a(each.value, (nn.Module, Iterator))
 
@@ -153,7 +153,7 @@ def assignment_of(
 
 
 def make(ledger: Ledger, each: Assignment, where: Mapping[Any, Any], *, by_callback: bool) -> bool:
-    """Carry it out and enter it, if its place exists."""
+    """Make the assignment and enter it in the ledger. Return False if its place does not exist."""
     owner = find(where, each.path)
     old = Absent if owner is Absent else get(owner, each.key)
     if old is owner and hasattr(owner, "shape"):  # a tensor, an array or a frame, which is about to be written
@@ -172,7 +172,7 @@ def restore(
     device: torch.device,
     allow: Collection[str],
 ) -> list[Unrestored]:
-    """Returns what is left for the script to bring."""
+    """Restore a checkpoint's entries, and return the ones that the script still has to supply."""
     left = []
     for stored in entries:
         if "fingerprint" in stored:

@@ -42,7 +42,7 @@ class TrainState:
     # By its path: what is added to the seeds of each generator in the script's state. None for one that is not seeded.
     generators: dict[Path, int | None] = field(default_factory=dict)
     unchecked: dict[str, int] = field(default_factory=dict)  # by objective: its next updates that get a replay
-    unrepeatable: set[str] = field(default_factory=set)  # those that draw fresh entropy, and so get no more
+    unrepeatable: set[str] = field(default_factory=set)  # objectives that draw unseeded randomness: not replayed
     unreached: set[str] | None = None  # trained parameters that have had no gradient; None before the first step
     epochs: int = 0  # finished, and announced to the callbacks
     examples: int = 0  # of the primary objective
@@ -51,19 +51,19 @@ class TrainState:
     history: History = field(default_factory=History)
     given: Given = field(default_factory=Given)
     started: list[str] = field(default_factory=list)  # the `on_step_start` hooks that the current step has had
-    pending: dict[str, list[Any]] = field(default_factory=dict)  # by event: callbacks that an error has kept from it
-    warned: set[str] = field(default_factory=set)  # what about
+    pending: dict[str, list[Any]] = field(default_factory=dict)  # by event: callbacks still due, as after an error
+    warned: set[str] = field(default_factory=set)  # the topics that have been warned about
     warned_unreached: bool = False
-    stale: str | None = None  # why the model must be neither saved nor trained on, if a check has found it spoilt
-    built_in_metrics: dict[str, float] = field(default_factory=dict)  # what transforms have given the latest step
-    users_metrics: set[str] = field(default_factory=set)  # those names that the user's code has turned out to log
+    stale: str | None = None  # why the model must not be saved or trained on, if a check found it corrupt
+    built_in_metrics: dict[str, float] = field(default_factory=dict)  # logged by transforms in the latest step
+    users_metrics: set[str] = field(default_factory=set)  # the built-in names that the user's code logs too
     schedulers: dict[str, list[Any]] = field(default_factory=dict)  # of each optimizer that has any
     callbacks: list[Any] = field(default_factory=list)
     switched: Any = None  # an `eval_weights.Switched`, while the optimizers are in eval mode
 
     @property
     def step(self) -> int:
-        """How many are finished."""
+        """The number of finished steps."""
         return self.history.last_step
 
     def __getstate__(self) -> dict[str, Any]:
@@ -78,10 +78,10 @@ class TrainState:
         return vars(self) | own
 
     def check_sound(self) -> None:
-        """Raise if a check has found the model spoilt, so that it must be neither saved nor trained on."""
+        """Raise if a check has found the model corrupt, so that it must be neither saved nor trained on."""
         if self.stale:
             raise TowerError(self.stale)
 
     def schedule_replays(self) -> None:
-        """For other workers than before. They start alike, so only a second update can read what a tower has left."""
+        """Replay two updates after the workers change. They start equal, so only the second sees a tower's writes."""
         self.unchecked = dict.fromkeys(self.loss_scales, 2)

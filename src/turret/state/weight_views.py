@@ -32,7 +32,7 @@ def find(job: Job, state: TrainState) -> list[WeightView]:
 
 
 def follow(views: list[WeightView]) -> None:
-    """Point each at its parameter's memory, wherever Turret has moved that."""
+    """Point each view at its parameter's memory, wherever Turret has moved that."""
     for _, tensor, parameter, view in views:
         if (moved := viewed(parameter, view, tensor)) is not None:
             tensor.data = moved

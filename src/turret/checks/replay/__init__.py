@@ -1,1 +1,1 @@
-"""Run a tower again on another worker. Another result means that it depends on the devices, or that one is faulty."""
+"""Rerun a tower on another worker. A different result means that it depends on the devices, or a device is faulty."""

@@ -28,14 +28,14 @@ TRANSFORM = (
 
 
 class Finding(NamedTuple):
-    """Of one worker's replay of another's tower."""
+    """The outcome of one worker's replay of another worker's tower."""
 
     owner: int
     replayer: int
     tower: int
     agrees: bool = False
-    how: str = ""  # the two results differ
-    written: Sequence[str] = ()  # by the tower, outside the model
+    how: str = ""  # how the two results differ
+    written: Sequence[str] = ()  # what the tower wrote outside the model
     data: str = ""  # why the replayer loaded other examples, if it did
     is_random: bool = False  # whether the replayer cannot repeat its own result either
 
@@ -50,7 +50,7 @@ def describe(first: Result, again: Result | None, within: Tolerance, floor: floa
 
 
 def marks(job: Job, state: TrainState) -> dict[str, Any]:
-    """By name, the plain values that a tower can read on this worker."""
+    """Return, by name, the plain values that a tower can read on this worker."""
     found: dict[str, Any] = {}
     for path, value, own, _ in walk(tower_roots(job, state), is_writer):
         if is_a(value, torch.Tensor) and not is_a(value, nn.Parameter):
@@ -72,7 +72,7 @@ def of_attributes(names: list[str]) -> str:
 def find(
     failed: Finding, findings: list[Finding], devices: Sequence[str], owners: dict[str, Any], replayers: dict[str, Any]
 ) -> str:
-    """The rest of a sentence about the tower. The dicts are the two workers' `marks`."""
+    """Explain a failed replay, as a sentence without its subject, the tower. The dicts are the workers' `marks`."""
 
     def worker(index: int) -> str:
         return f"worker {index} ({devices[index]})"

@@ -22,9 +22,9 @@ from turret.step.stats import Stats, StepControl
 from turret.step.towers import StepContext
 from turret.step.update import update
 
-FIRST_STEP = 2  # the first at which a tower could read what an earlier step has left
+FIRST_STEP = 2  # the first step at which a tower could read what an earlier step has left
 INTERVAL = 200  # steps
-_REPEATS = 8  # of a tower whose result differs, to see whether it is random
+_REPEATS = 8  # reruns of a tower whose result differs, to see whether it is random
 
 
 def is_due(objective: ActiveObjective, step: int, repeat: int) -> bool:
@@ -37,7 +37,7 @@ def is_due(objective: ActiveObjective, step: int, repeat: int) -> bool:
 
 
 class _Sample(NamedTuple):
-    """A worker's tower, as another is to run it again."""
+    """One tower's input and result, which its worker sends to another for the replay."""
 
     worker: int
     tower: int
@@ -78,7 +78,7 @@ class Replay:
             objective.towers.meetings = None
 
     def _check_alone(self, at: StepContext) -> None:
-        """With no other worker, all that can be wrong is that a tower reads what the first one has left."""
+        """With one worker, check only that no tower's loss depends on attributes that an earlier tower wrote."""
         objective, attributes = self._objective, self._objective.towers.attributes
         if not (attributes and self._message and (names := attributes.unequal())):
             return
@@ -102,7 +102,7 @@ class Replay:
             group.send(worker, sample and tuple(sample))
         theirs = group.receive(0) if group.index else None
         finding = self._compare(at, _Sample._make(theirs)) if theirs else None
-        # The weights may be shared, or sharded, so the others wait in this way.
+        # Exchange through `weights`, since the replay may need shared or sharded weights from waiting workers.
         told = objective.towers.weights.exchange(finding and tuple(finding))
         findings = [Finding._make(each) for each in told if each]
         if failed := next((each for each in findings if not each.agrees), None):
@@ -137,7 +137,7 @@ class Replay:
         return finding._replace(how=how, written=again.written + iterators, is_random=is_random)
 
     def _explain(self, at: StepContext, own: _Sample | None, failed: Finding, findings: list[Finding]) -> None:
-        """Raise, unless the tower or its data draws fresh entropy, which biases nothing. Collective."""
+        """Raise, unless the tower or its data draws unseeded random numbers, which bias nothing. Collective."""
         objective, group = self._objective, self._group
         is_random = failed.is_random
         if is_random and not failed.data and objective.last_agreed:  # or one device has begun to give noise
@@ -166,7 +166,7 @@ class Replay:
         return _vary(own.result, more, within, 0.0)
 
     def _has_same_kernels(self) -> bool:
-        """A compiler or cuDNN may choose others on each worker, and another machine may have another processor."""
+        """Whether all workers run the same kernels. A compiler, cuDNN or another machine's CPU may pick others."""
         job, group = self._objective.job, self._group
         if group.size == 1 or (group.device.type == "cpu" and group.one_host and not job.compile):
             return True

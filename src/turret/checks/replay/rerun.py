@@ -1,4 +1,4 @@
-"""Run one tower of the current update once more, here alone, and leave no trace."""
+"""Rerun one tower of the current update on this worker alone, and undo its side effects."""
 
 import pickle
 from collections.abc import Iterator, Sequence
@@ -44,7 +44,7 @@ def rerun(
     attributes: Sequence[Difference] = (),
     backward: bool = True,
 ) -> Rerun:
-    """`message` is from `packed`. The model is as it was before the update, but for these `attributes`.
+    """Rerun the tower in `message`, from `packed`, on the model from before the update plus these `attributes`.
 
     Whatever this worker's towers have written outside the model stays in view, so a result that depends on it differs.
     """
@@ -110,7 +110,7 @@ def transform_with_a_memory(objective: ActiveObjective) -> str | None:
 
 @contextmanager
 def _dropping_gradients(objective: ActiveObjective) -> Iterator[None]:
-    """Each goes as it arrives, so that no second whole gradient is ever held."""
+    """Drop each gradient as soon as it is computed, so that a second full set of gradients is never held."""
     with ExitStack() as stack:
         for parameter in objective.plan.parameters:
             stack.callback(setattr, parameter, "grad", None)

@@ -12,7 +12,7 @@ from torch import nn
 
 from turret.tower.context import active
 
-_SUMS = 7  # of a gradient: each has every seventh element, which few shapes are a multiple of
+_SUMS = 7  # sums per gradient, each over every seventh element, since few shapes are multiples of 7
 
 
 class Result(NamedTuple):
@@ -32,7 +32,7 @@ class Tolerance(NamedTuple):
 
 
 def tolerance(model: nn.Module, precision: str | None, *, same_kernels: bool) -> Tolerance:
-    """Other kernels round otherwise, which can tip a ReLU or a choice of experts, and so change much of a gradient."""
+    """Choose the tolerance. Other kernels round differently, which can flip a ReLU or an expert and so a gradient."""
     weights = list(model.parameters())
     is_half = bool(precision) or any(weight.element_size() < 4 and weight.is_floating_point() for weight in weights)
     if not same_kernels:
@@ -50,7 +50,7 @@ def same_loss(one: float, other: float, within: float) -> bool:
 def gap(one: Result, other: Result, floor: float) -> tuple[float, int]:
     """The largest relative difference in a parameter's gradient, and that parameter's index.
 
-    A gradient that is tiny, beside the others or beside the `floor`, may be nothing but rounding.
+    A gradient that is tiny compared with the others or with `floor` counts for less, since it may be only rounding.
     """
     if not len(one.sketch):
         return 0.0, 0

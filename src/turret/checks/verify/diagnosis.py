@@ -204,7 +204,7 @@ def _close(one: torch.Tensor | None, other: torch.Tensor | None) -> bool:
     return torch.allclose(one, other, rtol=1e-3, atol=1e-5)
 
 
-Losses = Callable[[dict[str, MicroBatch]], list[dict[str, float]]]  # each worker's, by objective
+Losses = Callable[[dict[str, MicroBatch]], list[dict[str, float]]]  # each worker's losses, by objective
 
 
 def _on_workers(job: Job, state: TrainState, told: list[dict[str, float]]) -> Iterator[Report]:

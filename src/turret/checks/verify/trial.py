@@ -29,10 +29,10 @@ from turret.tensors import buffers_of, same_bits, set_tensors
 
 class Trial(NamedTuple):
     gradient: torch.Tensor  # the weighted average, flattened
-    towers: list[torch.Tensor]  # each tower's own
+    towers: list[torch.Tensor]  # each tower's own gradient
     buffers: dict[str, torch.Tensor | None]  # as the update would leave them
     written: list[str]  # parameters that the forward passes changed
-    attributes: list[str]  # those that the towers left with different values
+    attributes: list[str]  # attributes that the towers left with different values
     failure: TowerError | None
 
 
@@ -56,7 +56,7 @@ def trial(
     *,
     leaky: bool = False,
 ) -> Trial:
-    """If `leaky`, a tower sees the attributes that the one before has written, as in a plain loop."""
+    """Run the towers on one batch. If `leaky`, each sees the attributes that the last wrote, as in a plain loop."""
     model, plan, buffers = state.model, job.plan(state, objective, 1), Buffers(state.model)
     weights = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
     homes = {parameter: parameter.data for parameter in model.parameters()}
@@ -111,7 +111,7 @@ def trial(
 def losses_alone(
     job: Job, state: TrainState, micro_batches: dict[str, MicroBatch], device: torch.device, weights: Weights
 ) -> dict[str, float]:
-    """Each objective's loss on a micro-batch, as the only tower. One that fails is left out."""
+    """Return each objective's loss on a micro-batch, run as the only tower. An objective that fails is left out."""
     found: dict[str, float] = {}
     job, at = replace(job, towers=1), StepContext(1, 1, seeding.base(job.seed, "verify"))
     for objective in job.objectives:
