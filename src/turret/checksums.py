@@ -1,7 +1,7 @@
 """Checksums of tensors and of the trees that hold them.
 
-Use `checksum`, unless the tensor may be sharded: that takes `weighted_bits`. Checkpoints store the results of both, so
-neither may change.
+Use `checksum`, unless the tensor may be sharded: then use `weighted_bits`. Checkpoints store the results of both,
+so neither may change.
 """
 
 import ctypes
@@ -17,7 +17,7 @@ from turret.tensors import SAME_SIZE_INTEGERS, is_dense, on_host
 
 
 def _sum_of_bits(tensor: torch.Tensor) -> torch.Tensor:
-    """What `checksum` takes of a tensor on a GPU, which has no kernel for a CRC."""
+    """Return the sum of a tensor's bits, which `checksum` uses on a GPU since that has no kernel for a CRC."""
     words = tensor.detach().reshape(-1).view(SAME_SIZE_INTEGERS[min(tensor.element_size(), 4)])
     return torch.stack([piece.sum() for piece in words.split(1 << 22)]).sum()
 
@@ -70,11 +70,11 @@ def weighted_bits(values: torch.Tensor, positions: int | torch.Tensor = 0) -> to
 
 
 def queued_checksums(values: list[Any]) -> list[Any]:
-    """The `checksum` of each value. That of a tensor on a GPU is itself a tensor, so the host does not wait."""
+    """Return each value's `checksum`. For a tensor on a GPU it is a tensor too, so the host does not wait."""
     on_gpu = [type(v) in (torch.Tensor, nn.Parameter) and v.is_cuda and not v.is_sparse and v.numel() for v in values]
     return [_sum_of_bits(value) if there else checksum(value) for value, there in zip(values, on_gpu, strict=True)]
 
 
 def checksums(values: list[Any]) -> list[int]:
-    """The `checksum` of each, with one wait for all that are on a GPU."""
+    """Return each value's `checksum`, waiting only once for all the tensors that are on a GPU."""
     return on_host(queued_checksums(values))

@@ -53,13 +53,13 @@ ALLOWANCES = ("buffer", "change", "dataset", "metric", "parameter", "replay", "s
 
 
 def refusal(word: str, message: str) -> str:
-    """The text of an error that `allow` can lift."""
+    """Return `message` with the advice that `allow=(word,)` turns this error off."""
     assert word in ALLOWANCES
     return f'{message} To go on in spite of this, pass allow=("{word}",).'
 
 
 def warn_once(given: set[str], about: str, message: str) -> None:
-    """Warn, unless `given` says that a warning `about` this has been given."""
+    """Log a warning once per topic. `given` holds the topics already warned `about`."""
     if about not in given:
         given.add(about)
         logger.warning("%s", message)

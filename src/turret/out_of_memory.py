@@ -12,11 +12,11 @@ _CLUES = ("out of memory", "can't allocate memory", "CUBLAS_STATUS_ALLOC_FAILED"
 
 
 class OutOfMemoryError(TurretError, torch.OutOfMemoryError):
-    """Outside a tower. An `except` for either of its bases catches it."""
+    """Memory ran out outside a tower. An `except` for either base class catches this error."""
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """It goes by the text, as the error may have come from another worker."""
+    """Whether `error` says that memory ran out. Its text counts too, as it may have come from another worker."""
     return isinstance(error, torch.OutOfMemoryError) or any(clue in str(error) for clue in _CLUES)
 
 
@@ -29,7 +29,7 @@ def let_go(error: BaseException | None) -> None:
 
 @contextmanager
 def as_turret_error(who: str) -> Iterator[None]:
-    """So that `WorkerGroup.agree` can tell the others."""
+    """Turn torch's out-of-memory error into a TurretError, which `WorkerGroup.agree` can raise on all workers."""
     try:
         yield
     except RuntimeError as error:

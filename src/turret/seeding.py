@@ -15,7 +15,7 @@ from turret.objects import opaque
 CPU = torch.device("cpu")
 _MASK = 2**32 - 1  # torch's CPU generator ignores higher bits
 
-# By `id`: each generator of the running job's own, with a number that sets its seeds apart from those of the others.
+# The running job's own generators by `id`, each with a salt that sets its seeds apart from the others'.
 own_generators: dict[int, tuple[Any, int]] = {}
 
 
@@ -26,14 +26,14 @@ def base(*labels: int | str) -> int:
 
 
 def tower_key(seed: int, step: int, objective: str, repeat: int, towers: int) -> int:
-    """The key of tower 0 in one update; each other adds its index. The primary objective's name is the empty string."""
+    """Return tower 0's key in one update. Other towers add their index. The primary objective's name is ""."""
     return base(seed, "tower", objective, repeat) + step * towers
 
 
 def adopt(generator: Any, place: tuple[Any, ...]) -> int:
-    """Seed a generator that has been made during the run, in place of any that was there before. Returns its salt.
+    """Have `seed_all` seed a generator made during the run, instead of any earlier one at `place`. Return its salt.
 
-    It has been drawn from, differently in each process, so only its place can set it apart.
+    The salt depends on `place` alone, since each process has already drawn differently from the generator.
     """
     global own_generators
     salt = base("generator", *(key for key in place if key != "dataset"))
@@ -58,7 +58,7 @@ def seed_all(key: int, device: torch.device = CPU) -> None:
 
 
 def positions() -> tuple[Any, ...]:
-    """Just after `seed_all`: something that changes with the first draw from a global generator on the CPU."""
+    """Return a value that changes with the first draw from a global CPU generator. Call it just after `seed_all`."""
     return (
         torch.get_rng_state()[:24].tolist(),
         np.random.get_state(legacy=False)["state"].get("pos"),

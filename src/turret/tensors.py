@@ -10,18 +10,18 @@ from torch import nn
 from turret.objects.trees import map_tensors
 from turret.torch_internals import buffer_slots
 
-Edit = Callable[[int], Iterable[tuple[torch.Tensor, torch.Tensor]]]  # from a step: tensors, each with its new value
+Edit = Callable[[int], Iterable[tuple[torch.Tensor, torch.Tensor]]]  # maps a step to (tensor, new value) pairs
 
 SAME_SIZE_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether a shape and strides describe it."""
+    """Whether the tensor is an ordinary strided one, neither sparse nor nested."""
     return tensor.layout == torch.strided and not tensor.is_nested
 
 
 def buffers_of(model: nn.Module) -> dict[str, torch.Tensor | None]:
-    """Every buffer by name, those that are None or left out of `state_dict` too."""
+    """Return every buffer by name, including those that are None or left out of `state_dict`."""
     return {
         f"{prefix}.{name}".removeprefix("."): buffer
         for prefix, module in model.named_modules()
@@ -30,7 +30,7 @@ def buffers_of(model: nn.Module) -> dict[str, torch.Tensor | None]:
 
 
 def with_attributes_of(old: torch.Tensor | None, new: torch.Tensor) -> torch.Tensor:
-    """`new`, which takes a buffer's place. Both then share the attributes that the user has set on that one."""
+    """Return `new`, which replaces the buffer `old`, after making it share the user's attributes of `old`."""
     if type(old) is type(new) is torch.Tensor:
         new.__dict__ = vars(old)
     return new
@@ -38,7 +38,7 @@ def with_attributes_of(old: torch.Tensor | None, new: torch.Tensor) -> torch.Ten
 
 @contextmanager
 def keeping_attributes(model: nn.Module) -> Iterator[None]:
-    """Around what may replace the model's buffers."""
+    """Keep the attributes that the user has set on buffers, even if the block replaces those buffers."""
     before = buffers_of(model)
     try:
         yield
@@ -81,7 +81,7 @@ def is_packed(tensor: torch.Tensor) -> bool:
 
 
 def same_bits(one: torch.Tensor | None, other: torch.Tensor | None) -> bool | torch.Tensor:
-    """On a GPU the answer may be a tensor, so that many can be read at once."""
+    """Whether two tensors are equal bit for bit. On a GPU the answer may be a tensor, so many can be read at once."""
     if one is None or other is None:
         return one is other
     if form(one) != form(other):
@@ -95,21 +95,21 @@ def same_bits(one: torch.Tensor | None, other: torch.Tensor | None) -> bool | to
 
 
 def on_host(numbers: list[Any]) -> list[Any]:
-    """The numbers, with one wait for all that are whole numbers or flags on a GPU."""
+    """Replace the integer and boolean tensors among `numbers` by Python ints, waiting for the GPU only once."""
     on_gpu = [each for each in numbers if isinstance(each, torch.Tensor)]
     read = iter(torch.stack([each.to(on_gpu[0].device, torch.int64) for each in on_gpu]).tolist() if on_gpu else ())
     return [next(read) if isinstance(each, torch.Tensor) else each for each in numbers]
 
 
 def with_places(tree: Any, device: torch.device) -> dict[str, Any]:
-    """For a checkpoint: a tree, and which of its tensors were kept on the host although the run has a GPU."""
+    """Pack a tree for a checkpoint, noting which of its tensors are on the host although the run has a GPU."""
     flags: list[bool] = []
     map_tensors(lambda tensor: flags.append(tensor.device.type != device.type), tree)
     return {"tree": tree, "on host": flags}
 
 
 def placed(saved: dict[str, Any], device: torch.device) -> Any:
-    """The tree from `with_places`, with its other tensors on `device`."""
+    """Unpack the result of `with_places`, and move to `device` the tensors that were not noted as on the host."""
     flags = iter(saved["on host"])
     if device.type == "cpu" or all(saved["on host"]):
         return saved["tree"]

@@ -9,7 +9,7 @@ def printable(value: object) -> str:
 
 
 def table(rows: Sequence[Sequence[object]], align: str) -> str:
-    """Rows in columns. `align` has a "<" or a ">" for each."""
+    """Format rows as aligned text. `align` has a "<" or a ">" for each column."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join(

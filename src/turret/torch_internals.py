@@ -33,11 +33,11 @@ foreach_add_, foreach_copy_, foreach_mul_ = torch._foreach_add_, torch._foreach_
 foreach_lerp_, foreach_norm = torch._foreach_lerp_, torch._foreach_norm
 fused_adam_, fused_adamw_, fused_sgd_ = torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_
 
-# Give a quantized tensor back its very integers.
+# These rebuild a quantized tensor from its exact integers.
 make_per_tensor_quantized = torch._make_per_tensor_quantized_tensor
 make_per_channel_quantized = torch._make_per_channel_quantized_tensor
 
-# Their public twins spend seconds importing the compiler.
+# The public versions of these spend seconds importing the compiler.
 disable_compiler, set_deterministic = torch._disable_dynamo, torch._C._set_deterministic_algorithms
 
 # TorchScript rewrites a function after its first calls, which changes its bits. The switch belongs to the thread.
@@ -48,17 +48,17 @@ get_fp32_precision, set_fp32_precision = torch._C._get_fp32_precision_getter, to
 
 
 def backward(loss: torch.Tensor, seed: torch.Tensor) -> None:
-    """`loss.backward(seed)` without the checks of its arguments, which a tiny model notices."""
+    """Run `loss.backward(seed)` without its argument checks, whose cost shows with a tiny model."""
     _engine_run_backward((loss,), (seed,), False, False, (), allow_unreachable=True, accumulate_grad=True)
 
 
 def version(tensor: torch.Tensor) -> int:
-    """How often it has been written in place, other than through `.data`."""
+    """Return how often the tensor has been written in place, other than through `.data`."""
     return tensor._version
 
 
 def write_stamp(tensor: torch.Tensor) -> int:
-    """Of a dense tensor: a number that changes with its `version`, and with `tensor.data = ...`."""
+    """Return a number that changes with a dense tensor's `version`, and with `tensor.data = ...`."""
     return tensor._version + tensor.data_ptr()
 
 
@@ -77,7 +77,7 @@ def has_other_users(tensor: torch.Tensor) -> bool:
 
 
 def data_of(tensor: torch.Tensor) -> torch.Tensor:
-    """`tensor.data`, past any wrapper of it. The result counts its writes from 0."""
+    """Return `tensor.data`, bypassing any patch of that property. The result counts its writes from 0."""
     return torch._C.TensorBase.data.__get__(tensor)  # type: ignore[attr-defined]
 
 
@@ -96,18 +96,18 @@ def swap_memory(storage: torch.UntypedStorage, other: torch.UntypedStorage) -> N
 
 
 def sparse_parts(tensor: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Indices and values as they are stored. The public methods want them coalesced, which makes a GPU wait."""
+    """Return the stored indices and values. The public methods need them coalesced, which means waiting for a GPU."""
     return tensor._indices(), tensor._values()
 
 
 def gradient_hooks(tensor: torch.Tensor) -> tuple[list[Any], list[Any]]:
-    """The hooks from before and after a leaf's gradient is accumulated, which pickling drops."""
+    """Return the hooks that run before and after a leaf's gradient is accumulated. Pickling drops them."""
     before, after = (tensor._backward_hooks, tensor._post_accumulate_grad_hooks) if tensor.is_leaf else (None, None)
     return list((before or {}).values()), list((after or {}).values())
 
 
 class _ScriptedSlots(MutableMapping[str, Any]):
-    """A scripted module keeps its buffers in C++, behind something that is only half a dict."""
+    """A complete mapping over a scripted module's buffers, whose C++ container has only some of a dict's methods."""
 
     def __init__(self, slots: Any) -> None:
         self._slots = slots
@@ -140,12 +140,12 @@ def own_tensors(module: nn.Module) -> list[Any]:
 
 
 def module_parts(module: nn.Module) -> dict[str, Any]:
-    """Its own parameters, buffers and children."""
+    """Return the module's own parameters, buffers and children, by name."""
     return dict((*module._parameters.items(), *module._buffers.items(), *module._modules.items()))
 
 
 def module_layout(modules: list[nn.Module]) -> tuple[list[Any], list[int]]:
-    """The children and parameters of each, and how many of those and of buffers it has."""
+    """Return the modules' children and parameters, and each module's counts of children, parameters and buffers."""
     parts = [each for module in modules for own in (module._modules, module._parameters) for each in own.values()]
     ordinary = [each for each in parts if each is None or isinstance(each, nn.Module | nn.Parameter)]
     return ordinary, [len(own) for module in modules for own in (module._modules, module._parameters, module._buffers)]
@@ -168,7 +168,7 @@ def module_fields(module: nn.Module) -> dict[str, Any]:
 
 
 def set_module_field(module: nn.Module, name: str, *value: Any) -> None:
-    """Without a value, delete it."""
+    """Set one of the `module_fields`, or delete it if no value is given."""
     if name in MODULE_HOOKS:
         vars(module)[name].clear()
         vars(module)[name].update(*value)
@@ -181,7 +181,7 @@ def set_module_field(module: nn.Module, name: str, *value: Any) -> None:
 
 
 def optimizer_attributes(optimizer: Optimizer) -> dict[str, Any]:
-    """Those that torch has not given it."""
+    """Return the optimizer's attributes, except those that torch itself sets."""
     torchs = ("state", "param_groups", "defaults", "step", "_opt_called", "_zero_grad_profile_name")
     return {
         name: value
@@ -191,7 +191,7 @@ def optimizer_attributes(optimizer: Optimizer) -> dict[str, Any]:
 
 
 def without_hooks(optimizer: Optimizer) -> dict[str, Any]:
-    """The attributes that would give a copy of it no hooks."""
+    """Return empty versions of the optimizer's hook attributes, for a copy that should have no hooks."""
     return {name: type(hooks)() for name, hooks in vars(optimizer).items() if name.startswith("_optimizer_")}
 
 
@@ -202,7 +202,7 @@ def forget_jit_optimizations(module: torch.jit.ScriptModule) -> None:
 
 
 def operator_path(value: Any) -> str | None:
-    """For `torch.ops.aten`, `torch.ops.aten.add` or `torch.ops.aten.add.Tensor`: what follows `torch.`."""
+    """Return the path after `torch.` of a value like `torch.ops.aten`, `….aten.add` or `….add.Tensor`, else None."""
     if isinstance(value, torch._ops._OpNamespace):
         return f"ops.{value.name}"
     return f"ops.{value}" if isinstance(value, torch._ops.OpOverloadPacket | torch._ops.OpOverload) else None
@@ -230,7 +230,7 @@ def step_hook_count(optimizer: Optimizer) -> int:
 
 @contextmanager
 def step_hooks_taken_off(optimizer: Optimizer) -> Iterator[tuple[list[Callable[..., Any]], list[Callable[..., Any]]]]:
-    """The hooks for before and after a step, which meanwhile runs none."""
+    """Remove the optimizer's step hooks within the block, and yield its pre-hooks and post-hooks."""
     before, after = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
     optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = type(before)(), type(after)()
     try:
@@ -241,7 +241,7 @@ def step_hooks_taken_off(optimizer: Optimizer) -> Iterator[tuple[list[Callable[.
 
 @contextmanager
 def noticing_step(optimizer: Optimizer) -> Iterator[list[bool]]:
-    """A list that is filled once `step` has done its own work, and before the hooks that follow that."""
+    """Yield a list that becomes non-empty between the work of `step` and its post-hooks, if it has any."""
     stepped: list[bool] = []
     hooks = vars(optimizer).get("_optimizer_step_post_hooks")
     if hooks:
@@ -266,7 +266,7 @@ def mark_stepped(optimizer: Optimizer) -> None:
 
 
 def inner_schedulers(scheduler: Any) -> list[Any]:
-    """Those of a SequentialLR or a ChainedScheduler."""
+    """Return the schedulers inside a SequentialLR or a ChainedScheduler, or [] for any other."""
     return getattr(scheduler, "_schedulers", [])
 
 
@@ -275,7 +275,7 @@ def draws_a_set_number(sampler: torch.utils.data.RandomSampler) -> bool:
 
 
 def unwatch_loader_processes(iterator: Any) -> None:
-    """Otherwise torch reports a dead process from a signal handler, in the middle of whatever is running."""
+    """Stop torch's signal handler from reporting a dead loader process in the middle of whatever is running."""
     if getattr(iterator, "_worker_pids_set", False):
         signal_handling._remove_worker_pids(id(iterator))
         iterator._worker_pids_set = False
@@ -297,7 +297,7 @@ def default_store() -> dist.Store:
 def gloo_group(
     store: dist.Store, rank: int, size: int, interface: str | None, connecting: timedelta, timeout: timedelta
 ) -> Any:
-    """A group that the default one does not know of. The public way to pick an interface is process-wide."""
+    """Make a Gloo group apart from the default one. The public way to pick an interface is process-wide."""
     options: Any = connecting
     if interface:
         options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]
@@ -315,7 +315,7 @@ def nccl_group(store: dist.Store, rank: int, size: int, timeout: timedelta, *, b
 
 
 def all_gather(group: Any, whole: torch.Tensor, own: torch.Tensor) -> Any:
-    """Into one tensor. A group's public method takes a list, and copies into it."""
+    """Start an all-gather into one tensor. A group's public method takes a list, and copies into it."""
     return group._allgather_base(whole, own)
 
 
@@ -323,10 +323,10 @@ def reduce_scatter(group: Any, own: torch.Tensor, whole: torch.Tensor) -> Any:
     return group._reduce_scatter_base(own, whole)
 
 
-# Within it, a subclass's `__torch_function__` is not called.
+# Within this context manager, a subclass's `__torch_function__` is not called.
 as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 
-# What may be asked of a tensor without its values.
+# The private attributes that can be read from a tensor whose values are absent.
 PRIVATE_METADATA = ("_version", "_base", "_backward_hooks", "_post_accumulate_grad_hooks", "_grad")
 
 
@@ -341,7 +341,7 @@ def never_compiled(function: Function, *, calls_too: bool = True) -> Function:
 
 
 def hide_from_compiler(kind: type[torch.Tensor]) -> None:
-    """Have it break its graph at such a tensor, and check each parameter's class every time, since that changes."""
+    """Have the compiler break its graph at such tensors, and check parameters' classes on each call, as they change."""
     if config := sys.modules.get("torch._dynamo.config"):
         config.nontraceable_tensor_subclasses.add(kind)
         if config.skip_tensor_guards_with_matching_dict_tags:
@@ -367,7 +367,7 @@ def is_in_backward() -> bool:
 
 
 def cast_leaf(tensor: torch.Tensor) -> torch.Tensor | None:
-    """The leaf of which this tensor, or the base of this view, is an unchanged copy in another dtype, if any."""
+    """If this tensor (or its base, for a view) is an unchanged copy of a leaf in another dtype, return that leaf."""
     base = tensor if tensor._base is None else tensor._base
     if type(base.grad_fn).__name__ != "ToCopyBackward0" or base._version or "_gave_data" in vars(base):
         return None
@@ -389,7 +389,7 @@ def wrap_call(module: nn.Module, wrapper: Callable[[Callable[..., Any]], Callabl
     return undo
 
 
-_patches: dict[tuple[type, str], list[tuple[Any, list[bool]]]] = {}  # what each has covered, and whether it is undone
+_patches: dict[tuple[type, str], list[tuple[Any, list[bool]]]] = {}  # (replaced value, whether it is undone)
 
 
 def patch(kind: type, name: str, value: Any) -> Callable[[], None]:
@@ -408,7 +408,7 @@ def patch(kind: type, name: str, value: Any) -> Callable[[], None]:
 
 
 def around_module_calls(around: Callable[[nn.Module], AbstractContextManager[object]]) -> Callable[[], None]:
-    """Have each call of a module that no other module makes run within `around(module)`. Returns what undoes that."""
+    """Run each outermost call of a module within `around(module)`. Returns a function that undoes this."""
     call, depth = nn.Module._call_impl, 0
 
     def wrapped(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -429,9 +429,9 @@ Hooks = tuple[Callable[[torch.Tensor], Any], Callable[[Any], torch.Tensor]]  # t
 
 
 def wrap_saved_tensor_hooks(wrapper: Callable[[Hooks, bool], Hooks]) -> Callable[[], None]:
-    """Wrap all that are entered from now on, since torch calls only the innermost. Returns what undoes that.
+    """Wrap all saved-tensor hooks entered from now on, as torch calls only the innermost. Returns an undo function.
 
-    `wrapper` is also told whether they are those with which `checkpoint` keeps what it has recomputed.
+    `wrapper` is also told whether they are the hooks with which `checkpoint` keeps the tensors that it has recomputed.
     """
     kind: Any = torch.autograd.graph.saved_tensors_hooks
     enter = kind.__enter__
@@ -494,7 +494,7 @@ def note_use_of_data(tensor: torch.Tensor, _alias: Any) -> None:
 
 
 def outside_modes(function: Function) -> Function:
-    """Keep Turret's own work within a tower from that tower's inference mode and dispatch modes."""
+    """Run `function`, which is Turret's own work within a tower, outside that tower's inference and dispatch modes."""
 
     @wraps(function)
     def wrapped(*arguments: Any) -> Any:
@@ -510,7 +510,7 @@ def outside_modes(function: Function) -> Function:
 
 
 class Observer(TorchDispatchMode):
-    """A dispatch mode that only looks on, and so lets compiled code stay compiled."""
+    """A dispatch mode that only observes, and so lets compiled code stay compiled."""
 
     supports_higher_order_operators = True
 
@@ -520,16 +520,16 @@ class Observer(TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        return False  # which would import the compiler. Use `never_compiled`.
+        return False  # True would import the compiler. Use `never_compiled` instead.
 
 
 def launches_nothing(operator: Any) -> bool:
-    """Whether it only makes a view, or finds memory."""
+    """Whether the operator only makes a view or allocates memory, and so launches no kernel."""
     return getattr(operator, "is_view", False) or str(operator).startswith(("aten.empty", "aten.new_empty"))
 
 
 def stop_allocating_to(pool: Any, device: torch.device) -> None:
-    """In some releases, a capture that has been spoilt ends without doing this."""
+    """Stop allocating to a CUDA graph's pool. In some releases, a failed capture ends without doing this."""
     with suppress(RuntimeError, AttributeError):  # it has been done, or the build has no CUDA
         torch._C._cuda_endAllocateToPool(device.index, pool)
 
@@ -549,14 +549,14 @@ def wrap_compiled_graphs(wrapper: Callable[[Callable[..., Any], Any, list[Any]],
 
 
 def inductor(graph: torch.fx.GraphModule, inputs: list[Any], options: dict[str, Any]) -> Any:
-    """The default backend of `torch.compile`, for another to call."""
+    """Compile a graph with the default backend of `torch.compile`. A custom backend calls this."""
     from torch._inductor.compile_fx import compile_fx
 
     return compile_fx(graph, inputs, config_patches=options)
 
 
 def never_falling_back(compiled: Callable[..., Any], variants: int) -> Callable[..., Any]:
-    """Past so many `variants` of a function it raises, where the compiler would run that eagerly."""
+    """Make `compiled` raise after `variants` compilations of a function, where torch would run it eagerly."""
     limits = {"recompile_limit": variants, "accumulated_recompile_limit": 1 << 16}
     raising = {"fail_on_recompile_limit_hit": True, "suppress_errors": False}
     return torch._dynamo.config.patch(limits | raising)(compiled)

@@ -245,7 +245,7 @@ class Trainer:
         self._run.stopping = True
 
     def resize(self, devices: Devices) -> None:
-        """Go on with other workers: from a callback, before the next step. The towers stay, and so does the result."""
+        """Change the workers. From a callback, that happens before the next step. Towers and result stay the same."""
         workers = self._workers
         if workers.launch:
             raise TurretError(
@@ -262,9 +262,9 @@ class Trainer:
             workers.dismiss_surplus()
 
     def save(self, *, keep: int | None = None, best: int | None = None) -> None:
-        """From a callback: ask for a checkpoint at the end of this pause, or else of the next.
+        """Ask, from a callback, for a checkpoint at the end of this pause, or else of the next.
 
-        From then on the last `keep` checkpoints stay, by the largest `keep` given so far, and that of step `best`.
+        From then on, the run keeps the checkpoint of step `best` and the last `keep`. The largest `keep` so far counts.
         """
         run = self._run
         if run.storage is None or run.method != "fit" or run.event in ("train_end", "exception"):
@@ -286,7 +286,7 @@ class Trainer:
 
     @contextmanager
     def editing(self, *, tensors: bool = True) -> Iterator[None]:
-        """What a `readonly` callback changes within it reaches every worker. Without `tensors`, it costs far less."""
+        """Send what a `readonly` callback changes in this block to every worker. `tensors=False` costs far less."""
         self._run.check_paused("editing")
         if tensors:
             self._run.watch(self)
@@ -295,7 +295,7 @@ class Trainer:
 
     @contextmanager
     def whole_model(self) -> Iterator[None]:
-        """In a callback: within it, a sharded model is whole and on the host. Otherwise it does nothing."""
+        """In a callback, gather a sharded model on the host for this block. With any other model it does nothing."""
         if self.shards_weights:
             self._run.check_paused("whole_model")
         with self._workers.whole_model():
@@ -303,14 +303,14 @@ class Trainer:
 
     @contextmanager
     def eval_weights(self) -> Iterator[None]:
-        """In a callback: within it, a schedule-free optimizer is in eval mode. With any other it does nothing."""
+        """In a callback, put a schedule-free optimizer in eval mode for this block. With any other it does nothing."""
         if eval_weights.switchable(self._state):
             self._run.check_paused("eval_weights")
         with self._workers.eval_weights():
             yield
 
     def leave_out_frozen(self) -> None:
-        """Before the first `fit`: have checkpoints keep only a checksum of each parameter that is never trained."""
+        """Have checkpoints keep only a checksum of each parameter that is never trained. Call it before any `fit`."""
         if self._run.storage is None or self._run.storage.has_begun:
             raise TurretError(
                 "Leaving out frozen weights needs a `run_dir`, and has to be asked for before the trainer's first "
@@ -319,7 +319,7 @@ class Trainer:
         self._run.storage.frozen = FrozenWeights(self._workers, keeps_originals=self._run.restarts > 0)
 
     def branch_from(self, path: str | os.PathLike[str], step: int | None = None) -> None:
-        """Before the first `fit`: unless this run has a checkpoint of its own, have it go on from another run's."""
+        """Start from another run's checkpoint, unless this run has one of its own. Call it before any `fit`."""
         parent_run = ParentRun(place("path", path), None if step is None else whole_number("step", step, least=0))
         if self._run.parent_run or self._run.method or self._state.step:
             raise TurretError("A trainer takes one Branch, which has to be given before its first `fit`.")
@@ -327,7 +327,7 @@ class Trainer:
         self._run.parent_run = parent_run
 
     def start_timing(self, trace: str | os.PathLike[str] | None = None) -> None:
-        """From a step's callback: time each worker's phases. With a `trace` folder, each writes a profile."""
+        """Start timing each worker's phases, from a step's callback. With a `trace` folder, each writes a profile."""
         self._run.check_paused("start_timing")
         if not self._workers.is_training:
             raise TurretError("start_timing works in a step's or an epoch's callback, when the workers are training.")
@@ -346,7 +346,7 @@ class Trainer:
             self._run.check_paused("add_callback")
         if isinstance(callback, Checkpoint) and self._default_checkpoint in self.callbacks and not self._run.method:
             self._state.callbacks.remove(self._default_checkpoint)
-        view: TrainerView = self  # so that mypy holds the two together
+        view: TrainerView = self  # so that mypy checks that Trainer fits this protocol
         callback.on_attach(view)
         self._state.callbacks.append(callback)
 
@@ -376,22 +376,22 @@ class Trainer:
 
     @property
     def optimizer(self) -> Any:
-        """The primary objective's, as it was passed: one, or a list."""
+        """The primary objective's optimizer, or list of optimizers, as it was passed."""
         return self._objectives[-1].optimizer
 
     @property
     def scheduler(self) -> Any:
-        """The primary objective's, as it was passed: None, one, or a list."""
+        """The primary objective's scheduler as it was passed: None, one, or a list."""
         return self._objectives[-1].scheduler
 
     @property
     def step(self) -> int:
-        """In a step's callbacks, that step, counted from 1. Otherwise the number of finished steps."""
+        """The current step, counted from 1, in a step's callbacks. Elsewhere, the number of finished steps."""
         return self._run.current_step
 
     @property
     def epoch(self) -> int:
-        """In a step's or an epoch's callbacks, that epoch, counted from 1. Otherwise the number finished."""
+        """The current epoch, counted from 1, in a step's or an epoch's callbacks. Elsewhere, the number finished."""
         return self._run.current_epoch
 
     @property
@@ -405,7 +405,7 @@ class Trainer:
 
     @property
     def run_dir(self) -> Path | None:
-        """For a URL, the local copy: what a callback writes there is uploaded."""
+        """The run directory. For a URL it is the local copy, and what a callback writes there is uploaded."""
         return self._run.storage.directory.path if self._run.storage else None
 
     @property
@@ -458,7 +458,7 @@ class Trainer:
 
     @property
     def objectives(self) -> tuple[Objective, ...]:
-        """In the order of their updates. The last is the primary one."""
+        """The objectives, in the order of their updates. The last is the primary one."""
         return self._objectives
 
     @property

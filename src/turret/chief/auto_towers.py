@@ -8,7 +8,7 @@ from turret.out_of_memory import is_out_of_memory
 
 
 def choose_towers(run: Run) -> None:
-    """Double them until the first step fits in memory: with room to spare, or else without."""
+    """Double the towers until the first step fits in memory: with room to spare, or else without."""
     job, workers = run.job, run.workers
     fewest, spares = job.towers, True
     while True:

@@ -24,10 +24,10 @@ class StepRunner:
         self._request: CaptureRequest | None = None  # what callbacks want to see of the first step
         # By step: whose `on_step_end` is due, and whether in the pause that follows rather than as soon as it can be.
         self._due: dict[int, tuple[list[Callback], bool]] = {}
-        self._looks = 2  # after the first steps, which tell a set-up on first use from what changes in every step
+        self._looks = 2  # looks left after the first steps, to tell set-up on first use from per-step changes
 
     def run_until_pause(self, step: int) -> Captured | None:
-        """Run `step` and those after it. Returns what callbacks want to see, in which case it is the only one."""
+        """Run steps from `step` on. If callbacks want to see something of `step`, run only it and return that."""
         workers = self._run.workers
         executor, self._request = workers.worker.executor, self._dispatcher.request(step)
         try:

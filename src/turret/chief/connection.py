@@ -1,4 +1,4 @@
-"""The chief's hold on the workers: start or join them, give them the job, and command them."""
+"""The chief's connection to the workers: start or join them, give them the job, and command them."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -50,7 +50,7 @@ _inherited: list["Connection"] = []
 
 
 class Connection:
-    """Under a launcher every rank has one, and those of the other ranks only `follow`."""
+    """The chief's link to the workers. Under a launcher every rank has one, and the other ranks only `follow`."""
 
     def __init__(self, job: Job, state: TrainState, devices: list[torch.device], launch: Launch | None) -> None:
         """Under a `launch`, `devices` holds this rank's alone."""
@@ -92,7 +92,7 @@ class Connection:
 
     @contextmanager
     def entered(self, method: str, source: Source | None = None) -> Iterator[None]:
-        """Around a public method, with its data: the caller's generators and torch settings are put back afterwards."""
+        """Set up for a public method and its data, and then restore the caller's generators and torch settings."""
         with ExitStack() as stack:
             if "threads" not in self.job.allow:
                 stack.enter_context(taking_turns(method))
@@ -201,7 +201,7 @@ class Connection:
 
     @property
     def has_news(self) -> bool:
-        """Whether the next pause should ask `is_due_to_change`. It is quick."""
+        """Whether the next pause should ask `is_due_to_change`. This check is cheap."""
         return self._is_resized or bool(self._processes and self._processes.has_news)
 
     def is_due_to_change(self) -> bool:
@@ -212,20 +212,20 @@ class Connection:
         return self._processes.has_newcomers
 
     def resize(self, devices: list[torch.device]) -> None:
-        """It takes effect when the workers are next spawned."""
+        """Change the devices. That takes effect when the workers are next spawned."""
         if len(devices) > 1:
             self.script.needed = True
         self.devices, self._is_resized, self._warned_idle, self._faulty = devices, True, False, FaultyDevices()
         self.waits_for_all = True
 
     def dismiss_surplus(self) -> None:
-        """Between two calls: free at once the devices that are no longer wanted."""
+        """Free at once the devices that are no longer wanted. Use it between two public methods."""
         if self._processes:
             self._destroy_group(self._processes)
             self._replace_dead()
 
     def close(self) -> None:
-        """End the other workers, or leave them."""
+        """End the other workers if Turret started them, and otherwise leave their group."""
         if os.getpid() != self._owner:
             _inherited.append(self)
             return
@@ -242,7 +242,7 @@ class Connection:
 
     @contextmanager
     def _in_step(self) -> Iterator[None]:
-        """Around a command. After an error that the workers do not all share, they are given up."""
+        """Guard a command. After an error that the workers do not all share, give up on the group."""
         group = self.group
         if group.size > 1 and self._watchdog is None:
             self._watchdog = Watchdog(group, self._processes)
@@ -267,7 +267,7 @@ class Connection:
             group.busy = False
 
     def _broken(self) -> None:
-        """The other workers have been given up."""
+        """Clean up after giving up on the other workers."""
         self.worker.stop()
 
     def _send(self, kind: bytes, serialized: Serialized) -> None:
@@ -322,7 +322,7 @@ class Connection:
             shared_pool.move_in()
 
     def _patches(self) -> list[Assignment]:
-        """Have the workers drop their job, and return what their imported modules lack of this process's."""
+        """Have the workers drop their job. Return the assignments that make their imported modules like the chief's."""
         assert self._processes is not None
         names = imports.Names(roots(self.job, self.state))
         marks = names.marks()
@@ -390,7 +390,7 @@ class Connection:
     def _sendable(self, assignments: list[Assignment]) -> tuple[list[Assignment], list[str]]:
         """The assignments that can be sent to the other workers, and the names of those that they will miss.
 
-        They miss neither an open log file, nor what the model has set up by itself, which it does there too.
+        An open log file does not count as missed. Nor does what the model sets up by itself, as it does there too.
         """
         needed = [each for each in assignments if each.root.kind not in ON_CHIEF]
         by_forward, self.script.by_forward = self.script.by_forward, set()
@@ -409,7 +409,7 @@ class Connection:
         self._take_leave()
 
     def _take_leave(self) -> None:
-        """What is unsent when a process ends is lost, so none goes on until all have the parting message."""
+        """Wait until all ranks have the parting message, since what is unsent when a process ends is lost."""
         if self.devices[0].type == "cuda":
             torch.cuda.synchronize(self.devices[0])
         with suppress(PeerLostError):  # one of them is ahead, and has ended

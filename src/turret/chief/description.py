@@ -42,7 +42,7 @@ def describe(workers: Workers, parent_run: ParentRun | None) -> dict[str, Any]:
 
 
 def _of_groups(title: str, groups: dict[int, dict[str, Any]]) -> Iterator[tuple[str, Any]]:
-    """What all groups agree on is there once, and the rest under each group's index."""
+    """Yield each hyper-parameter once if all groups agree on it, and otherwise under each group's index."""
     for name in dict.fromkeys(name for group in groups.values() for name in group):
         values = {at: group[name] for at, group in groups.items() if name in group}
         first = next(iter(values.values()))

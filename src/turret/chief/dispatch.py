@@ -36,11 +36,11 @@ class Dispatcher:
         return self._by_event[event]
 
     def due(self, event: str, number: int | None) -> list[Callback]:
-        """Whose hooks fire for an event. `number` is its step or epoch, if it has one."""
+        """Return the callbacks whose hooks fire for an event. `number` is its step or epoch, if it has one."""
         return [callback for callback in self._listening(event) if number is None or callback.due(event, number)]
 
     def fire(self, event: str, due: list[Callback] | None = None, *arguments: Any) -> None:
-        """Call the hooks of those that are `due`, or of all, in order. Each leaves that list as it is called."""
+        """Call the hooks of the `due` callbacks, or of all, in order. Each is removed from `due` as it is called."""
         run, due = self._run, list(self._listening(event)) if due is None else due
         if not due:
             return
@@ -154,7 +154,7 @@ class Dispatcher:
         return any(c.wants or c.wants_gradients or c.wants_tower_gradients for c in due)
 
     def show(self, captured: Captured | None) -> None:
-        """Lay out what was wanted of a step."""
+        """Set `exposed`, `gradients` and `tower_gradients` of the run to what was captured in a step."""
         run = self._run
         run.exposed, run.gradients, run.tower_gradients = {}, {}, []
         if captured is None:
@@ -177,7 +177,7 @@ def _can_be_repeated(callback: Callback) -> bool:
 
 
 def _hook_name(callback: Callback) -> str:
-    """One that the same callback has when the script is run again."""
+    """Return a name for the callback's `on_step_start` that stays the same when the script is run again."""
     hook = callback.on_step_start
     names = getattr(getattr(hook, "__code__", None), "co_names", ())  # which tell one lambda from another
     return f"{getattr(hook, '__qualname__', type(callback).__name__)} {zlib.crc32(ascii(names).encode())}"

@@ -13,7 +13,7 @@ _SECONDS = 3600.0
 
 
 class FaultyDevices:
-    """CPU workers have no device of their own to blame, so only their failures to start count."""
+    """Counts worker deaths by device. CPU workers have no device to blame, so only their failures to start count."""
 
     def __init__(self) -> None:
         self._deaths: dict[torch.device, list[float]] = defaultdict(list)

@@ -32,7 +32,7 @@ def _training_mode(model: nn.Module) -> Iterator[None]:
 
 
 def fit(run: Run, trainer: object, limits: Limits) -> None:
-    """Callbacks are given `trainer`."""
+    """Carry out `Trainer.fit` on the chief. `trainer` is the object that callbacks are given."""
     workers, state, storage, dispatcher = run.workers, run.state, run.storage, Dispatcher(run, trainer)
     with ExitStack() as stack:
         stack.enter_context(_training_mode(state.model))

@@ -89,7 +89,7 @@ class Loop:
         self._dispatcher.update_edits()
 
     def _run_until_pause(self, step: int) -> bool:
-        """Returns whether any step was made. `Async` may find the end of a stream instead."""
+        """Run steps until a pause, and return whether any was made. `Async` may find the end of a stream instead."""
         state = self._state
         try:
             captured = self._steps.run_until_pause(step)
@@ -127,7 +127,7 @@ class Loop:
 
     @contextmanager
     def _workers_started(self) -> Iterator[None]:
-        """Around the steps: start the workers, and afterwards save and stop them."""
+        """Start the workers for the block, and afterwards save and stop them."""
         run, state, workers = self._run, self._state, self._workers
         first_step = state.step
         try:

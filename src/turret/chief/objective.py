@@ -45,11 +45,11 @@ class Objective:
 
     @property
     def optimizers(self) -> tuple[Optimizer, ...]:
-        """`optimizer`, be it one or several."""
+        """`optimizer` as a tuple, whether it is one or several."""
         return tuple(self.optimizer) if isinstance(self.optimizer, list | tuple) else (self.optimizer,)  # type: ignore[return-value]
 
     def schedulers_of(self, optimizer: Optimizer) -> tuple[Any, ...]:
-        """Those among `scheduler` that belong to one of the `optimizers`. One that names none is the first one's."""
+        """Return the schedulers of one of the `optimizers`. A scheduler that names none belongs to the first."""
         given = self.scheduler if isinstance(self.scheduler, list | tuple) else [self.scheduler]
         first = self.optimizers[0]
         return tuple(each for each in given if each is not None and getattr(each, "optimizer", first) is optimizer)

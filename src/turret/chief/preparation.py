@@ -87,7 +87,7 @@ def prepare(job: Job, state: TrainState, device: torch.device, workers: int, *, 
 
 
 def prepare_to_follow(job: Job, state: TrainState, device: torch.device) -> None:
-    """On a launched rank other than 0."""
+    """Initialise lazy layers and place the model, on a launched rank other than 0."""
     if _is_lazy(state.model):
         _initialise(job, state, device)
     leave_meta(state.model)

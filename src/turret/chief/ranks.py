@@ -74,7 +74,7 @@ def follow(workers: Workers) -> Any:
 
 
 def _packed(error: BaseException) -> tuple[list[bytes], str]:
-    """The error with its class by name, which each rank's own `except` then matches; by value; and as text."""
+    """Pickle the error with its class by name, so each rank's `except` matches it, and by value. Add its text too."""
     forms = []
     for dumps in (pickle.dumps, shipping.dumps):
         with suppress(Exception):

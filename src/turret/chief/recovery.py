@@ -42,7 +42,7 @@ def train_with_recovery(run: Run, dispatcher: Dispatcher, limits: Limits) -> Non
 
 
 def _recover(run: Run, dispatcher: Dispatcher, error: WorkerError) -> bool:
-    """Whether the run goes on after this loss. If `restarts` has none left, save what the chief has."""
+    """Return whether the run goes on after losing a worker. If no restart is left, save what the chief has."""
     # At step 0, `on_train_start` may set the model up again, and so undo what that step has done so far.
     has_begun = run.state.step == 0 and bool(run.state.finished_updates or run.state.started)
     run.workers.interrupted |= has_begun and run.job.survives
@@ -54,7 +54,7 @@ def _recover(run: Run, dispatcher: Dispatcher, error: WorkerError) -> bool:
 
 
 def _save_alone(run: Run, dispatcher: Dispatcher) -> None:
-    """After a loss that ends the `fit`: save the last finished step, if the chief holds all of it."""
+    """Save the last finished step, if the chief holds all of it, after a lost worker has ended the `fit`."""
     if not (run.storage and run.is_unsaved and run.job.recoverable):
         return
     if run.workers.interrupted:

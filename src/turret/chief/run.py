@@ -28,11 +28,11 @@ class Retention(NamedTuple):
     """Which checkpoints stay after a save."""
 
     keep: int | None = None  # the latest so many; None for all
-    best: int | None = None  # the step of one more
+    best: int | None = None  # the step of one more checkpoint to keep
 
 
 class Limits(NamedTuple):
-    """Those of one call of `fit`. They count from the start of the run."""
+    """The limits of one call of `fit`. They count from the start of the run."""
 
     steps: int | None
     epochs: int | None
@@ -47,15 +47,15 @@ class Run:
     restarts: int
     show_progress: bool
     towers_given: bool
-    seeks_towers: bool  # whether they are doubled at the first step, until it fits
+    seeks_towers: bool  # whether the towers are doubled at the first step, until it fits in memory
 
     parent_run: ParentRun | None = None  # of a branch
-    first_step: int = 1  # the run's own
-    method: str | None = None  # the public one that is running
+    first_step: int = 1  # the first step that this run makes itself, which is later in a branch
+    method: str | None = None  # the public method that is running
     event: str | None = None  # whose callbacks are running
     restarts_left: int = 0  # in the current `fit`
-    unannounced: list[WorkerError] = field(default_factory=list)  # the losses that were mended within a callback
-    cut_off: object = None  # a generator whose evaluation a loss has ended
+    unannounced: list[WorkerError] = field(default_factory=list)  # workers lost and replaced within a callback
+    cut_off: object = None  # a generator whose evaluation a lost worker has ended
     stopping: bool = False
     is_unsaved: bool = False  # whether the run has come further than its newest checkpoint
     deadline: float | None = None  # of the current `fit`, by `time.monotonic`
@@ -90,7 +90,7 @@ class Run:
             self.storage.directory.write_settings(self.describe() | limits._asdict())
 
     def watch(self, callback: object) -> None:
-        """Code that may change things is about to run."""
+        """Start watching for changes, before user code that may make some."""
         self.workers.watch()
         if self.event not in (None, "train_end", "exception"):  # after those, the whole job is sent again
             is_rare = self.event in ("train_start", "epoch_end", "last_pause") or getattr(callback, "is_rare", False)
@@ -104,7 +104,7 @@ class Run:
             )
 
     def _on_chief(self, action: Callable[[], T]) -> T:
-        """Carry it out, with advice if memory runs out, and leave the model where the user expects it."""
+        """Run `action`, add advice if memory runs out, and leave the model where the user expects it."""
         try:
             return action()
         except Exception as error:
@@ -131,7 +131,7 @@ class Run:
         return True
 
     def _through_losses(self, action: Callable[[], T]) -> T:
-        """Run a callback's evaluation again if a worker dies in it, since the callback could not be."""
+        """Run a callback's evaluation, and retry if a worker dies in it, since the callback itself cannot be rerun."""
         workers = self.workers
         was_training = workers.is_training
         while True:

@@ -46,10 +46,10 @@ class Script:
         self.data_changed = self.has_new_generator = False  # until the caller has dealt with it
         self.has_views = False  # whether a callback has stored a tensor that shares another's memory
         self.together: dict[Place, frozenset[Place]] = {}  # the places that loading sets along with each
-        self.by_forward: set[Place] = set()  # the unsent ones that a callback has changed only by running the model
+        self.by_forward: set[Place] = set()  # unsent places that a callback has changed only by running the model
         self._record: Record | None = None
         self._between_fits: Record | None = None
-        self._functions: list[Difference] | None = None  # those of libraries that the job uses
+        self._functions: list[Difference] | None = None  # the functions of libraries that the job uses
         self._unsent: dict[Place, None] = {}
         self._watched: dict[int, bool] = {}  # the running callbacks, by `id`: whether each gets a thorough look
         self._calls: dict[int, tuple[int, int]] = {}  # by callback: its thorough looks so far, and its latest step
@@ -61,7 +61,7 @@ class Script:
         return roots(self._job, self._state) if self.needed else data_roots(self._job)
 
     def begin(self) -> None:
-        """Take things as they are now for unchanged. Turret's own work, such as deploying a strategy, lies outside."""
+        """Record the current state as the baseline, after Turret's own work such as deploying a strategy."""
         if self._job.keeps_checkpoints:
             self._recorded()
 
@@ -87,7 +87,7 @@ class Script:
         self._record = self._functions = None
 
     def leave_to_script(self) -> None:
-        """At the end of `fit`. A script that is run again repeats its changes, but a module's numbers are saved too."""
+        """Watch the modules after `fit`. A rerun script repeats its changes, but a module's numbers are saved too."""
         self.end()
         if self._job.keeps_checkpoints:
             self._between_fits = Record(module_roots(self._state.model), lambda _: True, contents=False)
@@ -103,7 +103,7 @@ class Script:
         return self.ledger.add(differences, self._state.step, by_callback=False, is_narrow=is_narrow)
 
     def look(self, *, thorough: bool = False, is_narrow: bool = False) -> None:
-        """Enter what training has written."""
+        """Enter in the ledger what training has written since the last look."""
         if not (record := self._record) or self._watched:
             return
         differences = record.differences(thorough=thorough)
@@ -118,7 +118,7 @@ class Script:
             self.look(thorough=True)
 
     def _late(self, differences: list[Difference]) -> list[Difference]:
-        """Writes to large data that a callback has made in a quick look. Raises if another process has missed them."""
+        """Return callbacks' writes to large data that a quick look missed. Raise if another process lacks them."""
         entries = self.ledger.entries
         late = [
             each
@@ -146,7 +146,7 @@ class Script:
         return late
 
     def watch(self, callback: int, *, is_rare: bool) -> None:
-        """A callback goes by its `id`. A frequent one gets thorough looks at first, and once it has needed one."""
+        """Watch the callback with this `id`. A frequent one gets thorough looks at first, and after it needs one."""
         looks, step = self._calls.get(callback, (0, self._state.step))
         thorough = is_rare or looks < 2 or self._state.step - step >= _RARE
         self._calls[callback] = looks + (looks != _ALWAYS), self._state.step
@@ -200,7 +200,7 @@ class Script:
 
     @contextmanager
     def _in_forward(self, module: nn.Module) -> Iterator[None]:
-        """What the model does to itself when a callback runs it, such as a set-up on first use, is no setting."""
+        """Don't attribute to a callback what the model does to itself when called, such as a set-up on first use."""
         record = self._record
         if not (record and record.holds(module) and threading.current_thread() is self._thread):
             yield
@@ -234,7 +234,7 @@ class Script:
                 objective.source.pass_start.spare(each.owner, each.key)
 
     def _without_reading(self, differences: list[Difference]) -> list[Difference]:
-        """Reading an example may open or load another shard. What loading sets then goes together, or not at all."""
+        """Keep or drop together the changes that loading makes: reading an example may open or load another shard."""
         assert self._record is not None
         found, files = {each.place: each for each in differences}, dict[Place, Difference]()
         for first, *rest in handles.sets_of_loading(self._record, differences):
@@ -255,7 +255,7 @@ class Script:
         return list(found.values())
 
     def _unopened(self) -> dict[tuple[int, str], Any]:
-        """By its owner's `id` and its name: what stands in for an attribute that has to do with an open file."""
+        """Return the stand-in for each attribute that belongs to an open file, by its owner's `id` and its name."""
         data = [each.source.given for each in self._job.objectives if not each.source.on_chief] + self._job.kept_data
         return {(id(o), name): value for o in handles.open_parts(data) for name, value in handles.unopened(o).items()}
 
@@ -274,7 +274,7 @@ class Script:
 
     @contextmanager
     def paused(self) -> Iterator[None]:
-        """Around Turret's own work within a callback, since what towers and loading change is not the callback's."""
+        """Stop watching for Turret's own work in a callback. What towers and loading change is not the callback's."""
         watched = self._watched
         self.note()
         try:
@@ -296,6 +296,6 @@ class Script:
         return found
 
     def unsent(self) -> list[Place]:
-        """Those since the last such question."""
+        """Return the places that callbacks have changed since the last call, and clear that list."""
         places, self._unsent = self._unsent, {}
         return list(places)

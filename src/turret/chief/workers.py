@@ -49,7 +49,7 @@ class Workers(Connection):
         self._optimizer_shards = OptimizerShards()
         self._while_whole = ExitStack()
         self._lost_weights = False
-        self._captured: Captured | None = None  # of the updates of a step that a loss has cut short
+        self._captured: Captured | None = None  # from the updates of a step that a lost worker has cut short
         workers = weakref.proxy(self)  # a cycle would keep the processes alive
         self.script.workers_fingerprints = lambda places: workers.fingerprints(places)
 
@@ -94,7 +94,7 @@ class Workers(Connection):
             self.interrupted, self.state.positions = True, self.worker.own_positions()
 
     def restart(self) -> None:
-        """In a pause: deploy the job anew, on the workers that there are now."""
+        """Deploy the job anew on the current workers, during a pause."""
         clock = self._clock_running
         self.stop()
         self.start()
@@ -103,7 +103,7 @@ class Workers(Connection):
             self._clock_running = clock
 
     def start_within_callback(self) -> None:
-        """After a loss, so that the current callback can go on as if there had been none."""
+        """Start the workers after one was lost, so that the current callback can go on as if nothing had happened."""
         with self.script.paused(), seeding.preserved(self.devices[0]):
             self.start()
         self.watch()
@@ -130,7 +130,7 @@ class Workers(Connection):
         self.script.begin()
 
     def stop(self) -> None:
-        """Make the chief's `TrainState` whole, and its model and optimizers ordinary."""
+        """Gather the complete `TrainState` on the chief, and make its model and optimizers ordinary again."""
         if not self.is_training:
             return
         try:
@@ -167,7 +167,7 @@ class Workers(Connection):
         self._snapshot = None
 
     def guard_state(self) -> None:
-        """Code that may look at `optimizer.state` is about to run."""
+        """Prepare for user code that may look at `optimizer.state`, which then gathers any missing shards."""
         self._optimizer_shards.guard(may_write=self._snapshot is not None)
 
     def show_own_state(self) -> None:
@@ -187,7 +187,7 @@ class Workers(Connection):
             )
 
     def _gather_on_demand(self) -> None:
-        """A callback has asked for optimizer state that other workers may hold."""
+        """Gather the optimizer state that other workers may hold, because a callback has asked for it."""
         is_partial = self._optimizer_shards.is_partial
         if is_partial and self.group.busy:
             raise TurretError(
@@ -211,7 +211,7 @@ class Workers(Connection):
 
     @contextmanager
     def all_gathered(self, but: Collection[str] = ()) -> Iterator[None]:
-        """For a save: the chief has all optimizer state, and all weights `but` these. What it lacked is on the host."""
+        """Gather, for a save, all optimizer state and all weights `but` these. What the chief lacked is on the host."""
         self.sync()
         executor, shards = self.worker.executor, self._optimizer_shards
         lacks_state, lacks_weights = shards.is_partial, not self._weights.is_complete
@@ -230,7 +230,7 @@ class Workers(Connection):
 
     @contextmanager
     def whole_model(self) -> Iterator[None]:
-        """Sharded weights are whole within it, on the host."""
+        """Gather sharded weights on the chief's host for the block."""
         if self._weights.is_complete:
             yield
             return
@@ -246,7 +246,7 @@ class Workers(Connection):
 
     @contextmanager
     def eval_weights(self) -> Iterator[None]:
-        """Within it, optimizers that have an eval mode are in it."""
+        """Put the optimizers that have an eval mode into it for the block."""
         if eval_weights.is_in_eval(self.state) or not eval_weights.switchable(self.state):
             yield
             return
@@ -273,7 +273,7 @@ class Workers(Connection):
         self._weights.hide(for_now=for_now)
 
     def watch(self) -> None:
-        """Code that may change things is about to run."""
+        """Take a snapshot before user code that may change the state, so that `sync` can find the changes."""
         executor, self.edits_stale = self.worker.executor, True
         if self._snapshot is None and executor:
             self.show_own_state()
@@ -326,12 +326,12 @@ class Workers(Connection):
         return changes
 
     def fingerprints(self, places: list[Place]) -> list[int] | None:
-        """Of what another worker has at these places, if there is one."""
+        """Return the fingerprints of another worker's values at these places, or None if no other is training."""
         return self._call(Worker.fingerprints, places) if self.group.size > 1 and self.is_training else None
 
     @contextmanager
     def changing_attributes(self) -> Iterator[None]:
-        """Around a change to plain values only: the workers repeat it, and no tensor is copied or compared."""
+        """Have the workers repeat the block's changes to plain values. No tensor is copied or compared."""
         if self.group.size == 1 or self._snapshot is not None or not self.is_training:
             yield
             return
@@ -366,7 +366,7 @@ class Workers(Connection):
                 self._weights.note_versions()
 
     def captured(self, step: int, request: CaptureRequest | None) -> Captured | None:
-        """After `train`: what callbacks have asked to see."""
+        """Return what callbacks have asked to see of the step that `train` has just run."""
         earlier, self._captured = self._captured, None
         if not request:
             return None
@@ -422,7 +422,7 @@ class Workers(Connection):
             self._call(Worker.check_graphs)
 
     def check_graphs_before(self, callbacks: set[int]) -> None:
-        """These callbacks, by `id`, are about to run, and may change things."""
+        """Check the CUDA graphs if need be, before these callbacks, given by `id`, run and perhaps change things."""
         executor = self.worker.executor
         if (
             executor
@@ -433,13 +433,13 @@ class Workers(Connection):
             self.check_graphs()
 
     def _can_check_graphs(self) -> bool:
-        """Once a callback has changed the model's structure, the towers differ from their graphs in any case."""
+        """Whether unchecked replays can be checked. They cannot once a callback has changed the model's structure."""
         graph_runner = self.worker.executor and self.worker.executor.graph_runner
         return bool(graph_runner and graph_runner.unchecked) and not (self._snapshot and self._snapshot.restructured())
 
     @contextmanager
     def _in_callback(self) -> Iterator[None]:
-        """Around Turret's own work for a callback, after which it goes on looking for that callback's changes."""
+        """Suspend the watch for a callback's changes while Turret does its own work for that callback."""
         watching = self._snapshot is not None
         with self.script.paused():
             try:
@@ -451,7 +451,7 @@ class Workers(Connection):
 
     @contextmanager
     def _up_to_date(self) -> Iterator[None]:
-        """Around towers that a script or a callback asks for."""
+        """Bring the workers up to date for a block that runs towers at the request of a script or a callback."""
         with self._in_callback():
             was_gathered = self._weights.is_gathered
             if was_gathered:

@@ -13,7 +13,7 @@ SAFE = 1e30  # below this magnitude, adding up the towers cannot overflow float3
 
 
 def magnitude(gradients: Iterable[torch.Tensor], on_gpu: bool) -> Number:
-    """A number that is below SAFE only if all is finite."""
+    """Return a measure of the gradients' size that is below SAFE only if every element is finite."""
     if on_gpu:
         groups = by_dtype(value for value in map(numbers, gradients) if value.numel()).values()
         largest = [torch.stack(foreach_norm(values, math.inf)) for values in groups]

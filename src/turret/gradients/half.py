@@ -6,7 +6,7 @@ import torch
 
 from turret.torch_internals import foreach_copy_, foreach_mul_
 
-# Each addition rounds, and at 256 equal terms a sum in bfloat16 stops growing. So few terms lose little, though, and
+# Each addition rounds, and at 256 equal terms a sum in bfloat16 stops growing. Up to FEW_TERMS terms lose little, and
 # need half the memory and traffic in their own dtype, in which a plain loop and DDP add them too.
 FEW_TERMS = 8
 _CHUNK = 1 << 23  # elements that are in float32 at once
@@ -23,7 +23,7 @@ def sum_dtype(dtype: torch.dtype, terms: int) -> torch.dtype:
 
 
 def by_dtype(tensors: Iterable[torch.Tensor]) -> dict[torch.dtype, list[torch.Tensor]]:
-    """A GPU takes a list in one launch only if it has one dtype."""
+    """Group tensors by dtype, since a GPU handles a list in one launch only if it has one dtype."""
     groups: dict[torch.dtype, list[torch.Tensor]] = {}
     for tensor in tensors:
         groups.setdefault(tensor.dtype, []).append(tensor)
@@ -31,7 +31,7 @@ def by_dtype(tensors: Iterable[torch.Tensor]) -> dict[torch.dtype, list[torch.Te
 
 
 def recast(gradients: dict[int, torch.Tensor], dtypes: dict[int, torch.dtype]) -> Iterator[dict[int, torch.Tensor]]:
-    """Empty `gradients`, and give them in chunks. Each dense one that is in `dtypes` comes in that dtype."""
+    """Empty `gradients`, and yield them in chunks. Each dense one whose index is in `dtypes` is cast to that dtype."""
     casts: dict[tuple[torch.dtype, torch.dtype], list[int]] = {}
     for index, gradient in gradients.items():
         if index in dtypes and not gradient.is_sparse:
@@ -44,7 +44,7 @@ def recast(gradients: dict[int, torch.Tensor], dtypes: dict[int, torch.dtype]) -
 
 
 def multiply(values: list[torch.Tensor], factor: torch.Tensor) -> None:
-    """In place, by a float32 `factor`, which torch would first round to the values' 16 bits."""
+    """Multiply in place by a float32 `factor`, without letting torch first round it to the values' 16 bits."""
     small = [value for value in values if value.numel() < _LARGE and len(values) > 2]
     for value in values:
         if not small or value.numel() >= _LARGE:

@@ -12,7 +12,7 @@ from turret.torch_internals import foreach_norm
 
 BLOCK = 4096  # elements, counted in memory order from a gradient's start
 
-Norm = Callable[[dict[str, torch.Tensor]], torch.Tensor]  # of gradients by name, at least one, each coalesced
+Norm = Callable[[dict[str, torch.Tensor]], torch.Tensor]  # takes gradients by name: at least one, all coalesced
 
 
 def quick_norm(gradients: dict[str, torch.Tensor]) -> torch.Tensor:
@@ -47,7 +47,7 @@ def block_squares(gradients: Iterable[torch.Tensor]) -> torch.Tensor:
 
 
 def _batches(values: list[torch.Tensor], size: int) -> Iterator[list[torch.Tensor]]:
-    """Pieces of one dtype, each filled up with zeros to whole blocks, that come to between `size` and twice that."""
+    """Yield lists of pieces of one dtype, zero-padded to full blocks, with about `size` to twice that many elements."""
     for _, alike in groupby(values, key=lambda value: value.dtype):
         batch, filled, zeros = [], 0, None
         for piece in (piece for value in alike if len(value) for piece in value.split(size)):

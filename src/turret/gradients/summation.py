@@ -1,6 +1,6 @@
 """Sum gradients in an order that does not depend on which worker holds which tower.
 
-The order is a pairwise tree over tower indices. A worker adds up the whole subtrees that it holds, and
+The order is a pairwise tree over tower indices. A worker adds up the complete subtrees that it holds, and
 only those sums travel.
 """
 
@@ -36,7 +36,7 @@ class Tree(Generic[T]):
         self.values.append(value)
 
     def total(self) -> T:
-        """The root, once every leaf from 0 on has been pushed."""
+        """Return the sum at the root. Every leaf from 0 on must have been pushed."""
         value = self.values[-1]
         for left in self.values[-2::-1]:
             value = self._add(left, value)
@@ -59,7 +59,7 @@ class Partials:
             span, gradients = _parent(span), add_gradients(theirs, {index: gradients[index] for index in theirs})
 
     def close(self, tower: int) -> None:
-        """This tower has no more to give."""
+        """Note that this tower will add no more gradients."""
         span = tower, 1
         while _sibling(span) in self._closed:
             self._closed.remove(_sibling(span))
@@ -84,7 +84,7 @@ def _parent(span: Span) -> Span:
 
 
 def subtrees(leaves: range) -> list[Span]:
-    """The fewest whole subtrees that cover consecutive leaves."""
+    """Return the fewest complete subtrees that cover these consecutive leaves."""
     tree: Tree[None] = Tree(lambda left, right: None)
     for leaf in leaves:
         tree.push((leaf, 1), None)
@@ -92,7 +92,7 @@ def subtrees(leaves: range) -> list[Span]:
 
 
 def tree_sum(spans: Iterable[Span], values: Iterable[T], add: Callable[[T, T], T]) -> T:
-    """The root, from subtrees that cover all leaves in order."""
+    """Return the sum at the root, given the sums of subtrees that cover all leaves in order."""
     tree = Tree(add)
     for span, value in zip(spans, values, strict=True):
         tree.push(span, value)
@@ -128,7 +128,7 @@ def _sum_of_pieces(pieces: list[torch.Tensor]) -> torch.Tensor:
 
 
 def merge(dense: Gradients, others: Gradients) -> Gradients:
-    """Put in gradients that were summed apart, since they may be sparse."""
+    """Return `dense` plus `others`, which were summed separately since they may be sparse."""
     return dense | {index: dense[index].add_(other) if index in dense else other for index, other in others.items()}
 
 

@@ -23,9 +23,9 @@ class BuiltIn:
         """Refuse a setting that makes no sense for these parameters."""
 
     def __call__(self, gradients: Named, norm: Norm | None = None, measured: Named | None = None) -> None:
-        """`gradients` may be one worker's pieces, if `norm` gives that of all workers' together.
+        """Transform `gradients` in place, and add the transform's metrics to `measured`.
 
-        It adds its metrics to `measured`.
+        They may be just one worker's shards, if `norm` computes the norm over all workers.
         """
         raise NotImplementedError
 
@@ -100,7 +100,7 @@ def clip_value(limit: float) -> Transform:
 def clip_norm(limit: float) -> Transform:
     """Shrink all gradients by one factor, so that their joint 2-norm is at most `limit`.
 
-    Among `grad_transforms`, it logs the norm from before as `grad_norm`.
+    Among `grad_transforms`, it logs the norm before clipping as `grad_norm`.
     """
     return _ClipNorm(_limit(limit))
 

@@ -1,1 +1,1 @@
-"""The update, and the executor that makes one after another."""
+"""One update and its parts, and evaluation."""

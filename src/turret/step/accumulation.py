@@ -29,21 +29,21 @@ from turret.strategies.plan import Plan
 from turret.tower.gathering import Gatherer
 from turret.tower.results import Log, scalar
 
-_LARGE = 1 << 18  # bytes. Such a gradient is added as it arrives, so that no second whole gradient is ever held.
+_LARGE = 1 << 18  # bytes. Such a gradient is added as it arrives, so that no second full gradient is ever held.
 _CALLED_BACKWARD = "It called backward() itself. Return the loss instead; for other gradients, use torch.autograd.grad."
 
 
 class Sums(NamedTuple):
     dense: list[Gradients]  # one for each of this worker's spans of the summation tree
     pieces: list[tuple[int, torch.Tensor]]  # each tower's gradients that are sparse, or may be, by parameter index
-    handed: dict[int, bool]  # those that the strategy has already: whether each was found not to be finite
+    handed: dict[int, bool]  # the gradients already given to the strategy: whether each was found non-finite
 
     def reached(self) -> list[tuple[int, ...]]:
         found = list(map(tuple, self.dense))
         return [*found, tuple(self.handed)] if self.handed else found
 
     def nonfinite(self, tower_metrics: list[TowerMetrics]) -> tuple[int, int] | None:
-        """The first tower, and the first parameter's index, with a gradient that is not finite. It needs floats."""
+        """Return the first tower and parameter index with a non-finite gradient. The metrics must hold floats."""
         if not is_large(tower_metrics):
             return None
         here = first_nonfinite([*(item for each in self.dense for item in each.items()), *self.pieces])
@@ -58,7 +58,7 @@ class Pass:
 
     tower: int
     share: Number  # what its gradient is multiplied by
-    whole: bool  # whether its gradient is needed in one piece
+    whole: bool  # whether its complete gradient is needed at once
     held: Gradients = field(default_factory=dict)  # out of `.grad`, and not yet added
     reached: set[int] = field(default_factory=set)
     size: Number = 0.0  # the `magnitude` of what has been added
@@ -67,7 +67,7 @@ class Pass:
 
 
 class Accumulator:
-    """`begin`, then `backward` for each tower, then `finish`."""
+    """Sums one worker's weighted gradients. Call `begin`, then `backward` for each tower, then `finish`."""
 
     def __init__(
         self,
@@ -77,7 +77,7 @@ class Accumulator:
         transforms: Sequence[Transform],
         undo: ExitStack | None = None,
     ) -> None:
-        """`towers` are this worker's. Until `undo`, hooks take gradients as they arrive."""
+        """`towers` are this worker's. Until `undo` is closed, hooks take gradients as they arrive."""
         self._plan = plan
         self._towers = towers
         self._transforms = transforms
@@ -138,7 +138,7 @@ class Accumulator:
             self._run_backward(loss if counts else None, seed, gatherer)
         finally:
             self._end_pass(own)
-        if in_turn:  # one look at the sum does for all that has been added
+        if in_turn:  # checking the sum once covers all that has been added to it
             self._add(own, self._take(own, self._every))
             pieces = [piece for each in self._pieces.values() for _, piece in each] if self._pieces else ()
             own.size += self._magnitude([*self._sum.values(), *pieces])
@@ -148,7 +148,7 @@ class Accumulator:
         return TowerMetrics(own.tower, weight, value, own.size, len(own.reached), logs)
 
     def backward_only(self, loss: torch.Tensor, weight: Number, gatherer: Gatherer | None) -> None:
-        """The backward pass that `backward` would make. Its gradients are left in `.grad`."""
+        """Run the same backward pass as `backward`, but leave the gradients in `.grad`."""
         share = weight / self._reference if self._reference and gatherer else 1.0
         self._run_backward(loss if loss.requires_grad and weight > 0 else None, self._loss_scale * share, gatherer)
 
@@ -160,7 +160,7 @@ class Accumulator:
         return sums
 
     def _begin_pass(self, own: Pass, alone: bool) -> bool:
-        """Whether its gradients go straight into the sum."""
+        """Start a tower's backward pass, and return whether its gradients go straight into the sum."""
         self._arriving = own if alone and not (own.whole or self._plan.exact) else None
         return self._arriving is own
 
@@ -202,7 +202,7 @@ class Accumulator:
         return self._narrowed(gradients)
 
     def _narrowed(self, sums: Gradients) -> Gradients:
-        """In their parameters' dtypes."""
+        """Cast the sums that were kept in float32 back to their parameters' dtypes."""
         return dict(item for chunk in recast(sums, self._narrow) for item in chunk.items()) if self._narrow else sums
 
     def _note_handed(self, gradients: Gradients, size: Number) -> None:
@@ -210,7 +210,7 @@ class Accumulator:
         self._handed.update({index: index == bad or self._handed.get(index, False) for index in gradients})
 
     def _drain(self, own: Pass) -> None:
-        """Other towers are about to run, and each would otherwise keep a whole gradient."""
+        """Empty `.grad` before other towers run, since each tower would otherwise keep a full gradient."""
         gradients = self._take(own, self._every)
         self._hold(own, gradients) if own.whole else self._measure_and_add(own, gradients)
 
@@ -272,7 +272,7 @@ class Accumulator:
                 self._sum = add_gradients(self._sum, chunk) if self._sum else chunk
 
     def _weigh(self, own: Pass, gradients: Gradients) -> None:
-        """Scale them, and set aside those that are sparse, or may be."""
+        """Scale the gradients by the tower's share, and set aside those that are or may be sparse."""
         scale(gradients.values(), own.share)
         for index in [i for i, gradient in gradients.items() if gradient.is_sparse or i in self._plan.sparse]:
             self._pieces.setdefault(own.tower, []).append((index, gradients.pop(index)))

@@ -38,7 +38,7 @@ def _may_overflow(objective: ActiveObjective, stats: Stats) -> bool:
 
 
 def _skip_if_aborted(objective: ActiveObjective, stats: Stats) -> None:
-    """The kernels behind an NCCL collective run even if it is aborted, so they must not then step with its garbage."""
+    """Drop the update if an NCCL collective was aborted. Later kernels still run, and must not step with garbage."""
     if (intact := objective.group.intact()) is None:
         return
     if stats.readback:
@@ -52,7 +52,7 @@ def transform_gradients(
 ) -> tuple[Gradients | None, TransformLogs | None]:
     """The gradients for the optimizers, and what the transforms log. Collective.
 
-    Unless the average is complete, the strategy applies the transforms, all of which are then built in, as it steps.
+    If the average is not complete, all transforms are built in, and the strategy applies them as it steps.
     """
     logs = TransformLogs() if objective.checked.grad_transforms else None
     if not average.is_complete:
@@ -72,7 +72,7 @@ def _transformed(
             at.captured.gradients = {
                 name: (each.coalesce() if each.is_sparse else each).clone() for name, each in named
             }
-        gradients.update(copies(gradients, transforms))  # which frees Turret's own
+        gradients.update(copies(gradients, transforms))  # replacing them frees Turret's own
         if not are_built_in(transforms):
             seeding.seed_all(objective.seed_of_transforms(at), objective.group.device)
         large = _may_overflow(objective, stats)

@@ -21,7 +21,7 @@ class Captured:
     names: set[str] = field(default_factory=set)  # all that the towers exposed
 
     def include(self, other: "Captured") -> None:
-        """Add another worker's, or a later update's, which wins a clash of names."""
+        """Add what another worker or a later update has captured. If names clash, `other` wins."""
         for mine, theirs in ((self.exposed, other.exposed), (self.tower_gradients, other.tower_gradients)):
             for tower, named in theirs.items():
                 mine.setdefault(tower, {}).update(named)
@@ -30,5 +30,5 @@ class Captured:
 
 
 def toward_host(tensor: torch.Tensor) -> torch.Tensor:
-    """From a GPU, the copy may be read once the update's numbers have been, which are queued after it."""
+    """Start a copy to the host. It is safe to read once the update's numbers, which are queued later, have arrived."""
     return tensor.to("cpu", non_blocking=tensor.layout == torch.strided)

@@ -19,7 +19,7 @@ from turret.strategies.fused import state_to_come
 
 
 def dry_run(objectives: list[ActiveObjective], spares: bool) -> None:
-    """Raise what the towers raise. Room is kept for the optimizers' state, which later steps have. Collective."""
+    """Run the towers with memory reserved for the optimizers' later state, and raise what they raise. Collective."""
     job, group, model = objectives[0].job, objectives[0].group, objectives[0].state.model
 
     def reserve() -> torch.Tensor | None:

@@ -45,7 +45,7 @@ class Request(NamedTuple):
     step: int
     epoch: int
     exposed: list[str]  # the names whose values the chief wants
-    predicts: bool = False  # whether it wants nothing else
+    predicts: bool = False  # whether it wants only those values, and no metrics
     tower: Binding | None = None  # in place of the primary one
 
 
@@ -75,9 +75,9 @@ class Evaluation:
         self._towers.watch_side_effects(group.size)
 
     def metrics(self, scoring: Scoring | None) -> Scores:
-        """The loss and what the towers log, over all examples. A GPU's numbers are read at the end. Collective.
+        """Return the loss and logged metrics over all examples. A GPU's numbers are read at the end. Collective.
 
-        The chief gives what they expose to its `scoring`.
+        The chief gives what the towers expose to its `scoring`.
         """
         tower_metrics: list[TowerMetrics] = []  # of the current batch
         exposed: list[Serialized] = []  # likewise
@@ -145,7 +145,7 @@ class Evaluation:
         )
 
     def outputs(self) -> dict[str, Any]:
-        """On the chief, the exposed tensors of all examples, in order. Collective."""
+        """Return, on the chief, the exposed tensors of all examples, in order. Collective."""
         exposed: list[Serialized] = []  # of the current batch
         joiners: dict[str, Joiner] = {}
         names = self._request.exposed
@@ -178,7 +178,7 @@ class Evaluation:
 
     @contextmanager
     def _leaving_no_trace(self) -> Iterator[None]:
-        """The model's attributes are put back, so that training does not depend on when it was evaluated."""
+        """Restore the model's attributes afterwards, so that training does not depend on when it was evaluated."""
         attributes = self._towers.attributes and Attributes(self._model, self._binding.function)
         source, request = self._request.source, self._request
         is_known = any(each is source.dataset for each in self._job.kept_data) or not source.runs_user_code
@@ -212,7 +212,7 @@ class Evaluation:
 
 
 def _packed(found: dict[str, Any], examples: int) -> Serialized:
-    """One tower's exposed values, on the host."""
+    """Serialize a host copy of one tower's exposed values."""
     found = map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), _with_lists(found, examples))
     message, storages = shipping.pack(found, seeding.CPU)
     # A tensor within an object that is no tree has not been copied, and the next tower may write to it.
@@ -220,7 +220,7 @@ def _packed(found: dict[str, Any], examples: int) -> Serialized:
 
 
 def _with_lists(value: Any, examples: int) -> Any:
-    """torch collates strings into a tuple, which holds examples as a list does."""
+    """Turn each tuple with one string per example into a list. torch collates strings into such tuples."""
     if type(value) is tuple and len(value) == examples and all(isinstance(item, str | bytes) for item in value):
         return list(value)
     found = None if isinstance(value, list) else branches(value)

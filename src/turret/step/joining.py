@@ -12,11 +12,11 @@ from turret.distributed.transport.shared_pool import bytes_at
 from turret.errors import TurretError
 from turret.objects.trees import branches
 
-_BLOCK = 1 << 20  # the fewest bytes in one
+_BLOCK = 1 << 20  # the minimum size of a block, in bytes
 
 
 class Joiner:
-    """Takes pieces shaped like the first. A list holds examples, unless it is a whole batch's `top`."""
+    """Concatenates pieces shaped like the first. A list holds examples, unless it is the `top` level of a batch."""
 
     def __init__(self, name: str, first: Any, *, top: bool = False, ragged: bool = False) -> None:
         """If `ragged`, rows of different shapes are no error, but give a list of rows."""
@@ -26,7 +26,7 @@ class Joiner:
         self._is_list = isinstance(first, list) and not top
         self._tree = None if self._is_list else branches(first)
         self._children = [Joiner(name, child, ragged=ragged) for child in self._tree[1]] if self._tree else []
-        self._items: list[Any] = []  # a list's, or the pieces from the first that `_rows` has not taken
+        self._items: list[Any] = []  # a list's items, or all pieces from the first that `_rows` refused
         if not self._tree:
             self.add(first)
 
@@ -47,7 +47,7 @@ class Joiner:
             self._items.append(piece)
 
     def result(self) -> Any:
-        """Call it once."""
+        """Return the concatenation. It can be called only once."""
         if self._tree:
             return self._tree[2]([joiner.result() for joiner in self._children])
         if self._rows is None:
@@ -61,7 +61,7 @@ class Joiner:
 
 
 def _concatenated(name: str, pieces: list[Any]) -> Any:
-    """Of tensors or arrays of any kind."""
+    """Concatenate tensors or arrays of any kind, including those that `_Rows` refuses."""
     first, shapes = pieces[0], sorted({tuple(piece.shape[1:]) for piece in pieces})
     if isinstance(first, np.ndarray):
         return pieces if len(shapes) > 1 else np.concatenate(pieces) if first.ndim else np.stack(pieces)
@@ -92,7 +92,7 @@ def _is_plain(piece: Any) -> bool:
 
 
 class _Rows:
-    """The bytes of pieces of one form, in blocks that are mapped: what `malloc` has given, it may keep when freed."""
+    """Stores the bytes of pieces of one form. It uses `mmap` blocks, since `malloc` may keep memory that is freed."""
 
     def __init__(self) -> None:
         self._form: _Form | None = None
@@ -122,7 +122,7 @@ class _Rows:
         return True
 
     def whole(self) -> Any:
-        """All rows. The result's pages cost nothing until they are written, and each block goes once it is copied."""
+        """Return all rows. The result's pages cost nothing until written, and each block is freed once copied."""
         assert self._form is not None
         form, shape = self._form, (sum(self._lengths), *self._form.row)
         result: Any

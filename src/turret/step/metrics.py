@@ -12,7 +12,7 @@ from turret.tower.results import Log
 
 
 class TowerMetrics(NamedTuple):
-    """The numbers from one tower's run. Each is a float, or else a tensor on a GPU, or None in its place."""
+    """The numbers from one tower's run. Each is a float, a tensor on a GPU, or None where a tensor was taken out."""
 
     tower: int
     weight: Any
@@ -41,7 +41,7 @@ def take_numbers(tower_metrics: list[TowerMetrics], on_gpu: bool) -> tuple[list[
 
 
 def with_numbers(tower_metrics: list[Any], numbers: Iterable[Any]) -> list[TowerMetrics]:
-    """Fill in what `take_numbers` took."""
+    """Put `numbers` back in the places that `take_numbers` left as None."""
     remaining = iter(numbers)
     return [
         _mapped(TowerMetrics._make(row), lambda number: next(remaining) if number is None else number)
@@ -50,7 +50,7 @@ def with_numbers(tower_metrics: list[Any], numbers: Iterable[Any]) -> list[Tower
 
 
 def is_large(tower_metrics: list[TowerMetrics]) -> bool:
-    """Whether a gradient may not be finite, or the sum of them all."""
+    """Whether any tower's gradient is so large that it, or the sum of them all, may not be finite."""
     for row in tower_metrics:  # noqa: SIM110 - a tiny model notices a generator
         if not row.magnitude < SAFE:
             return True
@@ -83,12 +83,12 @@ Totals = dict[str, tuple[str, list[float], list[float]]]
 def exact_sum(numbers: list[float]) -> float:
     try:
         return math.fsum(numbers)
-    except (ValueError, OverflowError):  # infinities of both signs, or a sum that is one
+    except (ValueError, OverflowError):  # infinities of both signs, or a sum that overflows
         return sum(numbers)
 
 
 def _condensed(numbers: list[float]) -> list[float]:
-    """A few numbers with the very same sum."""
+    """Return a few numbers whose exact sum is the same as that of `numbers`."""
     parts: list[float] = []
     while part := exact_sum([*numbers, *(-each for each in parts)]):
         parts.append(part)
@@ -119,7 +119,7 @@ def totals_of(tower_metrics: list[TowerMetrics]) -> Totals:
 
 
 def add_totals(parts: list[Totals]) -> Totals | None:
-    """Those of consecutive towers as one, in a size that does not grow. None if their reductions clash."""
+    """Merge the totals of consecutive towers, without growing in size. Return None if their reductions clash."""
     totals: Totals = {}
     for part in parts:
         for name, (reduction, values, weights) in part.items():
@@ -135,7 +135,7 @@ def add_totals(parts: list[Totals]) -> Totals | None:
 
 
 def metrics_of(totals: Totals) -> dict[str, float]:
-    """`loss`, and each logged metric but for a mean whose weights are all 0."""
+    """Return `loss` and each logged metric, except for a mean whose weights are all 0."""
     metrics = {"loss": math.nan}
     for name, (reduction, values, weights) in totals.items():
         if weight := exact_sum(weights) if reduction == "mean" else bool(values):

@@ -48,7 +48,7 @@ class ActiveObjective:
         self.group: WorkerGroup = reducer.group
         self.plan = plan = reducer.plan
         self.on_gpu = self.group.device.type == "cuda"
-        self.not_yet_stepped = set(range(len(plan.names)))  # by this object; they may lack optimizer state
+        self.not_yet_stepped = set(range(len(plan.names)))  # parameters that may still lack optimizer state
         self.has_fp16_weights = any(parameter.dtype is torch.float16 for parameter in plan.parameters)
         # Whether the host has to decide, since it cannot take back a call of the user's code.
         self.always_synchronous = not self.on_gpu or not are_built_in(checked.tower_grad_transforms)
@@ -87,7 +87,7 @@ class ActiveObjective:
     def reference(self, batch: Batch) -> float | None:
         """The weight that counts as 1 in the sums. All workers know it before any tower runs.
 
-        It is a usual tower's, whose gradient then needs no scaling. In float16 it is the whole batch's, so that
+        It is a usual tower's weight, so that its gradient needs no scaling. In float16 it is the batch's, so that
         the sums stay in range.
         """
         if self.job.towers == 1:
@@ -95,11 +95,11 @@ class ActiveObjective:
         return batch.size * self.loss_scale.unit / (1 if self.has_fp16_weights else self.job.towers)
 
     def seed_of_transforms(self, at: StepContext) -> int:
-        """The seed for `grad_transforms`. The next number is that for the optimizers."""
+        """Return the seed for `grad_transforms`. The optimizers use that seed plus 1."""
         return seeding.base(self.job.seed, "update", self.name, at.repeat) + 2 * at.step
 
     def next_batch(self) -> Batch:
-        """Collective."""
+        """Return this worker's part of the next batch, or raise DataEndedError. Collective."""
         if self.checked.source.runs_user_code:  # which may read the weights
             self.group.catch_up()
         batch = self.feed.next_batch()

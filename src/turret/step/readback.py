@@ -6,7 +6,7 @@ from turret.cuda_graphs import graph_capture
 
 
 class Readback:
-    """The copy starts at once. `result` waits for that copy alone."""
+    """A copy to the host that starts at once. `result` waits for that copy alone."""
 
     def __init__(self, numbers: torch.Tensor) -> None:
         self._source = numbers
@@ -15,7 +15,7 @@ class Readback:
             self._copied = torch.cuda.current_stream(numbers.device).record_event() if numbers.is_cuda else None
 
     def again(self) -> "Readback":
-        """One that is made during a graph capture reads nothing. The new one reads what a replay has left."""
+        """Start a new readback of the same tensor, after a replay. One made during a graph capture reads nothing."""
         return Readback(self._source)
 
     def result(self) -> list[float]:

@@ -48,16 +48,16 @@ from turret.strategies.base import Reduced, union_of
 
 
 class Report(NamedTuple):
-    """What a worker tells the others, all of which its host knows. It travels as a plain tuple."""
+    """What a worker tells the others. Its host knows all of this without a GPU. It travels as a plain tuple."""
 
     tower_metrics: list[Any]  # unless tallied; towers count from the worker's first, and a number on a GPU is None
-    reached: list[tuple[int, ...]]  # for each of its sums: the dense gradients in it
-    note: Any  # the strategy's own
+    reached: list[tuple[int, ...]]  # for each of its sums: the parameters that have a dense gradient in it
+    note: Any  # what the reducer's `offer` returned
     nonfinite: tuple[int, int] | None  # tower and parameter, in a synchronous update
     tensors: tuple[Any, ...] | None  # its `_Metadata`, if it has any tensors for the others
     batch_checksum: int
     signal: int
-    has_news: bool  # for the chief alone, which keeps a copy of what would otherwise die with this worker
+    has_news: bool  # whether it has data for the chief to keep, which would otherwise die with this worker
     control: tuple[Any, ...] | None  # from the chief, unless it calls the update off
 
 
@@ -80,7 +80,7 @@ class _Numbers(NamedTuple):
 
 
 class _Tensors:
-    """What goes with a worker's report, since it does not travel by way of the strategy."""
+    """The tensors that accompany a worker's report, because the strategy does not carry them."""
 
     def __init__(
         self,
@@ -99,7 +99,7 @@ class _Tensors:
         )
 
     def deliver(self, told: Any) -> tuple[Gradients, Writes | None]:
-        """The sums of the sparse gradients, and the first tower's writes. Collective."""
+        """Exchange the tensors, and return the summed sparse gradients and the first tower's writes. Collective."""
         pieces = self._pieces.deliver(told.pieces, self._group)
         sparse = add_pieces(zip(chain.from_iterable(told.piece_indices), pieces, strict=True)) if pieces else {}
         written = next(filter(None, told.written), None)
@@ -193,12 +193,12 @@ def exchange_reports(
 
 
 def _are_ordinary(tower_metrics: list[TowerMetrics]) -> bool:
-    """Whether nobody needs more of them than their totals."""
+    """Whether the totals of these metrics are enough, because nothing is too large, non-finite or in conflict."""
     return not (is_large(tower_metrics) or first_nonfinite_loss(tower_metrics) or first_clash(tower_metrics))
 
 
 def _in_order(objective: ActiveObjective, by_worker: Sequence[list[Any]]) -> list[TowerMetrics]:
-    """Every tower's metrics."""
+    """Return every tower's metrics in order. Raise if a metric is logged with two reductions."""
     if len(by_worker) > 2:
         pairs = zip(objective.first_towers, by_worker, strict=True)
         tower_metrics = [TowerMetrics(first + tower, *rest) for first, own in pairs for tower, *rest in own]
@@ -252,7 +252,7 @@ def _judge_on_device(
 
 
 def _tell_chief(objective: ActiveObjective, at: StepContext) -> None:
-    """Give it the towers' new `context().state`, and what callbacks want to see, before the update counts."""
+    """Send the chief the towers' new `context().state` and what callbacks want to see, before the update counts."""
     if at.captured and objective.on_gpu:
         torch.cuda.current_stream().synchronize()
     for drafts, captured in objective.group.gather((objective.towers.drafts, at.captured))[1:]:
@@ -262,7 +262,7 @@ def _tell_chief(objective: ActiveObjective, at: StepContext) -> None:
 
 
 def exchange_control(objective: ActiveObjective, batch: Batch, control: StepControl | None) -> StepControl:
-    """All that is new in the reports of a replayed update. Collective."""
+    """Exchange only the control, batch checksum and signal: all that changes in a replayed update. Collective."""
     told = objective.group.exchange((control and tuple(control), batch.checksum, objective.group.signal))
     words, checksums, signals = zip(*told, strict=True)
     return _apply_control(objective, words[0], checksums, signals)
@@ -271,7 +271,7 @@ def exchange_control(objective: ActiveObjective, batch: Batch, control: StepCont
 def _apply_control(
     objective: ActiveObjective, word: Any, checksums: Sequence[int], signals: Sequence[int]
 ) -> StepControl:
-    """Act on the chief's word, and on a signal to any worker."""
+    """Apply the chief's `StepControl`, and pause if any worker has received a signal."""
     group = objective.group
     if word is None:
         raise group.together(CalledOffError())
@@ -294,7 +294,7 @@ def _apply_control(
 
 
 def _factor(objective: ActiveObjective, batch: Batch, total: Number) -> Number:
-    """What turns the sums into the average."""
+    """Return the factor that turns the sums into the average."""
     reference, scale = objective.reference(batch), objective.loss_scale.scale
     if not reference or not (isinstance(total, torch.Tensor) or total):
         return 1 / scale
@@ -302,7 +302,7 @@ def _factor(objective: ActiveObjective, batch: Batch, total: Number) -> Number:
 
 
 def _check_range(objective: ActiveObjective, batch: Batch, stats: Stats) -> None:
-    """Where weights meet float16, they must be near the reference. If not, the update is taken again with another."""
+    """In float16, the towers' weights must be near the reference. If not, refit it and have the update retried."""
     stats.read()
     objective.group.check_intact()
     total = exact_sum([row.weight for row in stats.tower_metrics])

@@ -26,7 +26,7 @@ class _Saved(NamedTuple):
 
 
 class Schedulers:
-    """Objectives go by name. One that has no scheduler is passed over."""
+    """The schedulers of all objectives, by the objective's name. An objective without any is skipped."""
 
     def __init__(self, job: Job, state: TrainState, on_chief: bool) -> None:
         self._optimizers = state.optimizers
@@ -44,7 +44,7 @@ class Schedulers:
         return all(_is_restorable(each) for schedulers in self._all.values() for each in schedulers)
 
     def hyper_parameters(self, name: str) -> list[dict[str, Any]]:
-        """By group, over all the objective's optimizers; empty for those that no scheduler sets."""
+        """Return the hyper-parameters of each group of the objective's optimizers; {} if no scheduler sets them."""
         return [
             hyper.of_group(group) if key in self._scheduled else {}
             for key in (self._keys[name] if name in self._all else ())
@@ -52,11 +52,11 @@ class Schedulers:
         ]
 
     def advance(self, name: str, *, for_now: bool = False) -> None:
-        """If only `for_now`, `go_back` may follow."""
+        """Step the objective's schedulers. With `for_now`, save their state first so that `go_back` can undo it."""
         if name not in self._all:
             return
         after, self._after = self._after, None
-        if after:  # it is never stepped twice for one update, as its function may count its calls
+        if after:  # a scheduler is never stepped twice for one update, as its function may count its calls
             self._load(name, after)
             return
         self._before = self._save(name) if for_now else None
@@ -83,7 +83,7 @@ class Schedulers:
 
 
 def _is_restorable(scheduler: Any) -> bool:
-    """Whether its `state_dict` is torch's, which holds all its attributes, and those are plain values."""
+    """Whether the scheduler uses torch's `state_dict`, which holds all attributes, and those are plain values."""
     methods = (
         (type(scheduler).state_dict, type(scheduler).load_state_dict) if isinstance(scheduler, LRScheduler) else ()
     )

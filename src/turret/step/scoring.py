@@ -1,4 +1,4 @@
-"""Metrics that are no means: the chief gives exposed values to the user's scorers."""
+"""Compute metrics that are not means: the chief gives exposed values to the user's scorers."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -49,7 +49,7 @@ def checked_scorers(metrics: Any) -> dict[str, Any]:
 
 
 class Scoring:
-    """One evaluation's: within `running`, `add` each batch, and then take the `results`."""
+    """The scorers of one evaluation. Within `running`, `add` each batch, and then take the `results`."""
 
     def __init__(self, scorers: dict[str, Any], seed: int, device: torch.device) -> None:
         self._scorers = scorers
@@ -83,7 +83,7 @@ class Scoring:
             raise TurretError(f"The scorer of `{name}` raised {describe(error)}") from error
 
     def add(self, towers: list[dict[str, Any]]) -> None:
-        """What each tower of one batch has exposed."""
+        """Take in what each tower of one batch has exposed."""
         for name, scorer in self._scorers.items():
             pieces = [map_tensors(_widened, found[name]) for found in towers]
             if _is_incremental(scorer):
@@ -103,7 +103,7 @@ class Scoring:
                 scorer.update(*_arguments(scorer, piece))
 
     def results(self, logged: Mapping[str, float]) -> dict[str, float]:
-        """The metrics, which may not take the names of the `logged`."""
+        """Return the scorers' metrics. Raise if a name is used twice, or is among the `logged`."""
         metrics: dict[str, float] = {}
         for name, scorer in self._scorers.items():
             whole = self._joiners.pop(name).result() if name in self._joiners else None
@@ -136,7 +136,7 @@ def _modules(scorer: Any) -> list[nn.Module]:
 
 
 def _widened(tensor: torch.Tensor) -> torch.Tensor:
-    """NumPy has no bfloat16, and a sigmoid in half precision makes ties."""
+    """Cast half precision to float32, since NumPy has no bfloat16 and a sigmoid in half precision makes ties."""
     return tensor.float() if tensor.dtype in (torch.float16, torch.bfloat16) else tensor
 
 

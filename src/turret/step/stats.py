@@ -23,7 +23,7 @@ from turret.strategies.base import Reduced
 
 
 class StepControl(NamedTuple):
-    """The chief's word on an update, which travels in its report."""
+    """The chief's instructions for an update, which travel in its report."""
 
     pause: bool  # after this step
     run_ahead: bool  # whether the next update may begin before this one's verdict is read
@@ -35,10 +35,10 @@ class StepControl(NamedTuple):
 class Stats:
     """What all workers know alike once they have exchanged reports."""
 
-    tower_metrics: list[TowerMetrics]  # of every tower, in order; none where many workers have made an ordinary update
+    tower_metrics: list[TowerMetrics]  # of every tower, in order; empty after an ordinary update by many workers
     control: StepControl
     gradient: Reduced
-    writes: Writes | None  # the first tower's, to buffers
+    writes: Writes | None  # the first tower's writes to buffers
     learning_rates: dict[str, float]
     ok: bool | torch.Tensor  # whether the update is applied
     readback: Readback | None = None  # of the towers' numbers and then of `ok`, while those are on the device
@@ -46,10 +46,10 @@ class Stats:
     error: NonFiniteError | None = None
     transform_logs: TransformLogs | None = None
     totals: Totals | None = None  # in place of the `tower_metrics`
-    intact: Readback | None = None  # whether the collectives before `require` ended by themselves
+    intact: Readback | None = None  # whether the collectives before `require` ended without an abort
 
     def again(self) -> "Stats":
-        """Those of a replay of CUDA graphs, given those of their capture."""
+        """Return the stats for a replay of CUDA graphs, given these stats from their capture."""
         readback, intact, logs = self.readback, self.intact, self.transform_logs
         return replace(
             self,
@@ -59,11 +59,11 @@ class Stats:
         )
 
     def metrics(self) -> dict[str, float]:
-        """On the chief, after `read`."""
+        """Return the update's metrics. Valid on the chief, after `read`."""
         return metrics_of(self.totals or totals_of(self.tower_metrics))
 
     def require(self, intact: torch.Tensor) -> None:
-        """While only the device knows the verdict: have it drop the update unless this holds too."""
+        """Have the device drop the update unless `intact` holds too. Use it while only the device has the verdict."""
         self.ok, self.intact = self.ok & intact, Readback(intact[None])
 
     @property
@@ -94,14 +94,17 @@ def verdict_on_host(tower_metrics: list[TowerMetrics], error: NonFiniteError | N
 
 
 def total_on_host(weights: list[Any]) -> Number | None:
-    """Unless only the device can say whether these weights make an ordinary update."""
+    """Return the total weight, or None if only the device can say whether these weights make an ordinary update."""
     return exact_sum(weights) if all(isinstance(weight, int | float) and weight > 0 for weight in weights) else None
 
 
 def verdict_on_device(
     tower_metrics: list[TowerMetrics], vectors: list[torch.Tensor], reached: int, device: torch.device
 ) -> Verdict:
-    """`vectors` hold the towers' missing numbers. `reached` counts the parameters that any tower reached."""
+    """Compute the verdict on the GPU.
+
+    `vectors` hold the numbers missing from `tower_metrics`. `reached` counts the parameters that got any gradient.
+    """
 
     def stacked(numbers: list[Number]) -> torch.Tensor:
         filled = partial(torch.full, (), dtype=torch.float64, device=device)
@@ -124,7 +127,7 @@ def verdict_on_device(
 
 
 def first_nonfinite_loss(tower_metrics: list[TowerMetrics]) -> TowerMetrics | None:
-    """The first tower that counts and whose loss is not finite."""
+    """Return the first tower whose weight is not 0 and whose loss is not finite."""
     for row in tower_metrics:
         if row.weight and not math.isfinite(row.loss):
             return row

@@ -24,7 +24,7 @@ def device_can_skip(objective: ActiveObjective, stats: Stats) -> bool:
 def step_optimizers(
     objective: ActiveObjective, at: StepContext, gradients: Gradients | None, only_if: torch.Tensor | None
 ) -> None:
-    """Collective. Where only the chief runs the optimizer's hooks, it passes on what they do to the model."""
+    """Step the optimizers. If only the chief runs their hooks, it sends on their changes to the model. Collective."""
     seed = objective.seed_of_transforms(at) + 1
     if not objective.hooks_on_chief:
         objective.reducer.step(gradients, seed, only_if)

@@ -1,4 +1,4 @@
-"""For a strategy that takes each gradient during the backward pass, so that no worker holds all of them."""
+"""Hand each gradient to the strategy during the backward pass, so that no worker holds all of them."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -18,7 +18,7 @@ _INCOMPLETE = 3  # how many batches may wait for a gradient that perhaps never c
 
 
 class Streamer(Accumulator):
-    """It keeps no sums, but for sparse gradients. A tower's gradient that is needed whole waits on the host."""
+    """An accumulator that keeps only sparse gradients. A tower's gradient that must be complete waits on the host."""
 
     def __init__(
         self, model: nn.Module, reducer: Reducer, towers: range, transforms: Sequence[Transform], undo: ExitStack

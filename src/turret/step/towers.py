@@ -1,4 +1,4 @@
-"""Run one worker's towers on a batch, and trade the results with the other workers."""
+"""Run one worker's towers on a batch, and exchange the results with the other workers."""
 
 import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -65,7 +65,7 @@ _HINTS = {
 
 
 class Watcher(Protocol):
-    """Looks on while towers run, to find out whether they can be replayed. It has put their input on the GPU."""
+    """Observes running towers, to find out whether they can be replayed. It has put their input on the GPU."""
 
     def run(self, body: Callable[[MicroBatch], Any], micro_batch: MicroBatch) -> None:
         """Seed the tower, and call `body`."""
@@ -77,7 +77,7 @@ class Watcher(Protocol):
 
 
 class StepContext(NamedTuple):
-    """When towers run."""
+    """The point in the run at which towers are called, and the key for their seeds."""
 
     step: int
     epoch: int
@@ -90,7 +90,7 @@ class StepContext(NamedTuple):
 
 
 class Towers:
-    """For each batch: `run`, whose body makes the `call`, and then `report`."""
+    """Runs one worker's towers. For each batch, use `run` with a body that makes the `call`, and then `report`."""
 
     def __init__(
         self,
@@ -106,7 +106,7 @@ class Towers:
     ) -> None:
         """In training, `trained` lists the parameters that get gradients.
 
-        Unless it `isolates` them, a tower sees the attributes that the one before has written.
+        Without `isolates`, a tower sees the attributes that the one before has written.
         """
         self.no_gather = ""  # if set, the feature that rules out `turret.gather`
         self.gatherers: dict[int, Gatherer] = {}
@@ -115,7 +115,7 @@ class Towers:
         self.attributes = Attributes(state.model, binding.function) if job.towers > 1 and isolates else None
         self.writes: Writes = []  # to attributes, which the latest run has left in the model
         self.carried: Carried | None = {}  # each tower's `context().state`; None where it cannot be kept
-        self.drafts: Carried = {}  # those that the latest run has left, for whoever accepts it to take over
+        self.drafts: Carried = {}  # the states that the latest run has left, until the caller accepts them
         self.meetings: list[list[Contribution]] | None = None  # if a list, the next run's are kept there
         self._replay: Iterator[list[Contribution]] | None = None
         self._side_effects: SideEffects | None = None
@@ -128,7 +128,7 @@ class Towers:
         compiles = job.compile and trained is not None
         self._function = compiled(binding.function, exact=job.exact) if compiles else binding.function
         self._trained = trained or ()
-        # In float16 an overflow means a second run, and the first may have written to them. A GPU always gets a copy.
+        # A float16 overflow reruns the towers, which may have changed their inputs. A GPU always gets a copy.
         self._copies_inputs = job.precision == "fp16" or any(p.dtype is torch.float16 for p in self._trained)
         self._read_only = {} if trained is None else dict(state.model.named_parameters())
         self._recurrent = modes.recurrent_layers(state.model)
@@ -136,11 +136,11 @@ class Towers:
         self._context = WatchedContext if job.cuda_graphs and self._stage and trained is not None else Context
         self._abandoned = False
         self._busy: list[bool] = []  # by worker, whether it had a tower in the latest run; empty if it is alone
-        self._collectives_due = False  # whether any worker has announced them, in the latest run
+        self._collectives_due = False  # whether any worker has announced collectives in the latest run
         self._jit_optimizes = is_jit_optimizing()
 
     def watch_side_effects(self, workers: int, *, is_early: bool = False) -> None:
-        """One worker has the only copy of everything. `is_early` in a run, it is worth a look at all the weights."""
+        """With several workers, watch for writes to parameters and metrics. If `is_early`, compare all weights too."""
         job, model = self._job, self._state.model
         if job.checks_towers and workers > 1:
             roots = (
@@ -187,7 +187,7 @@ class Towers:
 
     @contextmanager
     def replaying(self, carried: Carried) -> Iterator[None]:
-        """Around one more run of a tower, here alone: `gather` gives what it gave in the kept `meetings`."""
+        """Let a tower run again on this worker alone, with `gather` answered from the kept `meetings`."""
         before = self.carried, self.drafts, self.writes, self.gathered
         self.carried, self._replay = carried, iter(self.meetings or ())
         try:
@@ -231,12 +231,12 @@ class Towers:
                 torch.autograd.set_multithreading_enabled(threads)
 
     def trimmed(self, micro_batch: MicroBatch) -> MicroBatch:
-        """Without the keys that the tower does not take."""
+        """Return the micro-batch without the keys that the tower does not take."""
         is_plain = isinstance(micro_batch.data, Mapping) and not moves_its_own_way(micro_batch.data)
         return micro_batch._replace(data=self._binding.taken(micro_batch.data)) if is_plain else micro_batch
 
     def staged(self, data: Any) -> Any:
-        """A tower's input as it gets it."""
+        """Return the data as the tower gets it: on the GPU, or cloned if the tower may have to run again."""
         if self._stage:
             return self._stage(data)
         return map_tensors(torch.clone, data) if self._copies_inputs else data
@@ -334,7 +334,7 @@ class Towers:
         return Meeting([own if each.tower == own.tower else each for each in next(self._replay)])
 
     def announce_collectives(self) -> None:
-        """From the last backward pass, before it starts the first collective.
+        """Tell the other workers that the last backward pass is about to start its first collective.
 
         Starting one can block the host until every worker has started it too. So from here on, no worker waits for a
         message until it has started all of them: see `report`.
@@ -369,7 +369,7 @@ class Towers:
         return met
 
     def report(self, content: Any, tally: Tally | None = None, start: Callable[[], None] = lambda: None) -> list[Any]:
-        """Every worker's `content`. If any tower failed, raise on every worker. Collective.
+        """Return every worker's `content`. If any tower failed, raise on every worker. Collective.
 
         If a worker has announced collectives, all `start` those first.
         """
@@ -403,7 +403,7 @@ class Towers:
         )
 
     def update_idle_workers(self) -> None:
-        """After `report`: give those that had no tower what the first tower wrote to attributes. Collective."""
+        """After `report`, send the first tower's writes to attributes to the workers that had no tower. Collective."""
         if not self.attributes or all(self._busy) or not any(self._busy):
             return
         first = self._busy.index(True)
@@ -414,7 +414,7 @@ class Towers:
             self.attributes.follow(message)
             self.writes = self.attributes.kept
 
-    # The scheduler's `TowerState`: what each interleaved tower has its own of.
+    # These implement the scheduler's `TowerState`, which gives each interleaved tower its own state.
 
     def fresh(self) -> Any:
         return _OUTSIDE, None, self._buffers.copies(), [None] * len(self._trained), []

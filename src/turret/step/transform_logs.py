@@ -17,7 +17,7 @@ from turret.tower.results import Log, checked_logs
 
 class TransformLogs:
     def __init__(self, weight: Any = 1.0) -> None:
-        """`weight` is that of a mean for which a transform gives none."""
+        """`weight` is the default weight of a mean that a transform logs."""
         self.built_in: Named = {}
         self.users: list[Log] = []
         self._weight = weight
@@ -26,7 +26,7 @@ class TransformLogs:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        """Around a call of a user's transform."""
+        """Collect what a user's transform logs within the block."""
         heard: list[Any] = []
         transforming.logs = heard
         try:
@@ -40,20 +40,20 @@ class TransformLogs:
             raise TurretError(str(error)) from None
 
     def logs(self) -> list[Log]:
-        """The user's, and the built-in transforms' whose names the user has left free."""
+        """Return the user's logs, and those of built-in transforms under names that the user has not taken."""
         taken = {name for name, *_ in self.users}
         own = {name: float(size) if size.is_cpu else size for name, size in self.built_in.items() if name not in taken}
         return self.users + [(name, "mean", size, 1.0) for name, size in own.items()]
 
     def send_to_host(self, measured: Named) -> "TransformLogs":
-        """At the update's end, with what a strategy has `measured` on shards. The host does not wait for a GPU yet."""
+        """Add what the strategy has `measured` on shards, and start the copy to the host without waiting for it."""
         self.built_in = measured | self.built_in
         self._rows, numbers = take_numbers([TowerMetrics(0, 1.0, 0.0, 0.0, 0, self.logs())], on_gpu=True)
         self._readback = Readback(torch.stack(numbers)) if numbers else None
         return self
 
     def again(self) -> "TransformLogs":
-        """Those of a replay of CUDA graphs, given those of their capture."""
+        """Return the logs for a replay of CUDA graphs, given these logs from their capture."""
         logs = copy.copy(self)
         logs.read_again()
         return logs
@@ -62,7 +62,7 @@ class TransformLogs:
         self._readback = self._readback and self._readback.again()
 
     def add_to(self, metrics: dict[str, float], users: set[str], prefix: str) -> dict[str, float]:
-        """After `send_to_host`. Returns the built-in ones that it has added.
+        """Add the logged values to `metrics`, and return the built-in ones among them. Call `send_to_host` first.
 
         A name that the user has logged once stays theirs, and is noted in `users`: they may log it only now and then.
         """
@@ -74,7 +74,7 @@ class TransformLogs:
         return own
 
     def metrics(self) -> dict[str, float]:
-        """After `send_to_host`."""
+        """Return the reduced value of each logged metric. Call `send_to_host` first."""
         metrics = reduce_metrics(with_numbers(self._rows, self._readback.result() if self._readback else ()))
         del metrics["loss"]
         return metrics

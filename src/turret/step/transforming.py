@@ -1,4 +1,4 @@
-"""Apply a user's gradient transforms, which see names, to Turret's, which go by index."""
+"""Apply gradient transforms, which see gradients by name, to Turret's gradients, which are kept by index."""
 
 from collections.abc import Mapping, Sequence
 
@@ -23,7 +23,7 @@ def by_name(plan: Plan, gradients: Gradients) -> Named:
 
 
 def copies(gradients: Gradients, transforms: Sequence[Transform]) -> Gradients:
-    """What to give these transforms. A user's may keep its input, so it gets none of Turret's own memory."""
+    """Return the gradients to give these transforms: copies if any is the user's, since it may keep its input."""
     if are_built_in(transforms):
         return gradients
     return {index: (g.coalesce() if g.is_sparse else g).clone() for index, g in gradients.items()}
@@ -45,7 +45,7 @@ def transform_average(
 
 
 def transform(plan: Plan, transforms: Sequence[Transform], gradients: Gradients, logs: TransformLogs) -> Gradients:
-    """The transformed `copies`: sparse, or laid out as their parameters, and in no memory that the user holds."""
+    """Transform the result of `copies`. Each output is sparse or laid out as its parameter, and the user holds none."""
     trusted = are_built_in(transforms)
     named: Mapping[str, torch.Tensor | None] = by_name(plan, gradients)
     for function in transforms:

@@ -33,7 +33,7 @@ Collect = Callable[[list[int]], Gradients]  # hands over this worker's sums so f
 
 
 def union_of(reached: Sequence[tuple[int, ...]]) -> set[int]:
-    """Workers that have reported the same share one tuple, which is looked at once."""
+    """Return the union of these indices. Workers with equal reports share one tuple, which is read only once."""
     return set().union(*{id(indices): indices for indices in reached}.values())
 
 
@@ -42,7 +42,7 @@ class Reduced(NamedTuple):
 
     reached: tuple[tuple[int, ...], ...]  # for each offered sum, in tree order: the gradients in it
     notes: Sequence[Any]  # by worker: what its `offer` returned
-    sparse: Gradients  # those that travel with the reports, averaged already
+    sparse: Gradients  # the gradients that travel with the reports, averaged already
     factor: Number  # turns the sum of what was offered into the average
 
     def union(self) -> list[int]:
@@ -68,16 +68,16 @@ class Reducer(ABC):
         self.fused = fused
         self.weights = Weights(group)
         self.reuses_gradients = group.size > 1 or plan.cuda_graphs  # whether the next update writes to their memory
-        self.hook_error: TurretError | None = None  # from after a step, which therefore counts
+        self.hook_error: TurretError | None = None  # raised by a hook after a step, so that step still counts
         self.offered: list[Gradients] = []
-        self.measured: dict[str, torch.Tensor] = {}  # by built-in transforms, if the latest `step` applied any
+        self.measured: dict[str, torch.Tensor] = {}  # what built-in transforms measured in the latest `step`
         self.divisor: torch.Tensor | None = None  # what the fused kernels have yet to divide by
 
     def before_last_backward(self, announce: Callable[[], None], collect: Collect) -> None:  # noqa: B027
         """The coming backward pass may start collectives, if it calls `announce` once before the first."""
 
     def take(self, tower: int, gradients: Gradients, last: bool) -> None:
-        """During a backward pass: a tower's weighted gradients of one of `batches`; after its `last`, none."""
+        """Take a tower's weighted gradients of one of `batches` during backward. Its `last` call gives none."""
         raise NotImplementedError
 
     def offer(self, sums: list[Gradients]) -> Any:
@@ -88,15 +88,15 @@ class Reducer(ABC):
         """Begin the collectives that are not yet under way."""
 
     def discard(self) -> None:
-        """There is no update."""
+        """Drop the offered sums, because this update will not be made."""
         self.offered = []
 
     @abstractmethod
     def average(self, reduced: Reduced, whole: bool) -> Gradients | None:
-        """What `step` needs. With `whole`: all of the average, or None on a worker that leaves it to the chief."""
+        """Return what `step` needs. With `whole`, that is the complete average, or None if it is left to the chief."""
 
     def factor_now(self, reduced: Reduced, whole: bool) -> Number:
-        """What `average` has to multiply by. Where the kernels can do that instead, it saves a pass."""
+        """Return the factor that `average` has to multiply by: 1 if the fused kernels can scale, which saves a pass."""
         deferrable = self.all_fused and not (whole or reduced.sparse or isinstance(reduced.factor, torch.Tensor))
         self.divisor = self.fused.divisor(reduced.factor) if self.fused and deferrable else None
         return reduced.factor if self.divisor is None else 1.0
@@ -119,7 +119,7 @@ class Reducer(ABC):
         return [each for each in self.plan.optimizers if not (self.fused and each in self.fused.optimizers)]
 
     def step_unfused(self, gradients: Gradients, seed: int | None) -> Gradients:
-        """Call the own `step` of each optimizer that has no kernel, and return the gradients of the others."""
+        """Call `step()` on each optimizer without a fused kernel, and return the other optimizers' gradients."""
         parameters, optimizers = self.plan.parameters, self.unfused
         rest = {index: g for index, g in gradients.items() if self.fused and index in self.fused.indices}
         # A hook or someone else's optimizer may keep a gradient.
@@ -161,11 +161,11 @@ class Reducer(ABC):
             raise error
 
     def stepped_bytes(self) -> list[int]:
-        """Of each parameter: how much this worker keeps optimizer state for."""
+        """Return, for each parameter, how many of its bytes this worker keeps optimizer state for."""
         return [parameter.nbytes for parameter in self.plan.parameters]
 
     def gather_state(self, but: Collection[torch.optim.Optimizer]) -> None:  # noqa: B027
-        """Make the chief's other optimizers whole, on the host. What it has already stays. Collective."""
+        """Gather on the chief's host the state that it lacks, for all optimizers `but` these. Collective."""
 
     def drop_gathered_state(self) -> None:  # noqa: B027
         """Undo `gather_state`."""
@@ -209,19 +209,19 @@ class Strategy:
         return None
 
     def place_model(self, model: nn.Module, device: torch.device, *, exact: bool, on_chief: bool) -> None:
-        """Before `deploy`: move the model, and give each parameter one stretch of memory, aligned if `exact`."""
+        """Move the model before `deploy`, and give each parameter one stretch of memory, aligned if `exact`."""
         move(model, self.home or device)
         for parameter in model.parameters():
             if not is_packed(parameter) or (exact and parameter.is_cpu and parameter.data_ptr() % ALIGNMENT):
                 parameter.data = parameter.data.clone()
 
     def place_state(self, optimizers: Iterable[torch.optim.Optimizer]) -> None:
-        """After the model has moved: bring along the optimizers' state."""
+        """Move the optimizers' state to the model, after that has moved."""
         for optimizer in optimizers:
             conform_state(optimizer)
 
     def return_state(self, optimizers: Iterable[torch.optim.Optimizer], warn: Callable[[str], None]) -> None:
-        """After training: leave the optimizers' state where `optimizer.step()` expects it."""
+        """Leave the optimizers' state, after training, where `optimizer.step()` expects it."""
 
     def device_for_loading(self, device: torch.device) -> torch.device:
         """Where the model has to be while a checkpoint is loaded, since torch puts the optimizers' state beside it."""
@@ -232,19 +232,19 @@ class Strategy:
         return {}
 
     def withholding(self, model: nn.Module, plans: list[Plan]) -> AbstractContextManager[Collection[str]]:
-        """While the job is sent to the workers: hide what `deploy` scatters itself. Gives the hidden weights' names."""
+        """Hide what `deploy` scatters itself while the job is sent to the workers. Yield the hidden weights' names."""
         return nullcontext(())
 
     def optimizer_shards(
         self, optimizers: Mapping[str, torch.optim.Optimizer], gather: Callable[[], None], warn: Callable[[str], None]
     ) -> OptimizerShards:
-        """On the chief, after `deploy`: its view of the optimizers' state. `gather` fetches what the others hold."""
+        """Return the chief's view of the optimizers' state, after `deploy`. `gather` fetches what the others hold."""
         return OptimizerShards()
 
     def deploy(self, group: WorkerGroup, model: nn.Module, plans: list[Plan], undo: ExitStack) -> list[Reducer]:
-        """A reducer for each plan, on several workers. Collective. `undo` makes model and optimizers ordinary again."""
+        """Return a reducer for each plan, on several workers. `undo` restores model and optimizers. Collective."""
         raise NotImplementedError
 
     def deploy_weights(self, group: WorkerGroup, model: nn.Module, undo: ExitStack) -> Weights:
-        """For towers that do not train. Collective."""
+        """Set up only the weights, for towers that do not train. Collective."""
         return Weights(group)

@@ -18,14 +18,14 @@ from turret.strategies.plan import Plan
 
 
 def _bucket_bytes(plan: Plan, device: torch.device) -> int:
-    """A bucket is held twice for a moment, so on a GPU it is a small part of the model."""
+    """Return the bucket size. A bucket is held twice for a moment, so on a GPU it is a small part of the model."""
     if plan.exact and plan.cuda_graphs and device.type == "cuda":  # nothing overlaps, and each would end a graph
         return total_bytes(plan.parameters) + 1
     return 4 << 20 if device.type == "cpu" else min(max(total_bytes(plan.parameters) // 8, 1 << 17), 25 << 20)
 
 
 def _buckets(plan: Plan, group: WorkerGroup, owners: Mapping[int, int] | None) -> list[Layout]:
-    """In the order in which gradients usually arrive: from the model's end to its start."""
+    """Return the buckets in the order in which gradients usually arrive: from the model's end to its start."""
     groups: list[list[int]] = []
     limit = _bucket_bytes(plan, group.device)
     for indices in by_dtype(plan.parameters, reversed(plan.dense)):
@@ -61,13 +61,13 @@ class BucketReducer(Reducer):
 
     A bucket starts early once as many gradients have arrived in it as ever did before. That is only a guess: if
     one comes later still, all workers sum that bucket a second time. Under `exact` the order of additions is
-    Turret's own, and nothing starts early. Nor does it on trays, where the worker does the adding itself.
+    Turret's own, and nothing starts early. Nor does it with staging buffers, where the worker does the adding.
     """
 
     def __init__(
         self, group: WorkerGroup, plan: Plan, undo: ExitStack, owners: Mapping[int, int] | None = None
     ) -> None:
-        """With `owners`, a gradient is summed only on its owner, unless the whole is asked for."""
+        """With `owners`, a gradient is summed only on its owner, unless the complete average is asked for."""
         super().__init__(group, plan, Fused.of(plan))
         self.buckets = _buckets(plan, group, owners)
         self._collectives = group.collectives()
@@ -129,10 +129,10 @@ class BucketReducer(Reducer):
         super().discard()
 
     def _sum_in_order(self, bucket: Layout) -> torch.Tensor:
-        """A flat tensor in which this worker's stretch holds the sum."""
+        """Sum a bucket in tree order, and return a flat tensor in which this worker's stretch holds the sum."""
         spans, me = self.plan.spans, self.group.index
         flat = bucket.empty(0 if self.offered else None)
-        rounds = []  # in round n, every worker that has an nth sum deals it out
+        rounds = []  # in round n, every worker that has an nth sum scatters it
         for n in range(max(map(len, spans))):
             sent = None
             if n < len(self.offered):

@@ -12,7 +12,7 @@ from turret.gradients.summation import Gradients, numbers
 from turret.torch_internals import foreach_copy_
 
 ALIGNMENT = 64  # bytes. Vector kernels round differently at other addresses.
-CUT = BLOCK  # elements. A kernel gives a piece the bits of the whole only if it starts at a multiple.
+CUT = BLOCK  # elements. A kernel gives the same bits on a piece as on the full tensor only if cut at a multiple.
 FINE_CUT = ALIGNMENT // 2  # elements, where bits do not matter. It keeps even a copy in 16 bits aligned.
 
 
@@ -33,7 +33,7 @@ def total_bytes(tensors: Iterable[torch.Tensor]) -> int:
 
 
 def views_in(memory: mmap.mmap, start: int, like: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Tensors laid out as `like` are, one after another in `memory` from byte `start`."""
+    """Return tensors with the layouts of `like`, one after another in `memory` from byte `start`."""
     offsets = accumulate(map(padded_bytes, like), initial=start)
     return [
         torch.frombuffer(memory, dtype=t.dtype, count=t.numel(), offset=offset).as_strided(t.shape, t.stride())
@@ -66,7 +66,7 @@ def _round_up(number: int, step: int) -> int:
 
 
 def _in_equal_stretches(lengths: list[int], workers: int, cut: int) -> tuple[list[int], int]:
-    """The start of each tensor, and the length of all stretches, whose edges are multiples of `cut` into a tensor."""
+    """Return each tensor's start and the total length, for equal stretches cut at multiples of `cut` into a tensor."""
     step = cut if max(lengths) > cut else FINE_CUT
     stretch = _round_up(max(-(-sum(lengths) // workers), min(max(lengths), cut), 1), step)
     while True:
@@ -135,7 +135,7 @@ class Layout:
         return flat[self.edges[worker] : self.edges[worker + 1]]
 
     def pieces(self, worker: int) -> dict[int, tuple[int, int]]:
-        """The elements, in memory order, that a worker has of each parameter. An empty one is the first worker's."""
+        """Return the range, in memory order, that a worker has of each parameter. Empty parameters go to worker 0."""
         found = {}
         for index, (shape, _, start) in self.places.items():
             first, last = (min(max(edge - start, 0), shape.numel()) for edge in self.edges[worker : worker + 2])
@@ -144,7 +144,7 @@ class Layout:
         return found
 
     def pack(self, tensors: Gradients) -> torch.Tensor:
-        """Move what there is out of `tensors`. The rest becomes -0.0, which leaves any sum's bits alone."""
+        """Move this layout's `tensors` into a flat one. A missing one becomes -0.0, which leaves a sum's bits alone."""
         present = [index for index in self.places if index in tensors]
         if len(self.places) == 1 and present and tensors[present[0]].numel() == self.length:
             place, tensor = self.places[present[0]], tensors[present[0]]

@@ -53,7 +53,7 @@ class Sharded(NamedTuple):
 
 
 def fusable(plan: Plan, device: torch.device | None = None) -> list[Optimizer]:
-    """Those for which the kernels do just what `step()` would, on `device` or else where the parameters are."""
+    """Return the optimizers whose `step()` the kernels can replace, on `device` or else where the parameters are."""
 
     def fits(index: int) -> bool:
         p = plan.parameters[index]
@@ -131,7 +131,7 @@ class Fused:
 
     @classmethod
     def of(cls, plan: Plan) -> "Fused | None":
-        """For whole parameters, if any of the plan's optimizers can be fused."""
+        """Return a `Fused` for unsharded parameters, or None if none of the plan's optimizers can be fused."""
         optimizers = fusable(plan)
         return cls(plan, optimizers) if optimizers else None
 
@@ -140,7 +140,7 @@ class Fused:
         return torch.zeros_like(parameter) if old is None else laid_out_as(parameter, old)
 
     def make_state(self, reached: tuple[int, ...]) -> list[torch.Tensor]:
-        """Make any that these parameters lack, and return their step counts."""
+        """Make any state that these parameters lack, and return their step counts."""
         return self._counters(reached, tuple(map(_moments, self._own_groups)))
 
     def count(self, reached: tuple[int, ...], only_if: torch.Tensor | None = None) -> None:
@@ -241,13 +241,13 @@ class Fused:
         return adam
 
     def _find_divisor(self, factor: float) -> torch.Tensor | None:
-        """A kernel can scale as it goes. Only with a power of two does that give the bits of scaling first."""
+        """Return 1 / `factor` for the kernels, or None. Only a power of two gives the same bits as scaling first."""
         if factor == 1 or math.frexp(factor)[0] != 0.5 or not self._parameters:
             return None
         return torch.full((), 1 / factor, dtype=torch.float32, device=self._parameters[0].device)
 
     def step(self, gradients: Gradients, divisor: torch.Tensor | None, only_if: torch.Tensor | None) -> None:
-        """Step whole parameters. The device looks at `only_if` by itself."""
+        """Step each parameter in one piece. The device skips the step if `only_if` is false."""
         reached, parameters = tuple(gradients), self._parameters
         self.count(reached, only_if)
         dense = [laid_out_as(parameters[index], g) if g.is_sparse else g for index, g in gradients.items()]

@@ -24,12 +24,12 @@ def map_state(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any
 
 
 def to_host(value: Any) -> Any:
-    """With no tensor that is a view, which would travel with all its storage."""
+    """Move the tensors in `value` to the host. Views are copied, since they would travel with all their storage."""
     return map_state(lambda t: t.detach().to("cpu", copy=t.is_sparse or t.untyped_storage().nbytes() > t.nbytes), value)
 
 
 def beside(weights: torch.Tensor, state: dict[str, Any], group: dict[str, Any]) -> dict[str, Any]:
-    """The state on the device of `weights`, and in their memory order. A step count is where torch would keep it."""
+    """Return `state` on the device of `weights`, in their memory order. A step count goes where torch keeps it."""
 
     def moved(tensor: torch.Tensor) -> torch.Tensor:
         alike = not tensor.is_sparse and (tensor.shape, tensor.dtype) == (weights.shape, weights.dtype)

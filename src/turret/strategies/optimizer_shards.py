@@ -9,7 +9,7 @@ from turret.strategies.moving import move_state
 
 
 class OptimizerShards:
-    """Here the chief has all of the state, so no method has anything to do."""
+    """The base case: the chief has all of the state, so no method has anything to do."""
 
     def __init__(self) -> None:
         self.is_partial = False  # whether other workers now hold state that the chief lacks
@@ -119,7 +119,7 @@ class GatheredOnDemand(MutableMapping[Any, Any]):
     def get(self, parameter: Any, default: Any = None) -> Any:
         return self._complete().get(parameter, default)
 
-    # These see only this worker's part, so that looking at it needs no memory for the rest.
+    # The next methods see only this worker's part, so that looking at it needs no memory for the rest.
 
     def __len__(self) -> int:
         return len(self.own)
@@ -136,7 +136,7 @@ class GatheredOnDemand(MutableMapping[Any, Any]):
 
 
 class AllOnDemand(GatheredOnDemand):
-    """Where this worker has only pieces, which are kept elsewhere, any look gathers the rest."""
+    """A stand-in for which any access gathers the state, since this worker has only pieces, kept elsewhere."""
 
     def __len__(self) -> int:
         return len(self._complete())

@@ -94,7 +94,7 @@ class Plan:
         return [group for optimizer in self.optimizers for group in optimizer.param_groups]
 
     def groups_by_parameter(self) -> dict[int, dict[str, Any]]:
-        """By a parameter's `id`."""
+        """Return each parameter's optimizer group, keyed by the parameter's `id`."""
         return {id(parameter): group for group in self.groups for parameter in group["params"]}
 
     @property

@@ -32,7 +32,7 @@ _METADATA = {
 
 class Keeper(Protocol):
     def call_with(self, weights: list[torch.Tensor], function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Make a call among whose arguments are these guarded weights, or raise."""
+        """Call `function`, whose arguments include these guarded weights, or raise."""
 
 
 keepers: dict[int, Keeper] = {}  # by the `id` of a guarded parameter
@@ -65,7 +65,7 @@ def is_released(tensor: torch.Tensor) -> bool:
 
 
 def placeholder(like: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """Of the same shape, in the memory of one element. Code that reads it unnoticed gets NaN."""
+    """Return a tensor shaped as `like` that takes the memory of one element. Code that reads it unnoticed gets NaN."""
     value = math.nan if like.is_floating_point() or like.is_complex() else 0
     return torch.full((), value, dtype=like.dtype, device=device).expand(like.shape)
 

@@ -46,7 +46,7 @@ def why_not_separable(optimizer: Optimizer) -> str | None:
 
 
 def can_leave_out(optimizer: Optimizer) -> bool:
-    """Whether it steps some of its parameters alike if the others are taken out of its groups."""
+    """Whether the optimizer steps parameters the same way when the others are taken out of its groups."""
     if is_torchs(optimizer):
         return True
     count = len(parameters_of(optimizer))
@@ -62,7 +62,8 @@ def can_leave_out(optimizer: Optimizer) -> bool:
 def _dry_run(optimizer: Optimizer, stepped: range, *, alone: bool = False) -> tuple[dict[int, int], int, bool]:
     """Step a copy that has tiny parameters, some of them with gradients. If `alone`, its groups have only those.
 
-    Returns their checksums, its own, and whether it has put state into their attributes or tensors into its own.
+    Returns the stepped parameters' checksums, the copy's checksum, and whether it keeps state in attributes:
+    any on the parameters, or tensors on itself.
     """
     originals, generator = parameters_of(optimizer), torch.Generator().manual_seed(0)
 

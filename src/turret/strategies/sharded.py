@@ -29,7 +29,7 @@ from turret.torch_internals import foreach_copy_, step_hook_count, step_hooks_ta
 
 
 def why_not_sharded(plans: list[Plan]) -> str | None:
-    """Which optimizer has to be stepped whole, and why, if any does."""
+    """Say which optimizer cannot be sharded, and why. Return None if all can."""
     for plan in plans:
         for optimizer in plan.optimizers:
             is_hooked = len(plan.optimizers) > 1 and step_hook_count(optimizer)
@@ -46,7 +46,7 @@ class ShardsState(Strategy):
     shards: ClassVar[type[OwnedParameters]] = OwnedParameters
 
     def place_state(self, optimizers: Iterable[Optimizer]) -> None:
-        """`deploy` scatters it from wherever it is."""
+        """Do nothing, since `deploy` scatters the state from wherever it is."""
 
     def return_state(self, optimizers: Iterable[Optimizer], warn: Callable[[str], None]) -> None:
         move_state(optimizers, warn)
@@ -92,7 +92,7 @@ class ShardedOptimizer(ShardsState):
             self.place(plans, workers)
 
     def place(self, plans: list[Plan], workers: int) -> Placement:
-        """Each objective's parameters are spread by themselves, since objectives step one at a time."""
+        """Give each parameter an owner. Objectives step one at a time, so each one's are spread separately."""
         owners: dict[str, int] = {}
         sizes: dict[str, int] = {}
         for plan in plans:
@@ -196,7 +196,7 @@ class ShardedReducer(BucketReducer):
                 parameter.grad = None
 
     def _step_own(self, gradients: Gradients, seed: int | None, only_if: torch.Tensor | None) -> None:
-        """Step this worker's parameters, and trade the new weights."""
+        """Step this worker's parameters, and exchange the new weights."""
         me = self.group.index
         super().step({index: g for index, g in gradients.items() if self._owner[index] == me}, seed, only_if)
         gradients.clear()  # the weights' buckets take their place

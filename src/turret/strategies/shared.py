@@ -100,7 +100,7 @@ class _Batch:
 
 
 class SharedWeights(Weights):
-    """There is one copy, which all workers see and only the chief may edit."""
+    """Weights of which there is one copy, which all workers see and only the chief may edit."""
 
     steps_everywhere = False
 
@@ -216,7 +216,7 @@ class SharedReducer(Reducer):
                 foreach_copy_(targets, [piece.of(gradients[piece.parameter]) for piece in pieces])
 
     def average(self, reduced: Reduced, whole: bool) -> Gradients | None:
-        """Usually nothing is summed yet: `step` does that piece by piece, while each is in cache."""
+        """Average into the first slot. Usually `step` sums instead, piece by piece, while each is in cache."""
         factor = self.factor_now(reduced, whole)
         is_plain = self.all_fused and not whole and not reduced.sparse
         self._unsummed = (reduced.reached, factor) if is_plain and not self.plan.recoverable else None
@@ -259,7 +259,7 @@ class SharedReducer(Reducer):
                 self._take_over(self.fused)
 
     def _step_slices(self, fused: Fused, reached: tuple[int, ...]) -> None:
-        """With the average in the first slot."""
+        """Step this worker's slice, using the average in the first slot."""
         self._updates, self._stepped = self._updates + 1, reached
         average, marks, own = self._slots[0], self._marks, _MARK * self.group.index
         fused.count(reached)
@@ -273,7 +273,7 @@ class SharedReducer(Reducer):
         self.group.clock.mark("optimizer")
 
     def _take_over(self, fused: Fused) -> None:
-        """On the chief: step what the others have not."""
+        """Step, on the chief, the parts of their slices that the other workers have left undone."""
         if not self.group.await_departure():
             raise PeerLostError
         for worker in range(1, self.group.size):
@@ -287,7 +287,7 @@ class SharedReducer(Reducer):
         """Step the optimizers that have no kernel, and put the other gradients where the workers step them."""
         average = self._slots[0]
         if not self.all_fused:
-            # Whole, because an unknown optimizer may couple its parameters, as through a global norm.
+            # The chief steps all of it, because an unknown optimizer may couple parameters, as by a global norm.
             gradients = self.step_unfused(gradients, seed)
             for parameter, home in self._homes:
                 if parameter.data_ptr() != home.data_ptr():  # `p.data = ...` left the shared copy

@@ -17,7 +17,7 @@ _NOTHING = nullcontext()
 
 
 class Weights:
-    """Here every worker has a replica of them all. A strategy that shares or shards them overrides these methods."""
+    """The base case: every worker has a replica of all weights. Strategies that share or shard them override it."""
 
     is_complete = True  # whether this worker's model has all their values now, outside its towers
     is_gathered = False  # whether it has them only for a while, from `gather` until `hide`
@@ -37,7 +37,7 @@ class Weights:
         return self.resident(model)
 
     def is_replica(self, moment: torch.Tensor) -> bool:
-        """Whether other workers miss it when the chief writes to this tensor of an optimizer's state."""
+        """Whether each worker has its own copy of this optimizer state, and so would miss a write by the chief."""
         return True
 
     def held_bytes(self, model: nn.Module) -> int:
@@ -45,43 +45,43 @@ class Weights:
         return sum(parameter.nbytes for parameter in model.parameters())
 
     def computing(self, user: object, *, trains: bool = False) -> AbstractContextManager[object]:
-        """Around all of a worker's towers on one batch. An `exchange` has to follow.
+        """Return a context for all of a worker's towers on one batch. An `exchange` has to follow it.
 
         Sharded weights are prefetched in the order in which this `user` last needed them.
         """
         return _NOTHING
 
     def stop_casting(self) -> bool:
-        """After an update that was not finite: whether to take it again, since weights had travelled in 16 bits.
+        """After a non-finite update, stop sending weights in 16 bits if any were, and return whether to retry.
 
         Their parameters then held NaN, and some code, such as TorchScript, reads a parameter without telling anyone.
         """
         return False
 
     def in_tower(self) -> AbstractContextManager[object]:
-        """Around one tower's forward and backward pass, on its thread."""
+        """Return a context for one tower's forward and backward pass, on its thread."""
         return _NOTHING
 
     def begin_forward(self) -> None:
-        """Just before the tower function."""
+        """Prepare the weights just before the tower function is called."""
 
     def exchange(self, message: Any, tally: Tally | None = None) -> list[Any]:
         """The group's `exchange`, for a worker whose peers may still be computing. Collective."""
         return self.group.exchange(message, tally)
 
     def end_computing(self) -> None:
-        """After `computing`, in place of an `exchange`, where there is nothing to say. Collective."""
+        """Stand in for the `exchange` after `computing` when there is no message to send. Collective."""
 
     def writing(self) -> AbstractContextManager[object]:
-        """Around code that all workers run alike, and that may write to the weights. Collective."""
+        """Return a context for code that all workers run alike, and that may write to the weights. Collective."""
         return _NOTHING
 
     def own_part(self, tensor: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        """What this worker has to copy, and where to, so that one of the model's tensors takes on `value`."""
+        """Return this worker's target and source for the copy that sets one of the model's tensors to `value`."""
         return tensor, value
 
     def write(self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]], only_if: torch.Tensor | None) -> None:
-        """Copy each value that `own_part` gave into its tensor. The device looks at `only_if` by itself. Collective."""
+        """Copy each value from `own_part` into its tensor. The device skips that if `only_if` is false. Collective."""
         with torch.no_grad():
             for tensor, value in pairs:
                 tensor.copy_(value) if only_if is None else torch.where(only_if, value, tensor, out=tensor)
@@ -94,7 +94,7 @@ class Weights:
         """The weights are about to be changed."""
 
     def checksums(self, model: nn.Module, names: list[str]) -> list[int]:
-        """On the chief, the `weighted_bits` of each of these parameters, over all its shards. Collective."""
+        """Return, on the chief, each named parameter's `weighted_bits`, summed over its shards. Collective."""
         parameters = dict(model.named_parameters())
         return [] if self.group.index else on_host([weighted_bits(parameters[name]) for name in names])
 

@@ -47,13 +47,13 @@ def within(optimizer: Optimizer) -> list[Optimizer]:
 
 
 def master_copies(optimizer: Optimizer) -> list[torch.Tensor]:
-    """What only the optimizers within it step."""
+    """Return the tensors that only the wrapped optimizers step, and `optimizer` itself does not hold."""
     own = set(map(id, parameters_of(optimizer)))
     return [each for inner in within(optimizer)[1:] for each in parameters_of(inner) if id(each) not in own]
 
 
 def _attributes(optimizer: Optimizer) -> dict[Any, Any]:
-    """Its own by name, and its parameters' by position and name."""
+    """Return the optimizer's attributes by name, and its parameters' attributes by position and name."""
     on_parameters = {(at, name): v for at, p in enumerate(parameters_of(optimizer)) for name, v in vars(p).items()}
     return {**optimizer_attributes(optimizer), **on_parameters}
 
@@ -63,7 +63,7 @@ def _positions(optimizer: Optimizer) -> dict[int, int]:
 
 
 def plain_attributes(optimizer: Optimizer) -> dict[Any, Any]:
-    """Those that hold nothing but plain values, tensors and generators, with each parameter as its position."""
+    """Return the attributes that hold only plain values, tensors and generators. Parameters become positions."""
     positions = _positions(optimizer)
 
     def plain(value: Any) -> Any:
@@ -88,7 +88,7 @@ def plain_attributes(optimizer: Optimizer) -> dict[Any, Any]:
 
 
 def parts(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """The containers, tensors and arrays in a tree. A dict's items go by their number, as a list's do."""
+    """Yield the containers, tensors and arrays in a tree, with paths. Dict items go by position, as in a list."""
     if isinstance(value, dict | list | tuple | deque | torch.Tensor | np.ndarray):
         yield path, value
     if isinstance(value, dict | list | tuple | deque):
@@ -102,7 +102,7 @@ def _live_parts(optimizer: Optimizer) -> dict[Path, Any]:
 
 
 def note_scripted(optimizer: Optimizer) -> None:
-    """Before it is stepped or loaded. The script may have given what it holds now to others too."""
+    """Note which objects the optimizer holds before any step or load, as the script may share them with others."""
 
     def identity(part: Any) -> Callable[[], int]:  # without keeping it alive
         number, weak = id(part), weakref.ref(part) if isinstance(part, torch.Tensor | np.ndarray) else None
@@ -113,13 +113,13 @@ def note_scripted(optimizer: Optimizer) -> None:
 
 
 def still_scripted(optimizer: Optimizer) -> list[Path]:
-    """The paths at which it still holds the script's objects."""
+    """Return the paths at which the optimizer still holds the script's objects."""
     first = _scripted.get(optimizer, {})
     return [path for path, part in _live_parts(optimizer).items() if path in first and first[path]() == id(part)]
 
 
 def set_attributes(optimizer: Optimizer, attributes: dict[Any, Any], kept: Collection[Path]) -> None:
-    """Take on what `plain_attributes` gave. The script's objects are written in place, where they were `kept`."""
+    """Load the result of `plain_attributes`. The script's objects at the `kept` paths are written in place."""
     parameters, scripted = parameters_of(optimizer) + master_copies(optimizer), set(still_scripted(optimizer))
     given_up = scripted.difference(kept)
 
@@ -155,7 +155,7 @@ def set_attributes(optimizer: Optimizer, attributes: dict[Any, Any], kept: Colle
 
 
 def placed_like(old: Any, new: Any, device: torch.device) -> Any:
-    """`new` with its tensors where `old` is, or else, but for counters, on `device`."""
+    """Move `new` to the device of `old` if both are tensors. Otherwise move its tensors, but counters, to `device`."""
     if isinstance(old, torch.Tensor) and isinstance(new, torch.Tensor):
         return new.to(old.device)
     return map_tensors(lambda tensor: tensor.to(device) if tensor.dim() else tensor, new)

@@ -32,7 +32,7 @@ class SyncedBatchNorm(BatchNorm):
             torch.stack([torch.full_like(own_mean, count), own_mean, own_spread])[None]
         ).unbind(1)
         total = counts.detach().sum(0)
-        # Reading `total` makes the host wait for a GPU. A tower with values of its own and a peer need not.
+        # Reading `total` makes the host wait for a GPU. A tower that has values and a peer can skip the check.
         if count * len(counts) < 2 and total[0] < 2:
             raise TurretError("Batch norm needs more than one value per channel in the whole batch.")
         mean = (counts * means).sum(0) / total

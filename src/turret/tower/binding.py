@@ -92,7 +92,7 @@ class Binding:
         self.any_name = any(p.kind is _Kind.VAR_KEYWORD for p in rest)
 
     def bind(self, batch: Any, *, partial: bool = False) -> Arguments:
-        """The tower's arguments. If `partial`, required ones that the batch lacks are `Missing`."""
+        """Return the tower's arguments for a batch. If `partial`, required ones that the batch lacks are `Missing`."""
         args: tuple[Any, ...] | list[Any] = ()
         kwargs = {}
         if isinstance(batch, tuple | list):
@@ -111,7 +111,7 @@ class Binding:
         return args, (kwargs | {name: Missing(name) for name in lacking} if lacking else kwargs)
 
     def taken(self, batch: Mapping[Any, Any]) -> dict[Any, Any]:
-        """The items that reach the tower."""
+        """Return the items of `batch` that the tower has a parameter for."""
         return {key: batch[key] for key in batch if self.any_name or key in self.names}
 
     def _mismatch(self, batch: Any, problem: str) -> TurretError:

@@ -24,7 +24,7 @@ class Capture:
     def __call__(self, name: str, value: Any) -> Any:
         self.seen.append(name)
         value = self._given.get(name, value)
-        if name in self.wanted and not (self.stop and name in self.found):  # the first, whatever else is wanted
+        if name in self.wanted and not (self.stop and name in self.found):  # a prediction keeps a name's first value
             self.found[name] = value if self.stop and self._is_last(name) else map_tensors(_copy, value)
             if self.stop and self._is_last(name):
                 raise Finished
@@ -34,7 +34,7 @@ class Capture:
         return all(other == name or other in self.found for other in self.wanted)
 
     def shortfall(self) -> str:
-        """What is still wanted, and what there is."""
+        """Say, for an error message, which wanted names are missing and which have been exposed."""
         absent = [name for name in self.wanted if name not in self.found]
         known = listed(list(dict.fromkeys(self.seen)), 40) or "nothing"
         return f"It has not exposed {listed(absent)}. It has exposed {known}."

@@ -11,7 +11,7 @@ Carried = dict[int, dict[str, Any]]  # by tower
 
 
 def copied(value: Any, name: str = "turret.context().state", depth: int = 0) -> Any:
-    """A copy without gradients, laid out as a checkpoint would bring it back."""
+    """Return a detached copy, with the memory layout that it would have after a checkpoint is loaded."""
     kind = type(value)
     if isinstance(value, torch.Tensor) and value.layout == torch.strided:
         return value.detach().clone(memory_format=torch.contiguous_format)

@@ -11,11 +11,11 @@ from turret.errors import TurretError
 
 # The compiler takes integers that it finds in globals for constants, unless they are listed.
 _CHANGING = r".*turret.*\.active\.context\.(_?step|_?epoch|tower|offset|settings\[.*\])$"
-VARIANTS = 64  # of a function under `exact`
+VARIANTS = 64  # the most compiled variants of a function under `exact`
 
 
 def compiled(tower: Callable[..., Any], *, exact: bool) -> Callable[..., Any]:
-    """If `exact`, a call's kernels depend on its own inputs alone, not on what this worker has seen before."""
+    """Compile a tower. If `exact`, a call's kernels depend only on its inputs, not on this worker's earlier calls."""
     config = torch.compiler.config
     if _CHANGING not in config.dynamic_sources:
         config.dynamic_sources = ",".join(filter(None, (config.dynamic_sources, _CHANGING)))

@@ -25,7 +25,7 @@ class Loss:
     weight: float | torch.Tensor
 
     def backward(self) -> None:
-        """So that a tower can be called by hand like any loss function."""
+        """Run backward on `value`, so that a tower can be called by hand like any loss function."""
         self.value.backward()
 
 
@@ -45,7 +45,7 @@ class Context:
 
 
 class WatchedContext(Context):
-    """It notes a read of what a CUDA graph would freeze."""
+    """A context that notes the first read of `step` or `epoch`, whose value a CUDA graph would freeze."""
 
     frozen: str | None = None
     line: Line | None = None

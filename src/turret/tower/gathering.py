@@ -12,16 +12,16 @@ from turret.tower.binding import sketch
 
 
 class Contribution(NamedTuple):
-    """What a tower brings to a meeting of all towers."""
+    """One tower's input to a meeting: a point, such as a `gather`, at which all towers wait for each other."""
 
     tower: int
-    label: str  # which all must share
+    label: str  # names the meeting, and must be the same for all towers
     differentiable: bool
     tensor: torch.Tensor
 
 
 class Meeting:
-    """Every tower's contribution, in order. What is made of them is made once, for all of a worker's towers."""
+    """Every tower's contribution, in order. Their concatenation or sum is computed once per worker."""
 
     def __init__(self, contributions: list[Contribution]) -> None:
         self.contributions = contributions
@@ -82,7 +82,7 @@ class Gatherer:
         return self._linked(label, meeting, tensor, whole.clone(), rows[self._tower])
 
     def sum(self, label: str, row: torch.Tensor) -> torch.Tensor | None:
-        """The sum of the towers' rows, if any has one. Each gives a tensor of one row or of none."""
+        """Return the sum of the towers' rows, or None if there are none. Each tower gives one row or none."""
         meeting = self._attend(label, row)
         if meeting.total is None:
             return None
@@ -91,7 +91,7 @@ class Gatherer:
         return self._linked(label, meeting, row, meeting.total[None].clone(), slice(len(row)))[0]
 
     def close(self) -> None:
-        """The graph refers back to this object, in a cycle that Python's collector cannot see."""
+        """Break the cycle through the autograd graph back to this object, which Python's collector cannot see."""
         self.last_token = self.before_meeting = None
 
     def _attend(self, label: str, tensor: torch.Tensor) -> Meeting:
@@ -104,7 +104,7 @@ class Gatherer:
     def _linked(
         self, label: str, meeting: Meeting, tensor: torch.Tensor, result: torch.Tensor, own: slice
     ) -> torch.Tensor:
-        """`result`, such that `tensor` gets the rows `own` of the sum of all towers' gradients for it."""
+        """Link `result` into the graph, so that `tensor` gets the rows `own` of all towers' summed gradients for it."""
         if not meeting.differentiable:
             return result
         token = self.last_token if self.chaining and self.last_token is not None else self.first_token
@@ -131,7 +131,7 @@ class _Joined(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor | None, _token: torch.Tensor | None) -> tuple[Any, ...]:
-        # Through a meeting again, so that a gradient penalty can differentiate this too.
+        # The sum is another differentiable meeting, so that a gradient penalty can differentiate this too.
         gatherer = ctx.gatherer
         total = gatherer.sum(f"the gradient of {ctx.label}", ctx.none if gradient is None else gradient.unsqueeze(0))
         own = total[ctx.own].clone() if total is not None and ctx.needs_input_grad[0] else None

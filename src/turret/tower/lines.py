@@ -10,7 +10,7 @@ from typing import Any
 
 from turret.torch_internals import never_compiled
 
-Line = tuple[str, int]  # a file, and a number in it
+Line = tuple[str, int]  # a file name and a line number
 
 _NOT_THE_USERS = frozenset({"turret", "torch", "numpy", *sys.stdlib_module_names})
 
@@ -32,7 +32,7 @@ def quoted(line: Line) -> str:
 
 @contextmanager
 def first_to_change(probe: Callable[[], object]) -> Iterator[list[Line]]:
-    """A list that gets the first of the user's lines after which `probe` gives something else. It is slow."""
+    """Yield a list that receives the first of the user's lines to change the result of `probe`. This is slow."""
     found: list[Line] = []
     before, tracer = None, sys.gettrace()
     callers: list[FrameType] = []

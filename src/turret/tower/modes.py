@@ -15,17 +15,17 @@ _UNCHANGED = nullcontext()
 
 
 def autocast(precision: str | None, device: torch.device, *, cache: bool = True) -> AbstractContextManager[object]:
-    """Interleaved towers clear each other's `cache` of cast weights, which changes the rounding."""
+    """Return autocast for `precision`. Interleaved towers clear each other's weight `cache`, which changes rounding."""
     return torch.autocast(device.type, PRECISIONS[precision], cache_enabled=cache) if precision else _UNCHANGED
 
 
 def recurrent_layers(model: nn.Module) -> set[int]:
-    """Their ids."""
+    """Return the `id` of each RNN module in the model."""
     return {id(module) for module in model.modules() if isinstance(module, nn.RNNBase)}
 
 
 def weights_in_place(recurrent: set[int]) -> AbstractContextManager[object]:
-    """Within it, `flatten_parameters` does nothing for these `recurrent_layers`.
+    """Make `flatten_parameters` do nothing for these `recurrent_layers`, within the block.
 
     Under cuDNN it moves the weights to new memory, which changes no result, while the strategy steps the old memory.
     """
@@ -43,7 +43,7 @@ def flags(model: nn.Module) -> list[tuple[nn.Module, bool]]:
 
 @contextmanager
 def evaluating(model: nn.Module, *, weights: Weights | None = None) -> Iterator[None]:
-    """Put the model in eval mode, and then each module back in its own.
+    """Put the model in eval mode for the block, and then restore each module's own mode.
 
     A module's own `train` may write weights, as LoRA's merges them. With `weights`, it is therefore collective.
     """
@@ -70,7 +70,7 @@ def evaluating(model: nn.Module, *, weights: Weights | None = None) -> Iterator[
 
 @contextmanager
 def _in_place(parameters: set[nn.Parameter], discard: bool) -> Iterator[None]:
-    """Keep parameters in the memory that a strategy knows, with what is written to them, or without."""
+    """Put parameters back afterwards in the memory that the strategy steps. Writes to them stay, unless `discard`."""
     homes = {parameter: parameter.data for parameter in parameters if not nn.parameter.is_lazy(parameter)}
     for parameter, home in homes.items() if discard else ():
         parameter.data = home.clone()

@@ -27,7 +27,7 @@ class Output(NamedTuple):
 
 
 def checked(output: Output, *, read_weight: bool) -> tuple[torch.Tensor, Number, list[Log]]:
-    """The scalar loss, its weight and the logs. A weight on a GPU stays there, unchecked, but for `read_weight`."""
+    """Return the checked loss, weight and logs. A weight on a GPU stays there, unchecked, unless `read_weight`."""
     result, size = output.result, output.micro_batch.size
     loss, weight = (result.value, result.weight) if isinstance(result, Loss) else (result, size)
     if not isinstance(loss, torch.Tensor) or not loss.is_floating_point():

@@ -14,7 +14,7 @@ class Abandoned(BaseException):
 
 
 class TowerState(Protocol):
-    """The process-wide state that each interleaved tower has its own of."""
+    """Swaps the process-wide state, of which each interleaved tower needs its own copy."""
 
     def fresh(self) -> Any: ...
 
@@ -61,7 +61,7 @@ class _Fiber:
 
 
 class TowerScheduler:
-    """Runs one batch's tasks."""
+    """Runs one batch's tasks, one for each of this worker's towers."""
 
     def __init__(
         self, tasks: list[Callable[[], None]], tower_state: TowerState, convene: Callable[[list[Any]], Any]
@@ -96,7 +96,7 @@ class TowerScheduler:
                 self._switch(fiber, Abandoned)
 
     def meet(self, message: Any) -> Any:
-        """From a task: wait until every task, on every worker, has called this."""
+        """Wait until every task, on every worker, has called this, and return the reply. A task calls it."""
         if self._running:
             return self._running.pause(message)
         if self._finished:  # an earlier tower never came

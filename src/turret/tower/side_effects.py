@@ -29,7 +29,7 @@ def _note(tensor: torch.Tensor, alias: Any) -> None:
 
 
 def watching_data() -> AbstractContextManager[None]:
-    """Around training, since torch does not count a write through `.data` against the parameter."""
+    """Record uses of parameters' `.data` during training, since torch does not count a write made through it."""
     _taken.clear()
     return torch_internals.noticing_aliases(_note, nn.Parameter)
 
@@ -43,7 +43,7 @@ def is_metric(value: Any) -> bool:
 
 
 def _is_a_loss(metric: Any) -> bool:
-    """A torchmetrics module keeps the value of its latest call, which has a gradient if it is used as a loss."""
+    """Whether a metric is used as a loss: a torchmetrics module keeps its latest value, which then has a gradient."""
     own = vars(metric).values() if isinstance(metric, nn.Module) else ()
     return any(isinstance(value, torch.Tensor) and value.grad_fn is not None for value in own)
 
@@ -58,7 +58,7 @@ class SideEffects:
 
     def __init__(self, model: nn.Module, roots: Mapping[Any, Any], compared: Mapping[str, nn.Parameter]) -> None:
         """Metric objects are looked for among the `roots`."""
-        # NumPy writes past `.data` too, so the first runs compare the weights themselves.
+        # A write through NumPy bypasses `.data` too, so the first runs compare the weights themselves.
         self._compared = {name: p for name, p in compared.items() if p.is_cpu}
         self._runs = 0
         self._names = {id(parameter): name for name, parameter in model.named_parameters()}
@@ -73,7 +73,7 @@ class SideEffects:
         self._stamps = {name: _stamp(metric) for name, metric in self._metrics.items()}
 
     def found(self) -> str | None:
-        """What the towers have done, as an error's text."""
+        """Return an error message if the towers wrote to a parameter or updated a metric object, else None."""
         if _taken or self._compared:
             written = {self._names.get(id(p)) for p, alias in _taken if torch_internals.version(alias)}
             written |= {name for name, p in self._compared.items() if checksum(p) != self._checksums[name]}

@@ -62,7 +62,7 @@ class Command(NamedTuple):
 
 
 class Worker:
-    """Every public method is collective, but for `known`, `facts_of`, the two for positions, and `stop`."""
+    """Every public method is collective, except `known`, `facts_of`, `own_positions`, `positions_alone` and `stop`."""
 
     job: Job
     state: TrainState
@@ -125,7 +125,7 @@ class Worker:
         return [*data, *model.modules(), *model.parameters(), *model.buffers()]
 
     def forget_job(self) -> None:
-        """On the other workers: make room for the next."""
+        """Drop the job to make room for the next. Only workers other than the chief call this."""
         imports.forget()
         seeding.own_generators = {}
         if hasattr(self, "job"):
@@ -135,12 +135,12 @@ class Worker:
                 heap.collect()
 
     def compare_imports(self, marks: imports.Marks) -> list[Place]:
-        """On the chief, the places where any worker's imported modules differ from its own."""
+        """Return, on the chief, the places where any worker's imported modules differ from the chief's."""
         told = self.group.gather(imports.differing(marks) if self.group.index else [])
         return [place for places in told for place in places]
 
     def try_unpickling(self, pickles: dict[int, bytes]) -> set[int]:
-        """On the chief, the keys of those that some worker cannot read."""
+        """Return, on the chief, the keys of the pickles that some worker cannot load."""
         failed = set()
         for key, message in pickles.items() if self.group.index else ():
             try:
@@ -191,12 +191,12 @@ class Worker:
                 )
 
     def facts_of(self, source: Source) -> dict[str, Any]:
-        """What ranks that each hold a copy of this data must agree on."""
+        """Return the facts that ranks must agree on when each holds its own copy of this data."""
         with seeding.preserved(self.group.device):
             return replace(self.job, objectives=[replace(self.job.primary, source=source)]).facts(self.group.device)
 
     def take_changes(self, changes: Changes) -> list[str]:
-        """Repeat what has changed on the chief, which gets the names of any objects that a worker could not find."""
+        """Repeat the chief's changes. On the chief, return the names of any objects that a worker could not find."""
         not_found = self._assign(changes.assignments if self.group.index else []) if changes.assignments else []
         if changes.generators is not None:
             self.state.generators = changes.generators
@@ -219,18 +219,18 @@ class Worker:
         return sorted({name for names in told for name in names})
 
     def fingerprints(self, places: list[Place]) -> list[int]:
-        """On the chief, those of what worker 1 has at these places."""
+        """Return, on the chief, the fingerprints of worker 1's values at these places."""
         where = roots(self.job, self.state)
         owners = [(find(where, path), key) for path, key in places] if self.group.index == 1 else []
         told = self.group.gather([0 if owner is Absent else fingerprint(get(owner, key)) for owner, key in owners])
         return told[1] if told else []
 
     def follow_views(self) -> None:
-        """Have views of the weights that callbacks have stored follow those when the strategy moves them back."""
+        """Find the views of weights that callbacks have stored, so that they follow when the weights move back."""
         self._views = weight_views.find(self.job, self.state)
 
     def imported(self) -> list[str]:
-        """On the chief, the modules that worker 1 has."""
+        """Return, on the chief, the names of the modules that worker 1 has imported."""
         told = self.group.gather(list(sys.modules) if self.group.index == 1 else [])
         return told[1] if told else []
 
@@ -242,7 +242,7 @@ class Worker:
         self._deployed.graph_runner.check()
 
     def compare_data(self, source: Source | int) -> None:
-        """Of a dataset that the other workers open anew. A number stands for that objective's."""
+        """Check that all workers read the same from a dataset that they open anew. An int is an objective's index."""
         source = self.job.objectives[source].source if isinstance(source, int) else source
         agreement.check_reopened(source, self.job.shard(self.group, "reopened"))
 
@@ -270,7 +270,7 @@ class Worker:
         self._deployed.edits = edits
 
     def train(self, step: int, request: CaptureRequest | None) -> None:
-        """On the other workers. The chief calls its executor itself."""
+        """Train on a worker other than the chief, which calls its executor itself."""
         self._deployed.train(step, request, None)
 
     def dry_run(self, spares: bool) -> None:
@@ -278,7 +278,7 @@ class Worker:
         dry_run(self.executor.objectives, spares)
 
     def gather_captured(self) -> Captured | None:
-        """On the chief, what callbacks asked to see of all towers in the last step."""
+        """Return, on the chief, what callbacks asked to see of all towers in the last step."""
         own, self._deployed.captured = self._deployed.captured, None
         for other in self.group.gather(own)[1:]:
             if own and other:
@@ -289,7 +289,7 @@ class Worker:
         return self._deployed.peek()
 
     def gather_optimizer_state(self, but: list[str]) -> None:
-        """Make the chief's optimizers whole, `but` for those with these keys."""
+        """Gather the optimizers' state on the chief, except for the optimizers whose keys are in `but`."""
         for reducer in self._deployed.reducers.values():
             reducer.gather_state([self.state.optimizers[key] for key in but])
 
@@ -318,11 +318,11 @@ class Worker:
             raise TurretError(f"The `state_dict()` of a stream in `data` raised {describe(error)}") from error
 
     def own_positions(self) -> dict[str, Position]:
-        """Where the data stands, without the streams' own state, which a resume makes up for by replaying."""
+        """Return the data positions without the streams' own state, which a resume makes up for by replaying."""
         return {name: feed.position(with_streams=False) for name, feed in self.feeds.items()}
 
     def positions_alone(self) -> dict[str, Position]:
-        """On the chief: where the data stands, with as much of the streams' state as it knows without the others."""
+        """Return the data positions, with as much of the streams' state as the chief knows without the others."""
         known = self.state.positions
         return {name: feed.position_since(known.get(name)) for name, feed in self.feeds.items()}
 
@@ -345,7 +345,7 @@ class Worker:
             self._profiler = None
 
     def evaluate(self, request: Request, facts: dict[str, Any] | None, scoring: Scoring | None = None) -> Any:
-        """`facts` are those of the chief's data, where each worker has its own copy."""
+        """Evaluate or predict. If each worker has its own copy of the data, it must match the chief's `facts`."""
         group, executor, source = self.group, self.executor, request.source
         if facts:
             group.agree(lambda: self._compare(self.facts_of(source) if group.index else {}, facts, " in evaluation"))
@@ -361,7 +361,7 @@ class Worker:
         return self.job.strategy_in_use.deploy_weights(self.group, self.state.model, undo)
 
     def losses(self, micro_batches: dict[str, MicroBatch]) -> list[dict[str, float]]:
-        """On the chief, every worker's loss for each objective's micro-batch. Nothing is changed."""
+        """Return, on the chief, every worker's loss for each objective's micro-batch. Nothing is changed."""
         self.group.barrier()
         with ExitStack() as undo:
             weights = self._weights(undo)
@@ -378,7 +378,7 @@ class Worker:
         self.group.clock.start()
 
     def stop_clock(self, trace_folder: str | None) -> list[dict[str, float]]:
-        """On the chief, each worker's seconds by phase."""
+        """Stop timing, and return, on the chief, each worker's seconds by phase."""
         self.group.clock.mark("callbacks")
         seconds = self.group.clock.read()
         self.group.clock.stop()
@@ -398,7 +398,7 @@ def _write_trace(profiler: torch.profiler.profile, path: Path) -> None:
 
 
 def serve(group: WorkerGroup) -> None:
-    """The life of a worker that Turret started."""
+    """Serve the chief for as long as this group lasts. A worker process that Turret started runs this."""
     worker = Worker(group)
     try:
         worker.serve()

@@ -46,9 +46,9 @@ from turret.tower.side_effects import watching_data
 
 
 class ChiefHooks(NamedTuple):
-    """The chief's say in the loop."""
+    """The functions through which the chief steers the executor's loop."""
 
-    # From a step, and whether it ends a pass: whether to pause after it, and which edits follow it.
+    # Takes a step and whether it ends a pass. Returns whether to pause after it, and which edits follow it.
     plan: Callable[[int, bool], tuple[bool, list[int]]]
     record: Callable[[int, dict[str, float], int], None]  # a finished step, its metrics and its number of examples
 
@@ -57,7 +57,7 @@ class Executor:
     """What the synchronous and the asynchronous loop have in common."""
 
     weights_current = True  # whether the model holds a step's weights when it is recorded
-    commits_attributes = True  # whether those that a tower changes along with buffers reach the other workers
+    commits_attributes = True  # whether attributes that a tower changes along with buffers reach other workers
     graph_runner: GraphRunner | None = None  # with CUDA graphs
 
     def __init__(
@@ -79,11 +79,11 @@ class Executor:
             undo.enter_context(watching_data())
 
     def deploy(self, undo: ExitStack) -> dict[str, Reducer]:
-        """By objective. Collective."""
+        """Deploy the strategy, and return each objective's reducer by name. Collective."""
         return {}
 
     def train(self, step: int, request: CaptureRequest | None, chief: ChiefHooks | None) -> None:
-        """Run `step` and those after it, until the chief pauses. With a `request`, it does so at once. Collective."""
+        """Run steps from `step` on until the chief pauses; with a `request`, that is after one step. Collective."""
         raise NotImplementedError
 
     def peek(self) -> bool:
@@ -105,7 +105,7 @@ class Executor:
         self.group.clock.mark("callbacks")
 
     def guarded(self, action: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        """The others are running on, so an error on the chief is kept until it can tell them to stop."""
+        """Call `action` on the chief. Keep an error as `fault` until the running workers can be told to stop."""
         try:
             return action(*arguments, **options)
         except Exception as error:
@@ -113,7 +113,7 @@ class Executor:
             return None
 
     def edit(self, index: int, step: int, only_if: torch.Tensor | None = None) -> None:
-        """Make a callback's edit of the model. The device looks at `only_if` by itself. Collective."""
+        """Make a callback's edit of the model. The device skips it if `only_if` is false. Collective."""
 
         def new_values() -> list[tuple[torch.Tensor, torch.Tensor]]:
             seeding.seed_all(seeding.base(self.job.seed, "edit", index) + step, self.group.device)
@@ -151,8 +151,8 @@ class _Queued(NamedTuple):
     examples: int
     stats: Stats
     loss_scale: LossScale  # from before it
-    carried: Carried  # from before it, of the towers whose state it changed
-    writes: Writes  # its towers', to attributes
+    carried: Carried  # the earlier state of the towers whose state it changed
+    writes: Writes  # its towers' writes to attributes
 
 
 class SynchronousExecutor(Executor):
@@ -167,7 +167,7 @@ class SynchronousExecutor(Executor):
             feed.attach(job.shard(group, checked.name))
         self._unread: _Queued | None = None  # the update whose verdict only the device knows
         self._current: ActiveObjective | None = None  # whose update has begun and not ended
-        self._first_scale: tuple[str, LossScale] | None = None  # an objective's, from before the current attempts
+        self._first_scale: tuple[str, LossScale] | None = None  # an objective's loss scale before any retries
         graph_runner = job.cuda_graphs and group.device.type == "cuda" and job.strategy_in_use.can_be_captured
         self.graph_runner = GraphRunner(job, state, group, self.buffers, undo) if graph_runner else None
 
@@ -237,7 +237,7 @@ class SynchronousExecutor(Executor):
                 self.graph_runner.note_pause()
 
     def _salvage(self) -> None:
-        """A worker has been lost: come back, alone, to the end of the last update that counts."""
+        """After a worker is lost, return the chief alone to the end of the last update that counts."""
         self.group.go_alone()
         self.group.finishing = True
         if self._current:
@@ -309,13 +309,13 @@ class SynchronousExecutor(Executor):
         return None if stats.control.pause else _Turn(step + 1, 0)
 
     def _rejoin(self) -> None:
-        """An update begins, for which the chief needs the others again."""
+        """Begin an update, for which the chief needs the other workers again. Raise if they are cut off."""
         self.group.finishing = False
         if self.group.is_cut_off:
             raise PeerLostError
 
     def _control(self, objective: ActiveObjective, step: int, batch: Batch) -> StepControl | None:
-        """The towers are queued: read the verdict on the update before. On the chief, say how to go on, if at all."""
+        """Read the previous verdict, now that the towers are queued. On the chief, return how to go on, if at all."""
         if not self._confirm() or self._chief is None or self.fault:
             return None
         pause, edits = False, []
@@ -329,12 +329,12 @@ class SynchronousExecutor(Executor):
         return StepControl(pause, run_ahead, self._schedulers.hyper_parameters(objective.name), edits)
 
     def _lower_loss_scale(self, objective: ActiveObjective, stats: Stats) -> bool:
-        """In float16, a tower's gradient that is out of range is routine, as long as the losses are finite."""
+        """Lower the loss scale after a float16 overflow with finite losses, which is routine. Return whether it did."""
         overflowed = stats.error and stats.error.tower is not None and not first_nonfinite_loss(stats.tower_metrics)
         return self.job.precision == "fp16" and bool(overflowed) and objective.loss_scale.lower()
 
     def _advance(self, queued: _Queued, ahead: bool) -> None:
-        """Move past an update: if `ahead`, only for now."""
+        """Advance the data, loss scale and schedulers past an update. If `ahead`, `_go_back` may undo that."""
         objective, stats = queued.objective, queued.stats
         objective.feed.advance(for_now=ahead)
         if self.job.precision == "fp16" and stats.ok is not False:
@@ -355,7 +355,7 @@ class SynchronousExecutor(Executor):
         return self._unread is None
 
     def _go_back(self) -> _Turn | None:
-        """After an error that all workers share. If the update before it was dropped, return that one's turn."""
+        """Roll back after an error that all workers share. If the previous update was dropped, return its turn."""
         if self._current:
             self._current.roll_back()
         current, self._current = self._current, None

@@ -23,7 +23,7 @@ def _arguments(optimizer: Optimizer) -> set[str]:
 
 
 def _begin_amsgrad(optimizer: Optimizer, group: dict[str, Any]) -> None:
-    """Adam makes this moment only at a parameter's first step, and the other run may have gone without it."""
+    """Add any missing `max_exp_avg_sq`. Adam makes it only at a first step, and the other run may not have had it."""
     for state in (optimizer.state.get(parameter, {}) for parameter in group["params"]):
         if "exp_avg_sq" in state and "max_exp_avg_sq" not in state:
             state["max_exp_avg_sq"] = torch.zeros_like(state["exp_avg_sq"])
@@ -58,7 +58,7 @@ class ScriptedOptimizer:
             self._warn_of_jump(saved, own, theirs)
 
     def _at_first(self, at: int, name: str) -> Any:
-        """A number as the other run's script gave it."""
+        """Return a group's hyper-parameter as the other run's script gave it, or None."""
         return self._first.get(f"{name} of the {group_title(self._key, at)}")
 
     def _was_added(self, at: int) -> bool:

@@ -22,7 +22,7 @@ from turret.step.schedulers import stepped_schedulers
 
 
 def branch(saved: Saved, workers: Workers, saver: Saver) -> None:
-    """Take on `saved`, in a trainer that is still as its script has made it."""
+    """Load `saved` into a trainer that is still as its script has made it."""
     job, state = workers.job, workers.state
     old, new = saved.state["identity"], identity(job, state)
     for fact in filter(is_structural, new):
@@ -68,7 +68,7 @@ def _refuse_used_schedulers(state: TrainState) -> None:
 
 
 def _keep_edited_settings(state: TrainState, rest: dict[str, Any]) -> None:
-    """What the other run has made of a setting holds only if this script gives it the same value as that one did."""
+    """Drop the other run's value of each setting, unless both scripts gave that setting the same value."""
     given = rest.get("given settings", {})
     for name, value in state.settings.items():
         if name not in given or given[name] != hyper.plain(value):
@@ -76,7 +76,7 @@ def _keep_edited_settings(state: TrainState, rest: dict[str, Any]) -> None:
 
 
 def _history(saved: Saved) -> History:
-    """The other run's, up to the checkpoint."""
+    """Return the other run's history, up to the checkpoint."""
     history, content = History(), log.read(saved.path.parent.parent / log.NAME, saved.state["log"]["bytes"])
     rows = [(step, metrics) for step, metrics in log.rows(content) if step < saved.step]
     if len(rows) < saved.step - 1:
@@ -87,7 +87,7 @@ def _history(saved: Saved) -> History:
 
 
 def _move_to_new_data(job: Job, rest: dict[str, Any], old: dict[str, Any], new: dict[str, Any], step: int) -> None:
-    """Keep of the checkpoint what still fits this script's data and towers."""
+    """Keep only the parts of the checkpoint that still fit this script's data and towers."""
     carried = rest.get("carried")
     for objective in job.objectives:
         prefix, source = f"{objective.name}/" if objective.name else "", objective.source
@@ -111,7 +111,7 @@ def _move_to_new_data(job: Job, rest: dict[str, Any], old: dict[str, Any], new: 
 
 
 def _has_same_items(job: Job, objective: CheckedObjective, position: Position, rest: dict[str, Any]) -> bool:
-    """Of data whose length and batch size do not tell: a stream, or a sampler's own batches."""
+    """Whether a stream or a batch sampler gives the same items, which its length and batch size do not tell."""
     source = objective.source
     batches = rest.get("batches per pass", {}).get(objective.name, source.batches)
     if source.batch_size is None and position["batches"] and batches != source.batches:
@@ -125,7 +125,7 @@ def _restarted(position: Position) -> Position:
 
 
 def _position(position: Position, old_size: int | None, source: Source) -> Position:
-    """The same example of the same pass, for batches of another size."""
+    """Convert a position to a new batch size, so that it points at the same example of the same pass."""
     if old_size == source.batch_size:
         return position
     if old_size is None or source.batch_size is None:
@@ -137,7 +137,7 @@ def _position(position: Position, old_size: int | None, source: Source) -> Posit
 
 
 def _advance_schedulers(job: Job, state: TrainState, step: int) -> None:
-    """Step each as often as its objective has been updated."""
+    """Step each scheduler as often as its objective has been updated."""
     begun = len(state.finished_updates)  # of the step after
     for objective in job.objectives:
         extra = min(begun, objective.repeat) if (step + 1) % objective.every == 0 else 0

@@ -14,12 +14,12 @@ from turret.tensors import buffers_of, plain_name
 
 class LeftOut(NamedTuple):
     fingerprints: dict[str, str]  # by each of their keys in the model's `state_dict`
-    not_needed: list[str]  # the parameters that a save need not bring together
+    not_needed: list[str]  # the parameters that a save need not gather
 
 
 class FrozenWeights:
     def __init__(self, workers: Workers, *, keeps_originals: bool) -> None:
-        """A worker that dies takes its shards along, so a run that restarts itself `keeps_originals` of those."""
+        """With `keeps_originals`, keep frozen weights on the chief for restarts, as a dead worker's shards are lost."""
         self._workers = workers
         self._keeps_originals = keeps_originals
         self._scripted: dict[str, str] = {}
@@ -27,7 +27,7 @@ class FrozenWeights:
         self.originals: dict[str, torch.Tensor] = {}
 
     def note_script(self) -> None:
-        """Before anything is loaded or trained."""
+        """Fingerprint the frozen parameters as the script made them. Call it before anything is loaded or trained."""
         state = self._workers.state
         entries = state.model.state_dict(keep_vars=True)
         named = dict(state.model.named_parameters(remove_duplicate=False))
@@ -49,12 +49,12 @@ class FrozenWeights:
             self.originals = self._workers.job.strategy.spare_copies(frozen)
 
     def note_checkpoint(self, left_out: Collection[str]) -> None:
-        """What a small checkpoint has had to hold stays in the next, even if the model had it already."""
+        """Keep saving each parameter that the loaded checkpoint had to hold, even if the model had it already."""
         if left_out:
             self._scripted = {name: mark for name, mark in self._scripted.items() if name in left_out}
 
     def left_out(self) -> LeftOut:
-        """Those that have the script's bits now, whatever has been done to them. None is copied for this."""
+        """Return the parameters that have the script's bits now, whatever was done to them. None is copied for this."""
         model = self._workers.state.model
         first = {name: p for name, p in model.named_parameters() if plain_name(name) in self._scripted}
         bits = self._workers.checksums([name for name, p in first.items() if p.element_size() <= 8])

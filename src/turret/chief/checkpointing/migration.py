@@ -1,4 +1,4 @@
-"""Open checkpoints whose modules' numbers and flags were saved without the set-up that they tell of."""
+"""Load old checkpoints, which saved modules' numbers and flags but not the set-up that those describe."""
 
 from typing import Any
 

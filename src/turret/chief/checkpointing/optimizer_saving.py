@@ -32,7 +32,7 @@ def check_groups(model: nn.Module, optimizer: Optimizer, groups: list[dict[str, 
 
 
 def optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
-    """Its `state_dict`, with state by parameter name. Plain hyper-parameters are among the controls."""
+    """Return the optimizer's `state_dict`, with state by parameter name. Plain hyper-parameters go in "controls"."""
     whole, names, exported = optimizer.state_dict(), _names(model, optimizer), optimizers.export(optimizer)
     is_usual = isinstance(whole, dict) and {"state", "param_groups"} <= whole.keys()
     if not is_usual or (len(exported) > 1 and type(optimizer).state_dict is not Optimizer.state_dict):

@@ -1,4 +1,4 @@
-"""Where a branch begins."""
+"""Find the checkpoint of another run at which a branch begins."""
 
 import re
 from collections.abc import Callable, Collection
@@ -25,7 +25,7 @@ class ParentRun(NamedTuple):
             raise TurretError(f"A Branch leaves {self.path} as it is, so it needs another `run_dir`.")
 
     def find(self) -> Saved:
-        """The checkpoint, with its run's log where a run directory has it."""
+        """Return the checkpoint. For a URL, download the run's log too, to where a run directory has it."""
         if isinstance(self.path, Url):
             with RemoteRun(self.path) as run:
                 saved = self._pick(run.steps(), lambda: weights.found_in(run.url, run.newest()), run.checkpoint)

@@ -76,7 +76,7 @@ def prepare_for(saved: Saved | None, workers: Workers, towers_given: bool) -> No
 
 @contextmanager
 def fitting(saved: Saved) -> Iterator[None]:
-    """Around loading, in which the user's objects may raise."""
+    """Turn an error that the user's objects raise during loading into a CheckpointError."""
     try:
         yield
     except (KeyError, TypeError, ValueError, RuntimeError) as error:
@@ -92,10 +92,10 @@ class Parts(NamedTuple):
 
 
 class Saver:
-    """Copies a `TrainState` out and in."""
+    """Copies a `TrainState` into a checkpoint, and restores it from one."""
 
     def __init__(self, workers: Workers, frozen: FrozenWeights | None = None) -> None:
-        """Make it while the state is still the script's."""
+        """Create the saver before anything is loaded or trained, since it records the script's values."""
         self._workers = workers
         self._frozen = frozen
         if frozen:
@@ -125,7 +125,7 @@ class Saver:
         }
 
     def _warn_of_edits(self, saved: Saved, first: dict[str, Any]) -> None:
-        """A resume keeps the checkpoint's hyper-parameters, so an edit of them in the script has no effect."""
+        """Warn if the script's hyper-parameters were edited, which has no effect as a resume keeps the checkpoint's."""
         now, self._scripted = self._scripted, first or self._scripted
         if edits := [f"{key} from {old} to {now[key]}" for key, old in first.items() if now.get(key, old) != old]:
             logger.warning(
@@ -151,7 +151,7 @@ class Saver:
         return head | ({"frozen": left_out.fingerprints} if left_out.fingerprints else {}) | trees, write
 
     def _capture(self, scored: dict[int, torch.Tensor], left_out: Collection[str]) -> dict[str, Any]:
-        """The three parts, with the live tensors. `scored` has the parameters that differ in evaluation, by `id`."""
+        """Return the three parts, with live tensors. `scored` has the weights that differ in eval mode, by `id`."""
         self._workers.gather_progress()
         state, now, device = self._state, plain_attributes.controls(self._state), self._workers.devices[0]
         model = {plain_name(name): value for name, value in state.model.state_dict().items()}
@@ -201,7 +201,7 @@ class Saver:
         self._state.given.resume(parts.rest.get("given") or self._first_groups())
 
     def _first_groups(self) -> given.Groups:
-        """For a checkpoint that does not say what the script gave: its groups, with the first script's numbers."""
+        """Rebuild the groups that the first script gave, for a checkpoint that has recorded only their numbers."""
         return {
             key: {
                 at: given.of_group(
@@ -273,12 +273,12 @@ class Saver:
 
 
 def _in_order(carried: dict[str, Carried]) -> dict[str, Carried]:
-    """The same, whichever workers held them."""
+    """Return the towers' carried state in an order that does not depend on which workers held it."""
     return {name: {tower: own for tower, own in sorted(each.items()) if own} for name, each in sorted(carried.items())}
 
 
 def _state_of(owner: Any) -> Any:
-    """A scheduler's `state_dict` is all its attributes. Its functions are code, which the script brings again."""
+    """Return the owner's `state_dict`. A scheduler's goes without its functions, which the script brings again."""
     state = owner.state_dict()
     return _without_functions(state) if isinstance(owner, LRScheduler) else state
 

@@ -1,4 +1,4 @@
-"""Put what differs from the script's state into a checkpoint, take it back, and refuse a resume that lacks some."""
+"""Save and restore the changes to the script's state, and refuse a resume that lacks some of them."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -27,7 +27,7 @@ from turret.strategies.wrappers import note_scripted
 
 
 def _seen(each: Assignment, where: Roots) -> Any:
-    """What code finds at a place. After swapping a method for a while, a library may leave it on the instance."""
+    """Return what code finds at a place. A library that swaps a method for a while may leave it on the instance."""
     return (
         getattr(find(where, each.path), each.key, Absent)
         if each.value is Absent and type(each.key) is str
@@ -37,12 +37,12 @@ def _seen(each: Assignment, where: Roots) -> Any:
 
 class ScriptSaver:
     def __init__(self, job: Job, state: TrainState, script: Script) -> None:
-        """Make it while the state is still the script's."""
+        """Create the saver before anything is loaded or trained, since it records the script's objects."""
         self._job, self._state, self._script = job, state, script
         self._classes = self._module_classes()
         self._pending: list[Unrestored] = []  # what the script has yet to bring, after a resume
         self._pending_classes: dict[str, str] = {}
-        self._pending_optimizers: dict[str, Any] = {}  # the state of callbacks' own
+        self._pending_optimizers: dict[str, Any] = {}  # the saved state of callbacks' own optimizers
         self._is_unchecked = False  # whether a resume has yet to be checked
         self._unstorable: dict[tuple[Place, int], Assignment] = {}  # by fingerprint too; for a restart in this process
         for optimizer in state.optimizers.values():
@@ -55,7 +55,7 @@ class ScriptSaver:
         return Roots(roots(self._job, self._state) | callback_state.roots(self._state))
 
     def _places(self, stateful: list[Any]) -> list[Place]:
-        """Those of the job's ledger that nothing else looks after. `stateful` objects have a `state_dict`."""
+        """Return the ledger's places that nothing else saves. `stateful` objects save themselves, by `state_dict`."""
         job, state, entries = self._job, self._state, self._script.ledger.entries
         where, own = roots(job, state), set(map(id, stateful))
         own |= {id(each) for each in state.optimizers.values() if type(each).state_dict is not Optimizer.state_dict}
@@ -76,7 +76,7 @@ class ScriptSaver:
         return [place for place, entry in entries.items() if entry.by_callback or is_kept(*place)]
 
     def for_ranks(self) -> list[Assignment]:
-        """Under a launcher: what turns another rank's objects into these."""
+        """Return the assignments that make another launched rank's objects equal to the chief's."""
         entries, where = self._script.ledger.entries, roots(self._job, self._state)
         own = {place for place, entry in entries.items() if entry.by_callback or entry.look < 0}
         return self._script.values(own, where) + list(self._pass_starts())
@@ -87,7 +87,7 @@ class ScriptSaver:
                 yield each._replace(path=(data_root(objective), *each.path[1:]))
 
     def save(self, stateful: list[Any], device: torch.device) -> dict[str, Any]:
-        """These keys of a checkpoint's state."""
+        """Return the entries of a checkpoint's state that describe the script's and the callbacks' objects."""
         script, state, where = self._script, self._state, self._all_roots()
         script.look(thorough=True)
         script.callbacks.look(thorough=True)
@@ -131,7 +131,7 @@ class ScriptSaver:
         }
 
     def go_back_to_script(self, rest: dict[str, Any]) -> None:
-        """Before `restore`, which is to get the same part of a checkpoint."""
+        """Undo the run's changes to the script's objects, before `restore` is called with the same `rest`."""
         script, entries = self._script, self._script.ledger.entries
         script.end()
         script.callbacks.end()
@@ -187,13 +187,13 @@ class ScriptSaver:
         return bool(each and is_same and stored.make(self._script.ledger, each, where, by_callback=True))
 
     def restore_optimizers(self) -> None:
-        """Those of callbacks: before `on_train_start`, and after it for any that it makes."""
+        """Load the state of callbacks' optimizers. Call it before `on_train_start`, and after it for any new ones."""
         for name, optimizer in self._script.callbacks.optimizers().items():
             if name in self._pending_optimizers:
                 optimizer.load_state_dict(self._pending_optimizers.pop(name))
 
     def check(self) -> None:
-        """Before a resumed run makes a step, and after the script has had its chance to repeat its changes."""
+        """Refuse a resume that lacks state. Call it before the first step, once the script could repeat its changes."""
         if not self._is_unchecked:
             return
         job, allow = self._job, self._job.allow

@@ -16,12 +16,12 @@ from turret.integrations.object_storage.directory import MirroredDirectory
 class Storage:
     def __init__(self, place: Path | Url, workers: Workers) -> None:
         self.directory = MirroredDirectory(place) if isinstance(place, Url) else RunDirectory(place)
-        self.frozen: FrozenWeights | None = None  # if checkpoints are to leave those out
+        self.frozen: FrozenWeights | None = None  # set if checkpoints are to leave out frozen weights
         self._workers = workers
         self._state = workers.state
         self._saver: Saver | None = None
         self._warned = False
-        self._level = False  # whether the trainer and the directory tell of the same run
+        self._level = False  # whether the trainer and the directory hold the same run
 
     @property
     def has_begun(self) -> bool:

@@ -1,4 +1,4 @@
-"""The `Async` loop on each worker: take a ticket from the chief's server, work it, hand in the gradient."""
+"""The `Async` loop on each worker: take a ticket from the chief's server, run its tower, send back the gradient."""
 
 import threading
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The chief as parameter server: it deals out towers, and applies each gradient as it arrives."""
+"""The chief as parameter server: it assigns towers to workers, and applies each gradient as it arrives."""
 
 import threading
 from collections import deque
@@ -69,7 +69,7 @@ class _Step:
 
 
 class Server:
-    """It steps a master copy of the weights, so that the chief can run towers on the model meanwhile."""
+    """Steps a master copy of the weights, so that the chief can run towers on the model meanwhile."""
 
     def __init__(self, executor: Executor, plan: Plan) -> None:
         self._executor = executor
@@ -106,7 +106,7 @@ class Server:
         """Serve from `step` until the chief pauses. Every step that is begun is finished, after an error too."""
         self._chief, self._captured, self._next, self._paused = chief, captured, step, False
         self._schedulers = Schedulers(self._job, self._state, on_chief=True)
-        self.edits: tuple[int, list[int]] = step, []  # the last step begun, and those that follow it
+        self.edits: tuple[int, list[int]] = step, []  # the last step begun, and the edits that follow it
         self._queue: deque[Ticket] = deque()
         self._steps: dict[int, _Step] = {}
         self._out: dict[int, tuple[Ticket, int]] = {}  # by worker: its ticket, and the version that it read
@@ -124,7 +124,7 @@ class Server:
             raise self._broken
 
     def break_off(self, error: BaseException) -> None:
-        """A link has broken: deal out nothing more."""
+        """Note that a link has broken, and hand out no more tickets."""
         with self._turn:
             self._broken = self._broken or error
             self._turn.notify_all()

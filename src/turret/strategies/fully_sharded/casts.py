@@ -25,7 +25,7 @@ def autocast_dtype(function: Callable[..., Any], kwargs: dict[str, Any], device:
 
 
 class Uses:
-    """What some towers have done with the weights so far. A wrong guess at what they will do next costs one fetch."""
+    """Records how towers have used the weights so far. A wrong guess at their next use costs one fetch."""
 
     def __init__(self, *, may_cast: bool) -> None:
         self._may_cast = may_cast
@@ -51,7 +51,7 @@ class Uses:
 
 
 def as_cast_of(weight: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-    """`values`, whose gradient goes to `weight` as if they had been cast from it."""
+    """Return `values`, linked so that their gradient goes to `weight` as if they had been cast from it."""
     with torch_internals.as_plain_tensors():
         return _CastWeight.apply(weight, values) if weight.requires_grad and torch.is_grad_enabled() else values
 

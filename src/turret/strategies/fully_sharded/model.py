@@ -1,4 +1,4 @@
-"""A model whose weights are dealt out among the workers, and can be made whole again on the chief's host."""
+"""A model whose weights are scattered among the workers, and can be gathered again on the chief's host."""
 
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
@@ -30,7 +30,7 @@ class ShardedModel(Unsharder):
     def __init__(
         self, group: WorkerGroup, model: nn.Module, classes: Sequence[type] | None, plans: list[Plan], undo: ExitStack
     ) -> None:
-        """The chief's model is whole, on the host. Collective."""
+        """Scatter the chief's model, which must be unsharded and on the host. Collective."""
         own = None if group.index else (tuple(divide(model, classes)), [p.stride() for p in model.parameters()])
         told, strides = group.exchange(own)[0]  # type: ignore[misc]
         division = Division._make(told)
@@ -39,7 +39,7 @@ class ShardedModel(Unsharder):
         self._model = model
         self.shards = sorted((shard for block in self.blocks for shard in block.shards), key=lambda s: s.index)
         self.is_complete = False  # on the chief
-        self._spare: list[torch.Tensor] | None = [shard.parameter.data for shard in self.shards]  # whole, on the host
+        self._spare: list[torch.Tensor] | None = [shard.parameter.data for shard in self.shards]  # unsharded, on host
         self._has_changed = False
         self._has_gaps = False  # whether `gather` has left some out
         self._scatter(self._spare)
@@ -58,7 +58,7 @@ class ShardedModel(Unsharder):
         self.share(self.blocks)
 
     def share(self, blocks: Sequence[Block]) -> None:
-        """Bring those that are never released up to date on every worker. Collective."""
+        """Bring the blocks that are never released up to date on every worker. Collective."""
         for block in blocks:
             if block.lasting is not None:
                 wait_for_all(self.group.collectives().start_sharing(block.lasting, block.layout.sizes))
@@ -74,7 +74,7 @@ class ShardedModel(Unsharder):
         return {}
 
     def replicas(self, model: nn.Module) -> dict[str, nn.Parameter]:
-        """Those too small to be released. While all are gathered there are none, since `scatter` sends them anyway."""
+        """Return the parameters that are never released; none while gathered, since `scatter` then sends them all."""
         return {} if self.is_gathered else {name: p for name, p in model.named_parameters() if not is_released(p)}
 
     def held_bytes(self, model: nn.Module) -> int:
@@ -124,12 +124,12 @@ class ShardedModel(Unsharder):
             block.hide()
 
     def _lost(self, like: torch.Tensor) -> torch.Tensor:
-        """The chief's keeps its order in memory, such as channels last, on which the kernels' bits depend."""
+        """Return NaN for a lost weight. The chief's keeps its memory order, on which the kernels' bits depend."""
         nan = placeholder(like, HOST)
         return nan if self.group.index else torch.empty_like(like, device=HOST).copy_(nan)
 
     def _close(self) -> None:
-        """A worker that does not have the weights is left with NaN, which on the chief can be overwritten."""
+        """Make the model ordinary again. A worker without the weights gets NaN, which the chief can overwrite."""
         if self._has_gaps:
             self.hide()
         if not self.is_complete:
@@ -147,7 +147,7 @@ class ShardedModel(Unsharder):
 def _blocks(
     group: WorkerGroup, model: nn.Module, division: Division, strides: list[tuple[int, ...]], plans: list[Plan]
 ) -> list[Block]:
-    """Only Turret's own kernels can step a piece, so a parameter of any other optimizer gets one owner."""
+    """Group parameters into blocks. Only fused kernels can step a piece, so any other parameter gets one owner."""
     named, trained = list(model.named_parameters()), [set(plan.names) for plan in plans]
     whole: set[str] = set()
     for plan in plans:
@@ -175,7 +175,7 @@ def _blocks(
 
 
 def _layout(like: dict[int, torch.Tensor], group: WorkerGroup, owners: dict[int, int], exact: bool) -> Layout:
-    """With equal stretches, unless parameters have owners, or the coarse cuts of `exact` would need much padding."""
+    """Lay out a block in equal stretches, unless parameters have owners or `exact` would need much padding."""
     uneven = Layout(like, group.device, group.size, owners)
     if owners:
         return uneven

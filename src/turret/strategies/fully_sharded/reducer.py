@@ -25,7 +25,7 @@ from turret.strategies.wrappers import loose_state
 
 
 class ShardReducer(Reducer):
-    """The state of this worker's pieces is kept here. The optimizer's own is empty, but for `gather_state`."""
+    """Steps this worker's pieces, and keeps their state. `optimizer.state` is empty until `gather_state` fills it."""
 
     applies_built_ins = True
 
@@ -56,7 +56,7 @@ class ShardReducer(Reducer):
         self._scatter_state()
         self.fused = Fused(plan, fusing, shards=Sharded(self._keys, of_kernels)) if fusing else None
         self._stateless = set(range(len(self._shards)))  # as far as all workers know
-        self._pieces: Gradients = {}  # of the average. A sparse one is whole, on every worker.
+        self._pieces: Gradients = {}  # of the average. A sparse one is unsharded, on every worker.
         self._reached: list[int] = []
         for part in filter(None, (self, self.fused)):  # they are in cycles, and would wait for the collector
             undo.callback(vars(part).clear)
@@ -68,7 +68,7 @@ class ShardReducer(Reducer):
         def move() -> None:
             with as_turret_error(f"Worker {self.group.index}"):
                 for (shard, key, optimizer), own in zip(self._members, scattered, strict=True):
-                    if own:  # a copy, as the chief's may be a view of the whole
+                    if own:  # a copy, as the chief's may be a view of the unsharded tensor
                         copy = {name: value.clone() if torch.is_tensor(value) else value for name, value in own.items()}
                         own.clear() if self.group.index else None
                         self._states[optimizer][key] = beside(shard.own, copy, groups[id(shard.parameter)])
@@ -123,7 +123,7 @@ class ShardReducer(Reducer):
         return index in self._pieces and self._pieces[index].is_sparse
 
     def _gather_gradients(self) -> Gradients | None:
-        """On the chief's host; but under `exact`, a user's transform runs where it would on one device."""
+        """Gather the average on the chief's host; or on its device, for a user's transform under `exact`."""
         home = self.group.device if self.plan.exact and not self._all_built_in else HOST
         wholes = {}
         for index in self._reached:
@@ -150,7 +150,7 @@ class ShardReducer(Reducer):
         return all(isinstance(transform, BuiltIn) for transform in self.plan.transforms)
 
     def _norm(self, gradients: Named) -> torch.Tensor:
-        """Of all workers' pieces. Each is added to zeros, which is exact. Collective."""
+        """Return the norm over all workers' pieces. Under `exact`, each is only added to zeros. Collective."""
         own = {name: g for name, g in gradients.items() if not (g.is_sparse and self.group.index)}
         zeros = torch.zeros((), dtype=torch.float64, device=self.group.device)
         if not self.plan.exact:
@@ -201,7 +201,7 @@ class ShardReducer(Reducer):
             self.fused.make_state(tuple(index for index in pieces if index in self.fused.indices))
 
     def step_unfused(self, gradients: Gradients, seed: int | None) -> Gradients:
-        """For a while this worker's parameters are whole, and their optimizers have their state."""
+        """Step the parameters that this worker owns, giving them their values and optimizer state for the call."""
         held = [shard for shard, key, _ in self._members if shard.is_held and key is shard.parameter]
         for shard in held:
             point(shard.parameter, shard.own)

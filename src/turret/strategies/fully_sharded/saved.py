@@ -26,7 +26,7 @@ class _Recipe(NamedTuple):
 
 
 def mark(tensor: torch.Tensor, block: Block, shard: Shard | None = None) -> None:
-    """Note that its memory holds this block, or just this parameter of it."""
+    """Note on the tensor's storage that it holds this block, or just this parameter of the block."""
     vars(tensor.untyped_storage())["origin"] = _Origin(block, tensor.dtype, shard)
 
 
@@ -41,7 +41,7 @@ def _origin(tensor: torch.Tensor) -> _Origin | None:
 
 
 def _notes(tensor: torch.Tensor) -> dict[str, Any]:
-    """Those on its storage."""
+    """Return the attributes of the tensor's storage, or {} if it is not a plain dense tensor."""
     if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or not is_dense(tensor):
         return {}
     return vars(tensor.untyped_storage())
@@ -79,7 +79,7 @@ class SavedWeights:
 
     @torch_internals.outside_modes
     def _to_keep(self, tensor: torch.Tensor, recomputes: bool) -> torch.Tensor:
-        """`checkpoint` only hands a recomputed tensor on, so for a weight it gets a token."""
+        """Return what another hook gets to save: for a recomputed weight a token, as `checkpoint` only passes it on."""
         if recomputes and (recipe := self._recipe(tensor)):
             vars((token := placeholder(tensor, tensor.device)).untyped_storage())["recipe"] = recipe
             return token

@@ -1,7 +1,7 @@
 """The rounds in which workers fetch weights and deliver gradients, in whatever order their towers need them.
 
 In each round, a worker says what it needs or has to deliver, or that it has finished. All then serve all requests.
-Memory is found before any collective starts, so a worker that runs out of it leaves nobody waiting.
+Memory is allocated before any collective starts, so a worker that runs out of it leaves nobody waiting.
 """
 
 from collections import Counter
@@ -23,7 +23,7 @@ from turret.torch_internals import is_in_backward
 
 
 class Request(NamedTuple):
-    """It travels as a plain tuple."""
+    """What one worker wants to fetch and deliver in a round. It travels as a plain tuple."""
 
     fetches: list[tuple[int, str]]  # a block, and the name of the dtype in which it is to travel
     deliveries: list[tuple[int, int, list[int]]]  # a block, a tower, and the parameters that have a gradient
@@ -44,7 +44,7 @@ class _UnderWay(NamedTuple):
 
 
 class _Senders(NamedTuple):
-    """Those who deliver one block in one collective, each with its tower and its parameters."""
+    """The workers that deliver one block in one collective, each with its tower and its parameters."""
 
     block: Block
     by_worker: dict[int, tuple[int, list[int]]]
@@ -73,7 +73,7 @@ class CollectiveSchedule:
         self._queue.append(((block.number, tower, list(gradients)), block.layout.pack(gradients)))
 
     def request(self, blocks: Sequence[tuple[Block, torch.dtype]] = ()) -> list[Fetch]:
-        """From a tower: begin to fetch these blocks, each in its dtype, and to deliver what is queued."""
+        """Start fetching these blocks, each in its dtype, and delivering the queued gradients. A tower calls this."""
         self._group.clock.mark("backward" if is_in_backward() else "forward")
         wanted = [(block.number, str(dtype).removeprefix("torch.")) for block, dtype in blocks]
         own = Request(wanted, [head for head, _ in self._queue])
@@ -82,7 +82,7 @@ class CollectiveSchedule:
         return [fetches[each] for each in wanted]
 
     def exchange(self, message: Any, tally: Tally | None = None) -> list[Any]:
-        """Serve the others until each has a message too, and return those. Collective."""
+        """Serve the other workers' requests until each has a message too, and return all messages. Collective."""
         while True:
             requests, messages = zip(*self._group.exchange((None, message), tally), strict=True)
             if not any(requests):
@@ -99,7 +99,7 @@ class CollectiveSchedule:
             self._under_way.pop(0).complete()
 
     def sums(self) -> Gradients:
-        """This worker's pieces of the sums of all that has been delivered, by parameter. Then it starts afresh."""
+        """Return this worker's pieces of the summed gradients, by parameter, and reset the sums."""
         self._settle()
         sums, partials, towers = self._sums, self._partials, range(self._towers)
         self.discard()
@@ -153,7 +153,7 @@ class CollectiveSchedule:
             return flats, list(map(self._prepare, senders))
 
     def _prepare(self, senders: _Senders) -> Callable[[], _UnderWay]:
-        """Find the memory for a delivery. Returns what starts it."""
+        """Allocate the memory for a delivery, and return a function that starts it."""
         block, me, collectives = senders.block, self._group.index, self._collectives
         layout, size = block.layout, block.layout.sizes[me]
         if not self._exact and block.number not in self._sums:

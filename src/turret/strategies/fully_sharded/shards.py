@@ -1,4 +1,4 @@
-"""Which worker holds which piece of each parameter, and the way of such pieces to and from the chief's host."""
+"""Track which worker holds which piece of each parameter, and move pieces to and from the chief's host."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -52,7 +52,7 @@ class Shard:
         return weighted_bits(self.own, in_memory_order(positions)[first:last])
 
     def scatter(self, whole: Values | None) -> Values | None:
-        """Each holder gets its piece of what the chief gives, on the host. Collective."""
+        """Send each holder its piece of the chief's values, and return this worker's piece, on the host. Collective."""
         group, own = self._group, None
         if group.index:
             return group.receive(0) if self.is_held else None
@@ -68,7 +68,7 @@ class Shard:
         return own
 
     def gather(self, own: Values | None) -> Values | None:
-        """The inverse of `scatter`: on the chief, the whole, in memory of its own on the host. Collective."""
+        """Undo `scatter`: return, on the chief, the unsharded values in new host memory. Collective."""
         group, whole = self._group, {}
         if group.index:
             if self.is_held:
@@ -101,7 +101,7 @@ class Block:
         is_split: bool,
         group: WorkerGroup,
     ) -> None:
-        """A block with no `unit` is whole on every worker, which still steps only its own stretch."""
+        """A block with no `unit` is unsharded on every worker, which still steps only its own stretch."""
         self.number, self.unit, self.layout, self.is_split = number, unit, layout, is_split
         self.pieces = [layout.pieces(worker) for worker in range(group.size)]
         self.lasting = layout.empty() if unit is None else None

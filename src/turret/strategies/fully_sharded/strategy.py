@@ -1,4 +1,4 @@
-"""The public face of the strategy."""
+"""The `FullySharded` class that users pass as `strategy`, and its checks."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -25,7 +25,7 @@ from turret.torch_internals import step_hook_count
 
 @dataclass(frozen=True)
 class FullySharded(ShardsState):
-    """Each worker holds a part of the weights, gradients and optimizer state. A unit is whole only while it computes.
+    """Each worker holds a part of the weights, gradients and optimizer state. A unit is unsharded only while in use.
 
     `units` lists module classes. By default they are the children of each ModuleList and Sequential. The rest of the
     model is one more.

@@ -7,12 +7,12 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-ROOT = 0  # the unit of all that is in no other. It is whole for as long as a worker's towers run.
+ROOT = 0  # the unit of all that is in no other. It stays unsharded for as long as a worker's towers run.
 _SMALL = 8 << 20  # bytes. Up to this, a collective's latency matters more than the memory that dividing would save.
 
 
 class Division(NamedTuple):
-    """Modules and parameters go by their position in the model. It travels as a plain tuple."""
+    """The units of modules and parameters, which are identified by position. It travels as a plain tuple."""
 
     modules: dict[int, int]  # the unit that each of these needs when it is called
     parameters: list[int | None]  # each one's unit; None for one that is never released
@@ -62,7 +62,7 @@ def _bytes_of(module: nn.Module) -> int:
 
 
 def _joined(units: list[int | None], sizes: list[int]) -> dict[int, int]:
-    """By unit: the first of its run of neighbours, which together are small, and hardly larger than the largest."""
+    """Map each unit to the first of its run of neighbours. A run is small, and hardly larger than the largest unit."""
     totals = Counter[int]()
     for unit, size in zip(units, sizes, strict=True):
         if unit:
@@ -82,7 +82,7 @@ def without_small_parts(
 ) -> list[int | None]:
     """Each parameter's unit, after the root has taken the small parts that would need collectives of their own.
 
-    A part is a unit's parameters of one kind, such as its adapters. Those that move add at most a quarter to the
+    A part is a unit's parameters of one kind, such as its adapters. The parts that move add at most a quarter to the
     weights that a worker holds.
     """
     parts: dict[int, Counter[Hashable]] = {}

@@ -1,4 +1,4 @@
-"""Make a unit's weights whole while they are in use, and fetch the next ones meanwhile.
+"""Unshard a unit's weights while they are in use, and prefetch the next ones meanwhile.
 
 Nothing here frees memory by force. A view of a weight that outlives its unit's turn stays valid, and only costs room.
 """
@@ -30,29 +30,29 @@ from turret.strategies.weights import Weights
 from turret.tensors import same_bits
 from turret.torch_internals import as_plain_tensors
 
-_COMPARED_RUNS = 2  # at first, on a CPU, weights are compared, since NumPy writes to them unnoticed
+_COMPARED_RUNS = 2  # on a CPU, the first runs compare the weights, since NumPy writes to them unnoticed
 
 
 def _compilable(call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """A frame that the compiler takes up. It would pass over that of one of torch's own modules."""
+    """Give the compiler a frame to compile, since it skips the frames of torch's own modules."""
     return call(*args, **kwargs)
 
 
 @cache
 def _compilable_for(kind: str) -> Callable[..., Any]:
-    """Each kind of unit has code of its own, since the compiler keeps only a few variants of one."""
+    """Return a copy of `_compilable` for one kind of unit, since the compiler keeps few variants of a function."""
     return FunctionType(_compilable.__code__.replace(co_name=f"unit_{zlib.crc32(kind.encode())}"), globals())
 
 
 class _Forecast:
-    """The order in which units will be needed, going by the last time."""
+    """Predicts the order in which units will be needed, from their order last time."""
 
     def __init__(self, expected: list[int]) -> None:
         self.seen: list[int] = []
         self._expected, self._at = expected, 0
 
     def after(self, unit: int) -> Iterator[int]:
-        """Note that this one is needed now, and give those that should follow."""
+        """Note that `unit` is needed now, and return the units that are expected to follow."""
         self.seen.append(unit)
         with suppress(ValueError):
             self._at = self._expected.index(unit, self._at) + 1
@@ -80,7 +80,7 @@ class Unsharder(Weights):
             group, blocks, exact, towers, room=min(2 * self.largest_unit, 3 * largest_inner)
         )
         self._saved = saved.SavedWeights(self._shards, self._flat)
-        self._here: dict[int, dict[int, Fetch]] = {}  # by unit and block, whole or on its way
+        self._here: dict[int, dict[int, Fetch]] = {}  # by unit and block: fetched, or on its way
         self._shown: dict[int, bool] = {}  # the units whose parameters point at what is here: whether under autocast
         self._open = Counter[int]()  # how many calls are using each unit
         self._orders: weakref.WeakKeyDictionary[Any, list[int]] = weakref.WeakKeyDictionary()  # by user
@@ -93,7 +93,7 @@ class Unsharder(Weights):
         self._runs = 0
 
     def attach(self, modules: dict[int, nn.Module], units: dict[int, int], undo: ExitStack) -> None:
-        """Learn of each call of these modules, and of any other use of a weight. Both go by a module's position."""
+        """Intercept calls of these modules, and any other use of a weight. Both dicts are keyed by module position."""
         self._compiled = {unit for at, unit in units.items() if torch_internals.has_compiled_parts(modules[at])}
         for at, unit in units.items():
             frame = _compilable_for(ascii([type(modules[at]), *(p.shape for p in modules[at].parameters())]))
@@ -228,7 +228,10 @@ class Unsharder(Weights):
             self._show_block(block)
 
     def _show_block(self, block: Block) -> None:
-        """Weights stay guarded while their uses are to be noted, and frozen ones so that `saved` knows their casts."""
+        """Point a block's parameters at the fetched values.
+
+        They stay guarded while their uses are to be noted. Frozen ones do so that `saved` knows their casts.
+        """
         assert block.unit is not None
         flat = self._here[block.unit][block.number].result()
         if flat.dtype is block.layout.dtype:
@@ -236,7 +239,7 @@ class Unsharder(Weights):
 
     @torch_internals.outside_modes
     def _keep_own_dtype(self, block: Block) -> None:
-        """This block, of a unit that is here, is needed in its own dtype: now, and whenever it is fetched again."""
+        """Have a block of a fetched unit in its own dtype: now, and whenever it is fetched again."""
         assert block.unit is not None
         if not self._uses.are_all_casts(block):
             return
@@ -259,7 +262,7 @@ class Unsharder(Weights):
         return self._fetched(block, dtype)
 
     def _fetched(self, block: Block, dtype: torch.dtype) -> torch.Tensor:
-        """In `dtype`, or else in its own."""
+        """Return the block's fetched flat tensor, in `dtype` or else in the block's own dtype."""
         assert block.unit is not None
         fetches = self._here[block.unit]
         if dtype is block.layout.dtype or fetches[block.number].flat.dtype not in (dtype, block.layout.dtype):
@@ -267,7 +270,7 @@ class Unsharder(Weights):
         return fetches[block.number].result()
 
     def _need(self, unit: int) -> None:
-        """Have this unit and the next on their way. More come along, up to twice the size of the largest unit."""
+        """Start fetching this unit and the next, and further ones up to twice the size of the largest unit."""
         forecast = self._forecast
         assert forecast is not None
         if unit in self._here and (unit == ROOT or forecast.seen[-1:] == [unit]):
@@ -294,7 +297,7 @@ class Unsharder(Weights):
             self._here.setdefault(block.unit, {})[block.number] = fetch
 
     def make_room(self, unit: int | None) -> None:
-        """Its backward pass is over, and its gradients are about to be copied. A small unit may as well stay."""
+        """Release a unit after its backward pass, before its gradients are copied. A small unit may stay."""
         assert self._forecast is not None
         is_idle = unit in self._here and not self._open[unit] and unit not in self._forecast.next_two()
         if unit is not None and is_idle and 2 * self._bytes[unit] > self.largest_unit:
@@ -310,11 +313,11 @@ class Unsharder(Weights):
                         for shard in block.shards:
                             self._look_for_write(shard, flat)
                     block.hide()
-        if units and not self._exact:  # it would hold a copy of every weight. Under `exact`, Turret's keeps none.
+        if units and not self._exact:  # autocast would cache every weight. Under `exact`, its cache is off.
             torch.clear_autocast_cache()
 
     def _look_for_write(self, shard: Shard, flat: torch.Tensor) -> None:
-        """Keep what was written, or else have `stamps` tell of it."""
+        """Within `writing`, copy the parameter to its shard. Otherwise make any write to it show in `stamps`."""
         parameter, me = shard.parameter, self.group.index
         if self._is_writing:
             if shard.is_held:
