@@ -102,13 +102,13 @@ def verify(path: Path, tensors: Collection[str] = TENSORS, shown_as: str | None 
     return Saved(path, state)
 
 
-def newest_whole(run: Path) -> Saved | None:
+def newest_intact(run: Path) -> Saved | None:
     """The checkpoint to resume from; None if there has never been one."""
     found = listing(run)
-    return first_whole(run, reversed(found), lambda step: verify(found[step]))
+    return first_intact(run, reversed(found), lambda step: verify(found[step]))
 
 
-def first_whole(run: Path | str, steps: Iterable[int], verified: Callable[[int], Saved]) -> Saved | None:
+def first_intact(run: Path | str, steps: Iterable[int], verified: Callable[[int], Saved]) -> Saved | None:
     """Return the first intact checkpoint of `steps`, warning of damaged ones before it. Raises if all are damaged."""
     problems = []
     for step in steps:

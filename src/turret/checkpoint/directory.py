@@ -60,7 +60,7 @@ class RunDirectory:
 
     def newest(self) -> Saved | None:
         self.wait()
-        return checkpoints.newest_whole(self.path)
+        return checkpoints.newest_intact(self.path)
 
     def rewind(self, saved: Saved | None) -> History:
         """Make the directory end at `saved`, or at the start, and return the history up to there."""

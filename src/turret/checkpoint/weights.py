@@ -31,7 +31,7 @@ def find(where: str | os.PathLike[str], *, best: bool = False) -> Saved:
         with RemoteRun(path, (checkpoints.MODEL, checkpoints.OTHER)) as run:
             saved = found_in(path, run.newest(), needs_best=best)
             return run.best_of(saved) if best else saved
-    newest = checkpoints.verify(path) if checkpoints.is_checkpoint(path) else checkpoints.newest_whole(path)
+    newest = checkpoints.verify(path) if checkpoints.is_checkpoint(path) else checkpoints.newest_intact(path)
     saved = found_in(path, newest, needs_best=best)
     return checkpoints.verify(checkpoints.path_of(saved.path.parent.parent, saved.state["best"])) if best else saved
 

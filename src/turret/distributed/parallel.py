@@ -24,7 +24,7 @@ def parallel_map(
     """
     places = resolve(devices)
 
-    def deal(name: str, value: Any) -> list[Any]:
+    def for_device(name: str, value: Any) -> list[Any]:
         if not isinstance(value, list):
             return [value] * len(places)
         if len(value) != len(places):
@@ -34,9 +34,9 @@ def parallel_map(
             )
         return value
 
-    functions = deal("`fn`", fn)
-    by_position = [deal(f"Argument {index + 1}", value) for index, value in enumerate(args)]
-    by_name = {name: deal(f"`{name}`", value) for name, value in kwargs.items()}
+    functions = for_device("`fn`", fn)
+    by_position = [for_device(f"Argument {index + 1}", value) for index, value in enumerate(args)]
+    by_name = {name: for_device(f"`{name}`", value) for name, value in kwargs.items()}
     results = []
     for i, place in enumerate(places):
         with place, torch.cuda.device(place) if place.type == "cuda" else nullcontext():

@@ -148,12 +148,9 @@ def is_raised(change: Difference) -> bool:
 
 def _is_a_feature(change: Difference) -> bool:
     """Whether the change replaces a tensor, rather than appending one to a collection."""
-    only_adds = type(change.old) is list and list(map(id, change.old)) == list(map(id, change.new))[: len(change.old)]
-    return (
-        not (change.key == WHOLE and only_adds)
-        and is_a(change.new, (torch.Tensor, list, tuple, dict))
-        and bool(tensors_in(change.new))
-    )
+    is_list = change.key == WHOLE and type(change.old) is list
+    only_adds = is_list and list(map(id, change.old)) == list(map(id, change.new))[: len(change.old)]
+    return not only_adds and is_a(change.new, (torch.Tensor, list, tuple, dict)) and bool(tensors_in(change.new))
 
 
 def _is_data(value: Any) -> bool:

@@ -106,7 +106,7 @@ def store(
         except NotPlainError:
             is_code = each.key in (*MODULE_HOOKS, "__class__")
             is_handle = not is_code and _is_a_handle(each)
-            is_state = entry.repeats or (*each.path, each.key) in changed_within or _has_a_life(each)
+            is_state = entry.repeats or (*each.path, each.key) in changed_within or _has_own_state(each)
             if entry.by_callback and (is_code or not (entry.by_training or is_handle)):
                 found[each.place] = _head(each) | marks(each.key, each.value)
             elif is_state and not (is_code or is_handle or entry.by_callback) and may_be_lost(each):
@@ -128,7 +128,7 @@ def _is_a_handle(each: Assignment) -> bool:
     return is_writer(each.value) or shippable.holds_a_handle(each.value)
 
 
-def _has_a_life(each: Assignment) -> bool:
+def _has_own_state(each: Assignment) -> bool:
     """Whether the value has state of its own, unlike a helper that is simply rebuilt. A callback's list counts."""
     is_a_record = each.root.kind == "callback" and is_a(each.value, (list, dict, deque))
     return is_a_record or is_a(each.value, (nn.Module, Iterator))

@@ -25,7 +25,7 @@ class Average(NamedTuple):
 def average_gradients(objective: ActiveObjective, at: StepContext, stats: Stats) -> Average:
     """Have the strategy add up all workers' sums, and divide by the total weight. Collective."""
     is_shown = at.captured and at.captured.request.gradients
-    is_complete = bool(objective.transforms_whole or is_shown or _may_overflow(objective, stats))
+    is_complete = bool(objective.transforms_unsharded or is_shown or _may_overflow(objective, stats))
     gradients = objective.reducer.average(stats.gradient, is_complete)
     if objective.keeps_everything:
         _skip_if_aborted(objective, stats)

@@ -55,7 +55,7 @@ class ActiveObjective:
         self.steps_on_device = reducer.all_fused and are_built_in(checked.grad_transforms) and not self.has_fp16_weights
         self.has_step_hooks = plan.has_step_hooks
         self.hooks_on_chief = self.has_step_hooks and not reducer.weights.steps_everywhere
-        self.transforms_whole = bool(checked.grad_transforms) and not (
+        self.transforms_unsharded = bool(checked.grad_transforms) and not (
             reducer.applies_built_ins and are_built_in(checked.grad_transforms)
         )
         self.keeps_everything = plan.recoverable and self.group.index == 0 and self.group.size > 1

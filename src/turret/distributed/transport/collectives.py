@@ -178,23 +178,23 @@ class Collectives:
         self, sent: torch.Tensor | None, sizes: list[int], received: torch.Tensor, expected: list[int]
     ) -> list[Any]:
         """Scatter the slices of `sent`, whose `sizes` all workers know, and receive a slice from each sender."""
-        dealt = sizes if sent is not None else [0] * len(sizes)
+        scattered = sizes if sent is not None else [0] * len(sizes)
         sent = received[:0] if sent is None else sent
         if self.staging_buffers:
             self.staging_buffers.all_to_all(
-                sent.split_with_sizes(dealt), received.split_with_sizes(expected), max(sizes)
+                sent.split_with_sizes(scattered), received.split_with_sizes(expected), max(sizes)
             )
             return []
         if sent.is_cpu or not self.on_gloo:
-            return [_start(self._group.alltoall_base, _real(received), _real(sent), expected, dealt)]
-        graph_capture.run(partial(self._all_to_all_on_host, received, sent, expected, dealt))
+            return [_start(self._group.alltoall_base, _real(received), _real(sent), expected, scattered)]
+        graph_capture.run(partial(self._all_to_all_on_host, received, sent, expected, scattered))
         return []
 
     def _all_to_all_on_host(
-        self, received: torch.Tensor, sent: torch.Tensor, expected: list[int], dealt: list[int]
+        self, received: torch.Tensor, sent: torch.Tensor, expected: list[int], scattered: list[int]
     ) -> None:
         staged = torch.empty_like(received, device="cpu")
-        wait(self._group.alltoall_base(_real(staged), _real(sent.cpu()), expected, dealt))
+        wait(self._group.alltoall_base(_real(staged), _real(sent.cpu()), expected, scattered))
         received.copy_(staged)
 
     def intact(self, device: torch.device) -> torch.Tensor | None:

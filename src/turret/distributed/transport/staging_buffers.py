@@ -39,7 +39,7 @@ class StagingBuffers:
     def add_up(self, stretches: Sequence[torch.Tensor]) -> None:
         """Reduce-scatter in place: add to this worker's slice the same slice of every other worker. Collective."""
         me = self._index
-        for piece, arrived in self._deal(stretches, [stretches[me]] * len(stretches), max(map(len, stretches))):
+        for piece, arrived in self._scatter(stretches, [stretches[me]] * len(stretches), max(map(len, stretches))):
             piece.add_(arrived)
 
     def all_to_all(self, sent: Sequence[torch.Tensor], received: Sequence[torch.Tensor], longest: int) -> None:
@@ -48,10 +48,10 @@ class StagingBuffers:
         `longest` bounds the length of every worker's slices, and must be the same on all workers.
         """
         received[self._index].copy_(sent[self._index])
-        for piece, arrived in self._deal(sent, received, longest):
+        for piece, arrived in self._scatter(sent, received, longest):
             piece.copy_(arrived)
 
-    def _deal(
+    def _scatter(
         self, sent: Sequence[torch.Tensor], targets: Sequence[torch.Tensor], longest: int
     ) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         """Scatter `sent` in pieces, and yield each piece of `targets[peer]` with what that peer has sent for it."""

@@ -111,7 +111,7 @@ class MirroredDirectory(RunDirectory):
 
     def newest(self) -> Saved | None:
         super().wait()
-        saved = checkpoints.first_whole(self._url, reversed(self._steps()), self._verified)
+        saved = checkpoints.first_intact(self._url, reversed(self._steps()), self._verified)
         if saved and saved.state["best"] in set(self._mirror.remote_checkpoints.steps()) - set(super()._steps()):
             self._fetch(saved.state["best"])
         return saved

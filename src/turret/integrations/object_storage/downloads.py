@@ -77,9 +77,9 @@ class RemoteRun:
             return self._verified(path, self.url)
         for _ in range(_LOOKS - 1):
             with suppress(_PrunedError):
-                return checkpoints.first_whole(self.url, reversed(self.steps()), self.checkpoint)
+                return checkpoints.first_intact(self.url, reversed(self.steps()), self.checkpoint)
             del self.names
-        return checkpoints.first_whole(self.url, reversed(self.steps()), self.checkpoint)
+        return checkpoints.first_intact(self.url, reversed(self.steps()), self.checkpoint)
 
     def best_of(self, saved: Saved) -> Saved:
         step = saved.state["best"]
