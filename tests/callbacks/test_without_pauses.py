@@ -245,3 +245,20 @@ def test_a_save_from_a_callback_that_pauses_nobody_is_of_its_step(devices, tmp_p
     best = mlp()
     assert turret.load_weights(tmp_path, best, best=True) == 2
     assert_close(best, by_hand(2, lambda *_: None))
+
+
+def test_an_edit_runs_without_gradients():
+    class Clamp(turret.Callback):
+        readonly = True
+
+        def worker_edit(self, trainer):
+            weight = trainer.model.weight
+            return lambda step: [(weight, torch.from_numpy(weight.clone().numpy().clip(0, 0.01)))]
+
+    model = torch.nn.Linear(4, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    data = torch.ones(8, 4)
+    turret.Trainer(model, lambda m, x: -m(x).mean(), optimizer, data, batch_size=4, callbacks=[Clamp()], devices=1).fit(
+        1
+    )
+    assert 0 <= model.weight.min() <= model.weight.max() <= 0.01

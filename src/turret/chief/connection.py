@@ -357,8 +357,8 @@ class Connection:
             shared = {name: value for name, value in settings.current().items() if name != "threads"}
             facts, strategy = job.facts(self.devices[0]), job.strategy_in_use
             with strategy.withholding(state.model, job.plans(state, 1)) as withheld:
-                everything = Changes.everything(state, but=withheld)
-            if not trains:
+                everything = Changes.everything(state, but=withheld.weights)
+            if withheld.optimizer_state and not trains:  # nothing will be scattered, so the ranks keep their own
                 everything.optimizer_states = {}
             self._call(Worker.mirror_job, everything, job.towers, job.survives, strategy, facts, shared)
 

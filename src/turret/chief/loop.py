@@ -45,7 +45,7 @@ class Loop:
                 if run.stopping:
                     break
                 self._update_workers(step)  # with what callbacks have changed
-                if self._run_until_pause(step):  # one step or many
+                if self._run_until_pause(step):  # one step or many, each of which calls `step/update.py`
                     self._end_step()  # on_step_end, on_epoch_end, and a checkpoint if one is due
             self._announce_recoveries()
 

@@ -17,19 +17,20 @@ from turret.text import printable
 def train_with_recovery(run: Run, dispatcher: Dispatcher, limits: Limits) -> None:
     """Under most strategies the chief has every finished step, so a lost worker costs nothing but a new group.
 
-    Otherwise the workers are `interrupted`, and the run goes back to its checkpoint, as a new script would.
+    The loop forms that group when it starts the workers again. If the chief lacks something, `Run.take_restart` marks
+    the workers as `interrupted`, and the run goes back to its checkpoint, as a new script would.
     """
     run.restarts_left, run.unannounced = run.restarts, []
     loop = None
     while True:
-        from_checkpoint = False
+        starts_afresh = False
         if loop is None or run.workers.interrupted:
-            from_checkpoint, reached = True, run.state.step
+            starts_afresh, reached = True, run.state.step
             _resume(run, limits)
             run.stopping &= run.state.step == reached  # a restart that loses no step keeps a callback's `stop`
             loop = Loop(run, dispatcher, limits)
         try:
-            _begin(run, dispatcher, limits) if from_checkpoint else dispatcher.fire("train_start")
+            _start_training(run, dispatcher, limits) if starts_afresh else dispatcher.fire("train_start")
             loop.run()
             if run.storage:
                 run.storage.directory.wait()
@@ -77,7 +78,11 @@ def _save_alone(run: Run, dispatcher: Dispatcher) -> None:
 
 
 def _resume(run: Run, limits: Limits) -> None:
-    """Load the newest checkpoint, or that of the parent run, if there is one that the trainer is not at already."""
+    """Load the newest checkpoint, or that of the parent run, if there is one that the trainer is not at already.
+
+    That restores the chief's `TrainState`: weights, optimizers, schedulers, callbacks and the positions in the data.
+    The loop then sends it to the workers, as it does for a new run, so their number does not matter.
+    """
     steps, epochs = limits
     workers, storage, before, has_branched = run.workers, run.storage, run.state.step, False
     if storage:
@@ -90,10 +95,7 @@ def _resume(run: Run, limits: Limits) -> None:
     elif workers.interrupted or run.state.stale:
         run.state.check_sound()
         workers.interrupted = False
-        lost = "" if run.job.strategy.chief_has_all else ", and the state that the other workers held is lost"
-        logger.warning(
-            "The last fit was cut off, perhaps within an update%s. With a `run_dir` it would be redone.", lost
-        )
+        logger.warning("The last fit was cut off, perhaps within an update. With a `run_dir` it would be redone.")
     if has_branched:
         run.first_step = run.state.step + 1
         if (steps and steps <= run.state.step) or (epochs and epochs <= run.state.epochs):
@@ -108,7 +110,7 @@ def _resume(run: Run, limits: Limits) -> None:
     prepare_for(None, workers, run.towers_given)
 
 
-def _begin(run: Run, dispatcher: Dispatcher, limits: Limits) -> None:
+def _start_training(run: Run, dispatcher: Dispatcher, limits: Limits) -> None:
     """Call `on_train_start`, and refuse now whatever the first save would refuse."""
     description = run.describe() | limits._asdict()
     logger.info("Training with %s.", ", ".join(f"{name}={value}" for name, value in description.items()))

@@ -55,8 +55,8 @@ def _filled(data: Any, batch_size: int | None) -> Source:
 
 def source_beside(main: Source, data: Any, batch_size: int | None) -> Source:
     """The source for other data of the same run. Data that holds examples takes the main batch size by default."""
-    if batch_size is None and not isinstance(data, tuple(BY_CLASS)):
-        may_hold_batches = isinstance(data, list) or not holds_examples(data)
+    if batch_size is None and not isinstance(data, DataLoader | PerTower):  # those make their own batches
+        may_hold_batches = isinstance(data, list) or not (holds_examples(data) or isinstance(data, tuple(BY_CLASS)))
         batch_size = main.batch_size_beside(data) if may_hold_batches else main.batch_size or DEFAULT_BATCH_SIZE
     return _filled(data, batch_size)
 

@@ -124,7 +124,10 @@ class Source(ABC):
 
     @abstractmethod
     def open(self, shard: DataShard, number: int, start: int, state: dict[int, Any]) -> Reader:
-        """Begin pass `number` (from 0) at batch `start`. `state` is from `Reader.state`, or empty."""
+        """Begin pass `number` (from 0), `start` batches after its first `shard.skipped` examples.
+
+        `state` is from `Reader.state`, or empty.
+        """
 
     def share_with(self, other: "Source") -> None:  # noqa: B027
         """Take note that `other`, which is of the same kind, reads the same data or dataset at the same time."""

@@ -56,6 +56,13 @@ class GradientBatch(NamedTuple):
     late: bool  # whether they wait for the end of the backward pass
 
 
+class Withheld(NamedTuple):
+    """What a strategy keeps out of the job that is sent to the workers."""
+
+    weights: Collection[str] = ()
+    optimizer_state: bool = False
+
+
 class Reducer(ABC):
     """One worker's part in one objective's updates. It owns that objective's weights and optimizer state."""
 
@@ -231,9 +238,9 @@ class Strategy:
         """What the chief has to keep of these parameters, so that it still has them when another worker has died."""
         return {}
 
-    def withholding(self, model: nn.Module, plans: list[Plan]) -> AbstractContextManager[Collection[str]]:
-        """Hide what `deploy` scatters itself while the job is sent to the workers. Yield the hidden weights' names."""
-        return nullcontext(())
+    def withholding(self, model: nn.Module, plans: list[Plan]) -> AbstractContextManager[Withheld]:
+        """Hide what `deploy` scatters itself while the job is sent to the workers."""
+        return nullcontext(Withheld())
 
     def optimizer_shards(
         self, optimizers: Mapping[str, torch.optim.Optimizer], gather: Callable[[], None], warn: Callable[[str], None]

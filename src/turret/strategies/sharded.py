@@ -17,7 +17,7 @@ from turret.distributed.group import WorkerGroup
 from turret.distributed.transport.collectives import wait, wait_for_all
 from turret.errors import TurretError
 from turret.gradients.summation import Gradients
-from turret.strategies.base import Reduced, Reducer, Strategy
+from turret.strategies.base import Reduced, Reducer, Strategy, Withheld
 from turret.strategies.buckets import BucketReducer
 from turret.strategies.moving import beside, move_state, to_host
 from turret.strategies.optimizer_shards import OptimizerShards, OwnedParameters
@@ -55,14 +55,14 @@ class ShardsState(Strategy):
         return seeding.CPU
 
     @contextmanager
-    def withholding(self, model: nn.Module, plans: list[Plan]) -> Iterator[Collection[str]]:
+    def withholding(self, model: nn.Module, plans: list[Plan]) -> Iterator[Withheld]:
         with ExitStack() as undo:
             for plan in plans:
                 trained = set(map(id, plan.parameters))
                 for optimizer in plan.optimizers:
                     undo.callback(setattr, optimizer, "state", state := optimizer.state)
                     optimizer.state = defaultdict(dict, {p: own for p, own in state.items() if id(p) not in trained})
-            yield ()
+            yield Withheld(optimizer_state=True)
 
     def optimizer_shards(
         self, optimizers: Mapping[str, Optimizer], gather: Callable[[], None], warn: Callable[[str], None]

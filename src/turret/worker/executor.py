@@ -115,6 +115,7 @@ class Executor:
     def edit(self, index: int, step: int, only_if: torch.Tensor | None = None) -> None:
         """Make a callback's edit of the model. The device skips it if `only_if` is false. Collective."""
 
+        @torch.no_grad()
         def new_values() -> list[tuple[torch.Tensor, torch.Tensor]]:
             seeding.seed_all(seeding.base(self.job.seed, "edit", index) + step, self.group.device)
             try:

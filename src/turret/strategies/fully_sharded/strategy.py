@@ -1,6 +1,6 @@
 """The `FullySharded` class that users pass as `strategy`, and its checks."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
@@ -9,7 +9,7 @@ from torch import nn
 
 from turret.distributed.group import WorkerGroup
 from turret.errors import TurretError, listed
-from turret.strategies.base import Reducer, Strategy
+from turret.strategies.base import Reducer, Strategy, Withheld
 from turret.strategies.fully_sharded.model import HOST, ShardedModel
 from turret.strategies.fully_sharded.reducer import ShardReducer
 from turret.strategies.optimizer_shards import OwnedPieces
@@ -101,12 +101,12 @@ class FullySharded(ShardsState):
         return {name: parameter.detach() for name, parameter in frozen.items()}
 
     @contextmanager
-    def withholding(self, model: nn.Module, plans: list[Plan]) -> Iterator[Collection[str]]:
+    def withholding(self, model: nn.Module, plans: list[Plan]) -> Iterator[Withheld]:
         with super().withholding(model, plans), ExitStack() as undo:
             for parameter in model.parameters():
                 undo.callback(point, parameter, parameter.data)
                 point(parameter, placeholder(parameter, HOST))
-            yield dict(model.named_parameters()).keys()
+            yield Withheld(dict(model.named_parameters()), optimizer_state=True)
 
     def deploy(self, group: WorkerGroup, model: nn.Module, plans: list[Plan], undo: ExitStack) -> list[Reducer]:
         leave_out = group.exchange([] if group.index else [list(map(can_leave_out, p.optimizers)) for p in plans])[0]
