@@ -12,6 +12,8 @@ logger = logging.getLogger("turret")
 class TurretError(Exception):
     """The base of every error that Turret raises."""
 
+    is_torn = False  # whether it has left the model or an optimizer between two steps, so that it must not be saved
+
 
 class TowerError(TurretError):
     """A tower or its data raised, or broke a rule. `tower` and `step` say where, when that is known."""
@@ -49,7 +51,13 @@ class UnknownMetricError(TurretError, KeyError):
 
 
 # What `Trainer(allow=...)` takes: each word stands for one cause of refusal. docs/reference/checks.md describes them.
-ALLOWANCES = ("buffer", "change", "dataset", "metric", "parameter", "replay", "state", "stream", "threads")
+ALLOWANCES = ("buffer", "change", "dataset", "edit", "metric", "parameter", "replay", "state", "stream", "threads")
+
+
+def torn(error: TurretError) -> TurretError:
+    """Mark an error that leaves the model or an optimizer half changed."""
+    error.is_torn = True
+    return error
 
 
 def refusal(word: str, message: str) -> str:

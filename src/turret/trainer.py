@@ -25,8 +25,9 @@ from turret.chief import fitting, preparation
 from turret.chief.checkpointing.frozen import FrozenWeights
 from turret.chief.checkpointing.parent_run import ParentRun
 from turret.chief.checkpointing.storage import Storage
+from turret.chief.limits import Limits
 from turret.chief.objective import Objective, check_model, checked_objectives
-from turret.chief.run import Limits, Retention, Run
+from turret.chief.run import Retention, Run
 from turret.chief.workers import Workers
 from turret.data.kinds import holds_examples, source_beside
 from turret.distributed import devices as device_choice

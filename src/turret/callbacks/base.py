@@ -4,7 +4,8 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from turret.errors import TurretError, listed, logger, one_of, whole_number
+from turret.errors import TurretError, listed, one_of, whole_number
+from turret.objects.fields import names_in
 from turret.tensors import Edit
 
 Trainer = Any  # turret.Trainer, which imports this module
@@ -23,7 +24,7 @@ class Callback:
     pauses: bool = True  # False: `on_step_end` reads only parameters and metrics, so workers need not wait for it
     mirrored: bool = False  # under a launcher: each rank's callback gets rank 0's `state_dict()` when `fit` ends
     branches: bool = False  # under a Branch, this callback's `state_dict()` is loaded from the parent run
-    steps_plateau: bool = False  # it steps a ReduceLROnPlateau, so Turret need not warn that nothing does
+    steps_plateau: bool = False  # it steps a ReduceLROnPlateau, which is refused if nothing does
 
     def due(self, event: str, number: int) -> bool:
         """Whether "step_start", "worker_edit", "step_end" or "epoch_end" fires for this step or epoch.
@@ -57,7 +58,7 @@ class Callback:
         """After the last checkpoint, when the run has finished or was stopped. Not after an error."""
 
     def on_exception(self, trainer: Trainer, error: BaseException) -> None:
-        """Called on an error, even if a restart recovers from it; and on SIGINT or SIGTERM, before `on_train_end`."""
+        """Called on an error, even if a restart recovers from it; and on a signal, before `on_train_end`."""
 
     def worker_edit(self, trainer: Trainer) -> Edit | None:
         """Return a function for every worker to call, without a pause, just after each step that is due for it."""
@@ -76,9 +77,18 @@ def handles(callback: Callback, event: str) -> bool:
     return getattr(getattr(callback, f"on_{event}"), "__func__", None) is not getattr(Callback, f"on_{event}")
 
 
+def wants_tensors(callback: Callback) -> bool:
+    """Whether the callback asks to see exposed tensors or gradients."""
+    return bool(callback.wants or callback.wants_gradients or callback.wants_tower_gradients)
+
+
 def start_afresh(callback: Callback) -> None:
     """Reset `callback` to its state when it was first attached, since a sweep may reuse it for several trainers."""
     callback.load_state_dict(vars(callback).setdefault("_at_first", callback.state_dict()))
+
+
+def _is_method(callback: Callback, name: str) -> bool:
+    return inspect.isroutine(inspect.getattr_static(callback, name, None))
 
 
 def check(callback: object) -> Callback:
@@ -98,9 +108,12 @@ def check(callback: object) -> Callback:
             name = getattr(hook, "__qualname__", repr(hook))
             raise TurretError(f"The callback `{name}` must take ({', '.join(arguments)}): {error}.") from None
     hooks = [f"on_{event}" for event in EVENTS]
-    if strangers := [name for name in dir(callback) if name.startswith("on_") and name not in hooks]:
-        logger.warning(
-            "Turret never calls %s of %s. Its hooks are %s.", listed(strangers), type(callback).__name__, listed(hooks)
+    methods = [each for kind in type(callback).__mro__ for each in vars(kind).values() if inspect.isfunction(each)]
+    called = {*hooks, *(name for method in methods for name in names_in(method.__code__))}
+    if strangers := [n for n in dir(callback) if n.startswith("on_") and n not in called and _is_method(callback, n)]:
+        raise TurretError(
+            f"Nothing would call {listed(strangers)} of {type(callback).__name__}. Rename it: Turret's hooks are "
+            f"{listed(hooks, 10)}."
         )
     if callback.wants and not (handles(callback, "step_end") or handles(callback, "epoch_end")):
         raise TurretError('`wants` is filled only for a callback at "step_end" or "epoch_end".')

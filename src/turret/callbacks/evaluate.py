@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext, suppress
+from itertools import takewhile
 from typing import Any
 
 from torch.optim.lr_scheduler import ReduceLROnPlateau
@@ -10,7 +11,7 @@ from turret.callbacks.base import Callback
 from turret.callbacks.directions import direction_of
 from turret.callbacks.ema import EMA
 from turret.callbacks.view import TrainerView
-from turret.errors import TurretError, listed, logger, one_of, whole_number
+from turret.errors import TurretError, listed, one_of, whole_number
 from turret.step.scoring import checked_scorers
 from turret.tower.binding import Binding
 
@@ -65,7 +66,9 @@ class Evaluate(Callback):
             raise TurretError(
                 "Evaluate reads its data many times, so it cannot be a generator. Pass a list of its items."
             )
-        if self._ema is not None and self._ema not in trainer.callbacks:
+        # At the end of an epoch, every `on_step_end` has been called. Otherwise the average would be a step old.
+        earlier = takewhile(lambda each: each is not self or not self._every, trainer.callbacks)
+        if self._ema is not None and self._ema not in earlier:
             raise TurretError("Evaluate's `ema` must be an EMA that is in `callbacks` too. Put it before the Evaluate.")
         trainer.keep_data(self.data, self._batch_size)  # bad data fails now, not after an epoch
         first = next(callback for callback in trainer.callbacks if isinstance(callback, Evaluate))
@@ -75,7 +78,10 @@ class Evaluate(Callback):
         self.readonly, self.gives = not self._plateaus, None
         better = direction_of(self._monitor)
         if better and any(scheduler.mode != better for scheduler in self._plateaus):
-            logger.warning('`monitor` is %r, so ReduceLROnPlateau probably needs mode="%s".', self._monitor, better)
+            raise TurretError(
+                f"`monitor` is {self._monitor!r}, so the ReduceLROnPlateau would cut the rate while that improves. Give "
+                f'it mode="{better}". If its mode is right, log the metric under another name.'
+            )
 
     def due(self, event: str, number: int) -> bool:
         return event == "epoch_end" if self._every is None else event == "step_end" and number % self._every == 0
@@ -85,6 +91,11 @@ class Evaluate(Callback):
             metrics = trainer.evaluate(self.data, self._batch_size, tower=self.tower, metrics=self._metrics)
         trainer.metrics.update({f"{self.name}/{name}": value for name, value in metrics.items()})
         self.gives = frozenset(f"{self.name}/{name}" for name in (*metrics, *getattr(metrics, "weightless", ())))
+        if not self.gives:
+            raise TurretError(
+                f"The evaluation `{self.name}` gave no metric. Have its tower return a loss or call turret.log, or "
+                "pass `metrics=`."
+            )
         rivals = (each for each in trainer.callbacks if isinstance(each, Evaluate) and each.scores != self.scores)
         if shared := sorted({name for each in rivals for name in self.gives & (each.gives or set())}):
             raise TurretError(

@@ -1,4 +1,4 @@
-"""Warnings about set-ups, by a script or a callback, that would not train what the user meant."""
+"""Point out set-ups, by a script or a callback, that would not train what the user meant."""
 
 import copy
 import warnings
@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from turret import seeding
-from turret.errors import listed, logger, warn_once
+from turret.errors import TurretError, listed, logger, warn_once
 from turret.state import hyper
 from turret.state.train_state import TrainState
 from turret.step.schedulers import stepped_schedulers
@@ -48,8 +48,8 @@ def scheduled_groups(state: TrainState) -> dict[str, Groups]:
     return {name: list(map(hyper.of_group, state.optimizers[name].param_groups)) for name in names}
 
 
-def warn_of_overwriting(state: TrainState, before: dict[str, Groups]) -> None:
-    """Warn if a scheduler will overwrite what a callback has just set. `before` is the earlier `scheduled_groups`."""
+def refuse_overwriting(state: TrainState, before: dict[str, Groups]) -> None:
+    """Undo and refuse a callback's setting that a scheduler would overwrite. `before` is from `scheduled_groups`."""
     for name, now in scheduled_groups(state).items():
         old, schedulers = before[name], stepped_schedulers(state, name)
         if now == old or len(now) != len(old):
@@ -59,12 +59,11 @@ def warn_of_overwriting(state: TrainState, before: dict[str, Groups]) -> None:
             for key in (key for key in given if isinstance(given[key], int | float) and key in was):
                 forgotten = given[key] != was[key] and edited[key] == unedited[key]
                 if forgotten and abs(edited[key] - was[key]) < abs(edited[key] - given[key]):
-                    warn_once(
-                        state.warned,
-                        "scheduler",
-                        f"A callback set `{key}` to {given[key]:.6g}, but the scheduler, a {kind}, "
-                        f"will put it back to {edited[key]:.6g} after one step. Change the scheduler too, such as its "
-                        "`base_lrs`.",
+                    for group, values in zip(state.optimizers[name].param_groups, old, strict=True):
+                        hyper.assign(group, values)
+                    raise TurretError(
+                        f"A callback set `{key}` to {given[key]:.6g}, but the scheduler, a {kind}, would put it back "
+                        f"to {edited[key]:.6g} after one step. Change the scheduler too, such as its `base_lrs`."
                     )
 
 

@@ -2,8 +2,9 @@
 
 from turret.callbacks.base import Callback
 from turret.chief.dispatch import Dispatcher
+from turret.chief.limits import Limits
 from turret.chief.progress import Progress
-from turret.chief.run import Limits, Run
+from turret.chief.run import Run
 from turret.errors import TurretError, WorkerError
 from turret.step.captured import Captured, CaptureRequest
 from turret.worker.executor import ChiefHooks

@@ -2,20 +2,29 @@
 
 import zlib
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from itertools import takewhile
 from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from turret import seeding
-from turret.callbacks.base import EVENTS, Callback, handles
+from turret.callbacks.base import EVENTS, Callback, handles, wants_tensors
 from turret.checks import lints
 from turret.chief.run import Run
 from turret.errors import TowerError, TurretError, WorkerError, listed, logger
 from turret.state.train_state import PRIMARY
 from turret.step.captured import Captured, CaptureRequest
+
+
+class FailedHook(NamedTuple):
+    event: str
+    callback: Callback
+    attributes: dict[str, Any]  # the callback's, from before the call
+    has_changed_things: bool  # whether calling it again might make a change twice
 
 
 class Dispatcher:
@@ -24,6 +33,7 @@ class Dispatcher:
         self._run = run
         self._trainer = trainer
         self._callbacks: list[Callback] = run.state.callbacks
+        self.failed: FailedHook | None = None  # the hook that has raised, in a run that keeps checkpoints
         self._count = -1
         self._editors: list[Callback] = []
         self._ever_exposed: set[str] = set()
@@ -104,9 +114,10 @@ class Dispatcher:
         if looks:
             own.look()
         try:
-            getattr(callback, f"on_{event}")(self._trainer, *arguments)
-            if groups:
-                lints.warn_of_overwriting(run.state, groups)
+            with self._noting_failure(callback, event):
+                getattr(callback, f"on_{event}")(self._trainer, *arguments)
+                if groups:
+                    lints.refuse_overwriting(run.state, groups)
         except Exception:
             if event != "exception":
                 raise
@@ -114,6 +125,22 @@ class Dispatcher:
         finally:
             if looks:
                 own.look(after=event)
+
+    @contextmanager
+    def _noting_failure(self, callback: Callback, event: str) -> Iterator[None]:
+        workers, self.failed = self._run.workers, None
+        if not (self._run.storage and workers.is_training):
+            yield
+            return
+        attributes = dict(vars(callback))
+        with nullcontext(lambda: False) if callback.readonly else workers.noticing_changes() as has_changed:
+            try:
+                yield
+            except BaseException:
+                self.failed = FailedHook(event, callback, attributes, True)
+                with suppress(Exception):  # it must not hide the hook's own error
+                    self.failed = FailedHook(event, callback, attributes, has_changed())
+                raise
 
     def _seed(self, callback: Callback, event: str) -> None:
         """Seed a hook, so that its draws depend neither on the chief's last tower nor on where a resume began."""
@@ -136,7 +163,7 @@ class Dispatcher:
 
     def request(self, step: int) -> CaptureRequest | None:
         """What the callbacks at the end of this step, or of the epoch that it may end, want to see of it."""
-        curious = [c for c in self._callbacks if c.wants or c.wants_gradients or c.wants_tower_gradients]
+        curious = list(filter(wants_tensors, self._callbacks))
         due = curious and [
             callback
             for callback in curious
@@ -151,7 +178,7 @@ class Dispatcher:
     def epoch_end_wants(self) -> bool:
         """Whether a callback wants to see the last step of the current epoch."""
         due = self.due("epoch_end", self._run.state.epochs + 1)
-        return any(c.wants or c.wants_gradients or c.wants_tower_gradients for c in due)
+        return any(map(wants_tensors, due))
 
     def show(self, captured: Captured | None) -> None:
         """Set `exposed`, `gradients` and `tower_gradients` of the run to what was captured in a step."""

@@ -6,8 +6,9 @@ from contextlib import ExitStack, contextmanager
 from torch import nn
 
 from turret.chief.dispatch import Dispatcher
+from turret.chief.limits import Limits
 from turret.chief.recovery import train_with_recovery
-from turret.chief.run import Limits, Run
+from turret.chief.run import Run
 from turret.distributed.processes import signals
 from turret.errors import listed, logger
 from turret.state import eval_weights

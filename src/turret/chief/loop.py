@@ -4,14 +4,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
 from turret.checks import lints
+from turret.chief import requests
 from turret.chief.auto_towers import choose_towers
 from turret.chief.between_pauses import CHECKED_STEP, StepRunner
 from turret.chief.dispatch import Dispatcher
+from turret.chief.last_save import save_after_error
+from turret.chief.limits import Limits
 from turret.chief.progress import Progress
-from turret.chief.run import Limits, Run
-from turret.errors import TowerError, TurretError, UnknownMetricError, WorkerError, logger
+from turret.chief.run import Run
+from turret.errors import TowerError, TurretError, WorkerError, logger
 from turret.state.train_state import PRIMARY
 from turret.step.objective import DataEndedError
+from turret.step.schedulers import Schedulers
 
 
 class Loop:
@@ -21,6 +25,7 @@ class Loop:
         self._steps = StepRunner(run, dispatcher, limits)
         self._has_begun = self._has_had_last_pause = False
         self._pause_is_pending = False  # whether an error has cut short the pause after the latest step
+        self._epochs_before = run.state.epochs
         run.is_unsaved = False
 
     def run(self) -> None:
@@ -132,6 +137,7 @@ class Loop:
         first_step = state.step
         try:
             workers.script_saver.check()
+            Schedulers(self._job, state, on_chief=True).catch_up()
             workers.start()
             if not any(parameter.requires_grad for parameter in state.model.parameters()):
                 logger.warning("No parameter requires grad, so nothing is trained until a callback thaws one.")
@@ -143,7 +149,12 @@ class Loop:
                     raise TurretError(
                         f"The `data`{ended} is empty. If it is a generator, it has been used up."
                     ) from None
-                logger.warning("The data%s ran dry after step %d, so training ends there.", ended, state.step)
+                if self._limits != Limits(None, None):
+                    raise TurretError(
+                        f"The data{ended} ran dry after step {state.step}, before `fit` had reached its limit. A "
+                        "generator has only one pass: give it more items, or ask for fewer steps or epochs."
+                    ) from None
+                logger.info("The data%s ran dry after step %d, so training ends there.", ended, state.step)
             except TowerError as error:
                 if not workers.group.signal or workers.interrupted:
                     raise
@@ -151,9 +162,12 @@ class Loop:
             if state.step > first_step:
                 lints.warn_of_unreached(state)
             self._finish()
-        except BaseException:
-            with suppress(WorkerError):  # or a restart would pass over the first error
-                workers.stop()
+        except BaseException as error:
+            try:
+                save_after_error(run, self._dispatcher, error)
+            finally:
+                with suppress(WorkerError):  # or a restart would pass over the first error
+                    workers.stop()
             raise
         finally:
             if self._steps.progress:
@@ -161,23 +175,18 @@ class Loop:
         workers.stop()
 
     def _finished(self) -> bool:
-        state = self._state
-        if self._limits.steps is not None and state.step >= self._limits.steps:
-            return True
-        return (
-            self._run.is_stopping()
-            or bool(self._workers.group.signal)
-            or (self._limits.epochs is not None and state.epochs >= self._limits.epochs)
-        )
+        has_reached_limit = self._limits.are_reached(self._state.step, self._state.epochs)
+        return has_reached_limit or self._run.is_stopping() or bool(self._workers.group.signal)
 
     def _end_epochs_and_pause(self) -> None:
         """Announce an epoch that has ended, and then end the pause."""
         state = self._state
-        finished = self._job.epoch_of(state.step + 1, self._workers.worker.feeds[PRIMARY].passes) - 1
+        finished = self._job.epoch_of(state.step + 1, self._workers.passes) - 1
         while state.epochs < finished:
             state.epochs, self._run.is_unsaved = state.epochs + 1, True
             state.pending["epoch_end"] = self._dispatcher.due("epoch_end", state.epochs)
             self._dispatcher.fire_pending()
+            requests.check_after_epoch(state, state.epochs - self._epochs_before)
         self._end_pause(save=False)
 
     def _finish(self) -> None:
@@ -192,11 +201,7 @@ class Loop:
         """Save, if anyone asks to and there is something new."""
         run = self._run
         run.saving |= save and run.storage is not None
-        try:
-            self._dispatcher.fire("pause")
-        except UnknownMetricError:  # what has been trained so far is sound
-            self._save(asked=run.storage is not None, compares=False)
-            raise
+        self._dispatcher.fire("pause")
         asked, run.saving = run.saving, False
         try:
             self._save(asked=asked, compares=save)

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from turret.data.kinds import source_beside, source_of
 from turret.data.source import Source
@@ -154,12 +155,27 @@ def _trained_names(model: nn.Module, optimizers: tuple[Optimizer, ...]) -> list[
     return names
 
 
+def _needs_arguments(function: Callable[..., Any]) -> bool:
+    try:
+        inspect.signature(function).bind()
+    except TypeError:
+        return True
+    return False
+
+
 def _check_schedulers(objective: Objective) -> None:
     given = objective.scheduler if isinstance(objective.scheduler, list | tuple) else [objective.scheduler]
     schedulers = [each for each in given if each is not None]
     for scheduler in schedulers:
         if not all(callable(getattr(scheduler, method, None)) for method in ("step", "state_dict", "load_state_dict")):
             raise TurretError(f"`scheduler` must be a torch learning-rate scheduler, or a list, not {scheduler!r}.")
+        if not isinstance(scheduler, ReduceLROnPlateau) and _needs_arguments(scheduler.step):
+            raise TurretError(
+                f"The `scheduler`, a {type(scheduler).__name__}, needs an argument for `step`, but Turret passes none. "
+                'Step it in a callback instead. For one of timm\'s, that is turret.on("epoch_end", lambda trainer: '
+                "scheduler.step(trainer.epoch)), or, if it counts updates, "
+                "turret.every(1, lambda trainer: scheduler.step_update(trainer.step))."
+            )
         if not hasattr(scheduler, "optimizer") and len(objective.optimizers) > 1:
             raise TurretError(f"Give the {type(scheduler).__name__} an attribute `optimizer`, to say whose it is.")
     if sum(len(objective.schedulers_of(each)) for each in objective.optimizers) < len(schedulers):

@@ -3,6 +3,7 @@
 import math
 import sys
 from collections import deque
+from contextlib import suppress
 from time import perf_counter
 
 from tqdm.auto import tqdm
@@ -47,7 +48,8 @@ class Progress:
             left = max(self._last_step - self._step, 0) * elapsed / (self._step - self._first_step)
             text += f"  {tqdm.format_interval(left)} left"
         if self._bar is None:
-            print(text, file=sys.stderr, flush=True)
+            with suppress(OSError):  # the terminal, or the reader of a pipe, has gone
+                print(text, file=sys.stderr, flush=True)
         else:
             self._bar.n = self._step
             self._bar.set_description_str(text)

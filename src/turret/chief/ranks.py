@@ -11,6 +11,7 @@ from turret.chief.workers import Workers
 from turret.distributed.transport import shipping
 from turret.errors import TurretError
 from turret.state.changes import Changes
+from turret.state.schedules import load_state, state_of
 from turret.tensors import move
 
 T = TypeVar("T")
@@ -52,7 +53,7 @@ def _release(workers: Workers, result: Any, error: BaseException | None, trains:
     if workers.launch and workers.group.size > 1:
         state, trained = workers.state, None
         if trains:
-            objects = {name: owner.state_dict() for name, owner in _mirrored(workers).items()}
+            objects = {name: state_of(owner) for name, owner in _mirrored(workers).items()}
             trained = _Trained(Changes.everything(state), workers.job.towers, state.history, objects)
         workers.release_ranks((result, None if error is None else _packed(error), trained))
 
@@ -67,7 +68,7 @@ def follow(workers: Workers) -> Any:
         workers.job.towers, workers.state.history = trained.towers, trained.history
         for name, owner in _mirrored(workers).items():
             if name in trained.objects:
-                owner.load_state_dict(trained.objects[name])
+                load_state(owner, trained.objects[name])
     if failure:
         raise _unpacked(failure)
     return result

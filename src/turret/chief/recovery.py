@@ -2,14 +2,15 @@
 
 import sys
 
-from torch.optim.lr_scheduler import ReduceLROnPlateau
-
 from turret.checks import lints
+from turret.chief import requests
 from turret.chief.checkpointing.branching import branch
 from turret.chief.checkpointing.saving import Saver, prepare_for
 from turret.chief.dispatch import Dispatcher
+from turret.chief.last_save import save_alone
+from turret.chief.limits import Limits
 from turret.chief.loop import Loop
-from turret.chief.run import Limits, Run
+from turret.chief.run import Run
 from turret.errors import WorkerError, logger
 from turret.text import printable
 
@@ -50,31 +51,8 @@ def _recover(run: Run, dispatcher: Dispatcher, error: WorkerError) -> bool:
     if run.take_restart(error):
         return True
     run.workers.close()
-    _save_alone(run, dispatcher)
+    save_alone(run, dispatcher)
     return False
-
-
-def _save_alone(run: Run, dispatcher: Dispatcher) -> None:
-    """Save the last finished step, if the chief holds all of it, after a lost worker has ended the `fit`."""
-    if not (run.storage and run.is_unsaved and run.job.recoverable):
-        return
-    if run.workers.interrupted:
-        logger.warning(
-            "A worker was lost in the middle of an update, or of a callback that is not `readonly` or has state. "
-            "Step %d could therefore not be saved.",
-            run.state.step,
-        )
-        return
-    try:
-        pending = [callback for due in run.state.pending.values() for callback in due]
-        if any(each.wants or each.wants_gradients or each.wants_tower_gradients for each in pending):
-            dispatcher.fire_pending()  # a resume could not show them this step
-        run.storage.save(*run.retention)
-        run.storage.directory.wait()
-    except Exception as error:
-        logger.warning("A worker was lost, and step %d could not be saved: %s", run.state.step, error)
-    else:
-        logger.warning("A worker was lost, and step %d has been saved.", run.state.step)
 
 
 def _resume(run: Run, limits: Limits) -> None:
@@ -83,26 +61,23 @@ def _resume(run: Run, limits: Limits) -> None:
     That restores the chief's `TrainState`: weights, optimizers, schedulers, callbacks and the positions in the data.
     The loop then sends it to the workers, as it does for a new run, so their number does not matter.
     """
-    steps, epochs = limits
     workers, storage, before, has_branched = run.workers, run.storage, run.state.step, False
     if storage:
         run.retention = run.retention._replace(best=None)  # the directory knows its own
-        has_branched = storage.resume(run.towers_given, run.parent_run)
+        has_branched = storage.resume(run.towers_given, run.parent_run, limits)
     elif run.parent_run and not before:
         saved, has_branched = run.parent_run.find(), True
         prepare_for(saved, workers, run.towers_given)
         branch(saved, workers, Saver(workers))
-    elif workers.interrupted or run.state.stale:
-        run.state.check_sound()
-        workers.interrupted = False
-        logger.warning("The last fit was cut off, perhaps within an update. With a `run_dir` it would be redone.")
+    else:
+        workers.check_whole()
     if has_branched:
         run.first_step = run.state.step + 1
-        if (steps and steps <= run.state.step) or (epochs and epochs <= run.state.epochs):
-            logger.warning(
-                "The branch begins after step %d and epoch %d, so it trains nothing: the limits of `fit` count those.",
-                *(run.state.step, run.state.epochs),
-            )
+    if run.state.step != before and not limits.only_load and limits.are_reached(run.state.step, run.state.epochs):
+        logger.warning(
+            "The %s is at step %d and epoch %d already, so this `fit` trains nothing: its limits count from the start.",
+            *("branch" if has_branched else "run", run.state.step, run.state.epochs),
+        )
     if run.show_progress and run.state.step != before:
         what = f"branching from {printable(run.parent_run.path)}" if run.parent_run and has_branched else ""
         what = what or f"resuming {printable(storage.directory.place if storage else '')}"
@@ -114,9 +89,7 @@ def _start_training(run: Run, dispatcher: Dispatcher, limits: Limits) -> None:
     """Call `on_train_start`, and refuse now whatever the first save would refuse."""
     description = run.describe() | limits._asdict()
     logger.info("Training with %s.", ", ".join(f"{name}={value}" for name, value in description.items()))
-    has_plateau = any(isinstance(each, ReduceLROnPlateau) for own in run.state.schedulers.values() for each in own)
-    if has_plateau and not any(callback.steps_plateau for callback in run.state.callbacks):
-        logger.warning("ReduceLROnPlateau is stepped by callbacks.Evaluate, and there is none.")
+    requests.check_at_start(run.job, run.state, limits)
     script, saver = run.workers.script, run.workers.script_saver
     script.begin()
     if run.storage:

@@ -12,6 +12,7 @@ import torch
 from turret.chief.checkpointing.parent_run import ParentRun
 from turret.chief.checkpointing.storage import Storage
 from turret.chief.description import describe
+from turret.chief.limits import Limits
 from turret.chief.ranks import follow, lead
 from turret.chief.workers import Workers
 from turret.data.source import Source
@@ -29,13 +30,6 @@ class Retention(NamedTuple):
 
     keep: int | None = None  # the latest so many; None for all
     best: int | None = None  # the step of one more checkpoint to keep
-
-
-class Limits(NamedTuple):
-    """The limits of one call of `fit`. They count from the start of the run."""
-
-    steps: int | None
-    epochs: int | None
 
 
 @dataclass

@@ -44,6 +44,7 @@ class Script:
         self.ledger, self.callbacks = Ledger(), CallbackState(state)
         self.workers_fingerprints: Callable[[list[Place]], list[int] | None] = lambda places: None
         self.data_changed = self.has_new_generator = False  # until the caller has dealt with it
+        self.changes_by_callbacks = 0  # how many have been found so far
         self.has_views = False  # whether a callback has stored a tensor that shares another's memory
         self.together: dict[Place, frozenset[Place]] = {}  # the places that loading sets along with each
         self.by_forward: set[Place] = set()  # unsent places that a callback has changed only by running the model
@@ -224,6 +225,7 @@ class Script:
         handles.spare(differences)
         places = self.ledger.add(differences, self._state.step, by_callback=True)
         self._unsent |= dict.fromkeys(places)
+        self.changes_by_callbacks += len(places)
         self.by_forward.difference_update(places)
         in_data = {id(node.value) for node in walk(data_roots(self._job))} if differences else ()
         for each in differences:

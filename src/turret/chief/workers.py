@@ -13,20 +13,22 @@ from turret import seeding
 from turret.chief.connection import Connection
 from turret.data.source import MicroBatch
 from turret.distributed.launchers import Launch
-from turret.errors import TurretError, WorkerError, warn_once
+from turret.errors import TurretError, WorkerError, refusal, warn_once
+from turret.objects.aliases import storage_of
 from turret.objects.assignments import Place
 from turret.state import eval_weights, generators, plain_attributes, touched
 from turret.state.changes import Changes
 from turret.state.job import Job
 from turret.state.placing import buffers_on_host, restore_placement
 from turret.state.snapshot import Snapshot
-from turret.state.train_state import TrainState
+from turret.state.train_state import PRIMARY, TrainState
 from turret.step.captured import Captured, CaptureRequest
 from turret.step.evaluation import Request
 from turret.step.scoring import Scoring
 from turret.strategies.optimizer_shards import OptimizerShards
 from turret.strategies.weights import Weights
 from turret.tensors import Edit, buffers_of, keeping_attributes, set_tensors
+from turret.torch_internals import as_plain_tensors, noticing_aliases, version
 from turret.worker.commands import Command, Worker
 from turret.worker.executor import ChiefHooks, Executor
 
@@ -59,6 +61,11 @@ class Workers(Connection):
         return self.worker.executor is not None
 
     @property
+    def passes(self) -> int:
+        """How many passes over the primary's data have been finished. Valid while training."""
+        return self.worker.feeds[PRIMARY].passes
+
+    @property
     def _weights(self) -> Weights:
         return self.worker.executor.weights if self.worker.executor else Weights(self.group)
 
@@ -69,6 +76,21 @@ class Workers(Connection):
     def _are_weights_lost(self) -> bool:
         self._lost_weights = self._lost_weights and any(p.isnan().any() for p in self.state.model.parameters())
         return self._lost_weights
+
+    def check_whole(self) -> None:
+        """Refuse to train on from a state that is not that of a finished step, where no checkpoint can replace it."""
+        self.state.check_sound()
+        if self.interrupted and "state" not in self.job.allow:
+            self._refuse_lost_weights()
+            raise TurretError(
+                refusal(
+                    "state",
+                    "The last `fit` was cut off, perhaps within an update or with state that only another worker had, "
+                    "and there is no checkpoint to go back to. Start the script again, with a `run_dir`. A new Trainer "
+                    "would begin a new run from the weights as they are.",
+                )
+            )
+        self.interrupted = False
 
     def restore_placement(self) -> None:
         """Leave model and optimizers where the user expects them."""
@@ -285,6 +307,29 @@ class Workers(Connection):
                 aliased=executor.aliased,
             )
             self.guard_state()
+
+    @contextmanager
+    def noticing_changes(self) -> Iterator[Callable[[], bool]]:
+        """After `watch`: give a function that says whether the block may have changed anything that training uses."""
+        model, aliased, count = self.state.model, set[int | None](), self.script.changes_by_callbacks
+
+        def marks() -> Any:
+            with as_plain_tensors():
+                tensors = [t for t in (*model.parameters(), *model.buffers()) if not t.is_inference()]
+                own = [(id(tensor), version(tensor), tensor.requires_grad) for tensor in tensors]
+            return own, plain_attributes.without_members(self.state)
+
+        def has_changed() -> bool:
+            self.script.note()
+            if self.script.changes_by_callbacks != count or marks() != before:
+                return True
+            if self._snapshot and self._snapshot.restructured():
+                return True
+            return not (aliased - {None}).isdisjoint(map(storage_of, [*model.parameters(), *model.buffers()]))
+
+        before = marks()
+        with noticing_aliases(lambda tensor, _: aliased.add(storage_of(tensor)), assignments=True):
+            yield has_changed
 
     def sync(self) -> None:
         """Repeat on every worker what has changed since `watch`."""

@@ -27,6 +27,7 @@ from turret import seeding
 from turret.checksums import checksum, sampled_checksum
 from turret.data import handles, order
 from turret.data.fields import collate, dimensions
+from turret.data.fingerprints import spread
 from turret.data.pass_start import Drawer, rewinding
 from turret.data.source import (
     DEFAULT_BATCH_SIZE,
@@ -102,10 +103,21 @@ class DatasetSource(Source):
         if self.loader is not None and not isinstance(getattr(self.loader.batch_sampler, "sampler", None), _BY_NUMBER):
             return None  # its keys are not known
         try:
-            rows = sorted({at * (len(self.dataset) - 1) // 7 for at in range(8)})
+            rows = spread(len(self.dataset), 8)
             return checksum(_Table(self, shard, 0).load(0, rows))
         except Exception:  # it may need its `worker_init_fn`. Training reports any fault.
             return None
+
+    def some_examples(self, shard: DataShard) -> Any:
+        found: dict[str, Any] = {}
+        with suppress(Exception):  # its keys need not be numbers, and training reports any fault
+            if self.loader is not None and self.drawer(shard) is None:  # a sampler may pick a fold's examples
+                found["sampler"] = [task.indices for task in islice(self.tasks(shard, 0, 0), 8)]
+            set_epoch(0, self.dataset)
+            rows = spread(len(self.dataset), 64 if _only_stores(self.dataset) else 8)
+            batch = _Table(self, shard, 0).load(0, rows)
+            found["batch"] = tuple(batch) if type(batch) is list else batch
+        return found
 
     def reopens_alike(self, shard: DataShard) -> bool:
         with seeding.preserved(shard.group.device):

@@ -136,6 +136,10 @@ class Source(ABC):
         """A checksum of a few examples from all over the data, each loaded with a fixed seed, if that can be done."""
         return None
 
+    def some_examples(self, shard: DataShard) -> Any:
+        """Return a tree of examples from all over the data, the same in each run, or None if that would use any up."""
+        return None
+
     def reopens_alike(self, shard: DataShard) -> bool:
         """Whether the data gives the same examples after it reopens its files and connections."""
         return True

@@ -22,6 +22,9 @@ class TensorSource(Source):
         has_examples = isinstance(items, list) and dimensions(items[:1]) != dimensions(self.data)
         return self.batch_size if has_examples else None
 
+    def some_examples(self, shard: DataShard) -> Any:
+        return self.data
+
     def open(self, shard: DataShard, number: int, start: int, state: dict[int, Any]) -> Reader:
         return _TensorReader(self, shard, number, start)
 

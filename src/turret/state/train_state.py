@@ -58,6 +58,7 @@ class TrainState:
     built_in_metrics: dict[str, float] = field(default_factory=dict)  # logged by transforms in the latest step
     users_metrics: set[str] = field(default_factory=set)  # the built-in names that the user's code logs too
     schedulers: dict[str, list[Any]] = field(default_factory=dict)  # of each optimizer that has any
+    unscheduled: set[str] = field(default_factory=set)  # objectives whose schedulers raised after their last update
     callbacks: list[Any] = field(default_factory=list)
     switched: Any = None  # an `eval_weights.Switched`, while the optimizers are in eval mode
 

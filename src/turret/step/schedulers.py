@@ -12,6 +12,7 @@ from turret import torch_internals
 from turret.objects.trees import branches
 from turret.state import hyper
 from turret.state.job import Job
+from turret.state.schedules import within
 from turret.state.train_state import TrainState
 
 
@@ -29,12 +30,16 @@ class Schedulers:
     """The schedulers of all objectives, by the objective's name. An objective without any is skipped."""
 
     def __init__(self, job: Job, state: TrainState, on_chief: bool) -> None:
-        self._optimizers = state.optimizers
+        self._optimizers, self._state = state.optimizers, state
         self._keys = {objective.name: objective.optimizer_keys for objective in job.objectives}
         self._all = {
             name: found
             for name, keys in self._keys.items()
             if on_chief and (found := [each for key in keys for each in stepped_schedulers(state, key)])
+        }
+        self._attributes = {
+            name: [getattr(each, "__dict__", {}) for scheduler in own for each in within(scheduler)]
+            for name, own in self._all.items()
         }
         self._scheduled = {key for key in state.optimizers if stepped_schedulers(state, key)}
         self._before: _Saved | None = None
@@ -62,12 +67,27 @@ class Schedulers:
         self._before = self._save(name) if for_now else None
         for key in self._keys[name]:
             torch_internals.mark_stepped(self._optimizers[key])
-        for scheduler in self._all[name]:
-            scheduler.step()
+        groups = [group for key in self._keys[name] for group in self._optimizers[key].param_groups]
+        before = [(each, each.copy()) for each in (*self._attributes[name], *groups)]
+        try:
+            for scheduler in self._all[name]:
+                scheduler.step()
+        except Exception:  # the update counts, so this advance has to be made before the next one
+            for each, values in before:
+                each.update(values)
+            self._state.unscheduled.add(name)
+            raise
+
+    def catch_up(self) -> None:
+        """Make the advances that raised in an earlier `fit`."""
+        for name in sorted(self._state.unscheduled):
+            self.advance(name)
+            self._state.unscheduled.discard(name)
 
     def go_back(self, name: str, *, succeeded: bool) -> None:
         """Undo `advance`. If that `succeeded`, the next one will give the same result."""
         if name in self._all and self._before:
+            self._state.unscheduled.discard(name)
             self._after = self._save(name) if succeeded else None
             self._load(name, self._before)
 

@@ -183,7 +183,7 @@ class Towers:
         if micro_batches and stamps != (now := self.weights.stamps(self._read_only.values())):
             self._blame_write([name for name, a, b in zip(self._read_only, stamps, now, strict=True) if a != b])
         elif problem and micro_batches:
-            self.fail(micro_batches[0].tower, problem)
+            self.fail(micro_batches[0].tower, problem, is_torn=True)
 
     @contextmanager
     def replaying(self, carried: Carried) -> Iterator[None]:
@@ -299,7 +299,7 @@ class Towers:
             )
         self.drafts[tower] = copied(state)
 
-    def fail(self, tower: int, problem: str, cause: Exception | None = None) -> None:
+    def fail(self, tower: int, problem: str, cause: Exception | None = None, *, is_torn: bool = False) -> None:
         """Record an error of a tower, unless there is one already."""
         at = self._at
         when = f"at step {at.step}" if at.training else f"in evaluation at step {at.step}"
@@ -307,6 +307,7 @@ class Towers:
             f"Tower {tower} (`{self._binding.name}`) failed {when}. {problem}", tower=tower, step=at.step
         )
         error.__cause__ = None if isinstance(cause, TurretError) else cause
+        error.is_torn = is_torn
         self.failure = self.failure or error
 
     def _blame_write(self, written: list[str]) -> None:
@@ -315,6 +316,7 @@ class Towers:
             self._micro_batches[0].tower,
             f"It wrote to {listed(written)}, but parameters are read-only in a tower. "
             "Change them in a callback or in a hook on the optimizer's step.",
+            is_torn=True,
         )
 
     def _gather(self, tensor: torch.Tensor) -> torch.Tensor:

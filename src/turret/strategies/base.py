@@ -15,7 +15,7 @@ from torch import nn
 
 from turret import seeding
 from turret.distributed.group import WorkerGroup
-from turret.errors import TurretError
+from turret.errors import TurretError, torn
 from turret.gradients.summation import Gradients, Number
 from turret.out_of_memory import as_turret_error
 from turret.strategies.flat import ALIGNMENT
@@ -138,22 +138,21 @@ class Reducer(ABC):
                 for index in gradients.keys() - rest.keys():
                     parameters[index].grad = gradients[index].clone() if copy else gradients[index]
             for optimizer in optimizers:
-                self._call_step(optimizer, is_first=optimizer is optimizers[0])
+                self._call_step(optimizer)
         finally:
             for index in gradients:
                 parameters[index].grad = None
         return rest
 
-    def _call_step(self, optimizer: torch.optim.Optimizer, is_first: bool) -> None:
+    def _call_step(self, optimizer: torch.optim.Optimizer) -> None:
         stepped: list[bool] = []
         try:
             with noticing_step(optimizer) as stepped:
                 optimizer.step()
         except Exception as error:
             if not stepped:
-                half = "" if is_first else " The optimizers before it have stepped, so go on from a checkpoint."
                 name = type(optimizer).__name__
-                raise TurretError(f"{name}.step() raised {type(error).__name__}: {error}{half}") from error
+                raise torn(TurretError(f"{name}.step() raised {type(error).__name__}: {error}")) from error
             self.note_hook_error(error)
 
     def note_hook_error(self, cause: Exception) -> None:

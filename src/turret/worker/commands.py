@@ -153,7 +153,6 @@ class Worker:
         self, job: Job, state: TrainState, torch_settings: dict[str, Any], patches: list[Assignment]
     ) -> None:
         self.job, self.state = job, state
-        self.group.signal = 0
         settings.apply(torch_settings)
         imports.adopt(patches)
         generators.install(job, state)
@@ -333,6 +332,8 @@ class Worker:
 
     def stop(self) -> None:
         """Make model and optimizers ordinary again."""
+        if self.executor and self.group.index and self.in_common is None:  # a worker that Turret has started
+            self.group.signal = 0  # the chief has heard of it, and the next `fit` is not to stop for it again
         self.executor = None
         for name, feed in list(self.feeds.items()):
             if self.group.index or not feed.source.on_chief:

@@ -20,7 +20,7 @@ from turret.data.feed import Feed
 from turret.data.source import Batch, describe
 from turret.distributed.group import WorkerGroup
 from turret.distributed.transport.collectives import PeerLostError
-from turret.errors import TowerError, TurretError
+from turret.errors import TowerError, TurretError, torn
 from turret.objects.record import undo as undo_writes
 from turret.out_of_memory import let_go
 from turret.state.attributes import Writes
@@ -127,7 +127,8 @@ class Executor:
                     for tensor, value in pairs
                 ]
             except Exception as error:
-                raise TurretError(f"A callback's `worker_edit` raised at step {step}: {describe(error)}") from error
+                problem = f"A callback's `worker_edit` raised at step {step}: {describe(error)}"
+                raise torn(TurretError(problem)) from error
             finally:
                 self.weights.end_computing()
 

@@ -1,24 +1,22 @@
 """Start a run from a checkpoint of another: what that has learned carries over, and this script's settings win."""
 
-import warnings
 from typing import Any
 
-from turret import seeding, torch_internals
+from turret import seeding
 from turret.checkpoint import log, weights
 from turret.checkpoint.checkpoints import Saved
 from turret.checkpoint.history import History
-from turret.chief.checkpointing.branched_groups import ScriptedOptimizer
 from turret.chief.checkpointing.saving import Saver, fitting, identity, is_structural, stateful_objects
+from turret.chief.checkpointing.scripted_groups import load_with_scripts_hyper_parameters
 from turret.chief.workers import Workers
 from turret.data.feed import Position
-from turret.data.source import Source, describe
+from turret.data.source import Source
 from turret.distributed.group import WorkerGroup
-from turret.errors import CheckpointError, TurretError, logger
+from turret.errors import CheckpointError, logger
 from turret.objects.fields import WHOLE
 from turret.state import hyper
 from turret.state.job import CheckedObjective, Job
 from turret.state.train_state import PRIMARY, TrainState
-from turret.step.schedulers import stepped_schedulers
 
 
 def branch(saved: Saved, workers: Workers, saver: Saver) -> None:
@@ -31,16 +29,16 @@ def branch(saved: Saved, workers: Workers, saver: Saver) -> None:
                 f"{saved.path} was trained with {fact} = {old.get(fact)!r}, but this trainer has {new[fact]!r}, which "
                 f"cannot take on that state. {weights.WAY_ON}"
             )
-    _refuse_used_schedulers(state)
     with fitting(saved):
         parts, history = saver.read(saved), _history(saved)
         rest = parts.rest
-        scripted = [ScriptedOptimizer(state, key, saved, parts) for key in state.optimizers]
+        saver.check_fit(saved, parts)
         _move_to_new_data(job, rest, old, new, saved.step)
         _keep_edited_settings(state, rest)
         owners = stateful_objects(job, state)
-        goes_on = [name for name in owners if name.startswith("transform") or getattr(owners[name], "branches", False)]
-        rest["objects"] = {name: rest["objects"][name] for name in goes_on if name in rest["objects"]}
+        goes_on = [name for name in owners if not name.startswith("callback") or owners[name].branches]
+        had = list(rest["objects"])
+        rest["objects"] = {name: rest["objects"][name] for name in goes_on if name in had}
         rest["owed"] = {event: [name for name in due if name in goes_on] for event, due in rest.get("owed", {}).items()}
         # What the other run's towers have collected in their own lists is that run's record.
         own = rest.get("assignments", ())
@@ -48,23 +46,13 @@ def branch(saved: Saved, workers: Workers, saver: Saver) -> None:
             e for e in own if not (e["path"][0][1] == "code" and e["key"] == WHOLE and "by training" in e)
         ]
         rest["callbacks"], rest["callbacks' optimizers"] = [], {}
-        rest["scripted"], rest["unchecked"] = {}, list(state.loss_scales)
-        saver.load(saved, parts)
-        for each in scripted:
-            each.put_back()
-    _advance_schedulers(job, state, saved.step)
+        rest["unchecked"] = list(state.loss_scales)
+        if any("Plateau" in name for name in had) and not saver.experiment.edited_hyper_parameters(rest, saved.step):
+            saver.load(saved, parts)  # its cuts depend on past evaluations, so they cannot be made again
+        else:
+            load_with_scripts_hyper_parameters(saved, parts, workers, saver, had)
     state.history = history
     logger.info("Branched from %s.", saved.path)
-
-
-def _refuse_used_schedulers(state: TrainState) -> None:
-    for key, optimizer in state.optimizers.items():
-        schedulers = stepped_schedulers(state, key)
-        if schedulers and (optimizer.state or any(getattr(each, "last_epoch", 0) > 0 for each in schedulers)):
-            raise TurretError(
-                "A Branch advances the scheduler from its start, but this optimizer or scheduler has been stepped "
-                "already. Build both anew."
-            )
 
 
 def _keep_edited_settings(state: TrainState, rest: dict[str, Any]) -> None:
@@ -134,30 +122,3 @@ def _position(position: Position, old_size: int | None, source: Source) -> Posit
     if source.length is not None and source.drops_last and source.length - used < source.batch_size:
         return position | {"passes": position["passes"] + 1, "batches": 0, "skipped": 0}
     return position | {"batches": 0, "skipped": used}
-
-
-def _advance_schedulers(job: Job, state: TrainState, step: int) -> None:
-    """Step each scheduler as often as its objective has been updated."""
-    begun = len(state.finished_updates)  # of the step after
-    for objective in job.objectives:
-        extra = min(begun, objective.repeat) if (step + 1) % objective.every == 0 else 0
-        begun -= extra
-        for key in objective.optimizer_keys:
-            schedulers = stepped_schedulers(state, key)
-            torch_internals.mark_stepped(state.optimizers[key])
-            try:
-                with warnings.catch_warnings(action="ignore"):
-                    for _ in range(step // objective.every * objective.repeat + extra if schedulers else 0):
-                        for scheduler in schedulers:
-                            scheduler.step()
-            except Exception as error:
-                raise TurretError(
-                    f"The scheduler cannot be advanced to step {step}, where the branch begins. Give it the length of "
-                    f"the whole run, and build the model and the trainer anew. It raised {describe(error)}"
-                ) from error
-            if schedulers and not any(group.get("lr", 1) for group in state.optimizers[key].param_groups):
-                logger.warning(
-                    "At step %d, where the branch begins, the scheduler has brought the rate to 0. Its length counts "
-                    "the other run's steps too, whatever their batch size.",
-                    step,
-                )

@@ -1,29 +1,29 @@
-"""What goes into a checkpoint, and how a trainer is put back from one."""
+"""What goes into a checkpoint, and how that is loaded. `resuming.py` decides whether it may be."""
 
-import inspect
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from torch.optim.lr_scheduler import LRScheduler
 
 from turret.checkpoint import codec, weights
 from turret.checkpoint.checkpoints import Saved
 from turret.checkpoint.tensors import copy_parts, read_part
 from turret.chief.checkpointing import migration
+from turret.chief.checkpointing.experiment import Experiment
 from turret.chief.checkpointing.frozen import FrozenWeights, LeftOut
 from turret.chief.checkpointing.optimizer_saving import check_groups, load_optimizer_state, optimizer_state
+from turret.chief.checkpointing.plain_tensors import PlainTensors
 from turret.chief.preparation import prepare
 from turret.chief.workers import Workers
-from turret.errors import CheckpointError, listed, logger
-from turret.state import given, plain_attributes
+from turret.errors import CheckpointError
+from turret.state import plain_attributes
 from turret.state.job import Job
 from turret.state.loss_scale import LossScale
+from turret.state.schedules import load_state, state_of
 from turret.state.train_state import TrainState
 from turret.tensors import buffers_of, placed, plain_name, set_tensors, with_places
 from turret.tower.carried import Carried
@@ -60,10 +60,6 @@ def stateful_objects(job: Job, state: TrainState) -> dict[str, Any]:
             seen[name] += 1
             found[f"{name} {seen[name]}"] = owner
     return found
-
-
-def group_title(optimizer_key: str, at: int) -> str:
-    return f"{optimizer_key} optimizer group {at}".strip()
 
 
 def prepare_for(saved: Saved | None, workers: Workers, towers_given: bool) -> None:
@@ -103,40 +99,14 @@ class Saver:
         self._job, self._state = workers.job, workers.state
         # Only what differs from this is saved, so that a script may be edited between a stop and a resume.
         self._baseline = plain_attributes.controls(self._state)
-        self._scripted = self._numbers()
-
-    def _numbers(self) -> dict[str, Any]:
-        """The optimizers' and schedulers' numbers, by names for a message."""
-        owners = {
-            group_title(name, at): group
-            for name, optimizer in self._state.optimizers.items()
-            for at, group in enumerate(optimizer.param_groups)
-        }
-        owners |= {
-            f"{name} scheduler {at or ''}".strip(): each.state_dict()
-            for name, own in self._state.schedulers.items()
-            for at, each in enumerate(own)
-        }
-        return {
-            f"{key} of the {owner}": value
-            for owner, values in owners.items()
-            for key, value in values.items()
-            if type(value) in (int, float) and not key.startswith("_")
-        }
-
-    def _warn_of_edits(self, saved: Saved, first: dict[str, Any]) -> None:
-        """Warn if the script's hyper-parameters were edited, which has no effect as a resume keeps the checkpoint's."""
-        now, self._scripted = self._scripted, first or self._scripted
-        if edits := [f"{key} from {old} to {now[key]}" for key, old in first.items() if now.get(key, old) != old]:
-            logger.warning(
-                "The script has changed %s, but the run goes on with the values in %s. %s",
-                *("; ".join(edits), saved.path, weights.BRANCH),
-            )
+        self.experiment = Experiment(workers)
+        self._plain_tensors = PlainTensors(workers)
+        self._orphans: dict[str, Any] = {}  # the saved state of objects that this trainer lacks, to be saved again
 
     def dry_run(self) -> None:
         """Refuse now whatever the first save would refuse."""
         for name, owner in stateful_objects(self._job, self._state).items():
-            codec.encode(_state_of(owner), name, {})
+            codec.encode(state_of(owner), name, {})
 
     def copy(self) -> tuple[dict[str, Any], Callable[[Path], None]]:
         """What a checkpoint's state.json holds of the state, and a function that writes copies of its tensors."""
@@ -178,38 +148,17 @@ class Saver:
                 "controls": plain_attributes.changed(self._baseline, now) | groups,
                 "buffers": {plain_name(n): b for n, b in buffers_of(state.model).items() if plain_name(n) not in model},
                 "unreached": sorted(map(plain_name, state.unreached or ())) if state.step else None,
-                "scripted": self._scripted,
+                **self.experiment.saved(),
+                "plain tensors": self._plain_tensors.saved(),
+                "unscheduled": sorted(state.unscheduled),
                 "given": state.given.groups(state.optimizers),
                 "given settings": state.given.settings(state.settings),
                 "batches per pass": {each.name: each.source.batches for each in self._job.objectives},
                 "users' metrics": sorted(state.users_metrics),
                 "warned_unreached": state.warned_unreached,
-                "objects": {name: saved for name, owner in objects.items() if (saved := _state_of(owner))},
+                "objects": self._orphans
+                | {name: saved for name, owner in objects.items() if (saved := state_of(owner))},
             },
-        }
-
-    def restore(self, saved: Saved) -> None:
-        """Take on the state that `saved` holds. Nothing is changed unless the checkpoint fits."""
-        for name, now in identity(self._job, self._state).items():
-            if saved.state["identity"].get(name) != now:
-                raise CheckpointError(
-                    f"{saved.path} was trained with {name} = {saved.state['identity'].get(name)!r}, but this trainer "
-                    f"has {now!r}. Set it back to resume. {weights.WAY_ON if is_structural(name) else weights.BRANCH}"
-                )
-        parts = self.read(saved)
-        self.load(saved, parts)
-        self._state.given.resume(parts.rest.get("given") or self._first_groups())
-
-    def _first_groups(self) -> given.Groups:
-        """Rebuild the groups that the first script gave, for a checkpoint that has recorded only their numbers."""
-        return {
-            key: {
-                at: given.of_group(
-                    {name: self._scripted.get(f"{name} of the {group_title(key, at)}", v) for name, v in group.items()}
-                )
-                for at, group in enumerate(optimizer.param_groups)
-            }
-            for key, optimizer in self._state.optimizers.items()
         }
 
     def read(self, saved: Saved) -> Parts:
@@ -219,10 +168,13 @@ class Saver:
         rest = read_part(saved, "state")
         return Parts(optimizer_states, model | rest.get("training weights", {}), rest)
 
+    def check_fit(self, saved: Saved, parts: Parts) -> None:
+        weights.check_fit(self._state.model, parts.model, saved.path, optional=parts.rest["buffers"], advice=_RESHAPED)
+
     def load(self, saved: Saved, parts: Parts) -> None:
+        """Load `parts`, which have passed `check_fit`."""
         job, state, workers = self._job, self._state, self._workers
         optimizer_states, model, rest = parts
-        weights.check_fit(state.model, model, saved.path, optional=rest["buffers"], advice=_RESHAPED)
         for key, optimizer in state.optimizers.items():
             check_groups(state.model, optimizer, rest["controls"]["groups", key], saved)
         for objective in job.objectives:
@@ -233,13 +185,13 @@ class Saver:
             workers.worker.feeds.popitem()[1].close()
         if self._frozen:
             self._frozen.note_checkpoint(weights.left_out(saved))
-        self._warn_of_edits(saved, rest.get("scripted", {}))
         controls = plain_attributes.changed(plain_attributes.controls(state), self._baseline) | rest["controls"]
         if "generators" in rest:
             plain_attributes.write(state, controls)
         else:
             migration.load_attributes(workers, controls, rest.get("assignments", []))
-        workers.script_saver.restore(rest, workers.devices[0])
+        drawn = self._plain_tensors.differing(rest.get("plain tensors", []))
+        workers.script_saver.restore(rest | {"assignments": drawn + rest.get("assignments", [])}, workers.devices[0])
         names = [name for name in buffers_of(state.model) if plain_name(name) in rest["buffers"]]
         set_tensors(state.model, {name: rest["buffers"][plain_name(name)] for name in names}, workers.devices[0])
         weights.assign(state.model, model)
@@ -248,9 +200,9 @@ class Saver:
         owners = stateful_objects(job, state)
         for name, owner in owners.items():
             if name in rest["objects"]:
-                owner.load_state_dict(rest["objects"][name])
-        if orphans := [name for name in rest["objects"] if name not in owners]:
-            logger.warning("%s has state for %s, which this trainer lacks.", saved.path, listed(orphans))
+                load_state(owner, rest["objects"][name])
+        self._orphans = {name: own for name, own in rest["objects"].items() if name not in owners}
+        state.unscheduled = set(rest.get("unscheduled", ()))
         state.positions, state.finished_updates = rest["positions"], rest.get("finished_updates", [])
         state.users_metrics, state.built_in_metrics = set(rest.get("users' metrics", ())), {}
         state.started, pending = rest.get("started", []), rest.get("owed", {})
@@ -275,16 +227,3 @@ class Saver:
 def _in_order(carried: dict[str, Carried]) -> dict[str, Carried]:
     """Return the towers' carried state in an order that does not depend on which workers held it."""
     return {name: {tower: own for tower, own in sorted(each.items()) if own} for name, each in sorted(carried.items())}
-
-
-def _state_of(owner: Any) -> Any:
-    """Return the owner's `state_dict`. A scheduler's goes without its functions, which the script brings again."""
-    state = owner.state_dict()
-    return _without_functions(state) if isinstance(owner, LRScheduler) else state
-
-
-def _without_functions(state: dict[str, Any]) -> dict[str, Any]:
-    kept = {name: value for name, value in state.items() if not inspect.isroutine(value) and type(value) is not partial}
-    if "_schedulers" in kept:  # of a SequentialLR or a ChainedScheduler
-        kept["_schedulers"] = [_without_functions(inner) for inner in kept["_schedulers"]]
-    return kept

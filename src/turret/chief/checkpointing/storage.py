@@ -7,9 +7,11 @@ from turret.checkpoint.places import Url
 from turret.chief.checkpointing.branching import branch
 from turret.chief.checkpointing.frozen import FrozenWeights
 from turret.chief.checkpointing.parent_run import ParentRun
+from turret.chief.checkpointing.resuming import resume
 from turret.chief.checkpointing.saving import Saver, fitting, prepare_for
+from turret.chief.limits import Limits
 from turret.chief.workers import Workers
-from turret.errors import logger
+from turret.errors import CheckpointError, logger
 from turret.integrations.object_storage.directory import MirroredDirectory
 
 
@@ -20,6 +22,7 @@ class Storage:
         self._workers = workers
         self._state = workers.state
         self._saver: Saver | None = None
+        self._edited: str | None = None  # why a checkpoint that has only been loaded must not be trained on
         self._warned = False
         self._level = False  # whether the trainer and the directory hold the same run
 
@@ -27,13 +30,15 @@ class Storage:
     def has_begun(self) -> bool:
         return self._saver is not None
 
-    def resume(self, towers_given: bool, parent_run: ParentRun | None) -> bool:
+    def resume(self, towers_given: bool, parent_run: ParentRun | None, limits: Limits) -> bool:
         """Go on from the newest checkpoint, unless this trainer has itself gone on from there.
 
         If there is none, go on from the `parent_run` of a branch, and return True.
         """
         workers, directory = self._workers, self.directory
         if self._level and directory.untouched and not (workers.interrupted or self._state.stale):
+            if self._edited and not limits.only_load:
+                raise CheckpointError(self._edited)
             return False
         self._level = False
         saved = directory.newest()
@@ -44,11 +49,11 @@ class Storage:
             branch(foreign, workers, self._saver)
         if saved:
             with fitting(saved):
-                self._saver.restore(saved)
+                self._edited = resume(saved, workers, self._saver, limits) or self._edited
             self._state.history, self._state.stale = directory.rewind(saved), None
             logger.info("Resumed from %s.", saved.path)
         else:
-            self._state.check_sound()
+            workers.check_whole()
             if self._state.step:
                 directory.adopt(self._state.history)
             else:

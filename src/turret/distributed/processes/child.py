@@ -31,10 +31,10 @@ def main(arguments: str) -> None:
         os.set_inheritable(descriptor, False)
     faulthandler.enable(given["notes"])
     faulthandler.register(STACK_SIGNAL, given["notes"])
-    # The chief started this process with these signals blocked. Ctrl-C reaches the chief too, which decides.
+    # The chief started this process with these signals blocked. A terminal's reach the chief too, which decides.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_SETMASK, [signal.SIGTERM])  # that one waits until there is a group to tell
 
     if os.environ.get("PYTHONBREAKPOINT", "") == "":
         sys.breakpointhook = _refuse_breakpoint

@@ -198,7 +198,7 @@ def _start(
                 own.seek(position)
                 os.dup2(own.fileno(), number, os.get_inheritable(number))
     # A terminal or a scheduler signals every process, but the current step still needs its data.
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
     object.__setattr__(get_worker_info(), "dataset", dataset)
     if then:

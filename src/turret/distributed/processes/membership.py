@@ -45,6 +45,7 @@ def _take_part(group: WorkerGroup, link: socket.socket, notes: int, serve: Calla
         group.abandon()
 
     signal.signal(signal.SIGTERM, lambda number, _: setattr(group, "signal", number))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     watcher = threading.Thread(target=watch, name="turret-link", daemon=True)
     watcher.start()
     try:

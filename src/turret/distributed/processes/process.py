@@ -73,7 +73,7 @@ class WorkerProcess:
         started: Future[Popen[bytes]],
     ) -> None:
         """Start the process and watch it until it dies, since Linux ties its life to the thread that started it."""
-        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM, child.STACK_SIGNAL])
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, child.STACK_SIGNAL])
         try:
             with theirs:
                 popen = self._start(theirs.fileno(), entry)

@@ -1,4 +1,4 @@
-"""Turn SIGINT and SIGTERM into a request to stop after this step."""
+"""Turn SIGINT, SIGTERM and SIGHUP into a request to stop after this step."""
 
 import os
 import signal
@@ -33,12 +33,12 @@ def deferred(notify: Callable[[int], None]) -> Iterator[None]:
     def handle(number: int, _frame: object) -> None:
         nonlocal first
         if os.getpid() != owner:  # a fork inherited this handler
-            if number == signal.SIGINT and get_worker_info():  # the current step may still need this loader
+            if number != signal.SIGTERM and get_worker_info():  # the current step may still need this loader
                 return
             signal.signal(number, signal.SIG_DFL)
             os.kill(os.getpid(), number)
         if first is not None:
-            if time.monotonic() - first < _ECHO_SECONDS:
+            if time.monotonic() - first < _ECHO_SECONDS or number == signal.SIGHUP:  # nobody is there to insist
                 return
             raise exception_for(number)
         first = time.monotonic()
@@ -47,10 +47,13 @@ def deferred(notify: Callable[[int], None]) -> Iterator[None]:
             if sys.stderr is not None and sys.stderr.isatty():  # the line holds a ^C, and perhaps the progress bar
                 print(file=sys.stderr)
             logger.warning("%s: stopping after this step. Repeat it to stop at once.", signal.Signals(number).name)
-        except RuntimeError:  # the signal came in the middle of a write to the same stream
+        except (RuntimeError, OSError):  # the signal came in the middle of a write to the stream, or that has gone
             return
 
-    before = {number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM)}
+    hangs_up = signal.getsignal(signal.SIGHUP) == signal.SIG_DFL  # `nohup` ignores it, and a server may reload on it
+    before = {
+        number: signal.signal(number, handle) for number in (signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * hangs_up)
+    }
     try:
         yield
     finally:

@@ -1,17 +1,25 @@
-"""In a branch, an optimizer keeps the script's groups and hyper-parameters, and takes on what the other has learned."""
+"""Load a checkpoint but keep the script's groups, hyper-parameters and schedulers, as a branch does."""
 
 import inspect
+import warnings
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
+from turret import torch_internals
 from turret.checkpoint import weights
 from turret.checkpoint.checkpoints import Saved
-from turret.chief.checkpointing.saving import Parts, group_title
-from turret.errors import CheckpointError, logger
+from turret.chief.checkpointing.experiment import group_title
+from turret.chief.checkpointing.saving import Parts, Saver
+from turret.chief.workers import Workers
+from turret.data.source import describe
+from turret.errors import CheckpointError, TurretError, logger
 from turret.state import hyper, plain_attributes
+from turret.state.job import Job
 from turret.state.train_state import TrainState
+from turret.step.schedulers import stepped_schedulers
 from turret.strategies.wrappers import is_torchs, within
 
 _SCHEDULED = {"lr", "initial_lr", "max_lr", "min_lr", "momentum", "base_momentum", "max_momentum", "weight_decay"}
@@ -32,7 +40,7 @@ def _begin_amsgrad(optimizer: Optimizer, group: dict[str, Any]) -> None:
 class ScriptedOptimizer:
     """Remembers the script's hyper-parameters, and fits `parts` to its groups. Load `parts`, then call `put_back`."""
 
-    def __init__(self, state: TrainState, key: str, saved: Saved, parts: Parts) -> None:
+    def __init__(self, state: TrainState, key: str, saved: Saved, parts: Parts, was_scheduled: bool) -> None:
         optimizer, self._key, self._first = state.optimizers[key], key, parts.rest.get("scripted", {})
         self._groups = [(each, list(map(hyper.of_group, each.param_groups))) for each in within(optimizer)]
         self._attributes = [
@@ -53,9 +61,8 @@ class ScriptedOptimizer:
                 f"The {type(optimizer).__name__} in {saved.path} has other parameters in its groups than this one, "
                 f"which therefore cannot take on its state. {weights.WAY_ON}"
             )
-        schedules = [name for name in parts.rest["objects"] if name.startswith(("scheduler", "callback Schedule"))]
-        if not schedules or any("Plateau" in name for name in schedules):
-            self._warn_of_jump(saved, own, theirs)
+        if not (was_scheduled or state.schedulers.get(key)):
+            self._keep_moved(theirs)
 
     def _at_first(self, at: int, name: str) -> Any:
         """Return a group's hyper-parameter as the other run's script gave it, or None."""
@@ -65,15 +72,10 @@ class ScriptedOptimizer:
         """Whether a callback of the other run has added this group."""
         return self._at_first(0, "lr") is not None and self._at_first(at, "lr") is None
 
-    def _warn_of_jump(self, saved: Saved, own: list[dict[str, Any]], theirs: list[dict[str, Any]]) -> None:
-        for at, (now, then) in enumerate(zip(own, theirs, strict=False)):
-            if now.get("lr") == self._at_first(at, "lr") != then.get("lr"):
-                logger.warning(
-                    "The run of %s had moved `lr` to %s, but the branch goes back to the script's %s. To go on at the "
-                    "rate it had come to, give the optimizer that one.",
-                    *(saved.path, then.get("lr"), now.get("lr")),
-                )
-                return
+    def _keep_moved(self, theirs: list[dict[str, Any]]) -> None:
+        """Keep what a callback has made of a hyper-parameter, if both scripts have given it the same value."""
+        for at, (now, then) in enumerate(zip(self._groups[0][1], theirs, strict=False)):
+            now.update({name: then[name] for name in now.keys() & then.keys() if now[name] == self._at_first(at, name)})
 
     def put_back(self) -> None:
         """Restore the script's hyper-parameters, but not the counters that a non-torch optimizer keeps in its groups.
@@ -93,3 +95,56 @@ class ScriptedOptimizer:
                     _begin_amsgrad(optimizer, group)
         for optimizer, attributes in self._attributes:
             vars(optimizer).update(attributes)
+
+
+def load_with_scripts_hyper_parameters(
+    saved: Saved, parts: Parts, workers: Workers, saver: Saver, had: Collection[str] | None = None
+) -> None:
+    """Advance the schedulers from their start. `had` names all objects in the checkpoint, if `parts` lacks some."""
+    job, state, rest = workers.job, workers.state, parts.rest
+    _refuse_used_schedulers(state)
+    was_scheduled = any(name.startswith(("scheduler", "callback Schedule")) for name in had or rest["objects"])
+    scripted = [ScriptedOptimizer(state, key, saved, parts, was_scheduled) for key in state.optimizers]
+    rest["objects"] = {name: own for name, own in rest["objects"].items() if not name.startswith("scheduler")}
+    rest["unscheduled"] = []
+    saver.load(saved, parts)
+    for each in scripted:
+        each.put_back()
+    _advance_schedulers(job, state, saved.step)
+
+
+def _refuse_used_schedulers(state: TrainState) -> None:
+    for key, optimizer in state.optimizers.items():
+        schedulers = stepped_schedulers(state, key)
+        if schedulers and (optimizer.state or any(getattr(each, "last_epoch", 0) > 0 for each in schedulers)):
+            raise TurretError(
+                "The script's scheduler has to be advanced from its start, but it or its optimizer has been stepped "
+                "already. Build both anew."
+            )
+
+
+def _advance_schedulers(job: Job, state: TrainState, step: int) -> None:
+    """Step each scheduler as often as its objective has been updated."""
+    begun = len(state.finished_updates)  # of the step after
+    for objective in job.objectives:
+        extra = min(begun, objective.repeat) if (step + 1) % objective.every == 0 else 0
+        begun -= extra
+        for key in objective.optimizer_keys:
+            schedulers = stepped_schedulers(state, key)
+            torch_internals.mark_stepped(state.optimizers[key])
+            try:
+                with warnings.catch_warnings(action="ignore"):
+                    for _ in range(step // objective.every * objective.repeat + extra if schedulers else 0):
+                        for scheduler in schedulers:
+                            scheduler.step()
+            except Exception as error:
+                raise TurretError(
+                    f"The scheduler cannot be advanced to step {step}, where the run goes on. Give it the length of "
+                    f"the whole run, and build the model and the trainer anew. It raised {describe(error)}"
+                ) from error
+            if schedulers and not any(group.get("lr", 1) for group in state.optimizers[key].param_groups):
+                logger.warning(
+                    "At step %d, where the run goes on, the scheduler has brought the rate to 0. Its length counts "
+                    "the other run's steps too, whatever their batch size.",
+                    step,
+                )
