@@ -79,8 +79,8 @@ class Evaluate(Callback):
         better = direction_of(self._monitor)
         if better and any(scheduler.mode != better for scheduler in self._plateaus):
             raise TurretError(
-                f"`monitor` is {self._monitor!r}, so the ReduceLROnPlateau would cut the rate while that improves. Give "
-                f'it mode="{better}". If its mode is right, log the metric under another name.'
+                f"`monitor` is {self._monitor!r}, so the ReduceLROnPlateau would cut the rate while that improves. "
+                f'Give it mode="{better}". If its mode is right, log the metric under another name.'
             )
 
     def due(self, event: str, number: int) -> bool:
