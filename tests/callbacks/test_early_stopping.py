@@ -64,21 +64,6 @@ def test_workers_pause_only_when_the_evaluation_runs(monkeypatch):
     assert starts == [1, 5, 9]
 
 
-def test_a_metric_that_another_callback_might_log_gets_a_warning_after_the_first_evaluation(warned):
-    early = []
-    callbacks = [
-        Evaluate(examples(8)),
-        EarlyStopping("val/bleu", mode="min"),
-        turret.at(5, lambda _: early.extend(warned())),
-    ]
-    with trainer(callbacks=callbacks) as run:
-        run.fit(steps=6)
-    assert len(early) == 1
-    assert "'val/bleu'" in early[0]
-    assert "`val/loss`" in early[0]
-    assert warned() == early
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [({"metric": "val/score"}, 'mode="min"'), ({"patience": 0}, "`patience`"), ({"min_delta": -1}, "`min_delta`")],

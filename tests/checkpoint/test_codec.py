@@ -60,7 +60,8 @@ def described(value):
 
 def publish(folder, value):
     trees, write = copy_parts({"model": {}, "optimizer": {}, "state": value})
-    checkpoints.publish(Path(folder), {"step": 1} | trees, write)
+    head = {"step": 1, "best": None, "metrics": {}, "log": {"bytes": 0, "crc32": 0}, "identity": {"towers": 1}}
+    checkpoints.publish(Path(folder), head | trees, write)
     return checkpoints.path_of(Path(folder), 1)
 
 
@@ -93,7 +94,7 @@ def test_the_log_is_strict_json_and_gives_back_any_names_and_numbers(steps):
     lines = [log.line(step, metrics) for step, metrics in enumerate(steps, 1)]
     for line in lines:
         json.loads(line, parse_constant=pytest.fail)
-    history = log.history_of(b"".join(lines))
+    history = log.history_of(lines)
     assert set(history) == {name for metrics in steps for name in metrics}
     for name in history:
         expected = [(step, metrics[name]) for step, metrics in enumerate(steps, 1) if name in metrics]

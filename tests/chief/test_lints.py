@@ -96,8 +96,8 @@ def test_what_would_never_take_effect_is_reported(tmp_path, warned):
 
     seen = []
     look = turret.at(6, lambda _: seen.extend(warned()))
-    trainer(run_dir=tmp_path, callbacks=[Foreign(), Evaluate(examples(5)), Checkpoint(best="reward"), look]).fit(6)
-    assert "never calls `on_batch_end`" in seen[0] and "'reward'" in warned()[1]
+    trainer(run_dir=tmp_path, callbacks=[Foreign(), look]).fit(6)
+    assert "never calls `on_batch_end`" in seen[0]
     trainer(data=Noisy())
     assert "taken for a whole batch" in warned()[-1]
     with pytest.raises(turret.TurretError, match="`wants` is filled only"):

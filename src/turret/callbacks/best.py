@@ -1,15 +1,13 @@
 """Follow the best value of a metric."""
 
 import math
-import re
 from difflib import get_close_matches
-from types import CodeType
 
-from turret.callbacks.base import Callback, handles
+from turret.callbacks.base import COUNTED_EVENTS, Callback, handles
 from turret.callbacks.directions import direction_of
 from turret.callbacks.evaluate import Evaluate
 from turret.callbacks.view import TrainerView
-from turret.errors import TurretError, UnknownMetricError, listed, one_of
+from turret.errors import TurretError, UnknownMetricError, listed, logger, one_of
 
 
 class Best:
@@ -26,12 +24,18 @@ class Best:
         self.mode = mode
         self.value: float | None = None
         self.inherited: int | None = None  # the last step whose metrics are another run's
-        self._is_logged = False
+        self._is_logged = self._has_warned = False
+        self.is_ending = False  # whether `fit` has made its last step
 
     def begin(self, trainer: TrainerView) -> None:
         """Note, as `fit` starts, which steps come from a parent run, since a branch may score differently."""
+        self._is_logged = self.is_ending = False
         if self.inherited is None:
             self.inherited = trainer.history.last_step if "branch of" in trainer.description else 0
+
+    def load(self, value: float | None, inherited: int | None) -> None:
+        self.value = None if value is None else float(value)
+        self.inherited = None if inherited is None else int(inherited)
 
     def is_new(self, trainer: TrainerView) -> bool:
         """Whether the latest step logged the metric in this run, rather than in a parent run."""
@@ -51,56 +55,72 @@ class Best:
         self.value = value
         return True
 
-    def check_name(self, trainer: TrainerView, follower: str) -> None:
-        """Once an evaluation has run, refuse a metric that nothing is going to log."""
-        metric = self.metric
+    def is_missing(self, trainer: TrainerView) -> bool:
+        """Whether the metric has not appeared, and is not one of an evaluation or objective that has yet to give it."""
         if self.is_logged(trainer):
-            return
-        evaluations = [each for each in trainer.callbacks if isinstance(each, Evaluate)]
-        own = [name for name in trainer.history if name != metric]
-        known = list(dict.fromkeys([*own, *(name for each in evaluations for name in each.gives or ())]))
+            return False
+        evaluations, prefixes = _evaluations(trainer), {name.partition("/")[0] for name in trainer.history}
         to_come = [each.name for each in evaluations if each.gives is None]
-        if metric in known or len(to_come) == len(evaluations):
+        to_come += [each.name for each in trainer.objectives if each.name not in prefixes]
+        had_no_weight = any(self.metric in (each.gives or ()) for each in evaluations)
+        return not (had_no_weight or any(self.metric.startswith(f"{name}/") for name in to_come))
+
+    def check(self, trainer: TrainerView, follower: str) -> None:
+        """Refuse a metric that nothing logs, in a pause.
+
+        A tower or a callback may log it only after a warm-up, so that is in general known only when `fit` ends.
+        """
+        is_ending, self.is_ending = self.is_ending, False
+        if not self.is_missing(trainer) or trainer.history.last_step <= (self.inherited or 0):
             return
-        logged = {name.partition("/")[0] for name in known}
-        to_come += [each.name for each in trainer.objectives if each.name not in logged]
-        if any(metric.startswith(f"{name}/") for name in to_come):
-            return
-        code = [each.tower for each in evaluations] + [each.tower for each in trainer.objectives]
-        code += {type(module).forward for module in trainer.model.modules()}
-        if any(_mentions(getattr(each, "__code__", None), metric.partition("/")[2] or metric) for each in code):
-            return  # it may be logged only after a warm-up
-        meant = _meant(metric, known)
-        if meant or not any(map(_may_log, trainer.callbacks)):
+        has_evaluated = any(each.gives is not None for each in _evaluations(trainer))
+        known = [name for name in trainer.history if name != self.metric]
+        problem = f"{follower} follows {self.metric!r}, which nothing has logged. The run has {listed(known, 40)}."
+        if (is_ending and not self._has_turns_to_come(trainer)) or (has_evaluated and self._is_misspelled(trainer)):
+            meant = get_close_matches(self.metric, known, 1, 0.8)
             raise UnknownMetricError(
-                f"{follower} follows {metric!r}, which nothing has logged. The run has {listed(known, 40)}. "
-                + (f"Is `{meant}` meant?" if meant else "Name one of those.")
+                f"{problem} "
+                + (f"Is `{meant[0]}` meant?" if meant else "Name one of those, or add an Evaluate that logs it.")
+                + " If it is logged only later, give `fit` more steps."
             )
+        if has_evaluated and not self._has_warned:
+            self._has_warned = True
+            logger.warning("%s That is an error unless it appears before `fit` ends.", problem)
+
+    def _has_turns_to_come(self, trainer: TrainerView) -> bool:
+        """Whether one of the user's hooks has never been due, or may build on an evaluation that has not run."""
+        steps = range((self.inherited or 0) + 1, trainer.history.last_step + 1)
+        hooks = _users_hooks(trainer)
+        return bool(hooks and any(each.gives is None for each in _evaluations(trainer))) or any(
+            not any(callback.due(event, at) for at in (range(1, trainer.epoch + 1) if event == "epoch_end" else steps))
+            for callback, event in hooks
+            if event in COUNTED_EVENTS
+        )
+
+    def _is_misspelled(self, trainer: TrainerView) -> bool:
+        """Whether the name is a logged one but for punctuation or a dropped letter, or has a prefix that none gives."""
+        own, known = _letters(self.metric), [name for name in trainer.history if name != self.metric]
+        for name in map(_letters, known):
+            if own == name or any(own == name[:at] + name[at + 1 :] for at, c in enumerate(name) if c.isalpha()):
+                return True
+        prefix, slash, _ = self.metric.partition("/")
+        return bool(slash) and not _users_hooks(trainer) and not any(name.startswith(f"{prefix}/") for name in known)
 
 
-def _mentions(code: object, name: str) -> bool:
-    """Whether `code`, or code nested in it, calls a `log` and has `name` among its string constants."""
-    if not isinstance(code, CodeType):
-        return False
-    return ("log" in code.co_names and name in code.co_consts) or any(_mentions(each, name) for each in code.co_consts)
+def _evaluations(trainer: TrainerView) -> list[Evaluate]:
+    return [each for each in trainer.callbacks if isinstance(each, Evaluate)]
 
 
-def _may_log(callback: Callback) -> bool:
-    """Whether the callback has a user-written hook, which might log any metric."""
-    hooks = [
-        getattr(callback, f"on_{e}")
-        for e in ("step_start", "step_end", "epoch_end", "last_pause", "pause")
-        if handles(callback, e)
+def _users_hooks(trainer: TrainerView) -> list[tuple[Callback, str]]:
+    """Return the callback and the event of each hook that is not Turret's, and so may log any metric."""
+    return [
+        (callback, event)
+        for callback in trainer.callbacks
+        for event in (*COUNTED_EVENTS, "last_pause", "pause")
+        if handles(callback, event)
+        and not f"{getattr(getattr(callback, f'on_{event}'), '__module__', '')}.".startswith("turret.callbacks.")
     ]
-    return any(not f"{getattr(hook, '__module__', '')}.".startswith("turret.callbacks.") for hook in hooks)
 
 
 def _letters(name: str) -> str:
     return "".join(filter(str.isalnum, name.lower()))
-
-
-def _meant(metric: str, known: list[str]) -> str | None:
-    """Return the known name that `metric` seems a typo for. Extending a name or changing its digits is no typo."""
-    alike = [name for name in known if _letters(name) == _letters(metric)]
-    others = [name for name in known if name not in metric and re.findall(r"\d", name) == re.findall(r"\d", metric)]
-    return next(iter(alike or get_close_matches(metric, others, 1, 0.88)), None)

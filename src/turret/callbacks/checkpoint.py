@@ -1,6 +1,5 @@
 """When to save, and what to keep."""
 
-import sys
 import time
 from numbers import Real
 from typing import Any
@@ -8,7 +7,8 @@ from typing import Any
 from turret.callbacks.base import Callback, start_afresh
 from turret.callbacks.best import Best
 from turret.callbacks.view import TrainerView
-from turret.errors import TurretError, listed, logger, one_of, whole_number
+from turret.checkpoint.retention import ALL, Policy
+from turret.errors import TurretError, logger, one_of, whole_number
 
 _LARGE = 64 << 20  # bytes of frozen weights that are worth a hint
 
@@ -55,10 +55,11 @@ class Checkpoint(Callback):
         one_of("frozen", frozen, (None, True, False))
         self._frozen = frozen
         self._hints = False
-        self._keep = sys.maxsize if keep is None else whole_number("keep", keep)
+        self._keep = ALL if keep is None else whole_number("keep", keep)
         self._best = None if best is None else Best(best, mode)
         self._best_step: int | None = None
-        self._warned = self._is_training = False
+        self._other_bests: list[dict[str, Any]] = []  # the state for each `best` that the run has had before this one
+        self._waits = self._is_training = False
         self._saved_at = time.monotonic()
 
     def on_attach(self, trainer: TrainerView) -> None:
@@ -76,13 +77,14 @@ class Checkpoint(Callback):
         self._hints = self._frozen is None and trainer.step == 0
         if self._best:
             self._best.begin(trainer)
+            self._waits = self._best.is_missing(trainer)
+
+    def on_last_pause(self, trainer: TrainerView) -> None:
+        if self._best:
+            self._best.is_ending = True
 
     def on_train_end(self, trainer: TrainerView) -> None:
-        best, self._is_training = self._best, False
-        if best and not best.is_logged(trainer) and trainer.step > (best.inherited or 0) and not self._warned:
-            self._warned = True
-            known = listed(list(trainer.history), 40)
-            logger.warning("Checkpoint kept no best: nothing has logged %r. The run has %s.", best.metric, known)
+        self._is_training = False
 
     def due(self, event: str, number: int) -> bool:
         late = self._seconds is not None and time.monotonic() - self._saved_at >= self._seconds
@@ -103,14 +105,27 @@ class Checkpoint(Callback):
                 self._hints = False
                 _hint_at_frozen(trainer)
         if best:
-            best.check_name(trainer, "Checkpoint")
+            self._waits = best.is_missing(trainer)
+            best.check(trainer, "Checkpoint")
+
+    def policy(self, keep: int | None, best: int | None) -> Policy:
+        """For Turret: what a save keeps, given the `keep` and `best` that `trainer.save` has had, if any."""
+        criterion = f"{self._best.mode} {self._best.metric}" if self._best and best == self._best_step else ""
+        return Policy(max(self._keep, keep or 0), best, criterion, self._waits)
 
     def state_dict(self) -> dict[str, Any]:
-        if not (best := self._best):
-            return {}
-        return {"metric": best.metric, "value": best.value, "step": self._best_step, "inherited": best.inherited}
+        state: dict[str, Any] = {"others": self._other_bests} if self._other_bests else {}
+        if best := self._best:
+            state |= {"metric": best.metric, "mode": best.mode, "inherited": best.inherited}
+            state |= {"value": best.value, "step": self._best_step}
+        return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if self._best and self._best.metric == state["metric"]:
-            self._best.value, self._best_step = state["value"], state["step"]
-            self._best.inherited = state.get("inherited")
+        latest = {key: value for key, value in state.items() if key != "others"}
+        best, self._other_bests = self._best, []
+        for each in filter(None, [*state.get("others", ()), latest]):
+            if best and (best.metric, best.mode) == (each["metric"], each.get("mode", best.mode)):
+                best.load(each["value"], each.get("inherited"))
+                self._best_step = None if each["step"] is None else int(each["step"])
+            else:
+                self._other_bests.append(each)

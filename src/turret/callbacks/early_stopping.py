@@ -6,7 +6,7 @@ from turret.callbacks.base import Callback, start_afresh
 from turret.callbacks.best import Best
 from turret.callbacks.evaluate import Evaluate
 from turret.callbacks.view import TrainerView
-from turret.errors import listed, logger, number, whole_number
+from turret.errors import logger, number, whole_number
 
 
 class EarlyStopping(Callback):
@@ -26,8 +26,6 @@ class EarlyStopping(Callback):
         self._strikes = 0
         self._judged = 0  # the last step whose value has been counted
         self._sources: list[Evaluate] = []  # the metric's evaluations. If there are any, this is due only with them.
-        self._expected = False  # whether the metric should have appeared by now
-        self._warned = False
 
     def on_attach(self, trainer: TrainerView) -> None:
         start_afresh(self)
@@ -46,8 +44,7 @@ class EarlyStopping(Callback):
     def on_step_end(self, trainer: TrainerView) -> None:
         best, step = self._best, trainer.history.last_step
         if not best.is_new(trainer):
-            if self._sources:  # some other callback logs it, or none does
-                self._sources, self._expected = [], True
+            self._sources = []  # some other callback logs it, or none does
         elif step > self._judged:
             self._judged = step
             self._strikes = 0 if best.improves(trainer.metrics[best.metric], self._min_delta) else self._strikes + 1
@@ -60,24 +57,12 @@ class EarlyStopping(Callback):
     def on_step_start(self, trainer: TrainerView) -> None:
         """Check the metric again: a callback after this one may have logged it at the end of the previous step."""
         self.on_step_end(trainer)
-        if self._expected:
-            self._expected = False
-            self.on_train_end(trainer)
+
+    def on_last_pause(self, trainer: TrainerView) -> None:
+        self._best.is_ending = True
 
     def on_pause(self, trainer: TrainerView) -> None:
-        self._best.check_name(trainer, "EarlyStopping")
-
-    def on_train_end(self, trainer: TrainerView) -> None:
-        if (
-            not self._best.is_logged(trainer)
-            and trainer.history.last_step > (self._best.inherited or 0)
-            and not self._warned
-        ):
-            self._warned = True
-            known = listed(list(trainer.history), 40)
-            logger.warning(
-                "EarlyStopping follows %r, which nothing has logged. The run has %s.", self._best.metric, known
-            )
+        self._best.check(trainer, "EarlyStopping")
 
     def state_dict(self) -> dict[str, Any]:
         best = {"metric": self._best.metric, "best": self._best.value, "inherited": self._best.inherited}
@@ -85,5 +70,5 @@ class EarlyStopping(Callback):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["metric"] == self._best.metric:
-            self._best.value, self._strikes, self._judged = state["best"], state["strikes"], state["step"]
-            self._best.inherited = state.get("inherited")
+            self._best.load(state["best"], state.get("inherited"))
+            self._strikes, self._judged = int(state["strikes"]), int(state["step"])

@@ -2,23 +2,28 @@
 
 import hashlib
 import json
+import os
 import re
 import shutil
 import stat
 from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from turret.checkpoint import files
+from turret.checkpoint import files, log, retention
 from turret.errors import CheckpointError, logger
 
 FORMAT = 1
 FOLDER, STATE = "checkpoints", "state.json"
 MODEL, OPTIMIZER, OTHER = "model.safetensors", "optimizer.safetensors", "state.safetensors"
 TENSORS = MODEL, OPTIMIZER, OTHER
+FILES = *TENSORS, STATE
 STATE_BYTES = 256 << 20
 _NAME = re.compile(r"step-(\d{9,})")
+_DRAFT = re.compile(r"step-(\d{9,}|trial|renamed)\.tmp")
+_REPLACED = ".replaced"  # holds a step's checkpoint while that step is saved again
 
 
 class DamagedError(CheckpointError):
@@ -77,6 +82,26 @@ def _state_checksum(state: dict[str, Any]) -> str:
     return hashlib.sha256(json.dumps(content, separators=(",", ":")).encode()).hexdigest()
 
 
+def _is_count(value: object) -> bool:
+    return type(value) is int and 0 <= value < log.MOST_STEPS
+
+
+def _is_well_formed(state: dict[str, Any]) -> bool:
+    """Whether state.json has what every reader takes for granted. If not, this may also raise as reading it would."""
+    log.from_json(state["metrics"])
+    retention.recorded(state)
+    counts = [state["step"], state["log"]["bytes"], state["log"]["crc32"], state["identity"]["towers"]]
+    texts = [*(state["files"][name] for name in TENSORS), *state.get("frozen", {}).values()]
+    return (
+        all(map(_is_count, counts))
+        and state["identity"]["towers"] > 0
+        and (state["best"] is None or _is_count(state["best"]))
+        and all(isinstance(text, str) for text in texts)
+        and all(isinstance(state[part], dict) for part in ("model", "optimizer"))
+        and "state" in state
+    )
+
+
 def verify(path: Path, tensors: Collection[str] = TENSORS, shown_as: str | None = None) -> Saved:
     """Check state.json and the files in `tensors`. Raises DamagedError, or CheckpointError if it cannot be judged."""
     name, shown = STATE, shown_as or path
@@ -87,7 +112,7 @@ def verify(path: Path, tensors: Collection[str] = TENSORS, shown_as: str | None 
                 f"{shown} has format version {state['format']}, but this Turret reads versions up to {FORMAT}. "
                 "Upgrade Turret to open it. Nothing has been changed."
             )
-        whole = state["checksum"] == _state_checksum(state)
+        whole = state["checksum"] == _state_checksum(state) and _is_well_formed(state)
         for name in tensors if whole else ():
             if not (whole := _has_its_size(path / name) and state["files"][name] == _file_checksum(path / name)):
                 break
@@ -95,10 +120,12 @@ def verify(path: Path, tensors: Collection[str] = TENSORS, shown_as: str | None 
         raise DamagedError(f"{shown} is damaged: {name} is missing.") from None
     except OSError as error:
         raise CheckpointError(f"Could not read {path / name}: {error.strerror}.") from error
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+    except (ValueError, KeyError, TypeError, AttributeError, IndexError, OverflowError, RecursionError):
         whole = False
     if not whole:
-        raise DamagedError(f"{shown} is damaged: {name} is cut off, too large, or does not match its checksum.")
+        raise DamagedError(f"{shown} is damaged: {name} is cut off, too large, or not as it was written.")
+    if (named := _NAME.fullmatch(path.name)) and int(named[1]) != state["step"]:
+        raise DamagedError(f"{shown} is damaged: {STATE} is that of step {state['step']}.")
     return Saved(path, state)
 
 
@@ -130,11 +157,17 @@ def first_intact(run: Path | str, steps: Iterable[int], verified: Callable[[int]
 
 def tidy(run: Path) -> None:
     """Clear up after a save that was cut short. Only the holder of the lock may call this."""
-    for path in (run / FOLDER).glob("step-*.old"):
-        if not path.with_suffix("").exists():
+    for path in [*(run / FOLDER).iterdir()]:
+        if _DRAFT.fullmatch(path.name):
+            shutil.rmtree(path, ignore_errors=True)
+    for path in [*(run / FOLDER).glob(f"step-*{_REPLACED}")]:
+        if path.with_suffix("").exists():
+            with suppress(OSError):
+                _remove(path)
+        else:
             path.rename(path.with_suffix(""))
-    for path in [*(run / FOLDER).glob("step-*.tmp"), *(run / FOLDER).glob("step-*.old")]:
-        shutil.rmtree(path, ignore_errors=True)
+    for path in run.glob(f"*{files.DRAFT}"):
+        path.unlink(missing_ok=True)
 
 
 def dry_run(run: Path) -> None:
@@ -165,7 +198,7 @@ def set_aside(run: Path, after: int) -> None:
 def publish(run: Path, state: dict[str, Any], write_tensors: Callable[[Path], None]) -> None:
     """Write a checkpoint under another name, and rename it once all of it is on the disk."""
     path = path_of(run, state["step"])
-    draft, old = path.with_suffix(".tmp"), path.with_suffix(".old")
+    draft, old = path.with_suffix(".tmp"), path.with_suffix(_REPLACED)
     try:
         with files.writing(path):
             draft.mkdir(parents=True, exist_ok=True)
@@ -191,19 +224,32 @@ def publish(run: Path, state: dict[str, Any], write_tensors: Callable[[Path], No
                 files.sync(folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
-    shutil.rmtree(old, ignore_errors=True)
+    with suppress(OSError):
+        _remove(old)
 
 
-def prune(run: Path, keep: int, best: int | None) -> None:
-    """Delete all but the last `keep` checkpoints and the best."""
-    for step, path in list(listing(run).items())[:-keep]:
+def prune(run: Path, record: retention.Record) -> None:
+    """Delete the checkpoints that `record` lets go. A folder without a state.json is not known to be Turret's."""
+    found = {step: path for step, path in listing(run).items() if os.path.exists(path / STATE)}
+    for step in record.surplus(list(found)):
         try:
-            if step != best:
-                delete(path)
+            delete(found[step])
         except CheckpointError as error:  # as on NFS, while someone has a file open
-            logger.warning("Could not delete %s (%s). A later `fit` tries again.", path, error.__cause__)
+            logger.warning("Could not delete %s (%s). A later `fit` tries again.", found[step], error.__cause__)
 
 
 def delete(path: Path) -> None:
     with files.writing(path):
-        shutil.rmtree(path.rename(path.with_suffix(".tmp")))  # half deleted, it must not look published
+        _remove(path)
+
+
+def _remove(path: Path) -> None:
+    """Delete a checkpoint, after renaming it so that half of it never looks published. Others' files in it stay."""
+    if path.is_symlink():  # someone has moved the checkpoint to where they want it
+        path.unlink()
+    elif all(file.name in FILES for file in path.iterdir()):
+        shutil.rmtree(path.rename(path.with_suffix(".tmp")))
+    else:
+        kept = path.rename(files.unused_name(path.with_suffix(".kept")))
+        for name in FILES:
+            (kept / name).unlink(missing_ok=True)

@@ -1,6 +1,5 @@
 """A run directory as a trainer uses it: locked, and written by a background thread."""
 
-import json
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -8,12 +7,11 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from turret.checkpoint import checkpoints, files, lock, log
+from turret.checkpoint import checkpoints, files, lock, log, retention, settings
 from turret.checkpoint.checkpoints import Saved
 from turret.checkpoint.history import History
 from turret.errors import CheckpointError, logger
 
-SETTINGS = "run.json"
 _FLUSH_SECONDS = 1.0
 
 
@@ -26,6 +24,7 @@ class RunDirectory:
         self._saving: Future[None] | None = None
         self._error: Exception | None = None
         self._best: int | None = None  # the best checkpoint that has reached the disk
+        self._record = retention.Record([], {})
         self._flushed = 0.0
         self.untouched = False  # whether nobody else has written here since `let_go`
 
@@ -39,7 +38,7 @@ class RunDirectory:
             )
         with files.writing(self.path):
             (self.path / checkpoints.FOLDER).mkdir(parents=True, exist_ok=True)
-        with lock.held(self.path):
+        with lock.held(self.path) as self._check_held:
             with files.writing(self.path):
                 checkpoints.tidy(self.path)
             checkpoints.dry_run(self.path)
@@ -65,6 +64,7 @@ class RunDirectory:
     def rewind(self, saved: Saved | None) -> History:
         """Make the directory end at `saved`, or at the start, and return the history up to there."""
         step = saved.step if saved else 0
+        self._check_held()
         with files.writing(self.path):
             checkpoints.set_aside(self.path, step)
             if not saved and self._log.size() > 0:
@@ -73,6 +73,7 @@ class RunDirectory:
                     "%s has no checkpoint, so the run starts afresh. Its old log is now %s.", self.path, spare
                 )
         self._best = saved.state["best"] if saved else None
+        self._record = retention.recorded(saved.state) if saved else retention.Record([], {})
         history = self._log.rewind(step, saved.state["log"] if saved else None)
         if saved:
             history.append(step, log.from_json(saved.state["metrics"]))
@@ -92,8 +93,9 @@ class RunDirectory:
     def newest_step(self) -> int | None:
         return max(self._steps(), default=None)
 
-    def write_settings(self, settings: dict[str, Any]) -> None:
-        files.replace(self.path / SETTINGS, json.dumps(settings, indent=1).encode())
+    def write_settings(self, values: dict[str, Any]) -> None:
+        self._check_held()
+        settings.write(self.path, values)
 
     def close_step(self, history: History) -> None:
         """Call just before the next step joins `history`."""
@@ -120,8 +122,7 @@ class RunDirectory:
         history: History,
         state: dict[str, Any],
         write_tensors: Callable[[Path], None],
-        keep: int | None,
-        best: int | None,
+        policy: retention.Policy,
     ) -> None:
         """Write a checkpoint of the latest step in the background, and then prune."""
         step, metrics = history.last_step, log.as_json(history.latest)
@@ -132,22 +133,25 @@ class RunDirectory:
             with files.writing(self._log.path):
                 files.sync(self._log.path)
             # If the save of the best step failed, the best one before it has to stay.
-            present = {step, *self._steps()}
-            kept = next((candidate for candidate in (best, self._best) if candidate in present), None)
-            head = {"step": step, "best": kept, "metrics": metrics, "log": mark}
+            best = policy.best if policy.best in {step, *self._steps()} else None
+            record = self._record.after(step, policy._replace(best=best))
+            if best is None and self._best in self._steps():
+                best = self._best
+            head = {"step": step, "best": best, "retention": record.as_json(), "metrics": metrics, "log": mark}
             checkpoints.publish(self.path, head | state, write_tensors)
-            self._best = kept
-            self._prune(keep, kept)
+            self._best, self._record = best, record
+            self._check_held()
+            self._prune()
 
         self._saving = self._submit(write)
 
-    def _prune(self, keep: int | None, best: int | None) -> None:
-        if keep:
-            checkpoints.prune(self.path, keep, best)
+    def _prune(self) -> None:
+        checkpoints.prune(self.path, self._record)
 
     def _submit(self, write: Callable[[], None]) -> Future[None]:
         def guarded() -> None:
             try:
+                self._check_held()
                 write()
             except Exception as error:
                 self._error = self._error or error
@@ -173,3 +177,6 @@ class RunDirectory:
         self.flush(history)
         self._writer.submit(lambda: None).result()
         self._left = self._contents()
+
+    def close(self) -> None:
+        """Upload what the script has written here since `fit`. A local run has nothing to upload."""

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import secrets
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -10,6 +11,7 @@ from pathlib import Path
 
 from turret.errors import CheckpointError
 
+DRAFT = ".turret-tmp"  # ends the name of a file that is being written
 _ADVICE = {
     errno.ENOSPC: "Free some disk space",
     errno.EDQUOT: "Free some disk space",
@@ -52,7 +54,7 @@ def sync(path: Path) -> None:
 
 def replace(path: Path, content: bytes, keep_as: Path | None = None) -> None:
     """Write a file atomically, so that no reader or crash finds a part of it. `keep_as` renames the old file."""
-    draft = path.with_name(path.name + ".tmp")
+    draft = path.with_name(f"{path.name}.{secrets.token_hex(4)}{DRAFT}")
     with writing(path):
         try:
             draft.write_bytes(content)
@@ -67,5 +69,10 @@ def replace(path: Path, content: bytes, keep_as: Path | None = None) -> None:
 
 def damaged_name(path: Path) -> Path:
     """Return an unused name under which to keep a damaged file or folder."""
-    names = (path.with_name(f"{path.name}.damaged{number or ''}") for number in count())
+    return unused_name(path.with_name(f"{path.name}.damaged"))
+
+
+def unused_name(path: Path) -> Path:
+    """Return `path`, with a number after it if it exists."""
+    names = (path.with_name(f"{path.name}{number or ''}") for number in count())
     return next(name for name in names if not name.exists())

@@ -23,6 +23,7 @@ class History(Mapping[str, list[float]]):
     def __init__(self) -> None:
         self._series: dict[str, _Series] = {}
         self.last_step = 0  # how many steps are finished
+        self.known_steps = 0  # fewer than `last_step` if lines of the log were lost
         self.latest: dict[str, Any] = {}  # still open: callbacks may add to it until the next step ends
 
     def append(self, step: int, metrics: dict[str, Any]) -> None:
@@ -37,7 +38,7 @@ class History(Mapping[str, list[float]]):
                 series.stretches[-1] = closed + 1
             else:
                 series.stretches.extend((closed, closed + 1))
-        self.last_step, self.latest = step, metrics
+        self.last_step, self.latest, self.known_steps = step, metrics, self.known_steps + (step > 0)
 
     def since(self, first: int) -> dict[int, dict[str, float]]:
         """Return the metrics of each step from `first` on, in order. The cost does not grow with earlier steps."""

@@ -108,3 +108,5 @@ def _save(figure: Any, path: Path) -> None:
         figure.savefig(path, format=kind)
     except OSError as error:
         raise TurretError(f"Could not write {path}: {error.strerror}. Choose another place.") from error
+    except (ValueError, OverflowError) as error:  # an axis cannot span values near the largest float
+        raise TurretError(f"Could not draw {path}: {error}. Leave out any metric with huge values.") from error

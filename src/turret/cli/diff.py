@@ -1,8 +1,10 @@
 """`turret diff`: find where two runs diverge."""
 
+import heapq
 import math
 import textwrap
 from collections.abc import Iterator
+from itertools import groupby
 
 from turret.checkpoint import checkpoints
 from turret.checkpoint.checkpoints import DamagedError, Saved
@@ -46,14 +48,23 @@ def _same(one: float | None, other: float | None) -> bool:
     return one == other or (one is not None and other is not None and math.isnan(one) and math.isnan(other))
 
 
+def _side_by_side(one: Run, other: Run) -> Iterator[tuple[int, dict[str, float], dict[str, float]]]:
+    """Yield each step that either log has, with both runs' metrics, and hold no more than that in memory."""
+    firsts = ((step, 0, metrics) for step, metrics in one.rows())
+    seconds = ((step, 1, metrics) for step, metrics in other.rows())
+    for step, rows in groupby(heapq.merge(firsts, seconds), key=lambda row: row[0]):
+        found = {side: metrics for _, side, metrics in rows}
+        yield step, found.get(0, {}), found.get(1, {})
+
+
 def _compare_metrics(one: Run, other: Run) -> bool:
-    logs = [dict(run.rows()) for run in (one, other)]
-    ends = [max(log, default=0) for log in logs]
+    ends = [max((step for step, _ in run.rows()), default=0) for run in (one, other)]
     if not any(ends):
         raise TurretError("Neither run has made a step yet.")
     unfinished = {end for run, end in zip((one, other), ends, strict=True) if run.holder}  # callbacks may add to it
-    for step in sorted(step for step in logs[0].keys() | logs[1].keys() if step <= min(ends)):
-        first, second = (log.get(step, {}) for log in logs)
+    for step, first, second in _side_by_side(one, other):
+        if step > min(ends):
+            break
         names = [name for name in first | second if step not in unfinished or (name in first and name in second)]
         rows = [
             (name, first.get(name, "not logged"), second.get(name, "not logged"))

@@ -1,6 +1,5 @@
 """Read a run directory that a trainer may be writing."""
 
-import json
 import shutil
 import weakref
 from collections.abc import Iterator
@@ -9,20 +8,16 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
-from turret.checkpoint import checkpoints, files, lock, log
-from turret.checkpoint.directory import SETTINGS
+from turret.checkpoint import checkpoints, lease, lock, log, settings
 from turret.checkpoint.history import History
 from turret.checkpoint.places import Url, guarded, place
 from turret.errors import CheckpointError, TurretError, listed
-from turret.integrations.object_storage import lease
 from turret.integrations.object_storage.downloads import RemoteRun
 from turret.integrations.object_storage.store import Store
 
-_SETTINGS_BYTES = 1 << 20
-
 
 class Run:
-    """A run, whose log is read once so that all answers are consistent. For a URL, `path` holds the downloads."""
+    """A run, whose log is read as far as it reached at first. For a URL, `path` holds the downloads."""
 
     def __init__(self, name: str) -> None:
         self.name = guarded(name)
@@ -35,9 +30,10 @@ class Run:
             if not _is_run(self.path):
                 raise TurretError(_why_no_run(self.path))
             self.holder = lock.holder(self.path)
-        size = log.Log(self.path / log.NAME).size()
-        self._log = log.read(self.path / log.NAME)
-        self._unread = max(0, size - len(self._log))  # bytes
+        self._size = max(0, log.Log(self.path / log.NAME).size())
+
+    def _blocks(self) -> Iterator[bytes]:
+        return log.read(self.path / log.NAME, min(self._size, log.FILE_BYTES))
 
     def steps(self) -> list[int]:
         """Return the steps that have a checkpoint, intact or not."""
@@ -61,30 +57,29 @@ class Run:
 
     def damage(self) -> str | None:
         """Describe what had to be skipped in the log, if anything. A live run's last line may be half written."""
-        lines = self._log.splitlines(keepends=True)
-        unfinished = bool(self.holder and lines and not lines[-1].endswith(b"\n"))
-        passed = sum(bool(line.strip()) for line in lines) - sum(1 for _ in self.rows()) - unfinished
+        lines, unread, unfinished = 0, self._size, False
+        for block in self._blocks():
+            lines, unread = lines + len(log.lines_of(block)), unread - len(block)
+            unfinished = bool(self.holder) and not block.endswith(b"\n")
+        passed = lines - sum(1 for _ in self.rows()) - unfinished
         found = [f"{passed:,} damaged line(s)"] if passed > 0 else []
         if (self.path / log.NAME).exists() and not (self.path / log.NAME).is_file():
             found.append("all")
-        elif self._unread and not self.holder:
+        elif unread and not self.holder:
             limits = f"a line may have {log.LINE_BYTES >> 20} MB and the file {log.FILE_BYTES >> 30} GB"
-            found.append(f"its last {self._unread:,} bytes ({limits})")
+            found.append(f"its last {unread:,} bytes ({limits})")
         file = f"{self.name}/{log.NAME}" if self.remote else self.path / log.NAME
         return f"Passed over {' and '.join(found)} of {file}." if found else None
 
     def rows(self) -> Iterator[tuple[int, dict[str, float]]]:
-        return log.rows(self._log)
+        return log.rows(self._blocks())
 
     def history(self) -> History:
-        return log.history_of(self._log)
+        return log.history_of(self._blocks())
 
     def settings(self) -> dict[str, Any]:
         """Return the settings of the latest `fit`, or an empty dict if they are missing or damaged."""
-        try:
-            return dict(json.loads(files.read(self.path / SETTINGS, _SETTINGS_BYTES)))
-        except (FileNotFoundError, ValueError, TypeError, RecursionError):
-            return {}
+        return settings.read(self.path)
 
 
 def expanded(names: list[str]) -> list[str]:
@@ -105,7 +100,9 @@ def _download(remote: RemoteRun) -> str | None:
     holder = lease.holder(remote.store)
     if not remote.get(log.NAME) and not remote.steps():
         raise TurretError(f"{remote.url} is no run directory: it has no {log.NAME}. Pass a trainer's `run_dir`.")
-    remote.get(SETTINGS)
+    for name in settings.NAMES:
+        if not settings.read(remote.path):
+            remote.get(name)
     return holder
 
 

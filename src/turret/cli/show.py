@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from turret.checkpoint import checkpoints
-from turret.checkpoint.directory import SETTINGS
+from turret.checkpoint.settings import NAMES
 from turret.cli.compare import compare
 from turret.cli.reading import Run, expanded
 from turret.errors import CheckpointError
@@ -28,8 +28,8 @@ def _show_one(run: str) -> int:
     print(printable(f"{run}: {_progress(step, settings)}, {activity}"))
     if damage := found.damage():
         print(printable(damage))
-    if not settings and (found.path / SETTINGS).exists():
-        print(f"Passed over {SETTINGS}, which is damaged.")
+    if not settings and (found.path / NAMES[0]).exists():
+        print(f"Passed over {NAMES[0]}, which is damaged or not Turret's.")
     _section("Settings", [row for row in settings.items() if row[1] not in (None, [])], "<<")
     _section("Latest metrics", [(name, f"{v:.6g}", f"at step {at}") for name, (v, at) in latest.items()], "<><")
     _section("Checkpoints", list(_uploads(found) if found.remote else _checkpoints(found.path)), "<<")

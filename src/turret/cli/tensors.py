@@ -6,6 +6,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from safetensors import SafetensorError, safe_open
+
+from turret.checkpoint.checkpoints import DamagedError
 
 _TYPES = {"BOOL": "u1", "F16": "<f2", "F32": "<f4", "F64": "<f8"} | {
     f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)
@@ -24,6 +27,10 @@ class _Tensor(NamedTuple):
 
 
 def _read(path: Path) -> dict[str, _Tensor]:
+    try:
+        safe_open(path, "numpy")  # the library checks each dtype, shape and offset
+    except SafetensorError as error:
+        raise DamagedError(f"{path} is damaged: {error}.") from error
     content = np.memmap(path, np.uint8, "r")
     start = 8 + int.from_bytes(bytes(content[:8]), "little")
     header: dict[str, Any] = json.loads(bytes(content[8:start]))

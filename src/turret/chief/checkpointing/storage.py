@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from turret.callbacks.checkpoint import Checkpoint
 from turret.checkpoint.directory import RunDirectory
 from turret.checkpoint.places import Url
 from turret.chief.checkpointing.branching import branch
@@ -78,7 +79,8 @@ class Storage:
         self.directory.await_save()
         copy = self._saver.copy()
         self._workers.check_intact()
-        self.directory.save(self._state.history, *copy, keep, best)
+        saving = next(callback for callback in self._state.callbacks if isinstance(callback, Checkpoint))
+        self.directory.save(self._state.history, *copy, saving.policy(keep, best))
 
     def let_go(self) -> None:
         if self._level:

@@ -9,11 +9,11 @@ from turret.checkpoint import checkpoints, files
 from turret.checkpoint.checkpoints import FOLDER, DamagedError, Saved
 from turret.checkpoint.directory import RunDirectory
 from turret.checkpoint.history import History
+from turret.checkpoint.lease import LostError
 from turret.checkpoint.places import Url
 from turret.errors import CheckpointError, logger
-from turret.integrations.object_storage import cache, operations
+from turret.integrations.object_storage import cache, exports, operations
 from turret.integrations.object_storage.downloads import RemoteRun
-from turret.integrations.object_storage.lease import LostError
 from turret.integrations.object_storage.mirror import Mirror
 from turret.integrations.object_storage.store import StorageError, Store
 from turret.integrations.object_storage.uploader import Uploader
@@ -44,6 +44,7 @@ class MirroredDirectory(RunDirectory):
 
     @contextmanager
     def _kept_in_step(self) -> Iterator[None]:
+        exports.forget(self.path)
         with Store(self._url) as store:
             mirror = self._mirror = Mirror(store, self.path)
             try:
@@ -78,6 +79,7 @@ class MirroredDirectory(RunDirectory):
                         logger.warning("Not all of this run has reached %s. The rest is in %s.", self._url, self.path)
                 self._uploader.join()
             if is_uploaded:
+                exports.watch(self.path, self._url)
                 store.hurry()
                 with suppress(CheckpointError):  # at worst the next writer waits a little
                     self._mirror.lease.release()
@@ -136,16 +138,16 @@ class MirroredDirectory(RunDirectory):
                 self._mirror.remove_after(last)
         return history
 
-    def write_settings(self, settings: dict[str, object]) -> None:
-        super().write_settings(settings)
+    def write_settings(self, values: dict[str, object]) -> None:
+        super().write_settings(values)
         self._uploader.wake()
 
-    def _prune(self, keep: int | None, best: int | None) -> None:
-        for step in set(self._steps()[:-keep] if keep else ()) - {best}:
+    def _prune(self) -> None:
+        for step in self._record.surplus(self._steps()):
             with files.writing(self.path):
                 self._mirror.staging.drop_step(step)
-        self._evict(best)
-        self._mirror.keep = keep
+        self._evict(self._best)
+        self._mirror.record = self._record
         self._uploader.wake()
 
     def _evict(self, best: int | None) -> None:
@@ -158,3 +160,6 @@ class MirroredDirectory(RunDirectory):
         super().wait()
         self._uploader.catch_up(self._url)
         self.raise_failure()
+
+    def close(self) -> None:
+        exports.upload(self.path)

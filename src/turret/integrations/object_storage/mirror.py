@@ -6,11 +6,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from turret.checkpoint import checkpoints, files, log
+from turret.checkpoint import checkpoints, files, lease, log
 from turret.checkpoint.checkpoints import FOLDER, STATE, DamagedError
+from turret.checkpoint.retention import Record
 from turret.errors import CheckpointError, logger
-from turret.integrations.object_storage import lease, remote_checkpoints
-from turret.integrations.object_storage.lease import Lease
+from turret.integrations.object_storage import remote_checkpoints
 from turret.integrations.object_storage.remote_checkpoints import RemoteCheckpoints
 from turret.integrations.object_storage.staging import Staging, is_plain
 from turret.integrations.object_storage.store import Store
@@ -25,10 +25,10 @@ class Mirror:
 
     def __init__(self, store: Store, run: Path) -> None:
         self._store = store
-        self.lease = Lease(store)
+        self.lease = lease.Lease(store, Store(store.url, quiet=True))
         self.staging = Staging(run)
         self.remote_checkpoints = RemoteCheckpoints(store, ())
-        self.keep: int | None = None  # how many checkpoints stay, once a save has said so
+        self.record = Record([], {})  # which checkpoints stay: all, until a save has said otherwise
 
     def open(self, on_loss: Callable[[Exception], None]) -> None:
         """Take the URL's lease, and make the copy agree with the URL. Checkpoints are fetched when they are needed."""
@@ -140,14 +140,7 @@ class Mirror:
         return {} if max(staging.marks()) > step else {step: newest}
 
     def _push_files(self) -> None:
-        staging = self.staging
-        for name in (unsent := staging.unsent_files()):
-            if held := staging.hold_file(name):
-                self.lease.check()
-                self._store.put(name, held[0])
-                staging.sent_files[name] = held[1]
-        if unsent:
-            staging.record()
+        self.staging.send_files(self._store.put, self.lease.check)
 
     def _push_step(self, step: int, folder: Path) -> None:
         mark = remote_checkpoints.mark((folder / STATE).read_bytes())
@@ -161,7 +154,7 @@ class Mirror:
     def _prune(self) -> None:
         self.remote_checkpoints.tidy()
         steps = self.remote_checkpoints.steps()
-        if self.keep and (old := steps[: -self.keep]):
+        if old := self.record.surplus(steps):
             bests = {_best_in(self.remote_checkpoints.state(steps[-1]))}
             for step, path in checkpoints.listing(self.staging.run).items():
                 with suppress(FileNotFoundError, ValueError, KeyError):

@@ -5,7 +5,8 @@ import re
 from collections.abc import Callable, Collection, Iterable
 from pathlib import Path
 
-from turret.checkpoint.checkpoints import FOLDER, STATE, TENSORS, path_of
+from turret.checkpoint.checkpoints import FILES, FOLDER, STATE, TENSORS, path_of
+from turret.integrations.object_storage.operations import is_draft
 from turret.integrations.object_storage.store import Store
 
 _SPARE = ".spare"  # holds a step that is saved again, while its own folder is being replaced
@@ -26,10 +27,14 @@ class RemoteCheckpoints:
 
     def __init__(self, store: Store, names: Iterable[str], check: Callable[[], None] = lambda: None) -> None:
         self._store, self._check = store, check
-        self._files: dict[str, set[str]] = {}  # by folder, finished or not
+        self._files: dict[str, set[str]] = {}  # Turret's own, by folder, finished or not
+        self._shared: set[str] = set()  # the folders that hold other files, which may be another program's checkpoints
         self._folders: dict[int, str] = {}  # each step's valid folder. The dict is replaced, never mutated.
         for match in filter(None, map(_FILE.fullmatch, sorted(names))):
-            self._files.setdefault(match[1], set()).add(match[3])
+            if match[3] in FILES or is_draft(match[3]):
+                self._files.setdefault(match[1], set()).add(match[3])
+            else:
+                self._shared.add(match[1])
             if match[3] == STATE:
                 self._folders[int(match[2])] = match[1]  # a step's own folder is sorted after its spare
 
@@ -64,7 +69,7 @@ class RemoteCheckpoints:
 
     def tidy(self) -> None:
         """Clear up after uploads and deletions that were cut short."""
-        for folder in self._files.keys() - self._folders.values():
+        for folder in self._files.keys() - self._folders.values() - self._shared:
             self._empty(folder)
 
     def _fill(self, folder: str, source: Path) -> None:

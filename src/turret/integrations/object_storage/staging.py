@@ -4,15 +4,16 @@ import json
 import os
 import shutil
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-from turret.checkpoint import checkpoints, files
-from turret.checkpoint.checkpoints import FOLDER, STATE, TENSORS
-from turret.integrations.object_storage import lease, operations, remote_checkpoints
+from turret.checkpoint import checkpoints, files, lease
+from turret.checkpoint.checkpoints import FILES, FOLDER, STATE, TENSORS
+from turret.integrations.object_storage import operations, remote_checkpoints
 
-_OWN = {"lock", lease.WRITER, lease.HEARTBEAT, "run.json.tmp", "metrics.jsonl.tmp"}
+_OWN = {"lock", lease.WRITER, lease.HEARTBEAT}
 _TICK_SECONDS = 0.02  # two writes that are closer together may leave the same time on a file
 
 Stamp = list[int]  # a file's size and time
@@ -22,7 +23,8 @@ def is_plain(name: str) -> bool:
     """Whether this file of a run is copied as it is: all but checkpoints, drafts and locks."""
     folder, _, rest = name.partition("/")
     is_step = folder == FOLDER and rest.startswith("step-") and ".damaged" not in rest
-    return not (is_step or name in _OWN or operations.is_draft(name))
+    is_saved = is_step and (rest.rpartition("/")[2] in FILES or ".tmp/" in rest)
+    return not (is_saved or name in _OWN or name.endswith(files.DRAFT) or operations.is_draft(name))
 
 
 def _stamp(path: Path) -> Stamp:
@@ -75,13 +77,23 @@ class Staging:
     def unsent_files(self) -> list[str]:
         return sorted(name for name, stamp in self.stamps().items() if self.sent_files.get(name) != stamp)
 
+    def send_files(self, put: Callable[[str, Path], None], check: Callable[[], None]) -> None:
+        """Upload each plain file that has changed. `check` runs before each, and raises if that is not allowed."""
+        for name in (unsent := self.unsent_files()):
+            if held := self._hold_file(name):
+                check()
+                put(name, held[0])
+                self.sent_files[name] = held[1]
+        if unsent:
+            self.record()
+
     def fresh(self, name: str) -> Path:
         """Make and return an empty folder for a transfer."""
         shutil.rmtree(path := self.transit / name, ignore_errors=True)
         path.mkdir(parents=True)
         return path
 
-    def hold_file(self, name: str) -> tuple[Path, Stamp] | None:
+    def _hold_file(self, name: str) -> tuple[Path, Stamp] | None:
         """Return a copy of a file that will not change during its upload, and its stamp; None if it has gone."""
         copy = self.fresh("file") / Path(name).name
         try:

@@ -1,4 +1,4 @@
-"""What stands in for the lock at a URL: a file that names the writer, and one that shows it is alive."""
+"""What stands in for a file lock where there is none: a file that names the writer, and one that shows it is alive."""
 
 import json
 import os
@@ -7,11 +7,11 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Collection
-from contextlib import suppress
-from typing import NamedTuple
+from pathlib import Path
+from typing import NamedTuple, Protocol
 
+from turret.checkpoint import files
 from turret.errors import CheckpointError, logger
-from turret.integrations.object_storage.store import StorageError, Store
 
 # Only the start of a `fit` writes WRITER, so a heartbeat that arrives late cannot take a run back.
 WRITER, HEARTBEAT = "writer.json", "heartbeat.json"
@@ -19,6 +19,51 @@ BEAT_SECONDS = 10.0
 _MISSED_BEATS = 3
 _LAST_BEAT_SECONDS = 2.0
 _SKEW_SECONDS = 300.0  # between two hosts' clocks
+
+
+class Store(Protocol):
+    """The small files of a run, at a URL or in a folder. A failure is a CheckpointError."""
+
+    @property
+    def url(self) -> str: ...
+    def read(self, name: str) -> bytes | None: ...
+    def write(self, name: str, content: bytes) -> None: ...
+    def close(self) -> None: ...
+
+
+class Folder:
+    """A local directory as a `Store`."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self.url = path, str(path)
+
+    def read(self, name: str) -> bytes | None:
+        try:
+            return files.read(self._path / name, 1 << 20)
+        except FileNotFoundError:
+            return None
+        except ValueError:
+            return b"?"  # something is there, but no lease
+        except OSError as error:
+            raise CheckpointError(f"Could not read {self._path / name}: {error.strerror}.") from error
+
+    def write(self, name: str, content: bytes) -> None:
+        files.replace(self._path / name, content)
+
+    def close(self) -> None:
+        """Do nothing, since no file stays open."""
+
+
+class InUseError(CheckpointError):
+    """Another run holds the directory."""
+
+
+def in_use(place: object, holder: str) -> InUseError:
+    return InUseError(f"{place} is in use by {holder}. Stop that run, or choose another `run_dir`.")
+
+
+def this_process() -> str:
+    return f"process {os.getpid()} on {socket.gethostname()}"
 
 
 class Beat(NamedTuple):
@@ -32,11 +77,14 @@ class Beat(NamedTuple):
 
 
 def _read(store: Store, name: str) -> Beat | None:
-    content = store.read(name)
+    return _parse(store.read(name))
+
+
+def _parse(content: bytes | None) -> Beat | None:
     try:
         found = json.loads(content or b"")
         return Beat(str(found["token"]), str(found["holder"])[:200], float(found["time"]), float(found["every"]))
-    except (ValueError, KeyError, TypeError, RecursionError):
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
         return None
 
 
@@ -51,6 +99,12 @@ def holder(store: Store) -> str | None:
     return beat.holder if beat and beat.is_within(0) else None
 
 
+def last_token(store: Store) -> str | None:
+    """Return the token of the latest writer, whether or not it has ended."""
+    writer = _read(store, WRITER)
+    return writer.token if writer else None
+
+
 def await_vacancy(store: Store, dead: Collection[str]) -> str | None:
     """Wait until the last writer has ended or fallen silent, and return its token. Raises if it is alive."""
     seen = _latest(store)
@@ -63,41 +117,46 @@ def await_vacancy(store: Store, dead: Collection[str]) -> str | None:
             if (beat := _latest(store)) is None or not beat.every:
                 return beat.token if beat else None
             if beat != seen:
-                raise CheckpointError(
-                    f"{store.url} is in use by {beat.holder}. Stop that run, or choose another `run_dir`."
-                )
+                raise in_use(store.url, beat.holder)
     return seen.token if seen else None
 
 
 class LostError(CheckpointError):
-    """The URL is no longer this writer's."""
+    """The run directory is no longer this writer's."""
 
 
 class Lease:
-    """The right to write at a URL, which lasts until someone else claims it or the run is deleted."""
+    """The right to write in a run directory, which lasts until someone else claims it or the run is deleted."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, beating: Store) -> None:
         self.token = secrets.token_hex(16)
         self._store = store
-        self._beating = Store(store.url, quiet=True)  # for heartbeats: `store` may be busy with one file for minutes
+        self._beating = beating  # for heartbeats: `store` may be busy with one file for minutes
         self._ended = threading.Event()
         self._heart: threading.Thread | None = None
 
     def _write(self, store: Store, name: str, every: float) -> None:
-        beat = Beat(self.token, f"process {os.getpid()} on {socket.gethostname()}", time.time(), every)
+        beat = Beat(self.token, this_process(), time.time(), every)
         store.write(name, json.dumps(dict(zip(beat._fields, beat, strict=True))).encode())
 
     def take(self, on_loss: Callable[[Exception], None]) -> None:
         def beat() -> None:
             while not self._ended.wait(BEAT_SECONDS):
                 try:
-                    with suppress(StorageError):  # the uploads will report it
-                        self._check(self._beating)
-                        self._write(self._beating, HEARTBEAT, BEAT_SECONDS)
+                    self._check(self._beating)
+                    self._write(self._beating, HEARTBEAT, BEAT_SECONDS)
                 except LostError as error:
                     on_loss(error)
                     return
+                except CheckpointError:  # the run's own writes will report it
+                    continue
 
+        for name in (WRITER, HEARTBEAT):
+            if (content := self._store.read(name)) and not _parse(content):
+                raise CheckpointError(
+                    f"{self._store.url}/{name} is not Turret's, which needs that name to keep a second run out. Move "
+                    "the file, or choose another `run_dir`."
+                )
         self._write(self._store, WRITER, BEAT_SECONDS)
         self._heart = threading.Thread(target=beat, name="turret-heartbeat", daemon=True)
         self._heart.start()
