@@ -351,9 +351,11 @@ class Trainer:
         self._state.callbacks.append(callback)
 
     def close(self) -> None:
-        """End the worker processes. A later call that needs them starts new ones."""
+        """End the worker processes, which a later call starts again, and upload what a remote `run_dir` has gained."""
         self._check_idle("close")
         self._workers.close()
+        if self._run.storage:
+            self._run.storage.directory.close()
 
     def _check_idle(self, name: str) -> None:
         if self._run.method:
