@@ -77,12 +77,11 @@ def _keep_edited_settings(state: TrainState, rest: dict[str, Any]) -> None:
 
 def _history(saved: Saved) -> History:
     """Return the other run's history, up to the checkpoint."""
-    history, content = History(), log.read(saved.path.parent.parent / log.NAME, saved.state["log"]["bytes"])
-    rows = [(step, metrics) for step, metrics in log.rows(content) if step < saved.step]
-    if len(rows) < saved.step - 1:
-        logger.warning("The log beside %s has only %d of its %d earlier steps.", saved.path, len(rows), saved.step - 1)
-    for step, metrics in [*rows, (saved.step, log.from_json(saved.state["metrics"]))]:
-        history.append(step, metrics)
+    blocks = log.read(saved.path.parent.parent / log.NAME, saved.state["log"]["bytes"])
+    history = log.history_of(blocks, before=saved.step)
+    if (found := history.known_steps) < saved.step - 1:
+        logger.warning("The log beside %s has only %d of its %d earlier steps.", saved.path, found, saved.step - 1)
+    history.append(saved.step, log.from_json(saved.state["metrics"]))
     return history
 
 
