@@ -2,7 +2,8 @@ import fsspec
 import pytest
 
 from tests.remote.storage import Flaky, Folders
-from turret.integrations.object_storage import lease, store
+from turret.checkpoint import lease
+from turret.integrations.object_storage import store
 
 
 @pytest.fixture(autouse=True)

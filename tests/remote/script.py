@@ -4,7 +4,7 @@ import sys
 
 import turret
 from tests.remote.storage import training
-from turret.integrations.object_storage import lease
+from turret.checkpoint import lease
 
 lease.BEAT_SECONDS = 0.3
 

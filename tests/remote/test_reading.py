@@ -14,6 +14,7 @@ import torch
 from safetensors.torch import save
 
 import turret
+from tests.callbacks.test_restore import donor, restored, save_sharded
 from tests.helpers import assert_identical, noisy_mlp
 from tests.remote.storage import URL, Flaky, delete, essence, on_disk, stored, training
 from turret.callbacks import Branch, Checkpoint, Profile, Restore, TensorBoard
@@ -79,6 +80,14 @@ def test_restore_reads_runs_checkpoints_and_files(name, local):
     assert_identical(run.model, trained)
 
 
+@pytest.mark.parametrize("within", ["", "/model.safetensors.index.json"])
+def test_restore_reads_a_sharded_folder(within, tmp_path):
+    save_sharded(donor().state_dict(), tmp_path / "model.safetensors.index.json")
+    for file in tmp_path.glob("model*"):
+        Flaky().pipe_file(f"/bucket/sharded/{file.name}", file.read_bytes())
+    assert_identical(restored(noisy_mlp(), f"flaky://bucket/sharded{within}"), donor())
+
+
 def test_restore_reads_a_signed_link(tmp_path, caplog):
     trained = noisy_mlp()
     trained[0].weight.detach().fill_(3)
@@ -139,7 +148,7 @@ def test_the_commands_say_what_they_say_of_a_path(local, tmp_path, capsys):
 
 
 def test_show_names_the_live_writer(capsys, monkeypatch):
-    monkeypatch.setattr("turret.integrations.object_storage.lease.BEAT_SECONDS", 100)
+    monkeypatch.setattr("turret.checkpoint.lease.BEAT_SECONDS", 100)
     training(URL, turret.on("train_end", lambda _: main(["show", URL]))).fit(2)
     assert "running as process" in capsys.readouterr().out
 

@@ -13,7 +13,7 @@ from tests.distributed.processes import is_alive, started, wait_until
 from tests.helpers import assert_identical, noisy_mlp
 from tests.remote import s3
 from tests.remote.storage import essence, on_disk, steps_in, training
-from turret.integrations.object_storage import lease
+from turret.checkpoint import lease
 
 URL = "s3://bucket/runs/first run"
 pytestmark = pytest.mark.timeout(400)

@@ -12,10 +12,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import turret
+from tests.checkpoint.test_directory import python
 from tests.helpers import assert_identical, noisy_mlp, slow
 from tests.remote.storage import URL, Flaky, delete, essence, on_disk, outage, steps_in, stored, training
 from turret.callbacks import Checkpoint, TensorBoard
-from turret.integrations.object_storage import lease, uploader
+from turret.checkpoint import lease
+from turret.cli.main import main
+from turret.integrations.object_storage import uploader
 
 
 @pytest.fixture(scope="module")
@@ -204,9 +207,10 @@ def test_wherever_the_uploads_stop_the_run_goes_on_from_a_whole_checkpoint(cut, 
         Flaky.mend()
         patch.setenv("TURRET_STORAGE_LIMIT", "20")
         patch.setenv("TURRET_CACHE", str(tmp_path / machine))
-        newest, run = steps_in(stored())[-1], training(saving=Checkpoint(2, keep=1))
+        newest, run = steps_in(stored())[-1], training()
         assert start_of(run) >= newest
-    assert essence(stored()) == {name: content for name, content in undisturbed.items() if "006/" not in name}
+    last = {name: content for name, content in undisturbed.items() if "006/" not in name}
+    assert last.items() <= stored().items() and len(steps_in(stored())) == 2
 
 
 @pytest.mark.parametrize("cut", range(0, 16, 3))
@@ -410,8 +414,6 @@ def test_a_local_run_that_is_copied_to_a_url_resumes(tmp_path, undisturbed):
 
 
 def test_credentials_reach_no_file_log_or_message(tmp_path, caplog, capsys):
-    from turret.cli.main import main
-
     def refuse(method, name):
         raise PermissionError("flaky://ann:open/sesame@bucket is forbidden for open/sesame")
 
@@ -433,3 +435,56 @@ def test_credentials_reach_no_file_log_or_message(tmp_path, caplog, capsys):
         errors += traceback.format_exception(raised.value)
     everything = repr([errors, caplog.text, capsys.readouterr(), stored("/"), on_disk(tmp_path)])
     assert "flaky://***@bucket/run" in everything and "sesame" not in everything
+
+
+def test_a_later_policy_deletes_nothing_that_an_earlier_one_keeps(move_to):
+    scoring(URL, keep=None).fit(4)
+    move_to("second")
+    training(saving=Checkpoint(1, keep=1, best="lr", mode="min")).fit(8)
+    assert steps_in(stored()) == [1, 2, 3, 4, 5, 8]
+
+
+def test_the_users_files_at_the_url_stay_as_they_are(capsys):
+    mine = {"run.json": b"{}", "checkpoints/step-000000002/config.json": b"mine"}
+    training().fit(2)
+    for name, content in mine.items():
+        Flaky().pipe_file(f"/bucket/run/{name}", content)
+    shutil.rmtree(training().run_dir.parent)
+    training().fit(8)
+    assert mine.items() <= stored().items() and steps_in(stored()) == [6, 8]
+    assert main(["show", URL]) == 0 and "step 8 of 8" in capsys.readouterr().out
+    Flaky().pipe_file("/bucket/run/writer.json", b"Ann")
+    with pytest.raises(turret.CheckpointError, match=r"writer\.json is not Turret's"):
+        training().fit(9)
+    assert stored()["writer.json"] == b"Ann"
+
+
+def test_close_uploads_an_export_unless_the_run_has_gone_on_elsewhere(move_to):
+    with training() as run:
+        run.fit(2)
+        (run.run_dir / "final").mkdir()
+        (run.run_dir / "final/config.json").write_text("first")
+    assert stored()["final/config.json"] == b"first"
+    move_to("second")
+    training().fit(4)
+    (run.run_dir / "final/config.json").write_text("stale")
+    with pytest.raises(turret.CheckpointError, match=r"Could not upload `final/config\.json`.*gone on elsewhere"):
+        run.close()
+    assert stored()["final/config.json"] == b"first"
+    shutil.rmtree(run.run_dir)
+
+
+@pytest.mark.slow
+def test_the_end_of_the_script_uploads_an_export_whose_trainer_is_gone(tmp_path):
+    code = f"""
+import fsspec, gc
+from tests.remote.storage import Folders, training
+fsspec.register_implementation("folders", Folders)
+run = training("folders://{tmp_path}/run")
+run.fit(2)
+folder, run = run.run_dir, None
+gc.collect()
+(folder / "final.txt").write_text("last")
+"""
+    done = python(code)
+    assert (tmp_path / "run/final.txt").read_text() == "last", done.stderr

@@ -1,38 +1,42 @@
 """Start a run from weights that were trained elsewhere."""
 
+import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import numpy as np
 import torch
-from safetensors.torch import load_file
+from torch import nn
 
+from turret.callbacks import matching
 from turret.callbacks.arguments import source
 from turret.callbacks.base import Callback
 from turret.callbacks.view import TrainerView
-from turret.checkpoint import checkpoints, frozen, weights
+from turret.checkpoint import checkpoints, frozen, weight_files, weights
 from turret.checkpoint.places import Url
 from turret.checkpoint.tensors import read_part
 from turret.errors import CheckpointError, TurretError, listed, logger, one_of
 from turret.integrations.object_storage.downloads import RemoteRun
 from turret.tensors import plain_name
 
+Rename = Mapping[str, str | None] | Callable[[str], str | None]
+_PROPOSALS = 6  # prefixes that a message may show
+
 
 class Restore(Callback):
     """Before the first step, load each tensor at `path` whose name and shape match the model's.
 
-    `path`, or a URL, is a run, a checkpoint, or a .safetensors, .npz or weights-only .pt file; `best` picks a run's
-    best checkpoint. `rename` maps the file's names to the model's: `{"old.prefix": "new.prefix"}`, or a function.
-    None in place of a new name leaves the tensor out. A run that has made a step is left as it is.
+    `path`, or a URL, is a run, a checkpoint, a folder from `save_pretrained`, or a file of weights; `best` picks a
+    run's best checkpoint. `rename` maps the file's names to the model's: `{"old.prefix": "new.prefix"}`, or a
+    function. None in place of a new name leaves the tensor out. A run that has made a step is left as it is.
     """
 
     def __init__(
         self,
         path: str | os.PathLike[str],
         *,
-        rename: Mapping[str, str | None] | Callable[[str], str | None] | None = None,
+        rename: Rename | None = None,
         best: bool = False,
     ) -> None:
         self._path = source("path", path)  # it may be gone by the time of a resume, so it is not read yet
@@ -45,49 +49,138 @@ class Restore(Callback):
         self._rename = rename or {}
         self._best = best
 
-    def _renamed(self, name: str) -> str | None:
-        if callable(self._rename):
-            return self._rename(name)
-        for old in sorted(self._rename, key=len, reverse=True):
-            new, prefix = self._rename[old], old.rstrip(".")
-            if not prefix or f"{name}.".startswith(f"{prefix}."):
-                return None if new is None else f"{new.rstrip('.')}.{name[len(prefix) :].lstrip('.')}".strip(".")
-        return name
-
-    def _offered(self, own: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-        """Return the file's tensors by their model names, plus the frozen ones in `own` that a checkpoint left out."""
-        found, left_out = _read(self._path, self._best)
-        frozen_names = {new: mark for old, mark in left_out.items() if (new := self._renamed(old)) is not None}
-        offered, origins = frozen.matching(frozen_names, own), dict[str, str]()
-        if others := [name for name in frozen_names if name in own and name not in offered]:
-            logger.warning("%s was trained on other frozen weights than this model's %s.", self._path, listed(others))
-        for old, tensor in found.items():
-            if isinstance(tensor, torch.Tensor) and (new := self._renamed(plain_name(str(old)))) is not None:
-                if new in origins:
-                    raise TurretError(f"`rename` turns both `{origins[new]}` and `{old}` into `{new}`. Leave one out.")
-                offered[new], origins[new] = tensor, old
-        return offered
-
     def on_train_start(self, trainer: TrainerView) -> None:
         if trainer.history.last_step:
             logger.info("The run is past its first step, so %s is not loaded.", self._path)
             return
         state = trainer.model.state_dict(keep_vars=True)
         own = {plain_name(name): value for name, value in state.items() if isinstance(value, torch.Tensor)}
-        offered = self._offered(own)
-        matched = {name: t for name, t in offered.items() if name in own and t.shape == own[name].shape}
-        loaded = {id(own[name]): tensor for name, tensor in matched.items()}  # tied weights may be saved once
-        left_out = _left_out(offered, own, set(loaded))
-        if not matched:
-            raise CheckpointError(f"Nothing in {self._path} fits this model. {left_out} Map the names with `rename`.")
+        found, left_out = _read(self._path, self._best)
+        rename = self._rename or _for_base_model(trainer.model, found, own)
+        origins = _origins(rename, found)
+        offered = self._frozen_ones(rename, left_out, own)
+        for name, old in origins.items():
+            self._check_kind(old, found[old], own.get(name))
+            if isinstance(found[old], torch.Tensor):
+                offered[name] = found[old]
+        loaded = self._loaded(offered, own)
+        names = {name for name in own if id(own[name]) in loaded}
+        self._check_rest(trainer.model, own, offered, origins, names, rename)
         for name, value in state.items():
-            state[name] = loaded.get(id(value), value)
-        trainer.model.load_state_dict(state)
-        report = logger.warning if left_out else logger.info
-        report("Restored %d tensor(s) from %s. %s", len(matched), self._path, left_out or "None was left out.")
+            state[name] = offered[loaded[id(value)]] if id(value) in loaded else value
+        try:
+            trainer.model.load_state_dict(state)
+        except RuntimeError as error:
+            raise CheckpointError(f"The model cannot load what {self._path} has: {error}") from error
+        rest = _left_out(offered, own, set(loaded))
+        report = logger.warning if rest else logger.info
+        report("Restored %d tensor(s) from %s. %s", len(loaded), self._path, rest or "None was left out.")
+
+    def _frozen_ones(self, rename: Rename, left_out: dict[str, str], own: matching.Tensors) -> dict[str, torch.Tensor]:
+        """Return the model's own tensors for the frozen ones that a checkpoint has left out."""
+        marks = {new: left_out[old] for new, old in _origins(rename, left_out).items()}
+        same = frozen.matching(marks, own)
+        if others := [name for name in marks if name in own and name not in same]:
+            logger.warning("%s was trained on other frozen weights than this model's %s.", self._path, listed(others))
+        return same
+
+    def _check_kind(self, name: str, value: Any, target: torch.Tensor | None) -> None:
+        """Refuse a value for a parameter that a cast would turn into other numbers than it stands for."""
+        if isinstance(target, nn.Parameter) and _kind(value) != _kind(target):
+            raise CheckpointError(
+                f"`{name}` is {getattr(value, 'dtype', 'no plain tensor')} in {self._path}, but {target.dtype} in the "
+                "model. Quantized codes mean nothing without their scales: pass a file of floating-point weights, or "
+                "load this one with the library that saved it."
+            )
+
+    def _loaded(self, offered: matching.Tensors, own: matching.Tensors) -> dict[int, str]:
+        """Return the name to load each of the model's tensors from, by its `id`. Tied weights may be saved once."""
+        loaded: dict[int, str] = {}
+        for name, tensor in offered.items():
+            if name in own and tensor.shape == own[name].shape:
+                first = loaded.setdefault(id(own[name]), name)
+                if offered[first] is not tensor and not torch.equal(offered[first], tensor):
+                    raise CheckpointError(
+                        f"`{first}` and `{name}` are tied in the model, but differ in {self._path}. Untie them, or "
+                        "leave one out with None in `rename`."
+                    )
+        return loaded
+
+    def _check_rest(
+        self,
+        model: nn.Module,
+        own: matching.Tensors,
+        offered: matching.Tensors,
+        origins: dict[str, str],
+        loaded: set[str],
+        rename: Rename,
+    ) -> None:
+        """Refuse to leave a parameter as it is if the file was meant to give it. A new head is no such parameter."""
+        parameters = {plain_name(name): each for name, each in model.named_parameters() if plain_name(name) in own}
+        absent = {name: each for name, each in parameters.items() if name not in loaded and name not in offered}
+        unused = {name: tensor for name, tensor in offered.items() if name not in own}
+        head = matching.head_of(parameters, loaded)
+        rest = _left_out(offered, own, {id(own[name]) for name in loaded})
+        if misnamed := matching.misnamed(absent, unused, loaded, head) if loaded else list(own):
+            by_old_name = {origins[name]: tensor for name, tensor in unused.items() if name in origins}
+            problem = f"{self._path} seems to have {listed(misnamed)} under other names."
+            raise CheckpointError(
+                f"{problem if loaded else f'Nothing in {self._path} fits this model.'} {rest} "
+                f"{_advice(rename, matching.prefixes(absent, by_old_name))}"
+                + " If those weights are meant to be new, map the file's unused ones to None."
+                * bool(loaded)
+            )
+        tables = {id(module.weight) for module in model.modules() if isinstance(module, nn.Embedding)}
+        for name, each in parameters.items():
+            if name in offered and name not in loaded and name not in head:
+                has_other_outputs = offered[name].shape[1:] == each.shape[1:] and id(each) not in tables
+                if not has_other_outputs:  # as a head has, wherever the model lists it
+                    raise CheckpointError(
+                        f"`{name}` has another shape in {self._path}, and would stay as it is. {rest} Build the model "
+                        f"with the file's sizes, or to start it anew, map `{origins[name]}` to None in `rename`."
+                    )
 
 
-def _left_out(offered: dict[str, torch.Tensor], own: dict[str, torch.Tensor], loaded: set[int]) -> str:
+def _advice(rename: Rename, proposed: dict[str, str]) -> str:
+    if callable(rename) or not 0 < len(proposed) <= _PROPOSALS:
+        return "Map the names with `rename`, or load the file with the library that saved it."
+    return f"Pass rename={json.dumps({**rename, **proposed}).replace(': null', ': None')}."
+
+
+def _renamed(rename: Rename, name: str) -> str | None:
+    if callable(rename):
+        return rename(name)
+    for old in sorted(rename, key=len, reverse=True):
+        new, prefix = rename[old], old.rstrip(".")
+        if not prefix or f"{name}.".startswith(f"{prefix}."):
+            return None if new is None else f"{new.rstrip('.')}.{name[len(prefix) :].lstrip('.')}".strip(".")
+    return name
+
+
+def _origins(rename: Rename, names: Iterable[str]) -> dict[str, str]:
+    """Return the file's names by the model's."""
+    origins: dict[str, str] = {}
+    for old in names:
+        if (new := _renamed(rename, plain_name(old))) is not None and origins.setdefault(new, old) != old:
+            raise TurretError(f"`rename` turns both `{origins[new]}` and `{old}` into `{new}`. Leave one out.")
+    return origins
+
+
+def _for_base_model(model: nn.Module, names: Collection[str], own: matching.Tensors) -> Rename:
+    """Return the `rename` between a base model of transformers and the same with a head, if nothing fits without."""
+    prefix = getattr(model, "base_model_prefix", None)
+    choices: list[Rename] = [{}, {"": prefix}, {prefix: ""}] if isinstance(prefix, str) else []
+    return next((each for each in choices if any(_renamed(each, plain_name(name)) in own for name in names)), {})
+
+
+def _kind(value: Any) -> object:
+    """Return something that is equal for two tensors if one can be cast to the other's dtype."""
+    if isinstance(value, torch.Tensor) and value.is_floating_point() and value.element_size() > 1:
+        return "real"
+    return "complex" if isinstance(value, torch.Tensor) and value.is_complex() else getattr(value, "dtype", None)
+
+
+def _left_out(offered: matching.Tensors, own: matching.Tensors, loaded: set[int]) -> str:
     reasons = {
         "Not in the file": [name for name, value in own.items() if name not in offered and id(value) not in loaded],
         "Not in the model": [name for name in offered if name not in own],
@@ -100,50 +193,47 @@ def _left_out(offered: dict[str, torch.Tensor], own: dict[str, torch.Tensor], lo
     return " ".join(f"{reason}: {listed(names, 12)}." for reason, names in reasons.items() if names)
 
 
-def _read(path: Path | Url, best: bool) -> tuple[Mapping[Any, Any], dict[str, str]]:
-    """Return the tensors at `path`, and the fingerprints of any frozen ones that its checkpoint left out."""
+def _read(path: Path | Url, best: bool) -> tuple[Mapping[str, Any], dict[str, str]]:
+    """Return the values at `path`, and the fingerprints of any frozen ones that its checkpoint left out."""
     if isinstance(path, Url):
         with RemoteRun(path) as remote:
-            if (name := _file_within(remote.store.is_file)) is not None:
-                download = remote.path / (name or f"weights{PurePosixPath(path.partition('?')[0]).suffix}")
-                _refuse_best(path, best)
-                remote.store.get(name, download)
-                return _read_file(download, path), {}
+            if (name := _file_within(path, best, remote.store.is_file, remote.steps)) is not None:
+
+                def fetch(source: str, local: str) -> Path:
+                    remote.store.get(source, remote.path / local)
+                    return remote.path / local
+
+                file = fetch(name, name or PurePosixPath(path.partition("?")[0]).name[-100:])
+                shown_as, folder = (f"{path}/{name}", "") if name else (path, "../")
+                return weight_files.read(file, shown_as, lambda shard: fetch(folder + shard, shard)), {}
     elif not path.exists():
         raise CheckpointError(f"Restore cannot find {path}. Pass a run, a checkpoint or a file of weights.")
-    elif (name := _file_within(lambda name: (path / name).exists() and not (path / name).is_dir())) is not None:
-        _refuse_best(path / name, best)
-        return _read_file(path / name, path / name), {}
+    else:
+        name = _file_within(path, best, lambda name: (path / name).is_file(), lambda: checkpoints.listing(path))
+        if name is not None:
+            return weight_files.read(path / name, str(path / name), (path / name).with_name), {}
+        if not checkpoints.listing(path) and not checkpoints.is_checkpoint(path):
+            has = listed(sorted(os.listdir(path)), 12) if path.is_dir() else ""
+            raise CheckpointError(
+                f"There is no checkpoint in {path}, and no model.safetensors or pytorch_model.bin. It has "
+                f"{has or 'nothing'}. Pass the file of weights itself."
+            )
     saved = weights.find(path, best=best)
     return read_part(saved, "model"), weights.left_out(saved)
 
 
-def _file_within(is_file: Callable[[str], bool]) -> str | None:
+def _file_within(
+    path: Path | Url, best: bool, is_file: Callable[[str], bool], steps: Callable[[], Collection[int]]
+) -> str | None:
     """Return the name of the weights file in a path: "" if the path is that file, None for a run or a checkpoint."""
     if is_file(""):
-        return ""
-    is_pretrained = is_file(checkpoints.MODEL) and not is_file(checkpoints.OPTIMIZER)  # as `save_pretrained` writes it
-    return checkpoints.MODEL if is_pretrained else None
-
-
-def _refuse_best(file: Path | Url, best: bool) -> None:
-    if best:
-        raise TurretError(f"`best` picks a checkpoint of a run, but {file} is a file. Leave it out.")
-
-
-def _read_file(path: Path, shown_as: Path | Url) -> Mapping[Any, Any]:
-    try:
-        if path.suffix == ".safetensors":
-            return load_file(path)
-        if path.suffix == ".npz":
-            with np.load(path, allow_pickle=False) as arrays:
-                numeric = {name: array for name, array in arrays.items() if array.dtype.kind in "biufc"}
-            return {name: torch.from_numpy(a.astype(a.dtype.newbyteorder("="))) for name, a in numeric.items()}
-        found = dict(torch.load(path, map_location="cpu", weights_only=True))
-    except Exception as error:  # each reader has errors of its own
-        raise CheckpointError(
-            f"Restore could not read {shown_as} ({type(error).__name__}). It reads whole .safetensors and .npz files, "
-            "and what torch.save(model.state_dict(), path) writes; it never unpickles other objects."
-        ) from error
-    inner = (found.get(key) for key in ("state_dict", "model_state_dict", "model"))
-    return next((each for each in inner if isinstance(each, Mapping)), found)
+        name: str | None = ""
+    elif steps() or (is_file(checkpoints.STATE) and is_file(checkpoints.OPTIMIZER)):
+        name = None
+    else:
+        name = next(filter(is_file, weight_files.USUAL_NAMES), None)
+    if best and name is not None:
+        raise TurretError(
+            f"`best` picks a checkpoint of a run, but {path} is a file or folder of weights. Leave it out."
+        )
+    return name
