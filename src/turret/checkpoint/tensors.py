@@ -45,4 +45,7 @@ def read_part(saved: Saved, part: str) -> Any:
         tensors = load_file(path)
     except (OSError, SafetensorError) as error:
         raise CheckpointError(f"Could not read {path}: {error}. A run that is going may have pruned it.") from error
-    return codec.decode(saved.state[part], tensors)
+    try:
+        return codec.decode(saved.state[part], tensors)
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RuntimeError) as error:
+        raise CheckpointError(f"Could not read `{part}` in {saved.path}: {error!r}. Use another checkpoint.") from error

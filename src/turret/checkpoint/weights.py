@@ -70,7 +70,9 @@ def check_fit(
         problems.append(f"the checkpoint has {listed(surplus)}, which the model lacks")
     for name, value in own.items():
         known = isinstance(value, nn.Parameter) and name in weights and not nn.parameter.is_lazy(value)
-        if known and value.shape != weights[name].shape:
+        if known and not isinstance(weights[name], torch.Tensor):
+            problems.append(f"`{name}` is no tensor in the checkpoint")
+        elif known and value.shape != weights[name].shape:
             problems.append(
                 f"`{name}` is {tuple(weights[name].shape)} in the checkpoint, but {tuple(value.shape)} in the model"
             )
@@ -105,7 +107,9 @@ def load_weights(
     saved = find(run_dir_or_checkpoint, best=best)
     weights = read(saved, model)
     check_fit(model, weights, saved.path)
-    objects = read_part(saved, "state")["objects"].values() if ema else ()  # a subclass has another name
+    rest = read_part(saved, "state") if ema else None
+    by_name = rest.get("objects") if isinstance(rest, dict) else None
+    objects = by_name.values() if isinstance(by_name, dict) else ()  # a subclass has another name
     averagers = (each for each in objects if isinstance(each, dict) and {"steps", "averages"} <= each.keys())
     averages = next(averagers, {}).get("averages") if ema else {}
     if averages is None:
