@@ -79,7 +79,7 @@ def fitting(saved: Saved) -> Iterator[None]:
     """Turn an error that the user's objects raise during loading into a CheckpointError."""
     try:
         yield
-    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         raise CheckpointError(f"{saved.path} does not fit this trainer: {type(error).__name__}: {error}") from error
 
 
