@@ -130,6 +130,31 @@ class _ScriptedSlots(MutableMapping[str, Any]):
         return len(self._slots)
 
 
+def load_state_dict(model: nn.Module, state: dict[str, Any]) -> None:
+    """Do what `model.load_state_dict(state)` does, in linear time. torch's searches all keys anew for each child."""
+    if getattr(model.load_state_dict, "__func__", None) is not nn.Module.load_state_dict:
+        model.load_state_dict(state)
+        return
+    keys, errors, metadata = nn.modules.module._IncompatibleKeys([], []), list[str](), getattr(state, "_metadata", {})
+
+    def load(module: nn.Module, own: dict[str, Any], prefix: str) -> None:
+        module._load_from_state_dict(own, prefix, metadata.get(prefix[:-1], {}), True, *keys, errors)
+        by_child: dict[str, dict[str, Any]] = {}
+        for name, value in own.items():  # only now, since a hook may have renamed some
+            child, dot, _ = name[len(prefix) :].partition(".")
+            if dot and name.startswith(prefix):
+                by_child.setdefault(child, {})[name] = value
+        for child, inner in module._modules.items():
+            if inner is not None:
+                load(inner, by_child.get(child, {}), f"{prefix}{child}.")
+        for hook in module._load_state_dict_post_hooks.values():
+            hook(module, keys)
+
+    load(model, dict(state), "")
+    if errors or any(keys):
+        raise RuntimeError(" ".join([f"Could not load the state_dict of {type(model).__name__}: {keys}", *errors]))
+
+
 def buffer_slots(module: nn.Module) -> MutableMapping[str, torch.Tensor | None]:
     """A module's own buffers, to read or to set. `named_buffers` leaves out those that are None or tied."""
     return module._buffers if isinstance(module._buffers, dict) else _ScriptedSlots(module._buffers)

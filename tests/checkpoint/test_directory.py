@@ -398,3 +398,20 @@ def test_a_run_dir_that_is_a_file_is_named(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(turret.CheckpointError, match=r"Could not write .*file"):
         saving(tmp_path / "file").fit(1)
+
+
+def test_loading_calls_a_modules_hooks_as_torch_does(tmp_path):
+    def hooked():
+        def double(module, state, prefix, *_):
+            state[f"{prefix}0.bias"] = 2 * state[f"{prefix}0.bias"]
+
+        model = mlp()
+        model.register_load_state_dict_pre_hook(double)
+        model[2].register_load_state_dict_post_hook(lambda module, _: setattr(module, "loaded", module.bias.tolist()))
+        return model
+
+    (run := saving(tmp_path)).fit(2)
+    (expected := hooked()).load_state_dict(run.model.state_dict())
+    turret.load_weights(tmp_path, model := hooked())
+    assert_identical(model, expected)
+    assert model[2].loaded == expected[2].loaded

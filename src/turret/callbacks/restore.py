@@ -19,6 +19,7 @@ from turret.checkpoint.tensors import read_part
 from turret.errors import CheckpointError, TurretError, listed, logger, one_of
 from turret.integrations.object_storage.downloads import RemoteRun
 from turret.tensors import plain_name
+from turret.torch_internals import load_state_dict
 
 Rename = Mapping[str, str | None] | Callable[[str], str | None]
 _PROPOSALS = 6  # prefixes that a message may show
@@ -69,7 +70,7 @@ class Restore(Callback):
         for name, value in state.items():
             state[name] = offered[loaded[id(value)]] if id(value) in loaded else value
         try:
-            trainer.model.load_state_dict(state)
+            load_state_dict(trainer.model, state)
         except RuntimeError as error:
             raise CheckpointError(f"The model cannot load what {self._path} has: {error}") from error
         rest = _left_out(offered, own, set(loaded))

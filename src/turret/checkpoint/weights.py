@@ -15,7 +15,7 @@ from turret.checkpoint.tensors import read_part
 from turret.errors import CheckpointError, listed
 from turret.integrations.object_storage.downloads import RemoteRun
 from turret.tensors import buffers_of, plain_name, with_attributes_of
-from turret.torch_internals import buffer_slots
+from turret.torch_internals import buffer_slots, load_state_dict
 
 WAY_ON = "To start a new run from these weights, use callbacks.Restore with another `run_dir`."
 BRANCH = "To go on from there with the change, use callbacks.Branch with another `run_dir`."
@@ -93,7 +93,7 @@ def assign(model: nn.Module, weights: dict[str, Any]) -> None:
     own = model.state_dict(keep_vars=True)
     for name in own:
         own[name] = weights[plain_name(name)]
-    model.load_state_dict(own)
+    load_state_dict(model, own)
 
 
 def load_weights(
