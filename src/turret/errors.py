@@ -6,11 +6,17 @@ import numbers
 from collections.abc import Callable
 from types import ModuleType
 
+from turret.credentials import scrub_record, scrubbed
+
 logger = logging.getLogger("turret")
+logger.addFilter(scrub_record)
 
 
 class TurretError(Exception):
-    """The base of every error that Turret raises."""
+    """The base of every error that Turret raises. Credentials in its message are masked."""
+
+    def __init__(self, *arguments: object) -> None:
+        super().__init__(*(scrubbed(each) if isinstance(each, str) else each for each in arguments))
 
 
 class TowerError(TurretError):

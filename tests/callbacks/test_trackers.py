@@ -111,7 +111,74 @@ def test_steps_that_are_made_again_after_a_kill_are_there_once(uri, tmp_path, wa
         wait_until(lambda: not any(map(is_alive, children)), 60)
     assert len(in_mlflow(uri)[0][1]["loss"]) == 6
     assert_both_hold(training(MLflow("trials", uri=uri), WandB("trials")).fit(10), uri)
-    assert any("MLflow has steps 5 to 6 from an earlier attempt" in warning for warning in warned())
+    assert not warned()
+
+
+@pytest.mark.slow
+def test_values_of_a_lost_attempt_are_corrected_where_they_differ(uri, tmp_path, warned):
+    def attempt(factor, steps):
+        def tower(model, x, y):
+            return tracked.tower(model, x, y) * (factor if turret.context().step > 5 else 1)
+
+        return training(MLflow("trials", uri=uri), WandB("trials"), tower=tower).fit(steps)
+
+    attempt(10, 4)
+    shutil.copytree("first run", "at step 4")
+    lost = curves(attempt(10, 8))["loss"]
+    shutil.rmtree("first run")
+    shutil.move("at step 4", "first run")
+    attempt(1, 6)
+    assert ["still shows steps 7 to 8" in warning for warning in warned()] == [True, True]
+    now = curves(attempt(1, 9))["loss"]
+
+    import mlflow
+
+    ((run, _),), ((_, wandbs),) = in_mlflow(uri), in_wandb().values()
+    entries = sorted(mlflow.MlflowClient(uri).get_metric_history(run.info.run_id, "loss"), key=lambda m: m.timestamp)
+    assert sorted((each.step, each.value) for each in entries) == sorted(wandbs["loss"]) == sorted(now + lost[5:])
+    assert {each.step: each.value for each in entries} == dict(wandbs["loss"]) == dict(now)
+
+
+@pytest.mark.slow
+def test_mlflows_file_store_takes_names_that_are_also_folders(tmp_path, monkeypatch, warned):
+    monkeypatch.setenv("MLFLOW_ALLOW_FILE_STORE", "true")
+    uri, add = f"file:{tmp_path}/mlruns", turret.every(1, lambda run: run.metrics.update({"loss/part": 1.0}))
+    for steps in 2, 4:
+        history = training(add, MLflow("trials", uri=uri)).fit(steps)
+    ((run, found),) = in_mlflow(uri)
+    assert (found["loss"], found["loss - part"]) == (curves(history)["loss"], curves(history)["loss/part"])
+    assert (run.data.params["optimizer value"], run.data.params["optimizer/lr"]) == ("AdamW", "0.01")
+    assert not warned()
+
+
+@pytest.mark.slow
+def test_credentials_reach_neither_tracker_nor_the_log_of_one_that_is_down(uri, caplog, capfd):
+    given = {"hub_token": "dummy-s3cr3t", "data": "sftp://ann:dummy-s3cr3t@host/set"}
+    history = training(MLflow(uri=uri, params=given, tags=given), WandB(config=given), run_dir=None).fit(1)
+    run, config = assert_both_hold(history, uri)
+    for held in run.data.params, run.data.tags, config:
+        assert (held["hub_token"], held["data"]) == ("***", "sftp://***@host/set")
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        tracker = MLflow(uri=f"http://ann:dummy-s3cr3t@127.0.0.1:{silent.getsockname()[1]}", timeout=3)
+        assert training(tracker, run_dir=None).fit(1).last_step == 1
+    assert "http://***@127.0.0.1" in caplog.text and "s3cr3t" not in caplog.text + capfd.readouterr().err
+
+
+@pytest.mark.slow
+def test_an_argument_that_the_scripts_own_run_does_not_have_is_refused(uri):
+    import mlflow
+    import wandb
+
+    mlflow.set_tracking_uri(uri)
+    try:
+        with mlflow.start_run(run_name="mine"), wandb.init(project="mine", tags=["a"]):
+            training(MLflow("Default", name="mine"), WandB("mine", mode="offline", tags=["a"]), run_dir=None).fit(1)
+            for tracker in MLflow("other"), MLflow(name="other"), WandB("other"), WandB(group="other"):
+                with pytest.raises(turret.TurretError, match=r"run that is active.*cannot use"):
+                    training(tracker, run_dir=None).fit(1)
+    finally:
+        mlflow.set_tracking_uri(None)
 
 
 def test_a_late_tracker_gets_the_whole_history_and_a_branch_a_run_of_its_own(uri):

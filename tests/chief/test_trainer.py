@@ -167,6 +167,8 @@ def test_a_wholly_frozen_model_gets_a_warning(warned):
     assert ["nothing is trained" in text for text in warned()] == [True]
 
 
-def test_predict_warns_when_rows_are_not_examples(warned):
-    trainer(tower=lambda model, x: turret.expose("columns", x.T)).predict(examples(64)[0], "columns")
-    assert ["12 rows for 64 examples" in text for text in warned()] == [True]
+def test_predict_joins_several_rows_for_each_example_in_order(warned):
+    x = examples(64)[0]
+    run = trainer(tower=lambda model, x: turret.expose("pairs", x.reshape(-1, 2)), towers=2)
+    assert run.predict(x, "pairs")["pairs"].tolist() == x.reshape(-1, 2).tolist()
+    assert ["192 rows for 64 examples" in text for text in warned()] == [True]

@@ -122,3 +122,26 @@ def test_the_workers_go_on_after_an_evaluation_has_failed():
         with pytest.raises(turret.TowerError, match=r"Tower 1 .* in evaluation"):
             run.evaluate((torch.ones(2, 6), torch.tensor([0, 7])))
         assert len(run.fit(2)["loss"]) == 2
+
+
+@pytest.mark.parametrize("state", [lambda x: x.T, lambda x: {"hidden": torch.stack([x, x, x])}, lambda x: [x, x, x]])
+def test_predict_refuses_examples_along_a_later_dimension(state):
+    run = trainer(tower=lambda model, x: turret.expose("state", state(x)), towers=2)
+    with pytest.raises(turret.TurretError, match="lie along dimension 1"):
+        run.predict(examples(64)[0], "state")
+
+
+@pytest.mark.parametrize("kind", ["list of examples", "list of batches", "stream of examples", "stream of batches"])
+@pytest.mark.parametrize("training", ["tensors", "stream of examples", "stream of batches", "collated lists"])
+def test_examples_and_batches_are_told_apart_by_a_training_batch(kind, training):
+    x, y = examples(21)
+    if training == "collated lists":
+        rows = list(zip(x.tolist(), y.tolist(), strict=True))
+        data, size = DataLoader(rows, 8, collate_fn=lambda rows: [*map(torch.tensor, zip(*rows, strict=True))]), None
+    else:
+        data, size = KINDS[training](x, y)
+    run = trainer(tower=counting, data=data, batch_size=8 if training == "tensors" else size, towers=2)
+    if "stream" in training:
+        run.fit(1)
+    metrics = run.evaluate(KINDS[kind](x, y)[0])
+    assert (metrics["count"], metrics["loss"]) == (21, pytest.approx(F.cross_entropy(run.model(x), y).item()))

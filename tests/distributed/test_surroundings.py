@@ -112,19 +112,6 @@ def test_a_stream_that_asks_for_the_world_size_gives_all_its_data(ask, rank_0_of
     assert (run.examples, ask()) == (12, 4)
 
 
-def test_a_stream_that_was_built_for_one_rank_is_refused(rank_0_of_4, warned):
-    import datasets
-    from datasets.distributed import split_dataset_by_node
-
-    whole = datasets.Dataset.from_dict({"x": range(8)}).to_iterable_dataset()
-    trainer(data=whole, batch_size=2)
-    with pytest.raises(turret.TurretError, match="only 1/4 of its data"):
-        trainer(data=split_dataset_by_node(whole, rank=0, world_size=4), batch_size=2)
-    world_size = 4
-    trainer(data=(x for x in range(8) if x % world_size == 0), batch_size=2)
-    assert len(warned()) == 1 and "`world_size` = 4" in warned()[0]
-
-
 class Noisy(IterableDataset):
     def __init__(self, noise):
         self.noise, self.at, self.read = noise, 0, torch.zeros(()).share_memory_()

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import tempfile
 import threading
 
 import numpy as np
@@ -512,6 +513,16 @@ def test_a_large_memory_map_is_not_read_until_it_is_written(tmp_path, monkeypatc
     for each in maps.values():
         each[50_000] = 3.0
     assert [each.path for each in record.differences(thorough=True)] == [(name,) for name in maps]
+
+
+@pytest.mark.skipif(not os.path.isdir("/dev/shm"), reason="needs tmpfs")
+def test_a_second_write_to_a_large_map_on_tmpfs_is_noticed(monkeypatch):
+    monkeypatch.setattr(contents, "MAPPED", 0)
+    with tempfile.NamedTemporaryFile(dir="/dev/shm") as file:
+        (labels := mapped(file.name, "r+", 100_000))[50_000] = 2.0
+        record = Record({("labels",): labels}).take_digests()
+        labels[50_000] = 3.0
+        assert [each.path for each in record.differences(thorough=True)] == [(("labels",),)]
 
 
 def decaying(model, x, y):

@@ -9,7 +9,8 @@ from typing import Any
 
 from turret.callbacks.tracker import Identity, Tracker, by_name, text
 from turret.callbacks.view import TrainerView
-from turret.errors import import_extra, logger
+from turret.credentials import scrubbed
+from turret.errors import import_extra
 from turret.integrations.trackers.apart import Apart
 from turret.integrations.trackers.base import TrackedRun
 from turret.integrations.trackers.mlflow_run import MlflowRun, Request, key_of
@@ -48,11 +49,11 @@ class MLflow(Tracker):
         users_run = active.info.run_id if active else os.environ.get("MLFLOW_RUN_ID")
         if self._uri and scripts_uri and self._uri != scripts_uri:  # the script's run is on another tracking server
             users_run = None
-        if users_run and (self._experiment or self._name) and is_new:
-            logger.warning("MLflow logs to the run that is active, so `experiment` and `name` have no effect.")
-        name = self._name or (trainer.run_dir.name if trainer.run_dir else None)
+        name = self._name or (trainer.run_dir.name if trainer.run_dir and not users_run else None)
+        uri = self._uri or scripts_uri
+        self._address = uri or ""
         request = Request(
-            *(identity.token, trainer.step, self._uri or scripts_uri, users_run, self._experiment, name),
+            *(identity.token, trainer.step, identity.agreed or 0, uri, users_run, self._experiment, name),
             tags=self._tags,
             params=_as_text(trainer.description) | self._params,
             script=sys.argv[0] if sys.argv else "",
@@ -64,4 +65,4 @@ class MLflow(Tracker):
 
 
 def _as_text(values: Mapping[str, Any]) -> dict[str, str]:
-    return {name: str(value).encode(errors="backslashreplace").decode() for name, value in values.items()}
+    return {name: scrubbed(str(value)).encode(errors="backslashreplace").decode() for name, value in values.items()}

@@ -10,8 +10,9 @@ from typing import Any
 
 from turret.callbacks.base import Callback, handles
 from turret.callbacks.view import TrainerView
+from turret.credentials import masked
 from turret.errors import TurretError, logger, number
-from turret.integrations.trackers.base import Outcome, TrackedRun
+from turret.integrations.trackers.base import Outcome, TrackedRun, UnusedArgumentError
 from turret.integrations.trackers.delivery import Delivery
 from turret.text import printable
 
@@ -26,10 +27,11 @@ def text(name: str, value: Any) -> str | None:
 
 
 def by_name(name: str, value: Any) -> dict[str, Any]:
-    """Return the argument `name` as a dict, or refuse it."""
+    """Return the argument `name` as a dict whose credentials are masked, or refuse it."""
     if value is not None and not (isinstance(value, Mapping) and all(isinstance(key, str) for key in value)):
-        raise TurretError(f"`{name}` must be a dict whose keys are strings, such as vars(args), but it is {value!r}.")
-    return dict(value or {})
+        kind = type(value).__name__
+        raise TurretError(f"`{name}` must be a dict whose keys are strings, such as vars(args), but it is a {kind}.")
+    return masked(value or {})
 
 
 @dataclass
@@ -38,6 +40,7 @@ class Identity:
 
     token: str = field(default_factory=lambda: secrets.token_hex(8))
     folders: list[str] = field(default_factory=list)  # in which the tracker's client has kept files
+    agreed: int | None = None  # the step of a resume, until the tracker's later values have been checked
 
 
 class Tracker(Callback, ABC):
@@ -45,6 +48,7 @@ class Tracker(Callback, ABC):
 
     readonly, pauses = True, False
     title: str
+    _address = ""  # of the tracker, if it may hold credentials
 
     def __init__(self, timeout: float) -> None:
         self._timeout = number("timeout", timeout, lambda value: 0 < value < 1e6, "of seconds above 0")
@@ -53,7 +57,6 @@ class Tracker(Callback, ABC):
         self._loaded: Identity | None = None
         self._known: list[tuple[weakref.ref[TrainerView], Identity]] = []  # by trainer: a sweep may reuse a callback
         self._delivery: Delivery | None = None
-        self._first = 0  # the step at which the current `fit` began
         self._next: int | None = None  # the first step to pass on
         self._looked = 0.0
         self._outcome: Outcome = "finished"
@@ -76,11 +79,15 @@ class Tracker(Callback, ABC):
         self._abandon()
         known = self._loaded or next((identity for owner, identity in self._known if owner() is trainer), None)
         identity = self._identity = known or Identity()
-        self._loaded, self.run_id, self._first, self._next = None, None, trainer.step, None
+        identity.agreed = trainer.step if identity.agreed is None else min(identity.agreed, trainer.step)
+        self._loaded, self.run_id, self._next = None, None, None
         self._outcome, self._deadline, self._looked = "finished", float("inf"), time.monotonic()
         if run := self._connect(trainer, identity, known is None):
-            delivery = self._delivery = Delivery(run, self.title)
+            delivery = self._delivery = Delivery(run, self.title, self._address)
             delivery.wait(lambda: delivery.opened or delivery.error, self._timeout)
+            if isinstance(error := delivery.error, UnusedArgumentError):
+                self._abandon()
+                raise error
             if known is None and isinstance(delivery.error, TurretError):  # only a new run fails on a refusal
                 refusal = delivery.trouble
                 self._abandon()
@@ -114,7 +121,13 @@ class Tracker(Callback, ABC):
         if not delivery.is_idle:  # queue no more: the history holds the unsent rows in far less memory
             delivery.warn_if_down(self._timeout)
             return
-        rows = history.since(self._first_to_send(delivery) if self._next is None else self._next)
+        assert self._identity is not None and delivery.opened is not None
+        agreed, has = self._identity.agreed or 0, delivery.opened.step
+        if has <= max(agreed, (self._next or 0) - 1):  # the tracker has no unchecked values of a lost attempt
+            self._identity.agreed = None
+        if self._next is None:
+            self._announce(delivery)
+        rows = history.since(min(has, agreed) if self._next is None else self._next)
         if not whole:
             rows.pop(history.last_step, None)
         self._next = history.last_step
@@ -124,17 +137,11 @@ class Tracker(Callback, ABC):
                 logger.warning("%s cannot take the name `%s`, so it is `%s` there.", self.title, printable(name), key)
         delivery.add(rows)
 
-    def _first_to_send(self, delivery: Delivery) -> int:
+    def _announce(self, delivery: Delivery) -> None:
         assert delivery.opened is not None
-        self.run_id, has, prefix = delivery.opened
+        self.run_id, _, prefix = delivery.opened
         if prefix:
             logger.warning("The %s run has another training's curves, so this one's are `%s...`.", self.title, prefix)
-        if has > self._first:
-            logger.warning(
-                "%s has steps %d to %d from an earlier attempt. It keeps those values, and gets the steps after.",
-                *(self.title, self._first + 1, has),
-            )
-        return min(has, self._first)
 
     def on_exception(self, trainer: TrainerView, error: BaseException) -> None:
         if isinstance(error, Exception):
@@ -154,6 +161,12 @@ class Tracker(Callback, ABC):
             return
         self._send_all(trainer)
         if delivery := self._delivery:
+            if delivery.opened and delivery.opened.step > trainer.history.last_step:
+                logger.warning(
+                    "%s still shows steps %d to %d of a lost attempt, since it cannot delete them. They are corrected "
+                    "when the run gets there.",
+                    *(self.title, trainer.history.last_step + 1, delivery.opened.step),
+                )
             delivery.close(self._outcome)
             # A client that is itself told to give up after `timeout` has a better message.
             if not delivery.wait(lambda: delivery.is_idle, self._timeout + 5, self._deadline + 5):
@@ -185,7 +198,9 @@ class Tracker(Callback, ABC):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Load the run's identity, if any: the state may come from a user's own callback of the same name."""
-        self._loaded = Identity(state["token"], list(state["folders"])) if "token" in state else None
+        self._loaded = (
+            Identity(state["token"], list(state["folders"]), state.get("agreed")) if "token" in state else None
+        )
 
 
 class _Closer(Callback):

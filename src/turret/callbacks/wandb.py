@@ -8,7 +8,7 @@ from typing import Any
 from turret.callbacks.tracker import Identity, Tracker, by_name, text
 from turret.callbacks.view import TrainerView
 from turret.errors import TurretError, import_extra, listed, logger
-from turret.integrations.trackers.base import TrackedRun
+from turret.integrations.trackers.base import TrackedRun, UnusedArgumentError
 from turret.integrations.trackers.wandb_run import WandbRun, key_of
 from turret.text import printable
 
@@ -17,6 +17,14 @@ _TURRETS = {"id", "resume", "reinit", "resume_from", "fork_from", "settings"}  #
 
 def _wandb() -> Any:
     return import_extra("wandb", "callbacks.WandB", "wandb", "wandb")
+
+
+def _has(run: Any, option: str, value: Any) -> bool:
+    """Whether an active run was started with this value for an option of `wandb.init`. A disabled run takes any."""
+    if run.disabled:
+        return True
+    actual = getattr(run, option, None) or getattr(run.settings, option, None)
+    return set(value) <= set(actual or ()) if option == "tags" else actual == value
 
 
 class WandB(Tracker):
@@ -49,8 +57,13 @@ class WandB(Tracker):
 
     def _connect(self, trainer: TrainerView, identity: Identity, is_new: bool) -> TrackedRun | None:
         users_run = _wandb().run
-        if users_run and self._options and is_new:
-            logger.warning("WandB logs to the run that is active, without regard to %s.", listed(list(self._options)))
+        if users_run and (
+            unused := [name for name, value in self._options.items() if not _has(users_run, name, value)]
+        ):
+            raise UnusedArgumentError(
+                f"WandB logs to the run that is active, so it cannot use {listed(unused)}. Pass that to wandb.init "
+                "instead, or finish the active run before `fit`."
+            )
         run = users_run or self._start(trainer, identity, is_new)
         if run is None or run.disabled:
             if run and not users_run:
@@ -58,7 +71,8 @@ class WandB(Tracker):
             return None
         if (folder := os.path.abspath(run.settings.wandb_dir)) not in identity.folders:
             identity.folders.append(folder)
-        return WandbRun(run, bool(users_run), identity.token, trainer.description, self._config, identity.folders)
+        described = trainer.description, self._config
+        return WandbRun(run, bool(users_run), identity.token, *described, identity.folders, identity.agreed or 0)
 
     def _start(self, trainer: TrainerView, identity: Identity, is_new: bool) -> Any:
         """Call `wandb.init`, offline if need be. It runs in this thread, so the user's callbacks find `wandb.run`."""
@@ -72,9 +86,9 @@ class WandB(Tracker):
         try:
             return wandb.init(**options, resume="allow", settings=settings)
         except Exception as error:
-            if is_new and isinstance(error, wandb.UsageError | ValueError | TypeError):
-                raise TurretError(f"wandb.init refuses the run: {error}\nCheck the login and the arguments.") from error
-            trouble = printable(error)
+            trouble, is_refusal = printable(error), isinstance(error, wandb.UsageError | ValueError | TypeError)
+        if is_new and is_refusal:  # raised here, since a chained error would show its credentials
+            raise TurretError(f"wandb.init refuses the run: {trouble}\nCheck the login and the arguments.")
         try:
             run = wandb.init(**options | {"mode": "offline"}, resume="allow", settings=settings)
         except Exception as error:

@@ -4,17 +4,24 @@ import os
 import re
 from pathlib import Path
 from typing import Self
-from urllib.parse import unquote
+from urllib.parse import quote, unquote
 
 from turret.errors import TurretError
 
 _SCHEME = r"[A-Za-z][\w+.-]+"
-_CREDENTIALS = re.compile(
-    r"(?<=://)[^/:]*:(?!\d+/|:\w+://)(?:(?!::\w+://).)*(?=@)"  # a user and a password, which may hold a slash
+_UP_TO_AT = r"(?:(?!::\w+://).)*(?=@)"
+_SURE = re.compile(
+    rf"(?<=://)[^/:]*:(?!\d+/|:\w+://){_UP_TO_AT}"  # a user and a password, which may hold a slash
     r"|(?:(?<=http://)|(?<=https://))[^/]*(?=@)"  # a token
     r"|(?<=\?).*",  # a signature
     re.DOTALL,
 )
+# In "ann:7/x@host", a password begins with digits and a slash. It could also be a host, a port and a path with an "@".
+_CREDENTIALS = re.compile(rf"(?<=://)[^/:@]*:\d+/{_UP_TO_AT}|{_SURE.pattern}", re.DOTALL)
+
+
+def _without(credentials: re.Pattern[str], url: str) -> str:
+    return re.sub(r"(?<=[^:/])/+$", "", credentials.sub("***", url))
 
 
 class Url(str):
@@ -27,16 +34,21 @@ class Url(str):
     whole: str
 
     def __new__(cls, whole: str) -> Self:
-        url = super().__new__(cls, re.sub(r"(?<=[^:/])/+$", "", _CREDENTIALS.sub("***", whole)))
+        url = super().__new__(cls, _without(_CREDENTIALS, whole))
         url.whole = whole
         return url
+
+    @property
+    def identity(self) -> str:
+        """What tells this place from another. It keeps text that may be a path or a password, so never show it."""
+        return _without(_SURE, self.whole)
 
     def scrubbed(self, text: str) -> str:
         """Remove this URL's credentials from `text`, such as another library's error message."""
         for found in _CREDENTIALS.findall(self.whole):
             parts = [found, found.partition(":")[2], *(part for part in re.split("[:/&=]", found) if len(part) > 7)]
             for part in filter(None, parts):
-                text = text.replace(part, "***").replace(unquote(part), "***")
+                text = text.replace(part, "***").replace(unquote(part), "***").replace(quote(part, ""), "***")
         return text
 
 
@@ -54,7 +66,7 @@ def place(name: str, value: str | os.PathLike[str]) -> Path | Url:
         return Path(local[1]).expanduser().absolute() if local else text
     if re.match(rf"{_SCHEME}(::.*)?:/", text):
         raise TurretError(
-            f"`{name}` is the URL {Url(text.replace(':/', '://', 1))!r} with one slash for two, as `Path` makes it. "
+            f"`{name}` is the URL {Url(re.sub(':/(?!/)', '://', text))!r} with one slash for two, as `Path` makes it. "
             "Pass the URL as a string."
         )
     return Path(text).expanduser().absolute()

@@ -4,11 +4,13 @@ import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import torch
 
 from turret import seeding
+from turret.chief import launched
 from turret.chief.checkpointing.script_saving import ScriptSaver
 from turret.chief.faulty import FaultyDevices
 from turret.chief.preparation import check_combination, check_shipping, prepare, prepare_to_follow
@@ -62,6 +64,8 @@ class Connection:
         self.worker.job, self.worker.state = job, state
         self.script = Script(job, state, needed=len(devices) > 1 or launch is not None or job.keeps_checkpoints)
         self.script_saver = ScriptSaver(job, state, self.script)
+        self.local_run_dir: Path | None = None
+        self.kept_streams: list[Source] = []  # which callbacks will evaluate
         self._processes: WorkerProcesses | None = None
         self._watchdog: Watchdog | None = None
         self._heartbeat: Heartbeat | None = None
@@ -109,7 +113,22 @@ class Connection:
                 stack.enter_context(torch.cuda.device(device))
             self._threads = torch.get_num_threads()
             settings.apply(settings.EXACT if self.job.exact else {})
+            if self.launch and self.launch.size > 1:
+                self._compare_ranks(method, source)
             yield
+
+    def _compare_ranks(self, method: str, source: Source | None) -> None:
+        waiting = "A rank is waiting for the first item of a stream. If only rank 0 can read it, allow `stream`."
+        try:
+            if method == "fit":
+                launched.compare_run_dirs(self.group, self.local_run_dir)
+            if "stream" not in self.job.allow:
+                with warning_if_slow(waiting):
+                    launched.compare_streams(self.job, self.group, source, self.kept_streams)
+        except BaseException as error:
+            if isinstance(error, WorkerError | PeerLostError) or not isinstance(error, TurretError):
+                self.close()  # any other error is raised by every rank
+            raise
 
     def _greet(self, launch: Launch, method: str, source: Source | None) -> None:
         """Wait, for as long as it takes, until every rank has called the same method."""

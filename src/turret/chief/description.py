@@ -11,6 +11,7 @@ import torch
 from turret.chief.checkpointing.parent_run import ParentRun
 from turret.chief.checkpointing.saving import identity
 from turret.chief.workers import Workers
+from turret.credentials import masked
 
 # run.json is read up to a limit, and a setting may be a whole vocabulary.
 _CHARACTERS = 500  # of a value
@@ -26,6 +27,7 @@ def describe(workers: Workers, parent_run: ParentRun | None) -> dict[str, Any]:
             title = f"{objective.name}/" * bool(objective.name) + ("optimizer" if number == 1 else f"optimizer{number}")
             chosen.update(_of_groups(title, groups.get(key, {})))
     chosen.update(_flattened("settings", settings, _SETTINGS) if settings else ())
+    chosen = masked(chosen)
     return {
         "model": type(state.model).__name__,
         "parameters": sum(parameter.numel() for parameter in state.model.parameters()),

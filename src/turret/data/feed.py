@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from turret.data.fields import dimensions_by_field
 from turret.data.source import Batch, DataShard, Reader, Source
 from turret.errors import TurretError, refusal
 
@@ -69,6 +70,8 @@ class Feed:
                 self._end_pass()
                 return None
             self._held.append(batch)
+            if not self.source.dimensions and batch.micro_batches:
+                self.source.dimensions = dimensions_by_field(batch.micro_batches[0].data)
         elif self._held[0] is self._stale and self._stale.reload:
             self._held[0] = self._stale.reload()
         return self._held[0]

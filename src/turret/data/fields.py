@@ -1,6 +1,7 @@
 """Cut a ready-made batch along its examples, and make a batch out of examples."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from contextlib import suppress
 from numbers import Number
 from typing import Any
 
@@ -153,3 +154,70 @@ def dimensions(tree: Any) -> int | None:
         return tree.ndim
     children = (branches(tree) or ([], []))[1]
     return next((found for child in children if (found := dimensions(child)) is not None), None)
+
+
+def dimensions_by_field(tree: Any, path: tuple[Any, ...] = ()) -> dict[tuple[Any, ...], int]:
+    """Return the number of dimensions of each array, number or list of numbers in an example or a batch."""
+    if isinstance(tree, torch.Tensor | np.ndarray | Number):
+        return {path or (0,): getattr(tree, "ndim", 0)}
+    if path and isinstance(tree, list) and _is_row(tree):
+        return {path: 1 + dimensions_by_field(tree[0], path)[path]}
+    keys, children, _ = branches(tree) or ([], [], None)
+    found = (dimensions_by_field(child, (*path, key)) for key, child in zip(keys, children, strict=True))
+    return {field: count for each in found for field, count in each.items()}
+
+
+def is_example(item: Any, of_batch: dict[tuple[Any, ...], int]) -> bool | None:
+    """Whether `item` is an example or a batch, given the dimensions of a training batch. None if it is like neither."""
+    gaps = {of_batch[field] - count for field, count in dimensions_by_field(item).items() if of_batch.get(field)}
+    return True if gaps == {1} else False if gaps == {0} else None
+
+
+def may_be_example(item: Any) -> bool:
+    """Whether `item` has the usual form of one example: it has only vectors, or one array and a number."""
+    counts = list(dimensions_by_field(item).values())
+    return max(counts, default=0) < 2 or (len(counts) > 1 and sum(map(bool, counts)) == 1)
+
+
+class ObjectBatch:
+    """A batch that consists of objects, such as a batch of graphs. It is cut by slicing them, if it has to be cut."""
+
+    def __init__(self, batch: Any, objects: list[Any], *, needs_size: bool) -> None:
+        self._batch, self._objects = batch, objects
+        self._name = type(objects[0]).__name__
+        sizes = {len(each) for each in objects if isinstance(each, Sized)}
+        if len(sizes) != 1 and needs_size:
+            raise self._refusal("has no length that says how many examples it holds. Give it a `__len__`")
+        self.size = sizes.pop() if len(sizes) == 1 else 1
+
+    def cut(self, start: int, stop: int) -> Any:
+        return self._batch if (start, stop) == (0, self.size) else self._sliced(self._batch, start, stop)
+
+    def _sliced(self, node: Any, start: int, stop: int) -> Any:
+        if found := branches(node):
+            return found[2]([self._sliced(child, start, stop) for child in found[1]])
+        if not (isinstance(node, Sized) and any(node is each for each in self._objects)):
+            return node
+        with suppress(Exception):
+            if isinstance(piece := node[start:stop], type(node)) and len(piece) == stop - start:  # type: ignore[index]
+                return piece
+        raise self._refusal("cannot be cut into towers, since a slice of it is no such batch. Use towers=1")
+
+    def _refusal(self, problem: str) -> TurretError:
+        return TurretError(
+            f"batch is or holds a {self._name}, which {problem}, or pass a DataLoader of the examples, whose "
+            "`collate_fn` then makes each tower's batch. If it is a single example, pass such a DataLoader too."
+        )
+
+
+def _objects_in(node: Any) -> list[Any]:
+    if found := branches(node):
+        return [each for child in found[1] for each in _objects_in(child)]
+    return [] if node is None or isinstance(node, str | bytes | Number | torch.Tensor | np.ndarray) else [node]
+
+
+def ready_made(batch: Any, habits: dict[str, bool], *, needs_size: bool) -> Fields | ObjectBatch:
+    """Return what cuts a stream's batch. Only training on one tower can do without the number of its examples."""
+    if next(_lengths(batch, ""), None) is None and (objects := _objects_in(batch)):
+        return ObjectBatch(batch, objects, needs_size=needs_size)
+    return Fields(batch, "batch", habits)

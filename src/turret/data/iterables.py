@@ -2,17 +2,19 @@
 
 import copy
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 from turret import seeding
-from turret.data import collating
-from turret.data.fields import Fields, collate
+from turret.data import collating, self_sharding
+from turret.data.fields import collate, dimensions_by_field, is_example, may_be_example, ready_made
 from turret.data.pass_start import Drawer, rewinding
-from turret.data.source import Batch, DataShard, MicroBatch, Reader, Source, failed_batch, split
+from turret.data.source import DEFAULT_BATCH_SIZE, Batch, DataShard, MicroBatch, Reader, Source, failed_batch, split
 from turret.data.stream import END, Pass, Stream, check_replay, has_state
+from turret.distributed.group import WorkerGroup
 from turret.distributed.processes import loaders
 from turret.distributed.transport import shipping
 from turret.distributed.transport.collectives import PeerLostError
@@ -33,6 +35,8 @@ class IterableSource(Source):
         )
         self.habits: dict[str, bool] = {}
         self.latest: list[Any] = []  # the items of the latest batch
+        self.main: Source | None = None  # the training data, if that has to show whether the items are examples
+        self.openings: list[self_sharding.Opening] | None = None  # by rank, under a launcher; empty once checked
         if type(iterable) is list:
             self.length = self.batches = len(iterable)
 
@@ -41,7 +45,39 @@ class IterableSource(Source):
 
     def open(self, shard: DataShard, number: int, start: int, state: dict[int, Any]) -> Reader:
         skip = shard.skipped + start * (self.batch_size or 1)
-        return _IterableReader(self, shard, self._pass(shard, number, skip, state.get(0)))
+        skips_first = bool(number or (skip and self.stream.stateful))
+        return _IterableReader(self, shard, self._pass(shard, number, skip, state.get(0)), skips_first)
+
+    def opening(self, shard: DataShard) -> self_sharding.Opening:
+        """Look at how this rank's copy of the stream begins."""
+        return self_sharding.opening(self.given, lambda: self._pass(shard, 0, 0, None).peek())
+
+    def prepare_comparison(self, shard: DataShard, skips_first: bool) -> None:
+        """Before the first read, make sure that rank 0 gets a first item that compares with the other ranks'."""
+        if not self.openings or self.stream.first is not None:
+            return
+        if self_sharding.makeup(self.given) != self.openings[0].makeup:  # a callback has changed it, on rank 0 alone
+            self.openings = []
+        elif skips_first and not self.stream.once:
+            with rewinding(self.drawer(shard)), suppress(Exception):  # the real read reports any fault
+                self._pass(shard, 0, 0, None).peek()
+
+    def compare(self) -> None:
+        """Raise if the stream shards itself."""
+        if self.openings:
+            self_sharding.check(self.openings, self.stream.first)
+            self.openings = []
+
+    def batch_size_for(self, item: Any, shard: DataShard) -> int | None:
+        """Return the batch size if the first `item` is an example, and None if it is a batch."""
+        main = self.main
+        assert main is not None
+        if not main.dimensions and main.foreseeable and main.drawer(shard) is None:
+            alone = replace(shard, group=WorkerGroup(shard.group.device), shares=[range(1)])
+            with seeding.preserved(shard.group.device):
+                main.dimensions = dimensions_by_field(next((each.data for each in main.sample(alone)), None))
+        found = is_example(item, main.dimensions or {})
+        return self.batch_size if found is None else (main.batch_size or DEFAULT_BATCH_SIZE) if found else None
 
     def drawer(self, shard: DataShard) -> Drawer | None:
         has_own_position = self.stream.stateful or self.stream.once or type(self.given) is list
@@ -94,8 +130,12 @@ class IterableSource(Source):
 
 
 class _IterableReader(Reader):
-    def __init__(self, source: IterableSource, shard: DataShard, reading: Pass) -> None:
+    def __init__(self, source: IterableSource, shard: DataShard, reading: Pass, skips_first: bool) -> None:
+        """With `skips_first`, the reader never gets to see the first item of the first pass."""
         self._source = source
+        self._skips_first = skips_first
+        self._batch_size = source.batch_size
+        self._is_decided = source.main is None
         self.reading = reading
         self.shard = shard
         self.items: list[Any] = []
@@ -126,13 +166,14 @@ class _IterableReader(Reader):
         )
 
     def _whole(self) -> Batch | None:
-        batch_size = self._source.batch_size
         if not (self._again and self.items):
             self.items = []  # stays so if the iterable raises
+            self._source.prepare_comparison(self.shard, self._skips_first)
             can_replay = self.shard.replaces_loaders and not self._source.stream.once
-            self.items = loaders.replacing_dead(partial(self.reading.take, batch_size or 1), can_replay)
+            self.items = loaders.replacing_dead(self._take, can_replay)
             self._source.latest = self.items or self._source.latest
-        items, self._again = self.items, False
+        items, batch_size, self._again = self.items, self._batch_size, False
+        self._source.compare()
         if self.reading.differs:
             self._again = True  # so that another try reads no further
             with ExitStack() as undo:
@@ -142,7 +183,11 @@ class _IterableReader(Reader):
             return None
         if isinstance(items[0], collating.Examples):
             return self._collated(items[0])
-        fields = None if batch_size else Fields(items[0], "batch", self._source.habits)
+        is_cut = self.shard.towers > 1
+        needs_size = is_cut or not self.shard.training
+        fields = None if batch_size else ready_made(items[0], self._source.habits, needs_size=needs_size)
+        if fields and is_cut and self.shard.training and self.reading.taken == 1:
+            self._refuse_example(items[0])
         size = fields.size if fields else len(items)
         micro_batches = [
             MicroBatch(tower, start, stop - start, fields.cut(start, stop) if fields else collate(items[start:stop]))
@@ -151,6 +196,22 @@ class _IterableReader(Reader):
         ]
         listed = self._source.length is not None and self.reading.taken == len(self._source.stream.iterable)
         return Batch(size, micro_batches, last=listed or len(items) < (batch_size or 1))
+
+    def _take(self) -> list[Any]:
+        if self._is_decided:
+            return self.reading.take(self._batch_size or 1)
+        if items := self.reading.take(1):
+            self._batch_size, self._is_decided = self._source.batch_size_for(items[0], self.shard), True
+            items += self.reading.take((self._batch_size or 1) - 1)
+        return items
+
+    def _refuse_example(self, item: Any) -> None:
+        if isinstance(self._source.given, IterableDataset) and dimensions_by_field(item) and may_be_example(item):
+            raise TurretError(
+                "The items of this IterableDataset look like single examples. Without `batch_size`, each would be "
+                "taken for a batch, and cut along its first dimension. Pass `batch_size`, or if they are batches, say "
+                "so with DataLoader(data, batch_size=None)."
+            )
 
     def _anew(self, undo: ExitStack) -> Pass:
         """Restart the pass from the same stream state each time, so that a counter in it does not look random."""

@@ -5,9 +5,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
-from turret.data import self_sharding
 from turret.data.datasets import DatasetSource
-from turret.data.fields import is_array
+from turret.data.fields import dimensions_by_field, is_array
 from turret.data.iterables import IterableSource
 from turret.data.per_tower import PerTower, PerTowerSource
 from turret.data.source import DEFAULT_BATCH_SIZE, Source
@@ -46,8 +45,6 @@ def source_of(data: Any, batch_size: int | None) -> Source:
 
 def _filled(data: Any, batch_size: int | None) -> Source:
     source = _recognise(data, None if batch_size is None else whole_number("batch_size", batch_size))
-    if source.on_chief:
-        self_sharding.check(data)
     if source.length == 0:
         raise TurretError("`data` is empty. Check the path or the filter that it came from.")
     return source
@@ -59,6 +56,19 @@ def source_beside(main: Source, data: Any, batch_size: int | None) -> Source:
         may_hold_batches = isinstance(data, list) or not (holds_examples(data) or isinstance(data, tuple(BY_CLASS)))
         batch_size = main.batch_size_beside(data) if may_hold_batches else main.batch_size or DEFAULT_BATCH_SIZE
     return _filled(data, batch_size)
+
+
+def source_to_evaluate(main: Source, data: Any, batch_size: int | None) -> Source:
+    """As `source_beside`, but a stream's first item may still show whether it is an example or a batch."""
+    source = source_beside(main, data, batch_size)
+    if batch_size is not None or isinstance(data, DataLoader):
+        return source
+    # Only a collated training batch shows for sure whether a list's matrices are batches.
+    if type(data) is list and main.runs_user_code and max(dimensions_by_field(data[0]).values(), default=0) > 1:
+        source = IterableSource(data, source.batch_size)
+    if isinstance(source, IterableSource):
+        source.main = main
+    return source
 
 
 def _recognise(data: Any, batch_size: int | None) -> Source:

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from turret import seeding
-from turret.data.fields import Fields
+from turret.data.fields import ready_made
 from turret.data.source import Batch, DataShard, MicroBatch, Reader, Source, describe
 from turret.data.stream import Pass, Stream, check_replay, moved_on
 from turret.distributed.processes import loaders
@@ -74,7 +74,7 @@ class _PerTowerReader(Reader):
             check_replay(reading, self.shard, begin, makes_stream=True)
             self._passes[tower] = reading
             for item in items:
-                fields = Fields(item, "batch", self._habits)
+                fields = ready_made(item, self._habits, needs_size=self.shard.towers > 1 or not self.shard.training)
                 return MicroBatch(tower, 0, fields.size, fields.cut(0, fields.size))
         except Exception as error:
             return MicroBatch(tower, 0, 1, None, describe(error))

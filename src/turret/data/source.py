@@ -101,6 +101,7 @@ class Source(ABC):
     on_chief = False  # whether only the chief reads, so that its reader can outlast a `fit`
     keeps_own_generators = False  # whether its `state_dict` holds its generators, so they are not seeded
     loads_ahead = False  # whether loader processes have had their own copy of it
+    dimensions: dict[tuple[Any, ...], int] | None = None  # of each field of a training batch, once one has been read
 
     @cached_property
     def pass_start(self) -> PassStart:

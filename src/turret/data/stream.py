@@ -44,8 +44,8 @@ def check_replay(reading: "Pass", shard: DataShard, begin: Callable[[], "Pass"],
         raise TurretError(REPLAY_DIFFERS)
     reading.differs = False
     logger.warning(
-        "A stream gives other items each time, as when it makes a generator without a seed, "
-        "so the run cannot be repeated."
+        "A stream gives other items each time, as when it makes a generator without a seed, so the rest of this pass "
+        "is a new draw, which may repeat examples. Have it draw from torch, NumPy or `random`, which Turret seeds."
     )
 
 
@@ -98,6 +98,7 @@ class Stream:
         self.draws = LoaderDraws(iterable if self.stateful else None)
         self.initial: Any = None  # its state before it was first read
         self.has_drawn: set[bool] = set()  # for each item so far, whether random numbers were drawn for it
+        self.first: int | None = None  # the checksum of the first item of its first pass, once that has been read
         # For an iterator only:
         self.taken = 0  # items that readers have had, over all passes
         self.put_back: deque[Any] = deque()  # items that were only looked at
@@ -109,7 +110,7 @@ class Stream:
             yield
 
     def state(self) -> Any:
-        with self.hiding_ranks(), self.adapted():  # torchdata's loader makes its iterator here
+        with self.hiding_ranks(), loaders.loading(), self.adapted():  # torchdata's loader makes its iterator here
             return copy.deepcopy(self.iterable.state_dict())
 
 
@@ -166,7 +167,7 @@ class Pass:
         self._before_take = max(self.taken, self._skip)
         items: list[Any] = []
         try:
-            with self._stream.hiding_ranks():
+            with self._stream.hiding_ranks(), loaders.loading():
                 while len(items) < count and (item := self._draw() if self._begun else self._begin()) is not END:
                     items.append(item)
         except Exception:
@@ -190,6 +191,11 @@ class Pass:
         elif before is not None:
             stream.iterable.load_state_dict(before)
         return bool(items) and _checksum(items[0]) == first
+
+    def peek(self) -> tuple[int | None, Any]:
+        """Return the first item's checksum and the iterator that gave it. As `begins_with`, it consumes nothing."""
+        self.begins_with(0)
+        return self._latest and _checksum(self._latest[1]), self._stream.iterable if self._stream.once else self._items
 
     def put_back(self, items: list[Any]) -> None:
         """Have an iterator give these items again."""
@@ -276,6 +282,8 @@ class Pass:
             self._latest = self.taken, item
             if self.taken == 1 and self._number is not None:
                 self._first = self._number, _checksum(item)
+            if self.taken == 1 and not self._number and stream.first is None:
+                stream.first = _checksum(item)
             if self._check and self._check[0] == self.taken:
                 self.differs, self._check = self.differs or _checksum(item) != self._check[1], None
         return item

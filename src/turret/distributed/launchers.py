@@ -15,6 +15,7 @@ import torch.distributed as dist
 from turret import torch_internals
 from turret.distributed import devices
 from turret.distributed.group import WorkerGroup
+from turret.distributed.store import open_store
 from turret.distributed.transport.collectives import CONNECTING
 from turret.distributed.transport.messages import GlooTransport
 from turret.errors import TurretError, WorkerError
@@ -29,7 +30,7 @@ class Launch:
     rank: int
     size: int
     local_rank: int | None
-    address: tuple[str, int] | None = None  # of the store, where Turret has to make one
+    address: tuple[str, int] | None = None  # of the store, unless the environment gives it
     has_device: bool = field(default=False, compare=False)  # whether the script has named each rank's device
 
     def device(self, asked: devices.Devices) -> torch.device:
@@ -64,8 +65,8 @@ class Launch:
         except (RuntimeError, ValueError) as error:
             raise WorkerError(
                 f"Rank {self.rank} could not meet the other ranks of {self.launcher}: {error}\n"
-                "Every rank must call the same Trainer methods. Across hosts, set GLOO_SOCKET_IFNAME to "
-                "the interface that joins them."
+                "Every rank must call the same Trainer methods. Across hosts, give all the same MASTER_ADDR, and set "
+                "GLOO_SOCKET_IFNAME to the interface that joins them."
             ) from error
         group.device = self._agreed(group)
         group.connect()
@@ -128,9 +129,10 @@ def first_host(hosts: str) -> str:
 
 @cache
 def _own_store(launch: Launch) -> dist.Store:
-    if launch.address is None:
+    if launch.address is None and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # torchrun has started it
         return next(dist.rendezvous("env://", timeout=CONNECTING))[0]
-    return dist.TCPStore(*launch.address, launch.size, launch.rank == 0, CONNECTING, multi_tenant=True)
+    host, port = launch.address or (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    return open_store(host, port, launch.rank, launch.size)
 
 
 def _fresh_corner(store: dist.Store, rank: int, size: int) -> dist.Store:

@@ -2,8 +2,6 @@
 
 import copy
 import enum
-import os
-import re
 from argparse import Namespace
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Collection, Mapping
@@ -14,6 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from turret import credentials
 from turret.checkpoint import codec
 from turret.errors import CheckpointError, TurretError, refusal
 from turret.objects import frames
@@ -41,12 +40,6 @@ _OBJECT, _FRAME, _PARAMETER, _SECRET, _LOST = (
 )
 _COPY = ("a copy of the module",)
 _DEPTH = 15
-_PASSWORD = re.compile(r"(?i)passw|secret|credential|authorization|(?<![a-z])(auth|pwd|cookies?)(?![a-z])")
-_KEY = re.compile(
-    r"(?i)(?<![a-z])(api|access)?(key|token)s?(?![a-z])"
-)  # ambiguous: it may also mean a dict's key, or a token of a text
-_CODE_WORD = re.compile(r"[\w+/=.:-]{12,}\Z|(?=.*\d)[\w+/=.:-]{6,}\Z|-----BEGIN")
-_IN_A_URL = re.compile(r"(?i)://[^/\s:]*:[^/\s]*@|://\S*[?&][\w-]*(key|token|sig|signature|password)=|^Bearer ")
 
 
 class NotPlainError(Exception):
@@ -72,20 +65,16 @@ class Converter:
         A callback may also keep copies of parameters, and of the `originals`, which are the model's modules by name.
         """
         self._linked, self._lost_as, self._originals = linked, lost_as, originals
-        variables = ((name, value) for name, value in os.environ.items() if len(value) > 7)
-        self._secrets = [
-            value for name, value in variables if _PASSWORD.search(name.replace("PWD", "")) or _KEY.search(name)
-        ]
+        self._secrets = credentials.in_environment()
         self.has_objects = False
 
     def is_secret(self, text: str, name: str) -> bool:
         """Whether `text` looks like a credential. `name` holds the keys that lead to it."""
-        is_named = _PASSWORD.search(name) or (_KEY.search(name) and _CODE_WORD.match(text))
-        return bool(text and (is_named or _IN_A_URL.search(text) or any(each in text for each in self._secrets)))
+        return credentials.masked(text, name, self._secrets) != text
 
     def to_plain(self, value: Any, name: str, depth: int = 0) -> Any:
         kind = type(value)
-        if kind is str and self.is_secret(value, name):
+        if kind in (str, bytes) and self.is_secret(value.decode("latin-1") if kind is bytes else value, name):
             return {_SECRET: name}
         if kind in SCALARS:
             return value
@@ -214,7 +203,7 @@ def from_plain(value: Any, classes: Mapping[str, Any], scripted: Any = Absent) -
     if _LOST in value:
         return Lost(value[_LOST])
     if _SECRET in value:
-        return scripted if type(scripted) is str else Lost(value[_SECRET])
+        return scripted if type(scripted) in (str, bytes) else Lost(value[_SECRET])
     if _PARAMETER in value:
         return nn.Parameter(value["data"], value[_PARAMETER])
     if _COPY in value:

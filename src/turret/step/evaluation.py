@@ -6,6 +6,7 @@ from functools import partial
 from itertools import chain, product
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from turret import seeding
@@ -149,6 +150,7 @@ class Evaluation:
         exposed: list[Serialized] = []  # of the current batch
         joiners: dict[str, Joiner] = {}
         names = self._request.exposed
+        axes: dict[str, set[int]] = {}  # of each array, those that were always as long as the tower's slice
 
         def predict(micro_batch: MicroBatch) -> None:
             capture = Capture(names, stop=True)
@@ -156,6 +158,9 @@ class Evaluation:
                 self._towers.call(micro_batch, capture)
             except Finished:
                 exposed.append(_packed(capture.found, micro_batch.size))
+                for name, shape in (each for found in capture.found.items() for each in _shapes(*found)):
+                    fitting = {axis for axis, length in enumerate(shape) if length == micro_batch.size}
+                    axes[name] = axes.get(name, fitting) & fitting
             else:
                 raise capture.unknown()
 
@@ -167,11 +172,12 @@ class Evaluation:
                     joiners[name] = Joiner(name, found[name])
 
         self._pass(predict, partial(self._hand_over, exposed, join))
+        self._group.agree(partial(_check_axes, self._group.exchange(axes)))
         result = self._group.agree(lambda: {name: joiner.result() for name, joiner in joiners.items()})
         for name, value in result.items():
             if isinstance(value, torch.Tensor) and len(value) != self._examples:
                 logger.warning(
-                    "predict joined `%s` into %d rows for %d examples. Put examples along its first dimension.",
+                    "predict joined `%s` into %d rows for %d examples. To keep them apart, expose a list of examples.",
                     *(name, len(value), self._examples),
                 )
         return result
@@ -209,6 +215,29 @@ class Evaluation:
                     break
         if not self._examples:
             raise group.together(TurretError("`data` is empty. If it is a generator, it has been used up already."))
+
+
+def _shapes(name: str, value: Any) -> Iterator[tuple[str, tuple[int, ...]]]:
+    """Yield the name and shape of each part of an exposed value. A list counts as a first dimension."""
+    if isinstance(value, torch.Tensor | np.ndarray):
+        yield from [] if getattr(value, "is_nested", False) else [(name, tuple(value.shape))]
+    elif isinstance(value, list):
+        yield name, (len(value), *next((shape for item in value[:1] for _, shape in _shapes(name, item)), ()))
+    elif found := branches(value):
+        for key, child in zip(found[0], found[1], strict=True):
+            yield from _shapes(f"{name}[{key!r}]", child)
+
+
+def _check_axes(by_worker: list[dict[str, set[int]]]) -> None:
+    """Refuse an output whose examples lie along another dimension than the first, along which it is joined."""
+    for name in dict.fromkeys(chain.from_iterable(by_worker)):
+        axes = set.intersection(*(own[name] for own in by_worker if name in own))
+        if axes and 0 not in axes:
+            raise TurretError(
+                f"predict joins the towers' `{name}` along its first dimension, but its examples seem to lie along "
+                f"dimension {min(axes)}. Expose it as a tensor with movedim({min(axes)}, 0), or as a list with an "
+                "item per example."
+            )
 
 
 def _packed(found: dict[str, Any], examples: int) -> Serialized:

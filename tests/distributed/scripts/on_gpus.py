@@ -16,7 +16,7 @@ from turret.distributed import launchers
 
 RANK = int(sys.argv[1])
 os.environ.update(RANK=str(RANK), WORLD_SIZE="2", MASTER_ADDR="unused", MASTER_PORT="0")
-launchers._own_store = lambda _: dist.FileStore("store", 2)  # a TCPStore would listen on every interface
+launchers._own_store = lambda _: dist.FileStore("store", 2)  # which needs no port
 torch.cuda.set_device(1 - RANK)
 
 

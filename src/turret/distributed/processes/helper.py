@@ -1,5 +1,6 @@
 """Call a function that may hang, where it can be given up: in a process of its own, or else in a thread."""
 
+import logging
 import os
 import queue
 import signal
@@ -14,6 +15,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import Any
 
+from turret.credentials import scrub_record
 from turret.distributed.processes.lifeline import die_with
 
 # Takes a request, and a function to call at each sign of progress. Returns failures as values, and never returns None.
@@ -109,11 +111,20 @@ class HelperThread:
         self._answers.put(self)
 
 
+def _scrubbed_record(*arguments: Any, **options: Any) -> logging.LogRecord:
+    """Make a log record without credentials, since a client may log the address that it was given."""
+    record = logging.LogRecord(*arguments, **options)
+    with suppress(TypeError, ValueError):  # a faulty format, which logging reports by itself
+        scrub_record(record)
+    return record
+
+
 def serve(descriptor: int, parent: int) -> None:
     """Run the main loop of a HelperProcess: receive the work function, then answer one request after another."""
     for number in (signal.SIGINT, signal.SIGTERM):  # a scheduler signals every process, before the last save
         signal.signal(number, signal.SIG_IGN)
     die_with(parent)
+    logging.setLogRecordFactory(_scrubbed_record)
     connection, sending, ticked = Connection(descriptor), threading.Lock(), 0.0
 
     def send(message: Any) -> None:

@@ -14,12 +14,12 @@ import sys
 import threading
 import traceback
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from functools import partial
 from multiprocessing.reduction import ForkingPickler
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from torch.utils.data import DataLoader, get_worker_info
 
@@ -28,6 +28,7 @@ from turret.distributed.processes.lifeline import die_with, leave_no_sockets
 from turret.errors import TurretError, logger
 
 T = TypeVar("T")
+_Files = dict[int, tuple[os.stat_result, int]]
 
 _AHEAD = 2  # batches to prefetch, for a dataset that has no DataLoader to set that
 _REPLACEMENTS = 2  # of dead loader processes, for one batch
@@ -37,6 +38,8 @@ _OPEN_FILES = "/proc/self/fd"
 
 class _Forking(threading.local):
     collects: bool | None = None  # while this thread starts loader processes: whether the collector was on
+    is_loading = False  # whether a process that this thread forks is one that loads data
+    files: _Files | None = None  # as they were just before such a fork
 
 
 _forking = _Forking()
@@ -55,7 +58,65 @@ def _freeze_inherited() -> None:
         _collect_again()
 
 
+def _note_files() -> None:
+    _forking.files = _files_being_read() if _forking.is_loading else None
+
+
+def _set_up_fork() -> None:
+    """Give a loader process its own position in each file, or all forks would seek and read at a shared one."""
+    if _forking.files is None:
+        return
+    for number, (file, position) in _forking.files.items():
+        with suppress(OSError), open(f"{_OPEN_FILES}/{number}", "rb", 0) as own:
+            if os.path.samestat(file, os.fstat(number)):
+                own.seek(position)
+                os.dup2(own.fileno(), number, os.get_inheritable(number))
+    _report_unpicklable()
+
+
 os.register_at_fork(after_in_child=_freeze_inherited)
+os.register_at_fork(before=_note_files, after_in_child=_set_up_fork)
+
+
+@contextmanager
+def loading() -> Iterator[None]:
+    """Treat any process that is forked within this context as a loader's. A generator may hide a DataLoader."""
+    before, _forking.is_loading = _forking.is_loading, True
+    try:
+        yield
+    finally:
+        _forking.is_loading = before
+
+
+def _refuse_batch(cause: str) -> NoReturn:
+    raise TurretError(
+        f"A loader process cannot hand over its batch: {cause}\n"
+        "Load only what can be pickled, with tensors detached and on the CPU, or set num_workers=0."
+    )
+
+
+class _Unpicklable(str):
+    """The reason why a batch could not be pickled. Unpickling it raises an error."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _refuse_batch, (str(self),)
+
+
+def _report_unpicklable(then: Callable[[int], None] | None = None, index: int = 0) -> None:
+    """In a loader process, send an error for what cannot be pickled. The queue would drop it, and its reader hang."""
+    dumps = ForkingPickler.dumps
+
+    def dumps_or_report(item: Any, protocol: int | None = None) -> Any:
+        try:
+            return dumps(item, protocol)
+        except Exception as error:
+            if get_worker_info() is None or threading.current_thread().name != "QueueFeederThread":
+                raise
+            return dumps(_Unpicklable(error), protocol)
+
+    ForkingPickler.dumps = staticmethod(dumps_or_report)  # type: ignore[assignment, method-assign]
+    if then:
+        then(index)
 
 
 def has_room(batch_bytes: int) -> bool:
@@ -75,11 +136,25 @@ def iterate(iterable: Iterable[Any]) -> Any:
         _forking.collects = gc.isenabled()
         gc.disable()  # until the fork has frozen what it inherits
     try:
-        items: Any = iter(iterable)
+        with loading(), _reporting_in_spawned(iterable):
+            items: Any = iter(iterable)
     finally:
         _collect_again()
     torch_internals.unwatch_loader_processes(items)
     return items
+
+
+@contextmanager
+def _reporting_in_spawned(loader: Any) -> Iterator[None]:
+    """Have the processes of a loader that does not fork report an unpicklable batch, too."""
+    if not isinstance(loader, DataLoader) or not loader.num_workers or forks(loader):
+        yield
+        return
+    start, loader.worker_init_fn = loader.worker_init_fn, partial(_report_unpicklable, loader.worker_init_fn)
+    try:
+        yield
+    finally:
+        loader.worker_init_fn = start
 
 
 def replacing_dead(load: Callable[[], T], allowed: bool) -> T:
@@ -116,9 +191,7 @@ class Loaders:
     """Processes that work out `table[task]` for each task: as many as the loader `like` has, or one."""
 
     def __init__(self, tasks: Iterable[Any], table: Any, dataset: Any, like: DataLoader[Any] | None) -> None:
-        start = partial(
-            _start, os.getpid(), _files_being_read(), dataset, None if like is None else like.worker_init_fn
-        )
+        start = partial(_start, os.getpid(), dataset, None if like is None else like.worker_init_fn)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This DataLoader will create")  # the user's loader has said so
             loader = DataLoader(
@@ -160,17 +233,14 @@ class Loaders:
 
 
 def _pickled(item: Any) -> bytes:
-    """Pickle `item` here. The queue would drop one that cannot be pickled, and its reader would wait for ever."""
+    """Pickle `item` here, so that a failure is raised in its turn among the batches."""
     try:
         return bytes(ForkingPickler.dumps(item))
     except Exception as error:
-        raise TurretError(
-            f"A loader process cannot hand over its batch: {error}\n"
-            "Load only what can be pickled, with tensors detached and on the CPU, or set num_workers=0."
-        ) from error
+        _refuse_batch(str(error))
 
 
-def _files_being_read() -> dict[int, tuple[os.stat_result, int]]:
+def _files_being_read() -> _Files:
     """Return the status and position of each file that is open read-only, by descriptor. It works only on Linux."""
     found = {}
     for number in map(int, os.listdir(_OPEN_FILES) if os.path.isdir(_OPEN_FILES) else ()):
@@ -183,20 +253,9 @@ def _files_being_read() -> dict[int, tuple[os.stat_result, int]]:
     return found
 
 
-def _start(
-    parent: int,
-    files: dict[int, tuple[os.stat_result, int]],
-    dataset: Any,
-    then: Callable[[int], None] | None,
-    index: int,
-) -> None:
+def _start(parent: int, dataset: Any, then: Callable[[int], None] | None, index: int) -> None:
     die_with(parent)
     leave_no_sockets()
-    for number, (file, position) in files.items():  # or all forks would seek and read at one position
-        with suppress(OSError), open(f"{_OPEN_FILES}/{number}", "rb", 0) as own:
-            if os.path.samestat(file, os.fstat(number)):
-                own.seek(position)
-                os.dup2(own.fileno(), number, os.get_inheritable(number))
     # A terminal or a scheduler signals every process, but the current step still needs its data.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)

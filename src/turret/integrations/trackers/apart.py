@@ -33,7 +33,7 @@ class _Holder:
                 self.run = make()
             return getattr(self.run, call.method)(*call.arguments), None
         except TurretError as error:
-            return None, TurretError(str(error))
+            return None, error
         except Exception as error:  # as text, since the caller has not imported the client
             return None, RuntimeError(f"{type(error).__name__}: {error}")
 

@@ -1,12 +1,20 @@
 """The protocol of a tracked run, and the names under which its values are kept."""
 
+import math
+import sys
 import zlib
 from collections.abc import Callable
 from itertools import count
 from typing import Literal, NamedTuple, Protocol
 
+from turret.errors import TurretError
+
 Rows = dict[int, dict[str, float]]  # by step
 Outcome = Literal["finished", "stopped", "failed"]
+
+
+class UnusedArgumentError(TurretError):
+    """The script has started a run of its own, which does not fit the callback's arguments."""
 
 
 class Opened(NamedTuple):
@@ -25,7 +33,7 @@ class TrackedRun(Protocol):
         """Find or make the run, give it the settings, and ask it what it has."""
 
     def send(self, rows: Rows) -> None:
-        """Add those values that the run does not have."""
+        """Add those values that the run does not have, or that a lost attempt has left with another value."""
 
     def close(self, outcome: Outcome) -> None:
         """End the run, unless it is the user's."""
@@ -37,6 +45,14 @@ class TrackedRun(Protocol):
 def free_prefix(is_free: Callable[[str], bool]) -> str:
     """Return the first free prefix for names. In a user's run, other trainers may have logged the same names."""
     return next(filter(is_free, (f"trainer {number}/" if number > 1 else "" for number in count(1))))
+
+
+def is_same(held: float | None, value: float) -> bool:
+    """Whether a tracker holds `value`. A database keeps infinity as the largest float."""
+    if held is None:
+        return False
+    most = sys.float_info.max
+    return math.isnan(held) if math.isnan(value) else held in (value, max(-most, min(value, most)))
 
 
 def respelled(name: str, allowed: str) -> str:

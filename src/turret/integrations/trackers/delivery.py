@@ -5,6 +5,8 @@ import time
 from collections import deque
 from collections.abc import Callable
 
+from turret.checkpoint.places import Url
+from turret.credentials import scrubbed
 from turret.errors import logger
 from turret.integrations.trackers.base import Opened, Outcome, Rows, TrackedRun
 from turret.text import printable
@@ -16,8 +18,9 @@ _FIRST_DELAY, _LONGEST_DELAY = 0.25, 15.0  # seconds between attempts
 class Delivery:
     """Queues rows, and sends them from a thread. After a failure it asks the run what it has, and tries again."""
 
-    def __init__(self, run: TrackedRun, title: str) -> None:
-        self._run, self._title = run, title
+    def __init__(self, run: TrackedRun, title: str, address: str = "") -> None:
+        """The credentials in the tracker's `address` are kept out of messages."""
+        self._run, self._title, self._address = run, title, Url(address)
         self.opened: Opened | None = None  # as it was first found
         self.error: Exception | None = None  # of the latest attempt
         self.sent = 0  # the last step that is known to have arrived
@@ -83,7 +86,9 @@ class Delivery:
     @property
     def trouble(self) -> str:
         error = self.error
-        return printable(str(error)[:600] or type(error).__name__) if error else "It does not answer."
+        if error is None:
+            return "It does not answer."
+        return printable(scrubbed(self._address.scrubbed(str(error)))[:600] or type(error).__name__)
 
     def _work(self) -> None:
         is_open = False

@@ -1,4 +1,4 @@
-"""Read what an offline run's .wandb files hold. Only they can tell after a kill, which loses their buffered end."""
+"""Read what a run's .wandb files hold. Only they can tell after a kill, which loses their buffered end."""
 
 import glob
 import json
@@ -25,17 +25,19 @@ class Mark(NamedTuple):
         return Mark(self.step, None if self.keys is None or other.keys is None else self.keys | other.keys)
 
 
-def mark_of(folders: Iterable[str], run_id: str, token: str, axis: str) -> Mark:
-    """Return how far an offline run has got. Each `wandb.init` wrote a file; those with `token` in the config count."""
-    pattern, mark = f"*/run-{glob.escape(run_id)}.wandb", Mark(0, frozenset())
-    for path in {path.resolve() for folder in folders for path in Path(folder).glob(pattern)}:
+def logged_rows(folders: Iterable[str], run_id: str, token: str, axis: str) -> Iterator[tuple[int, dict[str, str]]]:
+    """Yield each row's step and its values as JSON, oldest first.
+
+    Each `wandb.init` wrote a file, in a folder that is named for its time. Those with `token` in the config count.
+    """
+    paths = {path.resolve() for folder in folders for path in Path(folder).glob(f"*/run-{glob.escape(run_id)}.wandb")}
+    for path in sorted(paths, key=lambda path: path.parent.name.removeprefix("offline-")):
         is_ours = False
         for record in _records(path):
             is_ours = is_ours or any(token in item.value_json for item in record.config.update)
             row = {item.key or ".".join(item.nested_key): item.value_json for item in record.history.item}
             if is_ours and axis in row:
-                mark |= Mark(int(json.loads(row[axis])), frozenset(row))
-    return mark
+                yield int(json.loads(row[axis])), row
 
 
 def _records(path: Path) -> Iterator[Any]:

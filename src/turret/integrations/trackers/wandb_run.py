@@ -6,8 +6,8 @@ from collections.abc import Collection
 from typing import Any
 
 from turret.errors import logger
-from turret.integrations.trackers.base import Opened, Outcome, Rows, free_prefix, respelled
-from turret.integrations.trackers.wandb_files import Mark, mark_of
+from turret.integrations.trackers.base import Opened, Outcome, Rows, free_prefix, is_same, respelled
+from turret.integrations.trackers.wandb_files import Mark, logged_rows
 from turret.text import printable
 
 _SECTION = "turret"  # of the config, apart from a sweep's and the user's keys
@@ -30,11 +30,15 @@ class WandbRun:
         description: dict[str, Any],
         config: dict[str, Any],
         folders: Collection[str],
+        agreed: int,
     ) -> None:
-        """Offline, the run's earlier files are looked for in `folders`."""
+        """The run's earlier files are looked for in `folders`. Steps after `agreed` may be those of a lost attempt."""
         self._run, self._is_users, self._token, self._folders = run, is_users, token, folders
         self._description, self._config = description, config
         self._prefix, self._mark = "", Mark()
+        self._agreed = agreed
+        self._doubted: range | None = None  # the steps that a lost attempt may have left
+        self._earlier: dict[int, dict[str, str]] = {}  # their values as JSON, where this host has the files
         self._defined: set[str] = set()
 
     def _is_free(self, prefix: str) -> bool:
@@ -50,21 +54,38 @@ class WandbRun:
         )
         if step > self._mark.step:
             self._mark = Mark(int(step), frozenset(keys) if last == step else None)
-        if run.offline:
-            self._mark |= mark_of(self._folders, run.id, self._token, prefix + _AXIS)
+        if self._doubted is None:
+            if run.offline or self._mark.step > self._agreed:
+                self._read_files()
+            self._doubted = range(self._agreed + 1, self._mark.step + 1)
         section = {prefix + _SECTION: self._description | {"id": self._token}}
         run.config.update(self._config | section, allow_val_change=True)
         run.define_metric(prefix + _AXIS, hidden=True)
         return Opened(run.id, self._mark.step, prefix)
 
+    def _read_files(self) -> None:
+        run = self._run
+        for step, row in logged_rows(self._folders, run.id, self._token, self._prefix + _AXIS):
+            if run.offline:
+                self._mark |= Mark(step, frozenset(row))
+            if step > self._agreed:
+                self._earlier.setdefault(step, {}).update(row)
+
+    def _news(self, step: int, row: dict[str, float]) -> dict[str, float]:
+        """Return the part of a row that the run lacks, or holds with another value."""
+        if step in (self._doubted or ()):
+            held = self._earlier.get(step, {})
+            return {k: v for k, v in row.items() if k not in held or not is_same(float(json.loads(held[k])), v)}
+        last, had = self._mark
+        if step == last and had is not None:
+            return {key: value for key, value in row.items() if key not in had}
+        return row if step > last else {}
+
     def send(self, rows: Rows) -> None:
         run, axis = self._run, self._prefix + _AXIS
         keys, is_level = {name: self._prefix + key_of(name) for name in set().union(*rows.values())}, False
         for step, metrics in rows.items():
-            row, had = {keys[name]: value for name, value in metrics.items()}, self._mark.keys
-            if step == self._mark.step:
-                row = {key: value for key, value in row.items() if had is not None and key not in had}
-            if step < self._mark.step or not row:
+            if not (row := self._news(step, {keys[name]: value for name, value in metrics.items()})):
                 continue
             for key in row.keys() - self._defined:
                 run.define_metric(key, step_metric=axis, step_sync=False)
@@ -75,6 +96,8 @@ class WandbRun:
             is_level = True
             run.log(row | {axis: step})
             self._mark |= Mark(step, frozenset(row))
+            if step in (self._doubted or ()):
+                self._earlier.setdefault(step, {}).update({key: json.dumps(value) for key, value in row.items()})
 
     def close(self, outcome: Outcome) -> None:
         run, (step, keys) = self._run, self._mark
