@@ -28,7 +28,7 @@ from turret.chief.checkpointing.storage import Storage
 from turret.chief.objective import Objective, check_model, checked_objectives
 from turret.chief.run import Limits, Retention, Run
 from turret.chief.workers import Workers
-from turret.data.kinds import holds_examples, source_beside
+from turret.data.kinds import holds_examples, source_to_evaluate
 from turret.distributed import devices as device_choice
 from turret.distributed import launchers
 from turret.distributed.devices import Devices
@@ -190,7 +190,7 @@ class Trainer:
         `tower` replaces the primary one, and may return None. `metrics` maps an exposed name to its scorer: a function
         of all examples' values, or an object with `update`, `compute` and `reset`.
         """
-        source, scorers = source_beside(self._job.primary.source, data, batch_size), checked_scorers(metrics)
+        source, scorers = source_to_evaluate(self._job.primary.source, data, batch_size), checked_scorers(metrics)
         binding = None if tower is None else Binding(tower)
 
         def evaluate() -> dict[str, float]:
@@ -207,7 +207,7 @@ class Trainer:
         self, data: Any, outputs: Sequence[str] | str, batch_size: int | None = None
     ) -> dict[str, torch.Tensor]:
         """The exposed tensors named in `outputs`, for each example of `data` in order, on the CPU."""
-        source, names = source_beside(self._job.primary.source, data, batch_size), names_of("outputs", outputs)
+        source, names = source_to_evaluate(self._job.primary.source, data, batch_size), names_of("outputs", outputs)
         request = Request(source, self.step, self.epoch, names, predicts=True)
         return self._run.call("predict", partial(self._workers.evaluate, request), source)
 
@@ -279,7 +279,9 @@ class Trainer:
 
     def keep_data(self, data: Any, batch_size: int | None = None) -> None:
         """Check data for `evaluate` or `predict`. Given before `fit`, it is sent to the workers once for all calls."""
-        source_beside(self._job.primary.source, data, batch_size)
+        source = source_to_evaluate(self._job.primary.source, data, batch_size)
+        if source.on_chief and not self._run.method:
+            self._workers.kept_streams.append(source)
         data = data.dataset if type(data) is DataLoader and data.batch_sampler is not None else data
         if holds_examples(data) and not self._run.method and not any(data is kept for kept in self._job.kept_data):
             self._job.kept_data.append(data)

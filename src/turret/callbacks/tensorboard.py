@@ -15,6 +15,7 @@ from turret.callbacks.base import Callback
 from turret.callbacks.view import TrainerView
 from turret.checkpoint.events import EventFile, require
 from turret.checkpoint.history import History
+from turret.credentials import masked
 from turret.errors import CheckpointError, TurretError, whole_number
 from turret.text import table
 
@@ -78,7 +79,7 @@ class TensorBoard(EventWriter):
         self._history, self._step, self._names = trainer.history, min(self._step, step), None
         self._file = self._open(trainer, self._step + 1)
         settings = {name: value for name, value in trainer.description.items() if not name.startswith("settings/")}
-        settings |= {f"settings[{name!r}]": value for name, value in trainer.settings.items()}  # as they are now
+        settings |= {f"settings[{name!r}]": value for name, value in masked(trainer.settings).items()}  # as of now
         self._file.text(step + 1, "settings", table(list(settings.items()), "<<"))
         self._written_at, self._lap = time.time(), (time.perf_counter(), trainer.examples)
         self._catch_up()

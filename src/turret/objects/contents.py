@@ -3,6 +3,7 @@
 import os
 import pickle
 import re
+import time
 import zlib
 from collections.abc import Container
 from contextlib import suppress
@@ -33,6 +34,7 @@ from turret.objects.walking import NOTHING_IS_LARGE, Large, Node, length, walk
 from turret.tensors import same_bits
 
 MAPPED = 64 << 20  # bytes. Above this, ask the OS whether a memory map was written instead of reading it.
+_TICK = 0.02  # seconds. The clock for files' times moves in smaller steps than this.
 
 
 def _is_ordinary(tensor: Any) -> bool:
@@ -44,12 +46,24 @@ def is_large_map(value: Any) -> bool:
     return is_a(value, np.memmap) and bool(value.filename) and value.nbytes > MAPPED
 
 
+def _is_in_memory(device: int) -> bool:
+    """Whether a file system keeps its files in memory, where a write through a map does not set their time."""
+    pattern = rb"(?m)^\d+ \d+ %d:%d .* - (tmpfs|ramfs|hugetlbfs) " % (os.major(device), os.minor(device))
+    with suppress(OSError), open("/proc/self/mountinfo", "rb") as mounts:
+        return re.search(pattern, mounts.read()) is not None
+    return False
+
+
 def _digest_of_map(array: np.memmap) -> Any:
     assert array.filename
     with suppress(OSError):
         if array.mode != "c":
             array.flush()  # so that the next write sets the file's time
-            return os.stat(array.filename).st_mtime_ns
+            status = os.stat(array.filename)
+            if _is_in_memory(status.st_dev):
+                return checksum(array)
+            time.sleep(min(max(status.st_mtime + _TICK - time.time(), 0), _TICK))  # or it could set the same time
+            return status.st_mtime_ns
         name = re.escape(os.fsencode(os.path.realpath(array.filename)))
         with open("/proc/self/smaps", "rb") as maps:  # a page that has been written is no longer the file's
             written = re.findall(rb"(?s) %s\n.*?Anonymous: +(\d+).*?Swap: +(\d+)" % name, maps.read())

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from turret.credentials import masked
 from turret.state import hyper
 
 Groups = dict[str, dict[int, dict[str, Any]]]  # by the optimizer's key, the group's index and the name
@@ -25,7 +26,8 @@ def _groups(optimizers: dict[str, Optimizer]) -> Groups:
 
 
 def _settings(settings: dict[str, Any]) -> dict[str, Any]:
-    return {name: found for name, value in settings.items() if (found := hyper.plain(value)) is not hyper.OPAQUE}
+    plain = {name: found for name, value in settings.items() if (found := hyper.plain(value)) is not hyper.OPAQUE}
+    return masked(plain)
 
 
 def _edited(given: dict[Any, Any], left: dict[Any, Any], now: dict[Any, Any]) -> dict[Any, Any]:

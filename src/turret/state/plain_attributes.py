@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from turret.credentials import MASK, masked, unmasked
 from turret.errors import TurretError
 from turret.state import hyper
 from turret.state.train_state import TrainState
@@ -75,6 +76,17 @@ def changed(before: PlainAttributes, after: PlainAttributes) -> PlainAttributes:
         ):
             removed |= {("group key", name, at, key): _REMOVED for key in old.keys() - new.keys()}
     return removed | {key: value for key, value in after.items() if key not in before or before[key] != value}
+
+
+def without_credentials(attributes: PlainAttributes) -> PlainAttributes:
+    """Mask the credentials among the settings, for a checkpoint."""
+    return {key: masked(value, key[1]) if key[0] == "setting" else value for key, value in attributes.items()}
+
+
+def with_credentials(saved: PlainAttributes, scripted: PlainAttributes) -> PlainAttributes:
+    """Take the credentials among a checkpoint's settings from the script. One that the script lacks stays unset."""
+    found = {key: unmasked(value, scripted.get(key)) if key[0] == "setting" else value for key, value in saved.items()}
+    return {key: value for key, value in found.items() if key[0] != "setting" or value != MASK}
 
 
 def write(state: TrainState, attributes: PlainAttributes) -> None:

@@ -10,6 +10,7 @@ from turret.checkpoint.history import History
 from turret.chief.checkpointing.branched_groups import ScriptedOptimizer
 from turret.chief.checkpointing.saving import Saver, fitting, identity, is_structural, stateful_objects
 from turret.chief.workers import Workers
+from turret.credentials import masked
 from turret.data.feed import Position
 from turret.data.source import Source, describe
 from turret.distributed.group import WorkerGroup
@@ -71,7 +72,7 @@ def _keep_edited_settings(state: TrainState, rest: dict[str, Any]) -> None:
     """Drop the other run's value of each setting, unless both scripts gave that setting the same value."""
     given = rest.get("given settings", {})
     for name, value in state.settings.items():
-        if name not in given or given[name] != hyper.plain(value):
+        if name not in given or given[name] != masked(hyper.plain(value), name):
             rest["controls"].pop(("setting", name), None)
 
 

@@ -20,7 +20,8 @@ class ParentRun(NamedTuple):
         return f"{self.path}" + ("" if self.step is None else f" at step {self.step}")
 
     def check_apart(self, run_dir: Path | str | None) -> None:
-        path, own = (str(each.resolve() if isinstance(each, Path) else each) for each in (self.path, run_dir))
+        places = (each.identity if isinstance(each, Url) else each for each in (self.path, run_dir))
+        path, own = (str(each.resolve() if isinstance(each, Path) else each) for each in places)
         if run_dir and own == re.sub(rf"/{checkpoints.FOLDER}/[^/]+$", "", path):
             raise TurretError(f"A Branch leaves {self.path} as it is, so it needs another `run_dir`.")
 

@@ -175,7 +175,8 @@ class Saver:
                 "unchecked": sorted(state.unchecked),
                 **self._workers.script_saver.save(list(objects.values()), device),
                 "scalings": {name: asdict(loss_scale) for name, loss_scale in state.loss_scales.items()},
-                "controls": plain_attributes.changed(self._baseline, now) | groups,
+                "controls": plain_attributes.without_credentials(plain_attributes.changed(self._baseline, now))
+                | groups,
                 "buffers": {plain_name(n): b for n, b in buffers_of(state.model).items() if plain_name(n) not in model},
                 "unreached": sorted(map(plain_name, state.unreached or ())) if state.step else None,
                 "scripted": self._scripted,
@@ -234,7 +235,8 @@ class Saver:
         if self._frozen:
             self._frozen.note_checkpoint(weights.left_out(saved))
         self._warn_of_edits(saved, rest.get("scripted", {}))
-        controls = plain_attributes.changed(plain_attributes.controls(state), self._baseline) | rest["controls"]
+        controls = plain_attributes.changed(plain_attributes.controls(state), self._baseline)
+        controls |= plain_attributes.with_credentials(rest["controls"], self._baseline)
         if "generators" in rest:
             plain_attributes.write(state, controls)
         else:

@@ -18,6 +18,7 @@ class Storage:
         self.directory = MirroredDirectory(place) if isinstance(place, Url) else RunDirectory(place)
         self.frozen: FrozenWeights | None = None  # set if checkpoints are to leave out frozen weights
         self._workers = workers
+        workers.local_run_dir = None if isinstance(place, Url) else place
         self._state = workers.state
         self._saver: Saver | None = None
         self._warned = False

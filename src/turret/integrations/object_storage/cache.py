@@ -27,7 +27,7 @@ def _readable(url: Url) -> str:
 
 def copy_of(url: Url) -> Path:
     """The folder for the run that is written to `url`, whatever its credentials. It has the run's own name."""
-    home = _root() / "runs" / f"{_readable(url)}-{hashlib.sha256(os.fsencode(url)).hexdigest()[:16]}"
+    home = _root() / "runs" / f"{_readable(url)}-{hashlib.sha256(os.fsencode(url.identity)).hexdigest()[:16]}"
     return home / (url.rpartition("/")[2].lstrip(".")[:60] or "run")
 
 
