@@ -9,6 +9,7 @@ demo: .venv-demo/ready
 # Three test processes keep two cores busy, since many tests wait for another process.
 PYTEST := -m pytest -n 3 --dist worksteal -q
 test: SKIPPED := and not slow
+test-all: .venv/quantisers
 test test-all: .venv/ready .venv/timm
 	.venv/bin/python -m tests.standin -c pass & $(MAKE) lint; status=$$?; wait; exit $$status  # the first builds it
 	.venv/bin/python -m compileall -q src benchmarks tests  # for the many processes that tests start
@@ -18,6 +19,10 @@ test test-all: .venv/ready .venv/timm
 # Apart, and without torchvision, which does not import beside torch's CPU build. transformers would try to.
 .venv/timm: | .venv/ready
 	.venv/bin/pip install --quiet --no-deps --target $@ timm
+
+# Apart too, or peft and transformers would import them in every test.
+.venv/quantisers: | .venv/ready
+	.venv/bin/pip install --quiet --no-deps --target $@ torchao bitsandbytes
 
 lint: .venv/ready
 	.venv/bin/ruff check .

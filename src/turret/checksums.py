@@ -14,6 +14,7 @@ from torch import nn
 
 from turret.objects.trees import branches
 from turret.tensors import SAME_SIZE_INTEGERS, is_dense, on_host
+from turret.wrapped import is_wrapper, parts
 
 
 def _sum_of_bits(tensor: torch.Tensor) -> torch.Tensor:
@@ -25,6 +26,8 @@ def _sum_of_bits(tensor: torch.Tensor) -> torch.Tensor:
 def checksum(value: Any) -> int:
     """The checksum of the tensors, arrays, numbers and strings in a tree. Other objects do not count."""
     if isinstance(value, torch.Tensor):
+        if is_wrapper(value):
+            return checksum(parts(value))
         if value.layout != torch.strided or value.is_quantized or value.is_meta or not value.numel():
             return checksum(value.coalesce().values()) if value.is_sparse else 0
         if not value.is_cpu:
@@ -43,7 +46,7 @@ def checksum(value: Any) -> int:
 def sampled_checksum(tree: Any) -> int:
     """A `checksum` that reads only some thousand elements of each tensor, from all over it."""
     if isinstance(tree, torch.Tensor):
-        is_read = is_dense(tree) and tree.is_cpu
+        is_read = is_dense(tree) and tree.is_cpu and not is_wrapper(tree)
         return (
             checksum(tree.reshape(-1)[:: (tree.numel() >> 11) | 1] if tree.numel() > 4096 else tree) if is_read else 0
         )

@@ -8,7 +8,8 @@ import torch
 from torch import nn
 
 from turret.objects.trees import map_tensors
-from turret.torch_internals import buffer_slots
+from turret.torch_internals import WRAPPER_LEVELS, buffer_slots
+from turret.wrapped import is_wrapper, map_parts, parts
 
 Edit = Callable[[int], Iterable[tuple[torch.Tensor, torch.Tensor]]]  # maps a step to (tensor, new value) pairs
 
@@ -48,32 +49,33 @@ def keeping_attributes(model: nn.Module) -> Iterator[None]:
                 with_attributes_of(before.get(name), buffer)
 
 
-def move(model: nn.Module, device: torch.device) -> None:
-    with keeping_attributes(model):
-        model.to(device)
-
-
 def set_tensors(model: nn.Module, tensors: Mapping[str, torch.Tensor | None], device: torch.device) -> None:
     """Set parameters and buffers by name; in place where they fit, which keeps ties and memory order."""
     modules, parameters = dict(model.named_modules()), dict(model.named_parameters())
     for path, new in tensors.items():
         prefix, _, name = path.rpartition(".")
-        slots = buffer_slots(modules[prefix])
+        slots = {} if path in parameters else buffer_slots(modules[prefix])
         old = parameters[path] if path in parameters else slots.get(name)
         if old is not None and new is not None and form(old) == form(new) and is_packed(old):
-            old.detach().copy_(new.detach())
+            for target, source in zip(parts(old).values(), parts(new).values(), strict=True):
+                target.detach().copy_(source.detach())
         elif isinstance(old, nn.Parameter) and new is not None:
             old.data = new.detach().to(device, copy=True)
         else:
-            slots[name] = None if new is None else with_attributes_of(old, new.detach().to(device, copy=True))
+            copy = None if new is None else map_parts(lambda part: part.detach().to(device, copy=True), new)
+            slots[name] = None if copy is None else with_attributes_of(old, copy)
 
 
 def form(tensor: torch.Tensor) -> tuple[object, ...]:
+    if is_wrapper(tensor):
+        return tensor.shape, tensor.dtype, type(tensor), *map(form, parts(tensor).values())
     return tensor.shape, tensor.dtype, tensor.layout
 
 
 def is_packed(tensor: torch.Tensor) -> bool:
     """Whether the elements fill one stretch of memory, in whatever order."""
+    if is_wrapper(tensor):
+        return True  # it has no memory that could be rearranged
     if tensor.layout != torch.strided:
         return False
     strides = tensor.stride()
@@ -86,6 +88,8 @@ def same_bits(one: torch.Tensor | None, other: torch.Tensor | None) -> bool | to
         return one is other
     if form(one) != form(other):
         return False
+    if is_wrapper(one):
+        return all(map(same_bits, parts(one).values(), parts(other).values()))
     if one.layout != torch.strided:
         one, other = one.to_sparse().coalesce(), other.to_sparse().coalesce()
         return same_bits(one.indices(), other.indices()) and same_bits(one.values(), other.values())
@@ -117,5 +121,5 @@ def placed(saved: dict[str, Any], device: torch.device) -> Any:
 
 
 def plain_name(name: str) -> str:
-    """A module's or tensor's name without the level that `torch.compile` adds."""
-    return ".".join(piece for piece in name.split(".") if piece != "_orig_mod") if "_orig_mod" in name else name
+    """A module's or tensor's name without the levels that `torch.compile` and `checkpoint_wrapper` add."""
+    return ".".join([piece for piece in name.split(".") if piece not in WRAPPER_LEVELS]) if "_" in name else name

@@ -2,6 +2,7 @@
 
 import inspect
 import sys
+import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, MutableMapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -32,6 +33,12 @@ DispatchMode = TorchDispatchMode
 foreach_add_, foreach_copy_, foreach_mul_ = torch._foreach_add_, torch._foreach_copy_, torch._foreach_mul_
 foreach_lerp_, foreach_norm = torch._foreach_lerp_, torch._foreach_norm
 fused_adam_, fused_adamw_, fused_sgd_ = torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_
+
+# These make a tensor of a given class without calling that class's code.
+make_subclass, make_wrapper_subclass = torch.Tensor._make_subclass, torch.Tensor._make_wrapper_subclass
+
+# The levels that `torch.compile` and `checkpoint_wrapper` add to the names of a module's parts.
+WRAPPER_LEVELS = ("_orig_mod", "_checkpoint_wrapped_module")
 
 # These rebuild a quantized tensor from its exact integers.
 make_per_tensor_quantized = torch._make_per_tensor_quantized_tensor
@@ -195,6 +202,13 @@ def without_hooks(optimizer: Optimizer) -> dict[str, Any]:
     return {name: type(hooks)() for name, hooks in vars(optimizer).items() if name.startswith("_optimizer_")}
 
 
+def without_state_dict_pre_hooks(optimizer: Optimizer) -> Optimizer:
+    """Return a shallow copy of the optimizer, whose `state_dict` calls no hook first."""
+    twin = object.__new__(type(optimizer))
+    vars(twin).update(vars(optimizer), _optimizer_state_dict_pre_hooks={})
+    return twin
+
+
 def forget_jit_optimizations(module: torch.jit.ScriptModule) -> None:
     for name in module._c._method_names():
         with suppress(RuntimeError):  # it has not run yet
@@ -328,6 +342,29 @@ as_plain_tensors = torch._C.DisableTorchFunctionSubclass
 
 # The private attributes that can be read from a tensor whose values are absent.
 PRIVATE_METADATA = ("_version", "_base", "_backward_hooks", "_post_accumulate_grad_hooks", "_grad")
+
+
+def lazily_negated(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a view that torch negates when it is read. Assigning it to a parameter's `.data` keeps that mark."""
+    return torch._neg_view(tensor)
+
+
+def notice_negated_reads(listener: Callable[[torch.Tensor], None]) -> Callable[[], None]:
+    """Call `listener` before any kernel reads a `lazily_negated` tensor or a view of one. Returns what undoes that.
+
+    Unlike `__torch_function__`, this sees calls from C++ too: torch resolves the mark by `copy_`, whatever the kernel.
+    """
+
+    def copy_(keys: Any, target: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
+        listener(source)
+        rest = keys.remove(torch._C.DispatchKey.Negative)
+        with as_plain_tensors():
+            return torch.ops.aten.copy_.default.redispatch(rest, target, source, non_blocking)
+
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings(action="ignore"):  # about the kernel that is replaced, which only passes the call on
+        library.impl("copy_", never_compiled(copy_), "Negative", with_keyset=True, allow_override=True)
+    return library._destroy
 
 
 def never_compiled(function: Function, *, calls_too: bool = True) -> Function:

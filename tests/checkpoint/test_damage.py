@@ -29,13 +29,16 @@ DAMAGE = {
 
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("name", [f"{LAST}/state.json", f"{LAST}/model.safetensors", "metrics.jsonl", "run.json"])
-def test_every_reader_passes_over_it(name, damage, tmp_path, capsys):
+def test_every_reader_passes_over_it_or_names_it(name, damage, tmp_path, capsys):
     fit(net(), steps=4, run_dir=tmp_path, callbacks=[Checkpoint(every=2)])
     DAMAGE[damage](tmp_path / name)
     assert main(["show", str(tmp_path)]) == 0
     assert ("damaged: " if name.startswith(LAST) else "Passed over") in capsys.readouterr().out
     model = net()
-    step = turret.load_weights(tmp_path, model)
+    if name.startswith(LAST):
+        with pytest.raises(turret.CheckpointError, match="is damaged"):
+            turret.load_weights(tmp_path, model)
+    step = turret.load_weights(tmp_path / "checkpoints/step-000000002" if name.startswith(LAST) else tmp_path, model)
     assert step == (2 if name.startswith(LAST) else 4)
     assert_close(model, by_hand(net(), data=BATCHES[:step]))
     assert_close(fit(net(), run_dir=tmp_path), by_hand(net()))

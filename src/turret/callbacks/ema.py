@@ -106,4 +106,4 @@ class EMA(Callback):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._steps = state["steps"]
-        self._averages = {name: average.clone() for name, average in state["averages"].items()}
+        self._averages = {plain_name(name): average.clone() for name, average in state["averages"].items()}

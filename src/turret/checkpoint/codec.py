@@ -3,13 +3,16 @@
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
 from datetime import date, datetime, timedelta
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from safetensors import SafetensorError
+from safetensors.torch import load, save
 
-from turret import torch_internals
+from turret import torch_internals, wrapped
 from turret.errors import CheckpointError
 from turret.objects import opaque
 
@@ -24,6 +27,23 @@ def storable(tensor: torch.Tensor) -> torch.Tensor:
     """A copy that safetensors takes: on the CPU, contiguous, real and in memory of its own."""
     copy = tensor.detach().resolve_conj().to("cpu", memory_format=torch.contiguous_format, copy=True)
     return torch.view_as_real(copy) if copy.is_complex() else copy
+
+
+class _Dropped(dict[str, torch.Tensor]):
+    """Takes the place of `tensors` when they are only to be checked."""
+
+
+def check(value: Any, name: str) -> None:
+    """Refuse a value that a checkpoint cannot hold, without copying its dense tensors."""
+    encode(value, name, _Dropped())
+
+
+@cache
+def _can_store(dtype: torch.dtype) -> bool:
+    try:
+        return dtype.is_complex or bool(load(save({"": torch.empty(2, dtype=dtype, device="cpu")})))
+    except (KeyError, RuntimeError, SafetensorError):
+        return False
 
 
 def encode(value: Any, name: str, tensors: dict[str, torch.Tensor], depth: int = 0) -> Any:
@@ -78,6 +98,20 @@ def encode(value: Any, name: str, tensors: dict[str, torch.Tensor], depth: int =
 
 
 def _encode_tensor(tensor: torch.Tensor, name: str, tensors: dict[str, torch.Tensor]) -> Any:
+    if wrapped.is_wrapper(tensor):
+        form: dict[str, Any] = {
+            "class": wrapped.class_name(type(tensor)),
+            "shape": list(tensor.shape),
+            "strides": list(tensor.stride()),
+        }
+        own = encode({"dtype": tensor.dtype, "attributes": wrapped.attributes(tensor)}, name, tensors)
+        return {_TAG: "wrapper", **form, **own}
+    if tensor.is_meta or tensor.is_nested or not (tensor.is_quantized or _can_store(tensor.dtype)):
+        kind = "on the meta device" if tensor.is_meta else "nested" if tensor.is_nested else f"of {tensor.dtype}"
+        raise CheckpointError(
+            f"The tensor `{name}` is {kind}, which a checkpoint cannot hold. Have that `state_dict()` return an "
+            "ordinary tensor, such as its bytes."
+        )
     if tensor.layout != torch.strided:
         sparse = tensor.detach().to_sparse()
         indices, values = torch_internals.sparse_parts(sparse)  # uncoalesced, to keep the rounding
@@ -94,7 +128,8 @@ def _encode_tensor(tensor: torch.Tensor, name: str, tensors: dict[str, torch.Ten
         return {_TAG: "quantized", **encode({"integers": tensor.int_repr(), "scale": scale}, name, tensors)}
     while name in tensors:
         name += "'"
-    tensors[name] = storable(tensor)
+    if type(tensors) is not _Dropped:
+        tensors[name] = storable(tensor)
     return {_TAG: "complex" if tensor.is_complex() else "tensor", "name": name}
 
 
@@ -111,6 +146,12 @@ def decode(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
         case "tensor" | "complex":
             tensor = tensors[fields["name"]].clone()  # off the file, and aligned
             return torch.view_as_complex(tensor) if tag == "complex" else tensor
+        case "wrapper":
+            if not (kind := wrapped.loaded_class(fields["class"])):
+                raise CheckpointError(
+                    f"The checkpoint holds a {fields['class']}, and loading imports nothing. Import that class first."
+                )
+            return wrapped.build(kind, fields["shape"], fields["strides"], fields["dtype"], fields["attributes"])
         case "sparse":
             tensor = torch.sparse_coo_tensor(
                 fields["indices"],

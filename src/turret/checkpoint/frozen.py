@@ -6,9 +6,11 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from turret import quantised
 from turret.checksums import weighted_bits
 from turret.errors import CheckpointError, listed
 from turret.tensors import on_host, plain_name
+from turret.wrapped import is_wrapper
 
 
 def fingerprint(like: torch.Tensor, bits: int) -> str:
@@ -17,7 +19,10 @@ def fingerprint(like: torch.Tensor, bits: int) -> str:
 
 
 def has_fingerprint(tensor: torch.Tensor) -> bool:
-    return type(tensor) in (torch.Tensor, nn.Parameter) and not tensor.is_meta and tensor.element_size() <= 8
+    is_plain = type(tensor) in (torch.Tensor, nn.Parameter) or (
+        quantised.is_quantised(tensor) and not is_wrapper(tensor)
+    )
+    return is_plain and not tensor.is_meta and tensor.element_size() <= 8
 
 
 def fingerprints(tensors: Mapping[str, torch.Tensor]) -> dict[str, str]:
@@ -35,12 +40,17 @@ def from_script(
     left_out: Mapping[str, str], model: nn.Module, origin: Path, spares: Mapping[str, torch.Tensor]
 ) -> dict[str, torch.Tensor]:
     """Return the tensors that the checkpoint at `origin` left out, taken from the model or else from `spares`."""
-    own = {plain_name(name): parameter for name, parameter in model.named_parameters(remove_duplicate=False)}
+    own: dict[str, torch.Tensor] = {plain_name(name): p for name, p in model.named_parameters(remove_duplicate=False)}
+    own |= quantised.tensors(model) if left_out else {}
     found = matching(left_out, own)
     found |= matching(left_out, {name: tensor for name, tensor in spares.items() if name not in found})
     if wrong := [name for name in left_out if name not in found]:
         first = wrong[0]
-        has = fingerprints({first: own[first]})[first] if first in own and has_fingerprint(own[first]) else "nothing"
+        has = (
+            fingerprints({first: own[first]})[first]
+            if first in own and has_fingerprint(own[first])
+            else "absent or on the meta device"
+        )
         raise CheckpointError(
             f"{origin} leaves out the frozen weights, and this model's differ in {listed(wrong)}: the first was "
             f"{left_out[first]}, and here it is {has}. Build the model anew as that run did, with the same pretrained "

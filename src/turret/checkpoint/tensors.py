@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from turret.checkpoint import codec
+from turret.checkpoint import codec, old_names
 from turret.checkpoint.checkpoints import MODEL, OPTIMIZER, OTHER, Saved
 from turret.errors import CheckpointError
 
@@ -45,4 +45,7 @@ def read_part(saved: Saved, part: str) -> Any:
         tensors = load_file(path)
     except (OSError, SafetensorError) as error:
         raise CheckpointError(f"Could not read {path}: {error}. A run that is going may have pruned it.") from error
-    return codec.decode(saved.state[part], tensors)
+    tree = codec.decode(saved.state[part], tensors)
+    if old_names.are_in(saved.state[part]):
+        old_names.rename(part, tree)
+    return tree

@@ -12,6 +12,7 @@ from turret.objects.fields import SCALARS, Absent
 from turret.state.buffer_blocks import Block, LargeBuffer, watching_aliases
 from turret.tensors import buffers_of, form, is_packed, with_attributes_of
 from turret.torch_internals import BatchNorm, InstanceNorm, buffer_slots, version
+from turret.wrapped import copy_of, map_parts, parts
 
 _SMALL = 1 << 14  # bytes. Small buffers of one dtype are copied, compared and sent as one.
 _CHANNELS = 1 << 16  # the longest 1-D buffer that is treated as running statistics
@@ -103,14 +104,13 @@ class Buffers:
                 continue
             if not is_packed(tensor) or tensor.is_inference():  # neither kind can be written
                 holder[name] = tensor = with_attributes_of(tensor, tensor.clone())
-            may_be_statistics = id(holder) in self._norms or (tensor.dim() == 1 and len(tensor) <= _CHANNELS)
-            if tensor.nbytes >= _SMALL and self._undo and not may_be_statistics:
-                watched[id(tensor)] = (
-                    watched.get(id(tensor)) or large.get((id(tensor), form(tensor))) or LargeBuffer(tensor)
-                )
-            else:
-                kind = (tensor.dtype, tensor.device) if tensor.nbytes < _SMALL else id(tensor)
-                small.setdefault(kind, {})[id(tensor)] = tensor
+            for part in parts(tensor).values():
+                may_be_statistics = id(holder) in self._norms or (part.dim() == 1 and len(part) <= _CHANNELS)
+                if part.nbytes >= _SMALL and self._undo and not may_be_statistics:
+                    watched[id(part)] = watched.get(id(part)) or large.get((id(part), form(part))) or LargeBuffer(part)
+                else:
+                    kind = (part.dtype, part.device) if part.nbytes < _SMALL else id(part)
+                    small.setdefault(kind, {})[id(part)] = part
         if watched and self._undo and not self._noticing:
             self._noticing = self._undo.enter_context(watching_aliases())
         self._own = self.current()
@@ -173,7 +173,7 @@ class Buffers:
     def copies(self) -> list[torch.Tensor | None]:
         """Return new copies of the saved buffers, for a tower that runs while another's graph is alive."""
         fresh = {key: copy for block in self._blocks for key, copy in block.copies().items()}
-        return [fresh.get(id(tensor), tensor) for tensor in self._own]
+        return [None if own is None else map_parts(lambda part: fresh.get(id(part), part), own) for own in self._own]
 
     def attributes_along(self) -> set[tuple[int, str]]:
         """Return (module's `id`, name) for each attribute that the running tower changed along with buffers."""
@@ -190,7 +190,9 @@ class Buffers:
                 continue
             # `self.buffer = ...` in a forward pass
             if now is not None and at not in resized and self._forms[at] == form(now) and now.layout == torch.strided:
-                rebound[id(own)] = now.detach()
+                assert own is not None
+                pairs = zip(parts(own).values(), parts(now).values(), strict=True)
+                rebound |= {id(old): new.detach() for old, new in pairs}
             else:
                 self._replaced[at] = _clone(now)
         for block in self._blocks:
@@ -243,4 +245,4 @@ class Buffers:
 
 
 def _clone(tensor: torch.Tensor | None) -> torch.Tensor | None:
-    return None if tensor is None else tensor.detach().clone()
+    return None if tensor is None else copy_of(tensor)

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from turret import quantised
 from turret.errors import TurretError
 from turret.objects.assignments import Assignment
 from turret.objects.fields import Path
@@ -14,6 +15,7 @@ from turret.state.plain_attributes import PlainAttributes
 from turret.state.train_state import PROGRESS, TrainState
 from turret.tensors import buffers_of, set_tensors
 from turret.torch_internals import gradient_hooks, step_hook_count
+from turret.wrapped import map_parts
 
 
 def _structure(state: TrainState) -> list[Any]:
@@ -33,6 +35,7 @@ class Changes:
 
     attributes: PlainAttributes = field(default_factory=dict)
     tensors: dict[str, torch.Tensor | None] = field(default_factory=dict)  # parameters and buffers, by name
+    scales: dict[str, torch.Tensor] = field(default_factory=dict)  # of quantised weights, by their entries' names
     optimizer_states: dict[str, list[Any]] = field(default_factory=dict)  # by the optimizer's key
     progress: dict[str, Any] = field(default_factory=dict)
     structure: list[Any] | None = None  # to check against, where another rank has built its own model
@@ -50,9 +53,14 @@ class Changes:
         """Return the changes that make another worker's state equal `state`, except the parameters named in `but`."""
         named = {name: parameter for name, parameter in state.model.named_parameters() if name not in but}
         optimizer_states = {key: optimizers.export(each) for key, each in state.optimizers.items()}
-        tensors = {name: parameter.detach() for name, parameter in named.items()} | buffers_of(state.model)
+        tensors = {name: map_parts(torch.Tensor.detach, parameter) for name, parameter in named.items()} | buffers_of(
+            state.model
+        )
+        scales = {
+            name: t for name, t in quantised.tensors(state.model).items() if not isinstance(t, torch.nn.Parameter)
+        }
         progress = {name: getattr(state, name) for name in PROGRESS}
-        return cls(plain_attributes.read(state), tensors, optimizer_states, progress, _structure(state))
+        return cls(plain_attributes.read(state), tensors, scales, optimizer_states, progress, _structure(state))
 
     def apply(self, state: TrainState, device: torch.device) -> None:
         if self.structure is not None:
@@ -66,6 +74,8 @@ class Changes:
             plain_attributes.write(state, self.attributes)
         if self.tensors:
             set_tensors(state.model, self.tensors, device)
+        if self.scales:
+            quantised.load_scales(state.model, self.scales)
         vars(state).update(self.progress)
         for key, exported in self.optimizer_states.items():
             optimizers.adopt(state.optimizers[key], exported)

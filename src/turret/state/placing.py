@@ -8,12 +8,13 @@ import torch
 from torch import nn
 
 from turret.errors import warn_once
+from turret.quantised import move
 from turret.seeding import CPU
 from turret.state import weight_views
 from turret.state.job import Job
 from turret.state.train_state import TrainState
 from turret.strategies.released import placeholder
-from turret.tensors import form, move, same_bits, with_attributes_of
+from turret.tensors import form, same_bits, with_attributes_of
 from turret.torch_internals import buffer_slots, forget_jit_optimizations
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from turret import wrapped
 from turret.checksums import queued_checksums
 from turret.objects import aliases
 from turret.objects.trees import branches, tensors_in
@@ -100,10 +101,9 @@ def _state_versions(optimizer: torch.optim.Optimizer) -> list[Any]:
 def _bits(tensors: list[torch.Tensor | None]) -> list[torch.Tensor]:
     """Copy the tensors in few kernel launches: one for each dtype and device."""
     groups: dict[Any, list[torch.Tensor]] = {}
-    for at, each in enumerate(tensors):
-        if each is not None:
-            is_flat = is_dense(each) and each.is_contiguous() and not each.is_quantized
-            groups.setdefault((each.dtype, each.device) if is_flat else at, []).append(each.detach())
+    for at, each in enumerate(part for own in tensors if own is not None for part in wrapped.parts(own).values()):
+        is_flat = is_dense(each) and each.is_contiguous() and not each.is_quantized
+        groups.setdefault((each.dtype, each.device) if is_flat else at, []).append(each.detach())
     return [own[0].clone() if type(key) is int else torch.cat([t.view(-1) for t in own]) for key, own in groups.items()]
 
 
@@ -237,7 +237,7 @@ class Snapshot:
         )
         written |= self._now if self._buffers_written else {}
         # Copies, since a view would be sent with all its storage.
-        tensors = {name: None if tensor is None else tensor.detach().clone() for name, tensor in written.items()}
+        tensors = {name: None if tensor is None else wrapped.copy_of(tensor) for name, tensor in written.items()}
         changed = plain_attributes.changed(self._attributes, self._read(self._state))
         if self._modes != [module.training for module in self._modules]:
             changed |= {("module", plain_name(name), "training"): each.training for name, each in model.named_modules()}

@@ -12,6 +12,7 @@ from turret.state.job import Job
 from turret.state.places import roots
 from turret.state.train_state import TrainState
 from turret.torch_internals import has_other_users
+from turret.wrapped import is_wrapper
 
 
 class WeightView(NamedTuple):
@@ -22,7 +23,9 @@ class WeightView(NamedTuple):
 
 
 def find(job: Job, state: TrainState) -> list[WeightView]:
-    shared = [p for p in state.model.parameters() if not nn.parameter.is_lazy(p) and has_other_users(p)]
+    shared = [
+        p for p in state.model.parameters() if not (nn.parameter.is_lazy(p) or is_wrapper(p)) and has_other_users(p)
+    ]
     found, memory, where = [], Memory(dict(enumerate(shared))), roots(job, state) if shared else {}
     for path, tensor, *_ in walk(where):
         is_remade = len(path) == 2 and hasattr(where[path[0]], f"{path[1]}_orig")  # by torch's spectral norm

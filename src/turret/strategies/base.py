@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
+from itertools import filterfalse
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -18,6 +19,7 @@ from turret.distributed.group import WorkerGroup
 from turret.errors import TurretError
 from turret.gradients.summation import Gradients, Number
 from turret.out_of_memory import as_turret_error
+from turret.quantised import is_quantised, move
 from turret.strategies.flat import ALIGNMENT
 from turret.strategies.fused import Fused
 from turret.strategies.moving import conform_state
@@ -26,7 +28,7 @@ from turret.strategies.placement import Placement
 from turret.strategies.plan import Plan
 from turret.strategies.weights import Weights
 from turret.strategies.wrappers import is_torchs
-from turret.tensors import is_packed, move
+from turret.tensors import is_packed
 from turret.torch_internals import noticing_step
 
 Collect = Callable[[list[int]], Gradients]  # hands over this worker's sums so far, of the parameters named
@@ -171,6 +173,10 @@ class Reducer(ABC):
         """Return, for each parameter, how many of its bytes this worker keeps optimizer state for."""
         return [parameter.nbytes for parameter in self.plan.parameters]
 
+    def own_state(self, optimizer: torch.optim.Optimizer) -> Any:
+        """Return the part of `optimizer.state` that this worker holds."""
+        return optimizer.state
+
     def gather_state(self, but: Collection[torch.optim.Optimizer]) -> None:  # noqa: B027
         """Gather on the chief's host the state that it lacks, for all optimizers `but` these. Collective."""
 
@@ -218,7 +224,7 @@ class Strategy:
     def place_model(self, model: nn.Module, device: torch.device, *, exact: bool, on_chief: bool) -> None:
         """Move the model before `deploy`, and give each parameter one stretch of memory, aligned if `exact`."""
         move(model, self.home or device)
-        for parameter in model.parameters():
+        for parameter in filterfalse(is_quantised, model.parameters()):
             if not is_packed(parameter) or (exact and parameter.is_cpu and parameter.data_ptr() % ALIGNMENT):
                 parameter.data = parameter.data.clone()
 

@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,16 +12,17 @@ from turret.objects.trees import map_tensors
 from turret.out_of_memory import is_out_of_memory
 from turret.strategies.flat import laid_out_as
 from turret.strategies.wrappers import within
+from turret.wrapped import is_wrapper, map_parts
 
 
 def map_state(change: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
-    """`map_tensors`, which also looks into the deques that optimizers keep."""
+    """`map_tensors`, which also looks into the deques and the wrapper tensors that optimizers keep."""
     if type(value) is deque:
         return deque(map_state(change, list(value)), value.maxlen)
     if type(value) in (dict, list, tuple):
         items = [map_state(change, item) for item in (value.values() if type(value) is dict else value)]
         return dict(zip(value, items, strict=True)) if type(value) is dict else type(value)(items)
-    return map_tensors(change, value)
+    return map_tensors(partial(map_parts, change), value)
 
 
 def to_host(value: Any) -> Any:
@@ -28,16 +30,20 @@ def to_host(value: Any) -> Any:
     return map_state(lambda t: t.detach().to("cpu", copy=t.is_sparse or t.untyped_storage().nbytes() > t.nbytes), value)
 
 
+def _moved(weights: torch.Tensor, value: Any) -> Any:
+    def moved(tensor: torch.Tensor) -> torch.Tensor:
+        alike = not tensor.is_sparse and (tensor.shape, tensor.dtype) == (weights.shape, weights.dtype)
+        return laid_out_as(weights.detach(), tensor) if alike and not is_wrapper(value) else tensor.to(weights.device)
+
+    return map_state(moved, value)
+
+
 def beside(weights: torch.Tensor, state: dict[str, Any], group: dict[str, Any]) -> dict[str, Any]:
     """Return `state` on the device of `weights`, in their memory order. A step count goes where torch keeps it."""
 
-    def moved(tensor: torch.Tensor) -> torch.Tensor:
-        alike = not tensor.is_sparse and (tensor.shape, tensor.dtype) == (weights.shape, weights.dtype)
-        return laid_out_as(weights.detach(), tensor) if alike else tensor.to(weights.device)
-
     counts_on = weights.device if group.get("fused") or group.get("capturable") else torch.device("cpu")
     return {
-        name: value.to(counts_on) if name == "step" and torch.is_tensor(value) else map_state(moved, value)
+        name: value.to(counts_on) if name == "step" and torch.is_tensor(value) else _moved(weights, value)
         for name, value in state.items()
     }
 
@@ -47,8 +53,7 @@ def conform_state(optimizer: torch.optim.Optimizer) -> None:
     for parameter, state in (item for each in within(optimizer) for item in each.state.items()):
         for name, value in state.items() if isinstance(parameter, torch.Tensor) and isinstance(state, dict) else ():
             if isinstance(value, torch.Tensor) and name != "step":
-                alike = not value.is_sparse and (value.shape, value.dtype) == (parameter.shape, parameter.dtype)
-                state[name] = laid_out_as(parameter.detach(), value) if alike else value.to(parameter.device)
+                state[name] = _moved(parameter, value)
 
 
 def move_state(optimizers: Iterable[Optimizer], warn: Callable[[str], None], *, but_counts: bool = False) -> None:

@@ -11,6 +11,7 @@ from turret.errors import TurretError, listed
 from turret.gradients.summation import Span, subtrees
 from turret.gradients.transforms import Transform
 from turret.torch_internals import step_hook_count
+from turret.wrapped import is_wrapper
 
 
 def even_share(index: int, shares: int, count: int) -> range:
@@ -77,6 +78,11 @@ class Plan:
             name: optimizer for optimizer in optimizers for group in names_in_groups(model, optimizer) for name in group
         }
         named = {name: p for name, p in model.named_parameters() if name in members and p.requires_grad}
+        if wrappers := [name for name, parameter in named.items() if is_wrapper(parameter)]:
+            raise TurretError(
+                f"{listed(wrappers)} is a {type(named[wrappers[0]]).__name__} that requires grad, but Turret trains "
+                "only plain tensors. Freeze it with requires_grad_(False), and train adapters beside it."
+            )
         used_densely = {
             id(parameter)
             for module in model.modules()

@@ -1,7 +1,8 @@
 """A parameter whose values are elsewhere. It keeps its identity, shape, dtype and hooks."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, Protocol
 
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 
 from turret import torch_internals
 from turret.errors import TurretError
+from turret.objects.aliases import storage_of
 from turret.objects.trees import tensors_in
 
 _ATTRIBUTES = "shape ndim dtype device layout itemsize nbytes requires_grad grad grad_fn is_leaf names output_nr"
@@ -41,6 +43,8 @@ keepers: dict[int, Keeper] = {}  # by the `id` of a guarded parameter
 class Guarded(nn.Parameter):
     """A parameter's class for as long as any use of its values has to go by way of its keeper."""
 
+    is_plain_parameter = True  # so that it is not taken for a subclass of the user's
+
     @classmethod
     @torch_internals.never_compiled
     def __torch_function__(cls, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -62,6 +66,30 @@ class Guarded(nn.Parameter):
 
 def is_released(tensor: torch.Tensor) -> bool:
     return type(tensor) is Guarded
+
+
+_on_read: dict[int | None, Callable[[], None]] = {}  # by a placeholder's storage
+
+
+def _tell_of_read(tensor: torch.Tensor) -> None:
+    with torch_internals.as_plain_tensors():
+        key = storage_of(tensor.detach() if is_released(tensor) else tensor)
+    if key in _on_read:
+        _on_read[key]()
+
+
+@contextmanager
+def noticing_reads(listeners: list[tuple[torch.Tensor, Callable[[], None]]]) -> Iterator[None]:
+    """Call each function when its `lazily_negated` placeholder is read in a way that bypasses `Guarded`."""
+    own = {storage_of(tensor): listener for tensor, listener in listeners}
+    _on_read.update(own)
+    undo = torch_internals.notice_negated_reads(_tell_of_read)
+    try:
+        yield
+    finally:
+        undo()
+        for key in own:
+            del _on_read[key]
 
 
 def placeholder(like: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections import defaultdict
+from contextlib import suppress
 
 import torch
 from torch import nn
@@ -10,6 +11,7 @@ from torch.optim import Optimizer
 
 from turret import seeding
 from turret.checksums import checksum
+from turret.quantised import is_quantised
 from turret.strategies.wrappers import (
     is_torchs,
     parameters_of,
@@ -45,6 +47,20 @@ def why_not_separable(optimizer: Optimizer) -> str | None:
     return "counts in its groups" if any(each != groups for _, each, _ in halves) else None
 
 
+def needs_every_gradient(optimizer: Optimizer) -> bool:
+    """Whether the optimizer's `step` fails if some of its parameters have no gradient."""
+    if is_torchs(optimizer):
+        return False
+    works = []
+    count = len(parameters_of(optimizer))
+    for stepped in range(count), range(1, count):
+        quietly = warnings.catch_warnings(action="ignore")
+        with suppress(Exception), quietly, seeding.preserved(parameters_of(optimizer)[0].device):
+            _dry_run(optimizer, stepped)
+            works.append(stepped.start)
+    return works == [0] and count > 1
+
+
 def can_leave_out(optimizer: Optimizer) -> bool:
     """Whether the optimizer steps parameters the same way when the others are taken out of its groups."""
     if is_torchs(optimizer):
@@ -68,7 +84,8 @@ def _dry_run(optimizer: Optimizer, stepped: range, *, alone: bool = False) -> tu
     originals, generator = parameters_of(optimizer), torch.Generator().manual_seed(0)
 
     def noise(like: torch.Tensor) -> torch.Tensor:
-        return 10 * torch.randn([min(size, 4) for size in like.shape], generator=generator, device="cpu").to(like)
+        values = torch.randn([min(size, 4) for size in like.shape], generator=generator, device="cpu")
+        return 10 * values.to(like.device, like.dtype if like.is_floating_point() or like.is_complex() else None)
 
     tiny = [nn.Parameter(noise(parameter)) for parameter in originals]
     own = optimizer_attributes(optimizer) | {"defaults": optimizer.defaults, "param_groups": optimizer.param_groups}
@@ -76,7 +93,7 @@ def _dry_run(optimizer: Optimizer, stepped: range, *, alone: bool = False) -> tu
     copies = dict(zip(map(id, originals), tiny, strict=True))
     vars(twin).update(copy.deepcopy(own, copies))
     for parameter, original in zip(tiny, originals, strict=True):
-        vars(parameter).update(copy.deepcopy(vars(original), copies))
+        vars(parameter).update({} if is_quantised(original) else copy.deepcopy(vars(original), copies))
     at_first = checksum(list(map(vars, tiny)))
     vars(twin).update(without_hooks(optimizer), state=defaultdict(dict))
     kept = {id(tiny[at]) for at in stepped}

@@ -24,7 +24,7 @@ from turret.strategies.optimizer_shards import OptimizerShards, OwnedParameters
 from turret.strategies.placement import Placement, Rule, place
 from turret.strategies.plan import Plan
 from turret.strategies.replicated import Replicated
-from turret.strategies.separability import why_not_separable
+from turret.strategies.separability import needs_every_gradient, why_not_separable
 from turret.torch_internals import foreach_copy_, step_hook_count, step_hooks_taken_off
 
 
@@ -103,7 +103,9 @@ class ShardedOptimizer(ShardsState):
         return Placement(owners, sizes, workers)
 
     def in_use(self, plans: list[Plan], workers: int, warn: Callable[[str], None]) -> Strategy:
-        if workers > 1 and (problem := why_not_sharded(plans)):
+        optimizers = (optimizer for plan in plans for optimizer in plan.optimizers if needs_every_gradient(optimizer))
+        strict = (f"{type(optimizer).__name__} does not skip parameters without a gradient" for optimizer in optimizers)
+        if workers > 1 and (problem := why_not_sharded(plans) or next(strict, None)):
             warn(
                 f"{problem}, so sharding it would change the result. Every worker keeps all optimizer state instead, "
                 "as under Replicated. To save that memory, use an optimizer that steps each parameter by itself, and "

@@ -14,6 +14,7 @@ from turret.distributed import heap
 from turret.distributed.group import WorkerGroup
 from turret.distributed.transport.collectives import PeerLostError
 from turret.gradients.summation import Gradients, Number, merge, scale, tree_sum
+from turret.quantised import is_quantised
 from turret.strategies.base import Reduced, Reducer
 from turret.strategies.flat import CUT, laid_out_as, total_bytes, views_in
 from turret.strategies.fused import MOMENTS, Fused, Kernel, Piece, fusable
@@ -27,7 +28,7 @@ _MARK = 16  # words from one worker's mark to the next, so that they share no ca
 
 def deploy(group: WorkerGroup, model: nn.Module, plans: list[Plan], undo: ExitStack) -> list[Reducer] | None:
     """Move the weights into shared memory, or return None, on every worker, if there is too little."""
-    parameters = list(model.parameters())
+    parameters = [parameter for parameter in model.parameters() if not is_quantised(parameter)]
     sizes = [total_bytes(parameters)]
     for plan in plans:  # pages that nobody touches cost nothing, so slots and moments are sized generously
         room = total_bytes(plan.parameters)
@@ -100,7 +101,7 @@ class _Batch:
 
 
 class SharedWeights(Weights):
-    """Weights of which there is one copy, which all workers see and only the chief may edit."""
+    """Weights of which there is one copy, which all workers see and only the chief may edit. Quantised ones are not."""
 
     steps_everywhere = False
 
@@ -109,13 +110,14 @@ class SharedWeights(Weights):
         self.keeps_writes = group.index == 0
 
     def replicas(self, model: nn.Module) -> dict[str, nn.Parameter]:
-        return {}
+        return {name: parameter for name, parameter in model.named_parameters() if is_quantised(parameter)}
 
     def is_replica(self, moment: torch.Tensor) -> bool:
         return moment.dim() == 0  # a step count. The larger tensors are shared, or only the chief uses them.
 
     def write(self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]], only_if: torch.Tensor | None) -> None:
-        super().write([pair for pair in pairs if self.keeps_writes or not isinstance(pair[0], nn.Parameter)], only_if)
+        own = [(t, v) for t, v in pairs if self.keeps_writes or not isinstance(t, nn.Parameter) or is_quantised(t)]
+        super().write(own, only_if)
         self.group.arrive()
 
 

@@ -22,6 +22,7 @@ class Weights:
     is_complete = True  # whether this worker's model has all their values now, outside its towers
     is_gathered = False  # whether it has them only for a while, from `gather` until `hide`
     is_lost = False  # whether training has ended without them on this worker
+    has_misread = False  # whether a tower has just got NaN for a weight that travelled in 16 bits
     steps_everywhere = True  # whether every worker calls the optimizers and their hooks, and not only the chief
     keeps_writes = True  # whether this worker may write to them. If not, the chief's write stands for its own.
 
@@ -54,7 +55,7 @@ class Weights:
     def stop_casting(self) -> bool:
         """After a non-finite update, stop sending weights in 16 bits if any were, and return whether to retry.
 
-        Their parameters then held NaN, and some code, such as TorchScript, reads a parameter without telling anyone.
+        Their parameters then held NaN, and some code, such as TorchScript, reads a parameter without fetching it.
         """
         return False
 

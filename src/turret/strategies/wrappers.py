@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from turret.objects.aliases import write_into
 from turret.objects.fields import SCALARS, WHOLE, Path, assign
 from turret.objects.trees import map_tensors
+from turret.quantised import is_quantised
 from turret.tensors import same_bits
 from turret.torch_internals import optimizer_attributes
 
@@ -54,7 +55,8 @@ def master_copies(optimizer: Optimizer) -> list[torch.Tensor]:
 
 def _attributes(optimizer: Optimizer) -> dict[Any, Any]:
     """Return the optimizer's attributes by name, and its parameters' attributes by position and name."""
-    on_parameters = {(at, name): v for at, p in enumerate(parameters_of(optimizer)) for name, v in vars(p).items()}
+    plain = [(at, p) for at, p in enumerate(parameters_of(optimizer)) if not is_quantised(p)]
+    on_parameters = {(at, name): value for at, p in plain for name, value in vars(p).items()}
     return {**optimizer_attributes(optimizer), **on_parameters}
 
 

@@ -5,11 +5,13 @@ from typing import NamedTuple
 
 import torch
 
-from turret.checkpoint.frozen import fingerprint, fingerprints, has_fingerprint
+from turret import quantised
+from turret.checkpoint.frozen import fingerprint, fingerprints, has_fingerprint, matching
 from turret.chief.workers import Workers
 from turret.state import touched
 from turret.strategies.wrappers import parameters_of
 from turret.tensors import buffers_of, plain_name
+from turret.wrapped import parts
 
 
 class LeftOut(NamedTuple):
@@ -29,7 +31,7 @@ class FrozenWeights:
     def note_script(self) -> None:
         """Fingerprint the frozen parameters as the script made them. Call it before anything is loaded or trained."""
         state = self._workers.state
-        entries = state.model.state_dict(keep_vars=True)
+        entries, packed = quantised.entries(state.model), quantised.tensors(state.model)
         named = dict(state.model.named_parameters(remove_duplicate=False))
         groups = map(parameters_of, state.optimizers.values())
         stepped = {id(p): p for group in groups for p in group if p.requires_grad and has_fingerprint(p)}
@@ -37,14 +39,18 @@ class FrozenWeights:
         frozen = {
             plain_name(name): p
             for name, p in named.items()
-            if id(p) not in unfit and entries.get(name) is p and has_fingerprint(p)
+            if id(p) not in unfit and entries.get(plain_name(name)) is p and has_fingerprint(p)
         }
         # The twin of a trained parameter may be as random as that: peft keeps a frozen copy of a new head.
         shapes = {parameter.shape for parameter in frozen.values()}
         twins = set(fingerprints({str(key): p for key, p in stepped.items() if p.shape in shapes}).values())
         self._scripted = {name: mark for name, mark in fingerprints(frozen).items() if mark not in twins}
+        if not any(id(p) in unfit and quantised.is_quantised(p) for p in named.values()):
+            self._scripted |= fingerprints({n: t for n, t in packed.items() if n in entries and has_fingerprint(t)})
         own = set(map(id, [*named.values(), *buffers_of(state.model).values()]))
-        self._is_plain = own.issuperset(map(id, entries.values()))
+        self._is_plain = own.issuperset(
+            id(t) for name, t in entries.items() if name not in packed and type(t) is not dict
+        )
         if self._keeps_originals:
             self.originals = self._workers.job.strategy.spare_copies(frozen)
 
@@ -56,14 +62,21 @@ class FrozenWeights:
     def left_out(self) -> LeftOut:
         """Return the parameters that have the script's bits now, whatever was done to them. None is copied for this."""
         model = self._workers.state.model
-        first = {name: p for name, p in model.named_parameters() if plain_name(name) in self._scripted}
+        packed = quantised.tensors(model)  # which are never sharded
+        same = {name: self._scripted[name] for name in matching(self._scripted, packed)}
+        first = {
+            n: p
+            for n, p in model.named_parameters()
+            if plain_name(n) in self._scripted and not quantised.is_quantised(p)
+        }
         bits = self._workers.checksums([name for name, p in first.items() if p.element_size() <= 8])
         now = {id(first[name]): fingerprint(first[name], number) for name, number in bits.items()}
-        same = {
+        same |= {
             plain_name(name): now[id(parameter)]
             for name, parameter in model.named_parameters(remove_duplicate=False)
             if now.get(id(parameter), "") == self._scripted.get(plain_name(name))
         }
-        changed = {id(p) for name, p in model.named_parameters(remove_duplicate=False) if plain_name(name) not in same}
+        named = model.named_parameters(remove_duplicate=False)
+        changed = {id(p) for name, p in named if not parts(p, plain_name(name)).keys() <= same.keys()}
         touched.note(model, changed)
         return LeftOut(same, [name for name in bits if self._is_plain and id(first[name]) not in changed])

@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.optim import Optimizer
@@ -14,7 +15,7 @@ from turret.objects.trees import tensors_in
 from turret.state import optimizers
 from turret.strategies.moving import conform_state, map_state
 from turret.strategies.plan import names_in_groups
-from turret.strategies.wrappers import is_torchs
+from turret.strategies.wrappers import is_torchs, parts
 from turret.tensors import plain_name
 from turret.torch_internals import step_hook_count
 
@@ -49,6 +50,22 @@ def optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
     return saved if is_torchs_alone else saved | {"within": exported}
 
 
+def _can_be_loaded(value: Any) -> bool:
+    """Whether `load_state_dict` gets this part of a parameter's state. torch's would fail on an array."""
+    is_usual = isinstance(value, torch.Tensor | int | float | dict | list | tuple)
+    return is_usual and not any(isinstance(part, np.ndarray) for _, part in parts(value))
+
+
+def _with_nested(state: dict[Any, Any]) -> dict[Any, Any]:
+    """Add the items of nested dicts, since the optimizer's `load_state_dict` may take them out again."""
+    return {key: item for value in state.values() if isinstance(value, dict) for key, item in value.items()} | state
+
+
+def _is_left_in_place(saved: Any, loaded: Any) -> bool:
+    """Whether `saved` is a container that the optimizer's `load_state_dict` has neither unpacked nor converted."""
+    return isinstance(loaded, dict | list | tuple) and isinstance(saved, type(loaded))
+
+
 def load_optimizer_state(
     model: nn.Module, optimizer: Optimizer, saved: dict[str, Any], saved_weights: dict[str, Any]
 ) -> None:
@@ -61,11 +78,7 @@ def load_optimizer_state(
     names = _names(model, optimizer)
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     found = {index: saved["state"][name] for index, name in enumerate(names) if name in saved["state"]}
-    # torch's loading garbles strings and arrays, and casts each tensor to its parameter's dtype, which may lose bits.
-    simple = {
-        index: {key: value for key, value in state.items() if isinstance(value, torch.Tensor | int | float)}
-        for index, state in found.items()
-    }
+    simple = {index: {key: v for key, v in state.items() if _can_be_loaded(v)} for index, state in found.items()}
     with optimizers.keeping_identity(optimizer):
         optimizer.load_state_dict(optimizer.state_dict() | saved["extra"] | {"state": simple | saved["other state"]})
     if "within" in saved:
@@ -74,11 +87,13 @@ def load_optimizer_state(
         parameter = parameters[index]
         loaded = optimizer.state[parameter]
         recast = getattr(saved_weights.get(names[index]), "dtype", parameter.dtype) != parameter.dtype
-        for key, value in state.items():
-            if key not in simple[index]:
+        # torch's loading garbles strings, and casts each tensor to its parameter's dtype, which may lose bits.
+        for key, value in _with_nested(state).items():
+            if isinstance(value, torch.Tensor):
+                if getattr(loaded.get(key), "dtype", value.dtype) != value.dtype and not recast:
+                    loaded[key] = value
+            elif key in state and (key not in simple[index] or _is_left_in_place(value, loaded.get(key))):
                 loaded[key] = map_state(partial(torch.Tensor.to, device=parameter.device), value)
-            elif isinstance(value, torch.Tensor) and key in loaded and loaded[key].dtype != value.dtype and not recast:
-                loaded[key] = value
     for group, tensors in zip(optimizer.param_groups, saved["group tensors"], strict=True):
         group.update(
             {k: v.to(group[k].device) if isinstance(group.get(k), torch.Tensor) else v for k, v in tensors.items()}

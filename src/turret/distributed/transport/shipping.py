@@ -23,7 +23,8 @@ from torch.nn.utils import parametrize
 from turret.distributed.transport.shared_pool import LARGE, SharedPool, bytes_at
 from turret.errors import TurretError
 from turret.objects.fields import is_library, names_in
-from turret.torch_internals import gradient_hooks, is_compiled_in_place, operator_path, storage_id
+from turret.torch_internals import gradient_hooks, is_compiled_in_place, make_subclass, operator_path, storage_id
+from turret.wrapped import is_wrapper
 
 _APART = 1 << 16  # bytes from which a tensor travels apart from the pickle
 
@@ -109,7 +110,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reducer_override(self, value: Any) -> Any:
         kind: Any = type(value)
-        if kind in (torch.Tensor, nn.Parameter) and _is_plain(value):
+        if (kind in (torch.Tensor, nn.Parameter) or _would_lose_its_class(value)) and _is_plain(value):
             return self._tensor(value)
         if kind is CodeType:  # cloudpickle would drop the file's name. A notebook's cell has no file, only lines.
             name = value.co_filename
@@ -165,7 +166,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         storage = tensor.untyped_storage()
         stand_in = self._storages.setdefault(storage_id(storage), _Storage(storage))
         view = (tensor.dtype, tensor.storage_offset(), tuple(tensor.shape), tensor.stride())
-        arguments = (stand_in, *view, isinstance(tensor, nn.Parameter), tensor.requires_grad and tensor.is_leaf)
+        arguments = (stand_in, *view, type(tensor), tensor.requires_grad and tensor.is_leaf)
         state = (vars(tensor), *gradient_hooks(tensor))
         if not any(state):
             return _build_tensor, arguments
@@ -253,6 +254,14 @@ def _set_optimizer_state(optimizer: torch.optim.Optimizer, state: dict[str, Any]
         vars(optimizer).update(state)
 
 
+def _would_lose_its_class(value: Any) -> bool:
+    """Whether this is of a subclass of `Parameter` that torch would pickle as a plain one, as bitsandbytes' are."""
+    kind = type(value)
+    if not issubclass(kind, nn.Parameter) or kind.__reduce_ex__ is not nn.Parameter.__reduce_ex__:
+        return False
+    return not (is_wrapper(value) or hasattr(kind, "is_plain_parameter"))
+
+
 def _is_plain(tensor: torch.Tensor) -> bool:
     special = tensor.is_quantized or tensor.is_nested or tensor.is_conj() or tensor.is_neg()
     return tensor.layout == torch.strided and (tensor.is_cpu or tensor.is_cuda) and not special
@@ -279,12 +288,12 @@ def _build_tensor(
     offset: int,
     shape: tuple[int, ...],
     strides: tuple[int, ...],
-    parameter: bool,
+    kind: type,
     requires_grad: bool,
 ) -> torch.Tensor:
     tensor = torch.empty(0, dtype=dtype, device=memory.device)
     tensor.set_(memory.untyped_storage(), offset, shape, strides)
-    return nn.Parameter(tensor, requires_grad) if parameter else tensor.requires_grad_(requires_grad)
+    return tensor.requires_grad_(requires_grad) if kind is torch.Tensor else make_subclass(kind, tensor, requires_grad)
 
 
 def _set_tensor_state(tensor: torch.Tensor, state: tuple[dict[str, Any], list[Any], list[Any]]) -> None:

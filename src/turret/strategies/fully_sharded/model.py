@@ -10,6 +10,7 @@ from torch import nn
 from turret.distributed.group import WorkerGroup
 from turret.distributed.transport.collectives import wait_for_all
 from turret.out_of_memory import as_turret_error
+from turret.quantised import is_quantised, move
 from turret.strategies.flat import CUT, FINE_CUT, Layout
 from turret.strategies.fully_sharded.shards import Block
 from turret.strategies.fully_sharded.units import Division, divide, without_small_parts
@@ -18,7 +19,7 @@ from turret.strategies.fused import fusable
 from turret.strategies.placement import place
 from turret.strategies.plan import Plan
 from turret.strategies.released import is_released, placeholder, point
-from turret.tensors import move, on_host
+from turret.tensors import on_host
 
 HOST = torch.device("cpu")
 _MOST_PADDED = 1.05
@@ -74,8 +75,9 @@ class ShardedModel(Unsharder):
         return {}
 
     def replicas(self, model: nn.Module) -> dict[str, nn.Parameter]:
-        """Return the parameters that are never released; none while gathered, since `scatter` then sends them all."""
-        return {} if self.is_gathered else {name: p for name, p in model.named_parameters() if not is_released(p)}
+        """Return the parameters that are never released. While gathered, `scatter` sends all but quantised ones."""
+        named = model.named_parameters()
+        return {name: p for name, p in named if is_quantised(p) or not (self.is_gathered or is_released(p))}
 
     def held_bytes(self, model: nn.Module) -> int:
         return super().held_bytes(model) // self.group.size
@@ -161,7 +163,8 @@ def _blocks(
     units = without_small_parts(division.parameters, finer, [p.nbytes for _, p in named], group.size)
     by_block: dict[tuple[int | None, tuple[torch.dtype, object]], dict[int, tuple[str, nn.Parameter]]] = {}
     for index, key in enumerate(zip(units, kinds, strict=True)):
-        by_block.setdefault(key, {})[index] = named[index]
+        if not is_quantised(named[index][1]):
+            by_block.setdefault(key, {})[index] = named[index]
     blocks: list[Block] = []
     with as_turret_error(f"Worker {group.index}"):
         for (unit, (dtype, _)), members in by_block.items():

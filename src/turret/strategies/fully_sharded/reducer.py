@@ -22,6 +22,7 @@ from turret.strategies.moving import beside, to_host
 from turret.strategies.plan import Plan
 from turret.strategies.released import point
 from turret.strategies.wrappers import loose_state
+from turret.wrapped import copy_of
 
 
 class ShardReducer(Reducer):
@@ -69,7 +70,9 @@ class ShardReducer(Reducer):
             with as_turret_error(f"Worker {self.group.index}"):
                 for (shard, key, optimizer), own in zip(self._members, scattered, strict=True):
                     if own:  # a copy, as the chief's may be a view of the unsharded tensor
-                        copy = {name: value.clone() if torch.is_tensor(value) else value for name, value in own.items()}
+                        copy = {
+                            name: copy_of(value) if torch.is_tensor(value) else value for name, value in own.items()
+                        }
                         own.clear() if self.group.index else None
                         self._states[optimizer][key] = beside(shard.own, copy, groups[id(shard.parameter)])
 
@@ -77,6 +80,9 @@ class ShardReducer(Reducer):
 
     def stepped_bytes(self) -> list[int]:
         return [shard.own.nbytes for shard in self._shards]
+
+    def own_state(self, optimizer: Optimizer) -> Any:
+        return self._states[optimizer] if optimizer in self.unfused else optimizer.state
 
     def gather_state(self, but: Collection[Optimizer]) -> None:
         members = self.plan.groups_by_parameter()

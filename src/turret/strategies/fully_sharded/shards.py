@@ -11,6 +11,8 @@ from turret.distributed.group import WorkerGroup
 from turret.strategies.flat import Layout, in_memory_order, laid_out_as
 from turret.strategies.moving import to_host
 from turret.strategies.released import placeholder, point
+from turret.torch_internals import lazily_negated
+from turret.wrapped import copy_of, is_wrapper
 
 Values = dict[str, Any]  # what belongs to one parameter, such as its optimizer state
 
@@ -25,6 +27,8 @@ class Shard:
         self.holders = {worker: pieces[index] for worker, pieces in enumerate(block.pieces) if index in pieces}
         self.is_held = group.index in self.holders
         self.placeholder = placeholder(parameter, group.device)
+        if block.unit is not None:
+            self.placeholder = lazily_negated(self.placeholder)  # see `released.noticing_reads`
         self.own = self.piece_in(block.own)
 
     def piece_in(self, stretch: torch.Tensor) -> torch.Tensor:
@@ -77,7 +81,7 @@ class Shard:
         for worker, (first, last) in self.holders.items():
             for name, value in ((group.receive(worker) if worker else own) or {}).items():
                 if not _has_shape(name, value, (last - first,) if self.block.is_split else self.like.shape):
-                    whole[name] = value.to("cpu", copy=True) if torch.is_tensor(value) else to_host(value)
+                    whole[name] = to_host(copy_of(value) if torch.is_tensor(value) and value.is_cpu else value)
                     continue
                 if name not in whole:
                     whole[name] = torch.empty_like(self.like, dtype=value.dtype, device="cpu")
@@ -86,7 +90,8 @@ class Shard:
 
 
 def _has_shape(name: str, value: Any, shape: Sequence[int]) -> bool:
-    return name != "step" and torch.is_tensor(value) and not value.is_sparse and value.shape == tuple(shape)
+    is_plain = torch.is_tensor(value) and not (value.is_sparse or is_wrapper(value))
+    return name != "step" and is_plain and value.shape == tuple(shape)
 
 
 class Block:

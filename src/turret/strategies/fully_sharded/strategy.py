@@ -9,6 +9,7 @@ from torch import nn
 
 from turret.distributed.group import WorkerGroup
 from turret.errors import TurretError, listed
+from turret.quantised import is_quantised, move
 from turret.strategies.base import Reducer, Strategy, Withheld
 from turret.strategies.fully_sharded.model import HOST, ShardedModel
 from turret.strategies.fully_sharded.reducer import ShardReducer
@@ -19,7 +20,6 @@ from turret.strategies.replicated import Replicated
 from turret.strategies.separability import can_leave_out
 from turret.strategies.sharded import ShardedOptimizer, ShardsState, why_not_sharded
 from turret.strategies.weights import Weights
-from turret.tensors import move
 from turret.torch_internals import step_hook_count
 
 
@@ -103,10 +103,11 @@ class FullySharded(ShardsState):
     @contextmanager
     def withholding(self, model: nn.Module, plans: list[Plan]) -> Iterator[Withheld]:
         with super().withholding(model, plans), ExitStack() as undo:
-            for parameter in model.parameters():
+            sharded = {name: p for name, p in model.named_parameters() if not is_quantised(p)}
+            for parameter in sharded.values():
                 undo.callback(point, parameter, parameter.data)
                 point(parameter, placeholder(parameter, HOST))
-            yield Withheld(dict(model.named_parameters()), optimizer_state=True)
+            yield Withheld(sharded, optimizer_state=True)
 
     def deploy(self, group: WorkerGroup, model: nn.Module, plans: list[Plan], undo: ExitStack) -> list[Reducer]:
         leave_out = group.exchange([] if group.index else [list(map(can_leave_out, p.optimizers)) for p in plans])[0]

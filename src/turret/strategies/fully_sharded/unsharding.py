@@ -25,7 +25,7 @@ from turret.strategies.fully_sharded.casts import Uses, as_cast_of, autocast_dty
 from turret.strategies.fully_sharded.schedule import CollectiveSchedule, Fetch
 from turret.strategies.fully_sharded.shards import Block, Shard
 from turret.strategies.fully_sharded.units import ROOT
-from turret.strategies.released import Guarded, is_released, keepers
+from turret.strategies.released import Guarded, is_released, keepers, noticing_reads
 from turret.strategies.weights import Weights
 from turret.tensors import same_bits
 from turret.torch_internals import as_plain_tensors
@@ -103,6 +103,17 @@ class Unsharder(Weights):
             undo.callback(keepers.pop, key)
         undo.callback(torch_internals.wrap_saved_tensor_hooks(self._saved.around))
         undo.enter_context(torch_internals.noticing_aliases(torch_internals.note_use_of_data, assignments=True))
+        undo.enter_context(noticing_reads([(s.placeholder, partial(self._on_read, s)) for s in self._shards.values()]))
+
+    def _on_read(self, shard: Shard) -> None:
+        """Handle a read of a weight that is not here. It comes too late to fetch that, as it may be of any view."""
+        if shard.block.unit not in self._shown:
+            raise TurretError(
+                f"`{shard.name}` is sharded among the workers, and was read in a way that cannot fetch it, as by "
+                "torch.tensor(weight), torch.as_tensor(weight, dtype), TorchScript or C++. Pass weight.view_as(weight) "
+                "there instead. In a callback, use it inside `with trainer.whole_model():`."
+            )
+        self.has_misread = True
 
     def _wrapped(self, unit: int, frame: Callable[..., Any], call: Callable[..., Any]) -> Callable[..., Any]:
         def wrapped(*args: Any, **kwargs: Any) -> Any:
@@ -154,6 +165,7 @@ class Unsharder(Weights):
     @contextmanager
     def computing(self, user: object, *, trains: bool = False) -> Iterator[None]:
         torch_internals.hide_from_compiler(Guarded)
+        self.has_misread = False
         units = sorted(self._units.keys() - {ROOT})
         self._forecast = _Forecast(self._orders.get(user, units + units[-2::-1]))
         self._uses = self._uses_by_user.setdefault(user, Uses(may_cast=trains and self._may_cast))
