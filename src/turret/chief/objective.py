@@ -21,6 +21,7 @@ from turret.state.places import module_roots
 from turret.state.train_state import optimizer_key
 from turret.strategies.plan import check_disjoint, names_in_groups
 from turret.tower.binding import Binding
+from turret.wrapped import is_wrapper
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ def check_model(model: object, *, may_be_meta: bool) -> None:
         _refuse_attributes_on_meta(model)
     owners: dict[tuple[torch.device, int], str] = {}
     for name, parameter in model.named_parameters():
-        if nn.parameter.is_lazy(parameter) or (parameter.is_meta and may_be_meta):
+        if nn.parameter.is_lazy(parameter) or is_wrapper(parameter) or (parameter.is_meta and may_be_meta):
             continue
         if parameter.is_meta or parameter.layout != torch.strided:
             raise TurretError(

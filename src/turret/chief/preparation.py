@@ -12,12 +12,12 @@ from turret.data.source import MicroBatch
 from turret.distributed.group import WorkerGroup
 from turret.distributed.transport import shippable
 from turret.errors import TurretError, warn_once
+from turret.quantised import move
 from turret.state.buffers import Buffers
 from turret.state.job import CheckedObjective, Job
 from turret.state.placing import leave_meta, place
 from turret.state.train_state import TrainState
 from turret.step.towers import StepContext, Towers
-from turret.tensors import move
 from turret.torch_internals import global_step_hook_count
 from turret.tower import modes
 

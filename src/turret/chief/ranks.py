@@ -10,8 +10,8 @@ from turret.chief.checkpointing.saving import stateful_objects
 from turret.chief.workers import Workers
 from turret.distributed.transport import shipping
 from turret.errors import TurretError
+from turret.quantised import move
 from turret.state.changes import Changes
-from turret.tensors import move
 
 T = TypeVar("T")
 

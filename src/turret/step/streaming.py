@@ -52,6 +52,8 @@ class Streamer(Accumulator):
                 "as one device does under `exact`. Checkpoint activations with use_reentrant=False."
             )
         is_new, gradients = index not in own.held, self._take(own, [index])
+        if self._reducer.weights.has_misread:  # so that the update is made again, after `stop_casting`
+            gradients = {index: gradient * torch.nan for index, gradient in gradients.items()}
         # Under `exact`, transforms have to run on the device, as on the host they would give other bits.
         if own.whole and not (self._plan.exact and self._transforms):
             gradients = {index: gradient.cpu() for index, gradient in gradients.items()}

@@ -25,6 +25,7 @@ from turret.step.captured import Captured, CaptureRequest
 from turret.step.towers import StepContext, Towers
 from turret.strategies.weights import Weights
 from turret.tensors import buffers_of, same_bits, set_tensors
+from turret.wrapped import copy_of, is_wrapper
 
 
 class Trial(NamedTuple):
@@ -58,8 +59,8 @@ def trial(
 ) -> Trial:
     """Run the towers on one batch. If `leaky`, each sees the attributes that the last wrote, as in a plain loop."""
     model, plan, buffers = state.model, job.plan(state, objective, 1), Buffers(state.model)
-    weights = {name: parameter.detach().clone() for name, parameter in model.named_parameters()}
-    homes = {parameter: parameter.data for parameter in model.parameters()}
+    weights = {name: copy_of(parameter) for name, parameter in model.named_parameters()}
+    homes = {parameter: parameter.data for parameter in model.parameters() if not is_wrapper(parameter)}
     towers = Towers(job, state, WorkerGroup(device), objective.binding, buffers, plan.parameters, isolates=not leaky)
     sums, captured = Accumulator(model, plan, range(job.towers), ()), Captured(CaptureRequest(tower_gradients=True))
     shares: dict[int, float] = {}
@@ -82,7 +83,7 @@ def trial(
             written = [
                 name
                 for name, p in model.named_parameters()
-                if not same_bits(p, weights[name]) or p.data_ptr() != homes[p].data_ptr()
+                if not same_bits(p, weights[name]) or p.data_ptr() != homes.get(p, p).data_ptr()
             ]
             attributes = (
                 [name.removeprefix("model.") for name in towers.attributes.unequal()] if towers.attributes else []
@@ -90,7 +91,7 @@ def trial(
             if not written and not (towers.failure and leaky):
                 towers.report(None)
                 buffers.commit(buffers.writes(compare=False))
-            kept = {name: None if b is None else b.clone() for name, b in buffers_of(model).items()}
+            kept = {name: None if b is None else copy_of(b) for name, b in buffers_of(model).items()}
         finally:
             for parameter, home in homes.items():
                 parameter.data = home
