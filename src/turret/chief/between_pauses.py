@@ -24,6 +24,7 @@ class StepRunner:
         self._request: CaptureRequest | None = None  # what callbacks want to see of the first step
         # By step: whose `on_step_end` is due, and whether in the pause that follows rather than as soon as it can be.
         self._due: dict[int, tuple[list[Callback], bool]] = {}
+        self._has_checked_saving = False
         self._looks = 2  # looks left after the first steps, to tell set-up on first use from per-step changes
 
     def run_until_pause(self, step: int) -> Captured | None:
@@ -92,3 +93,6 @@ class StepRunner:
                 raise _StoppedError
         if storage:
             storage.directory.keep_up(state.history)
+        if storage and not self._has_checked_saving:
+            self._has_checked_saving = True
+            storage.check_after_first_step()

@@ -12,10 +12,12 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim.lr_scheduler import LRScheduler
 
+from turret import quantised
 from turret.checkpoint import codec, weights
 from turret.checkpoint.checkpoints import Saved
 from turret.checkpoint.tensors import copy_parts, read_part
 from turret.chief.checkpointing import migration
+from turret.chief.checkpointing.first_step import check_saving
 from turret.chief.checkpointing.frozen import FrozenWeights, LeftOut
 from turret.chief.checkpointing.optimizer_saving import check_groups, load_optimizer_state, optimizer_state
 from turret.chief.preparation import prepare
@@ -138,6 +140,10 @@ class Saver:
         for name, owner in stateful_objects(self._job, self._state).items():
             codec.encode(_state_of(owner), name, {})
 
+    def check_after_first_step(self) -> None:
+        """Like `dry_run`, for the state that exists only once training has begun."""
+        check_saving(self._workers)
+
     def copy(self) -> tuple[dict[str, Any], Callable[[Path], None]]:
         """What a checkpoint's state.json holds of the state, and a function that writes copies of its tensors."""
         workers, job, state = self._workers, self._job, self._state
@@ -154,7 +160,7 @@ class Saver:
         """Return the three parts, with live tensors. `scored` has the weights that differ in eval mode, by `id`."""
         self._workers.gather_progress()
         state, now, device = self._state, plain_attributes.controls(self._state), self._workers.devices[0]
-        model = {plain_name(name): value for name, value in state.model.state_dict().items()}
+        model = quantised.entries(state.model)
         named = state.model.named_parameters(remove_duplicate=False)
         scored_by_name = {plain_name(n): scored[id(p)] for n, p in named if id(p) in scored and plain_name(n) in model}
         groups = {key: value for key, value in now.items() if key[0] == "groups"}

@@ -69,6 +69,10 @@ class Storage:
         assert self._saver is not None
         self._saver.dry_run()
 
+    def check_after_first_step(self) -> None:
+        assert self._saver is not None
+        self._saver.check_after_first_step()
+
     def save(self, keep: int | None, best: int | None) -> None:
         """Copy the state, and leave the writing to the background."""
         assert self._saver is not None
