@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,12 +28,14 @@ class ParentRun(NamedTuple):
     def find(self) -> Saved:
         """Return the checkpoint. For a URL, download the run's log too, to where a run directory has it."""
         if isinstance(self.path, Url):
-            with RemoteRun(self.path) as run:
-                saved = self._pick(run.steps(), lambda: weights.found_in(run.url, run.newest()), run.checkpoint)
+            with RemoteRun(self.path) as run, weights.naming_older_ones():
+                newest = partial(run.newest, or_older=False)
+                saved = self._pick(run.steps(), lambda: weights.found_in(run.url, newest()), run.checkpoint)
                 run.get_log()
             return saved
         kept = checkpoints.listing(self.path)
-        return self._pick(kept, lambda: weights.find(self.path), lambda step: checkpoints.verify(kept[step]))
+        found = partial(weights.find, self.path, files=checkpoints.TENSORS)
+        return self._pick(kept, found, lambda step: checkpoints.verify(kept[step]))
 
     def _pick(self, kept: Collection[int], newest: Callable[[], Saved], of_step: Callable[[int], Saved]) -> Saved:
         if self.step is None or not kept:

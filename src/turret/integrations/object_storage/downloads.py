@@ -68,18 +68,24 @@ class RemoteRun:
             raise _PrunedError(f"Step {step} of {self.url} was pruned during its download. Try again.")
         return self._verified(path, f"{self.url}/{FOLDER}/{path.name}")
 
-    def newest(self) -> Saved | None:
-        """Return the checkpoint that the URL names, or else the newest intact one of the run there."""
+    def newest(self, *, or_older: bool = True) -> Saved | None:
+        """Return the checkpoint that the URL names, or else the run's newest. With `or_older`, its newest intact."""
         if not self.steps() and self.store.is_file(STATE):
             path = self.path / FOLDER / "checkpoint"
             for name in (*self._tensors, STATE):
                 self.store.get(name, path / name)
             return self._verified(path, self.url)
+
+        def look() -> Saved | None:
+            if self.steps() and not or_older:
+                return self.checkpoint(max(self.steps()))
+            return checkpoints.first_intact(self.url, reversed(self.steps()), self.checkpoint)
+
         for _ in range(_LOOKS - 1):
             with suppress(_PrunedError):
-                return checkpoints.first_intact(self.url, reversed(self.steps()), self.checkpoint)
+                return look()
             del self.names
-        return checkpoints.first_intact(self.url, reversed(self.steps()), self.checkpoint)
+        return look()
 
     def best_of(self, saved: Saved) -> Saved:
         step = saved.state["best"]
