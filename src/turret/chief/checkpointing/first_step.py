@@ -2,9 +2,10 @@
 
 from turret import quantised
 from turret.checkpoint import codec
-from turret.chief.checkpointing.optimizer_saving import optimizer_state
+from turret.chief.checkpointing.optimizer_saving import named_state
 from turret.chief.workers import Workers
 from turret.errors import CheckpointError, TurretError
+from turret.strategies.wrappers import parameters_of
 from turret.tensors import buffers_of
 from turret.torch_internals import without_state_dict_pre_hooks
 
@@ -20,12 +21,11 @@ def check_saving(workers: Workers) -> None:
     except TurretError:  # its `state_dict` computes from weights that are sharded
         pass
     for key, optimizer in state.optimizers.items():
-        own = optimizer
-        if not workers.job.strategy_in_use.chief_has_all:
+        own, reducer = optimizer, next((r for r in executor.reducers.values() if optimizer in r.plan.optimizers), None)
+        if reducer and not workers.job.strategy_in_use.chief_has_all:
             own = without_state_dict_pre_hooks(optimizer)  # one of which would gather the rest
-            own.state = next(r for r in executor.reducers.values() if optimizer in r.plan.optimizers).own_state(
-                optimizer
-            )
-        codec.check(optimizer_state(state.model, own), f"{key} {type(optimizer).__name__}".strip())
+            own.state = reducer.own_state(optimizer)
+        numbers = [str(at) for at in range(len(parameters_of(own)))]  # under Async, it holds copies that have no names
+        codec.check(named_state(own, numbers), f"{key} {type(optimizer).__name__}".strip())
     for name, feed in workers.worker.feeds.items():
         codec.check(feed.position(), f"{name} data".strip())

@@ -34,7 +34,11 @@ def check_groups(model: nn.Module, optimizer: Optimizer, groups: list[dict[str, 
 
 def optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
     """Return the optimizer's `state_dict`, with state by parameter name. Plain hyper-parameters go in "controls"."""
-    whole, names, exported = optimizer.state_dict(), _names(model, optimizer), optimizers.export(optimizer)
+    return named_state(optimizer, _names(model, optimizer))
+
+
+def named_state(optimizer: Optimizer, names: list[str]) -> dict[str, Any]:
+    whole, exported = optimizer.state_dict(), optimizers.export(optimizer)
     is_usual = isinstance(whole, dict) and {"state", "param_groups"} <= whole.keys()
     if not is_usual or (len(exported) > 1 and type(optimizer).state_dict is not Optimizer.state_dict):
         covered = set(map(id, tensors_in(whole)))
