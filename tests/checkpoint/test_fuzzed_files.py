@@ -99,10 +99,9 @@ def test_changed_bytes(original, name, splices):
 @settings(max_examples=25)
 @given(EDITS)
 def test_a_changed_value_in_state_json_with_a_valid_checksum(original, edit):
-    """The trainer's own state is left out: a value there is trusted if its checksum is right."""
     with copy_of(original) as run:
         state = json.loads((run / LAST / "state.json").read_text())
-        write_state(run, edited(state, edit, lambda path: path[0] not in ("state", "optimizer") or len(path) == 1))
+        write_state(run, edited(state, edit))
         use_every_reader(run, original)
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from turret import quantised
 from turret.callbacks import matching
 from turret.callbacks.arguments import source
 from turret.callbacks.base import Callback
@@ -19,7 +20,6 @@ from turret.checkpoint.tensors import read_part
 from turret.errors import CheckpointError, TurretError, listed, logger, one_of
 from turret.integrations.object_storage.downloads import RemoteRun
 from turret.tensors import plain_name
-from turret.torch_internals import load_state_dict
 
 Rename = Mapping[str, str | None] | Callable[[str], str | None]
 _PROPOSALS = 6  # prefixes that a message may show
@@ -54,14 +54,18 @@ class Restore(Callback):
         if trainer.history.last_step:
             logger.info("The run is past its first step, so %s is not loaded.", self._path)
             return
-        state = trainer.model.state_dict(keep_vars=True)
-        own = {plain_name(name): value for name, value in state.items() if isinstance(value, torch.Tensor)}
+        state = quantised.entries(trainer.model)
+        own = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
         found, left_out = _read(self._path, self._best)
         rename = self._rename or _for_base_model(trainer.model, found, own)
         origins = _origins(rename, found)
         offered = self._frozen_ones(rename, left_out, own)
         for name, old in origins.items():
             self._check_kind(old, found[old], own.get(name))
+            if isinstance(found[old], torch.Tensor) and type(state.get(name)) is dict and "class" in state[name]:
+                raise CheckpointError(
+                    f"`{name}` is quantised in the model, but not in {self._path}. Load that file before you quantise."
+                )
             if isinstance(found[old], torch.Tensor):
                 offered[name] = found[old]
         loaded = self._loaded(offered, own)
@@ -70,7 +74,7 @@ class Restore(Callback):
         for name, value in state.items():
             state[name] = offered[loaded[id(value)]] if id(value) in loaded else value
         try:
-            load_state_dict(trainer.model, state)
+            weights.assign(trainer.model, state)
         except RuntimeError as error:
             raise CheckpointError(f"The model cannot load what {self._path} has: {error}") from error
         rest = _left_out(offered, own, set(loaded))
@@ -229,7 +233,7 @@ def _file_within(
     """Return the name of the weights file in a path: "" if the path is that file, None for a run or a checkpoint."""
     if is_file(""):
         name: str | None = ""
-    elif steps() or (is_file(checkpoints.STATE) and is_file(checkpoints.OPTIMIZER)):
+    elif steps() or (is_file(checkpoints.STATE) and (is_file(checkpoints.OPTIMIZER) or is_file(checkpoints.OTHER))):
         name = None
     else:
         name = next(filter(is_file, weight_files.USUAL_NAMES), None)

@@ -12,7 +12,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from turret.checkpoint import codec
+from turret.checkpoint import codec, old_names, state_schema
 from turret.checkpoint.checkpoints import MODEL, OPTIMIZER, OTHER, Saved
 from turret.errors import CheckpointError
 
@@ -46,6 +46,11 @@ def read_part(saved: Saved, part: str) -> Any:
     except (OSError, SafetensorError) as error:
         raise CheckpointError(f"Could not read {path}: {error}. A run that is going may have pruned it.") from error
     try:
-        return codec.decode(saved.state[part], tensors)
+        tree = codec.decode(saved.state[part], tensors)
+        if old_names.are_in(saved.state[part]):
+            old_names.rename(part, tree)
     except (LookupError, TypeError, ValueError, AttributeError, OverflowError, RuntimeError) as error:
         raise CheckpointError(f"Could not read `{part}` in {saved.path}: {error!r}. Use another checkpoint.") from error
+    if part == "state":
+        state_schema.check(tree, saved.path)
+    return tree
