@@ -34,7 +34,7 @@ from turret.worker.executor import ChiefHooks, Executor
 
 _LOST = (
     "The weights were sharded among workers that have ended, so the model now holds NaN. With a `run_dir`, fit goes "
-    "on from the last checkpoint; otherwise load weights into the model."
+    "on from the last checkpoint; otherwise load weights into the model, and build a new Trainer."
 )
 
 

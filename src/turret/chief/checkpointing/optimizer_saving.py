@@ -19,6 +19,12 @@ from turret.strategies.wrappers import is_torchs, parts
 from turret.tensors import plain_name
 from turret.torch_internals import step_hook_count
 
+_MOMENTS: dict[type, tuple[str, ...]] = {
+    torch.optim.Adam: ("exp_avg", "exp_avg_sq"),
+    torch.optim.AdamW: ("exp_avg", "exp_avg_sq"),
+    torch.optim.SGD: ("momentum_buffer",),
+}
+
 
 def _names(model: nn.Module, optimizer: Optimizer) -> list[str]:
     return [plain_name(name) for group in names_in_groups(model, optimizer) for name in group]
@@ -30,6 +36,18 @@ def check_groups(model: nn.Module, optimizer: Optimizer, groups: list[dict[str, 
         raise CheckpointError(
             f"The optimizer trains {listed(new)}, which the one in {saved.path} did not. {weights.BRANCH}"
         )
+    for own, then in zip(optimizer.param_groups, groups, strict=False) if type(optimizer) in _MOMENTS else ():
+        if wrong := [k for k, v in own.items() if type(v) in (int, float, tuple) and not _is_like(then.get(k, v), v)]:
+            raise ValueError(f"{listed(wrong)} is no valid hyper-parameter")
+
+
+def _is_like(value: Any, model: Any) -> bool:
+    """Whether `value` is a number that a kernel takes, or as many of those as `model` has."""
+    if type(model) is tuple:
+        return isinstance(value, tuple | list) and len(value) == len(model) and all(map(_is_like, value, model))
+    return (
+        isinstance(value, float) or (isinstance(value, int) and abs(value) < 1 << 53) or type(model) not in (int, float)
+    )
 
 
 def optimizer_state(model: nn.Module, optimizer: Optimizer) -> dict[str, Any]:
@@ -70,6 +88,14 @@ def _is_left_in_place(saved: Any, loaded: Any) -> bool:
     return isinstance(loaded, dict | list | tuple) and isinstance(saved, type(loaded))
 
 
+def _check_moments(kind: type, state: dict[str, Any], parameter: torch.Tensor, name: str) -> None:
+    """Refuse state that the fused kernels could not step, since those check nothing."""
+    for key in _MOMENTS[kind]:
+        is_absent = kind is torch.optim.SGD and state.get(key) is None
+        if not is_absent and getattr(state.get(key), "shape", None) != parameter.shape:
+            raise ValueError(f"`{key}` of `{name}` is no tensor of that parameter's shape")
+
+
 def load_optimizer_state(
     model: nn.Module, optimizer: Optimizer, saved: dict[str, Any], saved_weights: dict[str, Any]
 ) -> None:
@@ -82,6 +108,8 @@ def load_optimizer_state(
     names = _names(model, optimizer)
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     found = {index: saved["state"][name] for index, name in enumerate(names) if name in saved["state"]}
+    for index, state in found.items() if type(optimizer) in _MOMENTS else ():
+        _check_moments(type(optimizer), state, parameters[index], names[index])
     simple = {index: {key: v for key, v in state.items() if _can_be_loaded(v)} for index, state in found.items()}
     with optimizers.keeping_identity(optimizer):
         optimizer.load_state_dict(optimizer.state_dict() | saved["extra"] | {"state": simple | saved["other state"]})
