@@ -3,6 +3,8 @@
 Contenders take turns, each doing the same steps on the same batches. The exit status is 1 if one of them did
 other work; a missed goal is only reported.
 
+The workloads `ragged` and `text` have examples of uneven length, and contenders of their own. `text` downloads a model.
+
 For the speed and peak memory of sharding:
 
     python -m benchmarks.compare --contenders turret-sharded zero turret-fully-sharded fsdp2 --memory wide deep
@@ -21,6 +23,8 @@ from benchmarks.contenders import CONTENDERS
 from benchmarks.job import CORES, Job
 from benchmarks.tables import progress, show_machine
 from benchmarks.turns import take_turns
+from benchmarks.uneven import race as uneven
+from benchmarks.uneven.workloads import UNEVEN
 from benchmarks.workloads import CPU_WORKLOADS, GPU_WORKLOADS, WORKLOADS
 from turret.data.order import permutation
 
@@ -29,7 +33,7 @@ LAUNCHED = ["plain", "tuned-ddp", "lightning", "accelerate", "turret"]  # unless
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for option, choices in (("--workloads", WORKLOADS), ("--contenders", CONTENDERS)):
+    for option, choices in (("--workloads", WORKLOADS | UNEVEN), ("--contenders", CONTENDERS)):
         parser.add_argument(option, nargs="+", choices=choices, metavar="NAME", help=", ".join(choices))
     parser.add_argument("--rounds", type=int, default=5, help="turns for each contender (5); 0 times nothing")
     parser.add_argument(
@@ -62,7 +66,10 @@ def parse_arguments() -> argparse.Namespace:
     possible = [name for name, contender in CONTENDERS.items() if contender.workers <= devices]
     if impossible := [name for name in args.contenders or ["plain"] if name not in possible]:
         parser.error(f"found {devices} GPUs, too few for {', '.join(impossible)}")
-    args.workloads = args.workloads or list(GPU_WORKLOADS if args.device == "cuda" else CPU_WORKLOADS)
+    if args.device == "cuda" and UNEVEN.keys() & set(args.workloads or ()):
+        parser.error("uneven examples are raced on a GPU by `python -m benchmarks.gpu`")
+    on_cpu = [*CPU_WORKLOADS] if args.contenders else [*CPU_WORKLOADS, "ragged"]
+    args.workloads = args.workloads or list(GPU_WORKLOADS if args.device == "cuda" else on_cpu)
     launched = args.contenders or (LAUNCHED if devices > 1 else possible)
     args.launched = [name for name in possible if name in launched]
     args.contenders = [name for name in possible if name in (args.contenders or possible)]
@@ -86,7 +93,7 @@ def measure_speed(workload: str, args: argparse.Namespace) -> report.Race:
     progress(f"{workload}: {args.rounds} rounds of {steps} steps")
     stops = [WORKLOADS[workload].warm_up + turn * steps for turn in range(args.rounds + 1)]
     job = Job(WORKLOADS[workload], args.device, stops, permutation)
-    results, outside_load = take_turns(args.contenders, job)
+    results, outside_load = take_turns({name: CONTENDERS[name] for name in args.contenders}, job)
     runs = [(CONTENDERS[result.name], result.evidence) for result in results]
     return report.Race(workload, steps, results, processes.call(same_work.check, job, runs), outside_load)
 
@@ -114,13 +121,16 @@ def main() -> int:
     launches = {name: measure_launches(name, args) for name in args.launched if args.launches}
     for workload in args.memory:
         report.show_memory(workload, {name: measure_memory(name, workload, args) for name in args.contenders})
-    races = []
+    races, is_fair = [], True
     for workload in args.workloads if args.rounds else []:
+        if workload in UNEVEN:
+            is_fair &= uneven.run(workload, args.rounds)
+            continue
         races.append(measure_speed(workload, args))
         report.show_race(races[-1])
     report.show_ratios(races, args.device)
     report.show_launches(launches)
-    if any(finding.faults for race in races for finding in race.findings):
+    if not is_fair or any(finding.faults for race in races for finding in race.findings):
         progress("The contenders did not all do the same work, so these speeds cannot be compared.")
         return 1
     return 0

@@ -17,7 +17,7 @@ def _each(*ratios: float) -> dict[str, float]:
 
 
 GOALS = [
-    Goal("Two workers against tuned DDP", "turret", "tuned-ddp", _each(3.5, 1.8, 1.4, 1.1)),
+    Goal("Two workers against tuned DDP", "turret", "tuned-ddp", _each(4.0, 1.8, 1.4, 1.2)),
     Goal("Two workers against no exchange", "turret", "no-exchange", _each(0.9, 1.2, 1.0, 0.98)),
     Goal("Two workers against the plain loop", "turret", "plain", {}),
     Goal("One device against the plain loop", "turret-one", "plain", _each(1.0, 1.2, 1.4, 1.0)),

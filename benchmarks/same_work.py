@@ -28,6 +28,7 @@ PROBE_BATCHES = 4
 @dataclass
 class Evidence:
     labels: list[np.ndarray] = field(default_factory=list)  # of the last batch before each stop
+    tokens: list[int] = field(default_factory=list)  # before each stop, where a contender chooses its own batches
     warm_weights: np.ndarray | None = None
     final_weights: np.ndarray | None = None
 

@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 import psutil
+import torch
 from torch import nn
 
-from benchmarks.contenders import CONTENDERS, Contender
+from benchmarks.contenders import Contender
 from benchmarks.job import Job, Whole, latest
 from benchmarks.processes import Child, family
 from benchmarks.same_work import Evidence, weights_of
@@ -54,7 +55,7 @@ def _play(pipe: Connection, contender: Contender, options: dict[str, Any], job: 
         nonlocal started
         job.wait_for_device()
         seconds = time.perf_counter() - started
-        pipe.send((seconds, latest["labels"].cpu().numpy()))
+        pipe.send((seconds, latest.get("labels", torch.zeros(0)).cpu().numpy(), int(latest.pop("tokens", 0))))
         while pipe.recv() == "weights":
             with whole():
                 weights = weights_of(model)
@@ -68,8 +69,7 @@ def _play(pipe: Connection, contender: Contender, options: dict[str, Any], job: 
 class Player:
     """The processes of one variant of a contender."""
 
-    def __init__(self, result: Result, job: Job, stack: ExitStack) -> None:
-        contender = CONTENDERS[result.name]
+    def __init__(self, contender: Contender, result: Result, job: Job, stack: ExitStack) -> None:
         store = os.path.join(stack.enter_context(tempfile.TemporaryDirectory()), "store")
         jobs = (replace(job, worker=i, workers=contender.workers) for i in range(contender.processes))
         self.result = result
@@ -83,8 +83,9 @@ class Player:
 
     def wait(self) -> float:
         """Waits for the next stop, and returns the seconds that the slowest process took to reach it."""
-        seconds, labels = zip(*(child.receive() for child in self.children), strict=True)
+        seconds, labels, tokens = zip(*(child.receive() for child in self.children), strict=True)
         self.result.evidence.labels.append(np.concatenate(labels))
+        self.result.evidence.tokens.append(sum(tokens))
         return max(seconds)
 
     def weights(self) -> np.ndarray:
@@ -104,14 +105,14 @@ def outside_cpu_seconds(players: list[Player]) -> float:
     return machine.user + machine.nice + machine.system - sum(player.cpu_seconds() for player in players)
 
 
-def take_turns(names: list[str], job: Job) -> tuple[list[Result], float]:
+def take_turns(contenders: dict[str, Contender], job: Job) -> tuple[list[Result], float]:
     """Runs to the first of `job.stops` as a warm-up, and from each stop to the next as a timed turn.
 
     Returns the results, and how many cores other programs kept busy meanwhile.
     """
-    results = [Result(name, options) for name in names for options in CONTENDERS[name].variants]
+    results = [Result(name, options) for name, each in contenders.items() for options in each.variants]
     with ExitStack() as stack:
-        players = [Player(result, job, stack) for result in results]
+        players = [Player(contenders[result.name], result, job, stack) for result in results]
         for player in players:
             player.wait()
             player.result.evidence.warm_weights = player.weights()

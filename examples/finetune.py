@@ -112,15 +112,16 @@ def main() -> None:
         tower,
         torch.optim.AdamW(model.parameters(), args.lr),
         loader(train, shuffle=True),
+        lengths=len,  # each tower gets pieces of about the same length, so little goes to padding
         grad_transforms=[turret.clip_norm(1.0)],
         towers=args.towers or max(args.devices or torch.cuda.device_count(), 2),
         strategy=args.strategy,
         devices=args.devices or "auto",
         run_dir=args.run_dir,
     ) as trainer:
-        print(f"held-out perplexity before: {math.exp(trainer.evaluate(loader(test))['loss']):.2f}")
+        print(f"held-out perplexity before: {math.exp(trainer.evaluate(loader(test), lengths=len)['loss']):.2f}")
         trainer.fit(steps=args.steps)
-        print(f"held-out perplexity after:  {math.exp(trainer.evaluate(loader(test))['loss']):.2f}")
+        print(f"held-out perplexity after:  {math.exp(trainer.evaluate(loader(test), lengths=len)['loss']):.2f}")
 
     model.save_pretrained(args.output)
     tokenizer.save_pretrained(args.output)

@@ -170,6 +170,7 @@ def main() -> None:
         tower,
         optimizer,
         DataLoader(train, batch_size=args.batch_size, shuffle=True, collate_fn=collate),
+        lengths=[len(example["input_ids"]) for example in train],  # the same batches, cut so that less is padding
         grad_transforms=[turret.clip_norm(1.0)],
         callbacks=[validation, callbacks.Checkpoint(every=args.every, best="val/f1", frozen=False)],
         towers=args.towers,

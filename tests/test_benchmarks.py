@@ -14,6 +14,8 @@ from benchmarks.contenders import CONTENDERS, fsdp2, pytorch
 from benchmarks.gpu import __main__ as gpu
 from benchmarks.gpu.workloads import padded_text
 from benchmarks.job import Job, any_order, latest
+from benchmarks.uneven import race
+from benchmarks.uneven.workloads import Encoder, log_normal_text
 from benchmarks.workloads import GPT, WORKLOADS
 from tests.helpers import ON_STANDIN, slow
 
@@ -158,6 +160,24 @@ def test_the_gpu_benchmark_finds_that_all_do_the_same_work(workload, small_gpt, 
     status, rows = gpu_rows(capsys, ["--workloads", workload, "--batch-size", "8"])
     assert [row[0] for row in rows if row[-1] == "yes"] == ["loop", "one-graph", "turret", "turret-graphs"]
     assert (status, warned()) == (0, [])
+
+
+@pytest.mark.cuda
+def test_the_gpu_benchmark_cuts_ragged_batches(small_gpt, capsys, monkeypatch):
+    model = partial(Encoder, layers=1, width=8, heads=2, vocabulary=64)
+    small = replace(gpu.WORKLOADS["ragged"], architecture=model, data=partial(log_normal_text, 64, 256), bf16=False)
+    monkeypatch.setitem(gpu.WORKLOADS, "ragged", small)
+    status, rows = gpu_rows(capsys, ["--workloads", "ragged", "--batch-size", "8"])
+    assert (status, [row[0] for row in rows if row[-1] == "yes"]) == (0, ["loop", "turret"])
+
+
+@pytest.mark.slow
+def test_the_race_on_uneven_examples_finds_that_all_do_the_same_work(capsys, monkeypatch):
+    model = partial(Encoder, layers=1, width=8, heads=2, vocabulary=256)
+    monkeypatch.setitem(race.UNEVEN, "ragged", replace(race.UNEVEN["ragged"], architecture=model))
+    monkeypatch.setitem(race.RIVALS, "ragged", race.RIVALS["ragged"][:1])
+    assert race.run("ragged", rounds=1)
+    assert capsys.readouterr().out.count("| yes") == 3
 
 
 @pytest.mark.cuda

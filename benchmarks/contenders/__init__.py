@@ -24,7 +24,7 @@ class Contender:
     @property
     def processes(self) -> int:
         """How many the benchmark starts. Turret starts its other workers itself."""
-        return 1 if self.module == "turret" else self.workers
+        return 1 if self.module.endswith("turret") else self.workers
 
     def describe(self, options: dict[str, Any]) -> str:
         """The title, with what sets this variant apart from the others."""

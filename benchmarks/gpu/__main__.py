@@ -114,7 +114,8 @@ def main(arguments: list[str] | None = None) -> int:
     contenders, is_fair = list(dict.fromkeys(["loop", *args.contenders])), True
     for name in args.workloads:
         workload = replace(WORKLOADS[name], batch_size=args.batch_size or WORKLOADS[name].batch_size)
-        rows, is_same = Race(workload, args.compile).run(contenders, args.rounds, args.seconds)
+        own = [each for each in contenders if not (workload.is_ragged and "graph" in each)]  # a graph has one shape
+        rows, is_same = Race(workload, args.compile).run(own, args.rounds, args.seconds)
         header = ["Contender", "Steps/s", "Against the loop", "Peak memory", "Goals", "Weight error", "Same work"]
         show(f"`{name}`", header, rows)
         is_fair &= is_same

@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import DataLoader
 
 import turret
 from benchmarks.gpu.workloads import IGNORED, Workload
@@ -24,7 +26,7 @@ WARM_UP = 12  # steps, by which Turret has captured its graphs
 class Turn:
     workload: Workload
     model: nn.Module  # on the GPU
-    data: tuple[Tensor, Tensor]  # on the host
+    data: tuple[Any, Tensor]  # on the host
     steps: int  # with the warm-up
     compile: bool
     mark: Callable[[], None]
@@ -34,7 +36,20 @@ class Turn:
         epochs = (permutation(SEED, epoch, len(self.data[0])).view(-1, self.workload.batch_size) for epoch in count())
         return torch.stack(list(islice((row for epoch in epochs for row in epoch), self.steps)))
 
-    def batches(self) -> Iterator[list[Tensor]]:
+    def batches(self) -> Iterator[list[Any]]:
+        return self._padded() if self.workload.is_ragged else self._gathered()
+
+    def _padded(self) -> Iterator[list[Any]]:
+        """Each micro-batch's inputs, and all labels."""
+        inputs, labels = self.data
+        for row in self.rows():
+            parts = (
+                pad_sequence([inputs[at] for at in part.tolist()], True) for part in row.chunk(self.workload.towers)
+            )
+            *own, whole = (each.pin_memory().to("cuda", non_blocking=True) for each in (*parts, labels[row]))
+            yield [own, whole]
+
+    def _gathered(self) -> Iterator[list[Tensor]]:
         """Gathered straight into pinned memory, and copied without a wait."""
         for row in self.rows():
             rooms = [torch.empty(len(row), *each.shape[1:], dtype=each.dtype, pin_memory=True) for each in self.data]
@@ -51,9 +66,10 @@ def _by_hand(turn: Turn, optimizer: Any, backward: Callable[[Tensor], object] = 
     workload, loss_of = turn.workload, torch.compile(cross_entropy) if turn.compile else cross_entropy
     parameters = list(turn.model.parameters())
 
-    def step(inputs: Tensor, labels: Tensor) -> None:
+    def step(inputs: Any, labels: Tensor) -> None:
         counts = (labels != IGNORED).view(workload.towers, -1).sum(1) if workload.towers > 1 else None
-        for at, part in enumerate(zip(inputs.chunk(workload.towers), labels.chunk(workload.towers), strict=True)):
+        parts = inputs if workload.is_ragged else inputs.chunk(workload.towers)
+        for at, part in enumerate(zip(parts, labels.chunk(workload.towers), strict=True)):
             with torch.autocast("cuda", torch.bfloat16, enabled=workload.bf16):
                 loss = loss_of(turn.model, *part)
             backward(loss if counts is None else loss * (counts[at] / counts.sum()))
@@ -129,14 +145,26 @@ def weighted(model: nn.Module, inputs: Tensor, labels: Tensor) -> turret.Loss:
     return turret.Loss(cross_entropy(model, inputs, labels), turret.count_tokens(labels))
 
 
+def _collate(examples: list[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    inputs, labels = zip(*examples, strict=True)
+    return pad_sequence(list(inputs), batch_first=True), torch.stack(labels)
+
+
 def with_turret(turn: Turn, cuda_graphs: bool) -> None:
-    workload = turn.workload
+    workload, data, lengths = turn.workload, turn.data, None
+    if workload.is_ragged:
+        examples, order = list(zip(*data, strict=True)), turn.rows().flatten().tolist()
+        data, lengths = (
+            DataLoader(examples, workload.batch_size, sampler=order, collate_fn=_collate),
+            [*map(len, data[0])],
+        )
     turret.Trainer(
         turn.model,
         weighted if workload.towers > 1 else cross_entropy,
         torch.optim.AdamW(turn.model.parameters(), LEARNING_RATE),
-        turn.data,
+        data,
         batch_size=workload.batch_size,
+        lengths=lengths,
         devices=["cuda:0"],
         towers=workload.towers,
         grad_transforms=[turret.clip_norm(workload.clip)] if workload.clip else [],

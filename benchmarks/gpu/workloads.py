@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from benchmarks.uneven.workloads import Encoder, log_normal_text
 from benchmarks.workloads import GPT, SEED, images, mlp, text
 
 IGNORED = -100
@@ -46,12 +47,13 @@ def padded_text(tokens: int, vocabulary: int, examples: int) -> tuple[Tensor, Te
 @dataclass(frozen=True)
 class Workload:
     architecture: Callable[[], nn.Module]
-    data: Callable[[], tuple[Tensor, Tensor]]
+    data: Callable[[], tuple[Tensor | list[Tensor], Tensor]]
     batch_size: int
-    goals: tuple[float, float]  # against the loop: without graphs, and with them
+    goals: tuple[float, float | None]  # against the loop: without graphs, and with them
     towers: int = 1  # with more than one, each is weighted by its number of labels
     bf16: bool = True
     clip: float | None = None
+    is_ragged: bool = False  # whether the inputs are a list, and each micro-batch is padded by itself
 
 
 WORKLOADS = {
@@ -71,5 +73,13 @@ WORKLOADS = {
         (0.99, 1.0),
         towers=4,
         clip=1.0,
+    ),
+    "ragged": Workload(  # of the size of BERT-base
+        partial(Encoder, layers=12, width=768, heads=12, vocabulary=30_522),
+        partial(log_normal_text, 30_522, 16_384),
+        256,
+        (2, None),
+        towers=4,
+        is_ragged=True,
     ),
 }

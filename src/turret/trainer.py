@@ -30,6 +30,7 @@ from turret.chief.objective import Objective, check_model, checked_objectives
 from turret.chief.run import Retention, Run
 from turret.chief.workers import Workers
 from turret.data.kinds import holds_examples, source_to_evaluate
+from turret.data.lengths import GivenLengths
 from turret.distributed import devices as device_choice
 from turret.distributed import launchers
 from turret.distributed.devices import Devices
@@ -65,6 +66,7 @@ class Trainer:
         data: Any,
         *,
         batch_size: int | None = None,
+        lengths: GivenLengths = None,
         steps_per_epoch: int | None = None,
         scheduler: Any = None,
         grad_transforms: Sequence[Transform] = (),
@@ -107,6 +109,7 @@ class Trainer:
             data,
             name=PRIMARY,
             batch_size=batch_size,
+            lengths=lengths,
             scheduler=scheduler,
             grad_transforms=grad_transforms,
             tower_grad_transforms=tower_grad_transforms,
@@ -185,14 +188,15 @@ class Trainer:
         *,
         tower: Callable[..., Any] | None = None,
         metrics: Mapping[str, Any] | None = None,
+        lengths: GivenLengths = None,
     ) -> dict[str, float]:
         """The loss and the logged metrics over `data`, in eval mode, each example counted once.
 
         `tower` replaces the primary one, and may return None. `metrics` maps an exposed name to its scorer: a function
         of all examples' values, or an object with `update`, `compute` and `reset`.
         """
-        source, scorers = source_to_evaluate(self._job.primary.source, data, batch_size), checked_scorers(metrics)
-        binding = None if tower is None else Binding(tower)
+        source = source_to_evaluate(self._job.primary.source, data, batch_size, lengths)
+        scorers, binding = checked_scorers(metrics), None if tower is None else Binding(tower)
 
         def evaluate() -> dict[str, float]:
             scoring = Scoring(scorers, self._job.seed, self._workers.devices[0])
@@ -205,11 +209,11 @@ class Trainer:
         return self._run.call("evaluate", evaluate, source)
 
     def predict(
-        self, data: Any, outputs: Sequence[str] | str, batch_size: int | None = None
+        self, data: Any, outputs: Sequence[str] | str, batch_size: int | None = None, *, lengths: GivenLengths = None
     ) -> dict[str, torch.Tensor]:
         """The exposed tensors named in `outputs`, for each example of `data` in order, on the CPU."""
-        source, names = source_to_evaluate(self._job.primary.source, data, batch_size), names_of("outputs", outputs)
-        request = Request(source, self.step, self.epoch, names, predicts=True)
+        source = source_to_evaluate(self._job.primary.source, data, batch_size, lengths)
+        request = Request(source, self.step, self.epoch, names_of("outputs", outputs), predicts=True)
         return self._run.call("predict", partial(self._workers.evaluate, request), source)
 
     def predictor(
@@ -240,6 +244,10 @@ class Trainer:
                 return verify(self._job, self._state, device, self._workers.losses if self._workers.size > 1 else None)
 
         return self._run.call("verify", check)
+
+    def padding(self) -> float:
+        """The share of padding in the towers' inputs for a first batch, or 0 if that cannot be told."""
+        return preparation.share_of_padding(self._job, self._workers.devices[0])
 
     def stop(self) -> None:
         """End the current `fit` after this step's callbacks. At the start of a step, that step is not run."""
@@ -278,9 +286,9 @@ class Trainer:
         )
         run.saving = True
 
-    def keep_data(self, data: Any, batch_size: int | None = None) -> None:
+    def keep_data(self, data: Any, batch_size: int | None = None, *, lengths: GivenLengths = None) -> None:
         """Check data for `evaluate` or `predict`. Given before `fit`, it is sent to the workers once for all calls."""
-        source = source_to_evaluate(self._job.primary.source, data, batch_size)
+        source = source_to_evaluate(self._job.primary.source, data, batch_size, lengths)
         if source.on_chief and not self._run.method:
             self._workers.kept_streams.append(source)
         data = data.dataset if type(data) is DataLoader and data.batch_sampler is not None else data

@@ -15,9 +15,9 @@ import turret
 from tests import oracle
 from tests.data.watching import Ids, batches_of, flat, parts_of, watched
 from tests.helpers import assert_close, classify, examples, mlp, on_1_2_3, sgd, trainer
+from turret.data.cutting import evenly
 from turret.data.fields import Fields
 from turret.data.order import permutation
-from turret.data.source import split
 
 Pair = namedtuple("Pair", "left right")
 
@@ -31,7 +31,7 @@ class Box:
 @given(st.integers(0, 200), st.integers(1, 20))
 def test_towers_are_cut_as_tensor_split_cuts(size, towers):
     expected = [part.tolist() for part in torch.arange(size).tensor_split(towers)]
-    assert [list(range(*edges)) for edges in split(size, towers)] == expected
+    assert [list(each.rows) for each in evenly(size, towers)] == expected
 
 
 @given(st.integers(0, 2**64), st.integers(0, 10**6), st.integers(20, 200))
@@ -46,7 +46,7 @@ def test_an_order_is_a_permutation_that_depends_on_seed_and_epoch_alone(seed, ep
 @given(st.integers(1, 12), st.integers(1, 5))
 def test_the_slices_of_a_batch_make_up_the_batch(size, towers):
     batch = {"x": torch.randn(size, 2), "names": [f"n{i}" for i in range(size)], "inner": (np.arange(size), 0.5)}
-    cuts = [Fields(batch, "batch").cut(*edges) for edges in split(size, towers)]
+    cuts = [Fields(batch, "batch").cut(rows.start, rows.stop) for _, rows in evenly(size, towers)]
     assert torch.equal(torch.cat([cut["x"] for cut in cuts]), batch["x"])
     assert flat(cut["names"] for cut in cuts) == batch["names"]
     assert flat(cut["inner"][0].tolist() for cut in cuts) == list(range(size))

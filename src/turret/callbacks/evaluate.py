@@ -11,6 +11,7 @@ from turret.callbacks.base import Callback
 from turret.callbacks.directions import direction_of
 from turret.callbacks.ema import EMA
 from turret.callbacks.view import TrainerView
+from turret.data.lengths import GivenLengths
 from turret.errors import TurretError, listed, one_of, whole_number
 from turret.step.scoring import checked_scorers
 from turret.tower.binding import Binding
@@ -20,8 +21,8 @@ class Evaluate(Callback):
     """Evaluate every `every` steps, or else at the end of each epoch, and log the metrics as `name/...`.
 
     The first Evaluate drives any ReduceLROnPlateau scheduler, by its metric `monitor`. With `ema`, the
-    averaged weights are the ones evaluated. With `final`, it also evaluates when `fit` ends. `tower` and `metrics`
-    are as for `Trainer.evaluate`.
+    averaged weights are the ones evaluated. With `final`, it also evaluates when `fit` ends. `tower`, `metrics`
+    and `lengths` are as for `Trainer.evaluate`.
     """
 
     steps_plateau = True
@@ -33,6 +34,7 @@ class Evaluate(Callback):
         name: str = "val",
         *,
         batch_size: int | None = None,
+        lengths: GivenLengths = None,
         monitor: str = "loss",
         ema: "EMA | None" = None,
         tower: Callable[..., Any] | None = None,
@@ -45,6 +47,7 @@ class Evaluate(Callback):
         self._every = None if every is None else whole_number("every", every)
         self.name = name
         self._batch_size = batch_size
+        self._lengths = lengths
         self._monitor = monitor.removeprefix(f"{name}/")
         self._ema = ema
         self.tower = None if tower is None else Binding(tower).function
@@ -59,7 +62,7 @@ class Evaluate(Callback):
         if any(isinstance(o, Evaluate) and o.name == self.name and o.data is not self.data for o in trainer.callbacks):
             raise TurretError(f"Two Evaluate callbacks would both log `{self.name}/...`. Give one another `name`.")
         with suppress(TurretError):  # `fit` reports it
-            trainer.keep_data(self.data, self._batch_size)
+            trainer.keep_data(self.data, self._batch_size, lengths=self._lengths)
 
     def on_train_start(self, trainer: TrainerView) -> None:
         if hasattr(self.data, "__next__"):
@@ -70,7 +73,7 @@ class Evaluate(Callback):
         earlier = takewhile(lambda each: each is not self or not self._every, trainer.callbacks)
         if self._ema is not None and self._ema not in earlier:
             raise TurretError("Evaluate's `ema` must be an EMA that is in `callbacks` too. Put it before the Evaluate.")
-        trainer.keep_data(self.data, self._batch_size)  # bad data fails now, not after an epoch
+        trainer.keep_data(self.data, self._batch_size, lengths=self._lengths)  # bad data fails now, not later
         first = next(callback for callback in trainer.callbacks if isinstance(callback, Evaluate))
         objectives = trainer.objectives if first is self else ()
         schedulers = [s for each in objectives for optimizer in each.optimizers for s in each.schedulers_of(optimizer)]
@@ -88,7 +91,9 @@ class Evaluate(Callback):
 
     def _evaluate(self, trainer: TrainerView) -> dict[str, float]:
         with self._ema.swapped() if self._ema else nullcontext():
-            metrics = trainer.evaluate(self.data, self._batch_size, tower=self.tower, metrics=self._metrics)
+            metrics = trainer.evaluate(
+                self.data, self._batch_size, tower=self.tower, metrics=self._metrics, lengths=self._lengths
+            )
         trainer.metrics.update({f"{self.name}/{name}": value for name, value in metrics.items()})
         self.gives = frozenset(f"{self.name}/{name}" for name in (*metrics, *getattr(metrics, "weightless", ())))
         if not self.gives:

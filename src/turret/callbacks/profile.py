@@ -12,6 +12,7 @@ from turret.distributed.clock import PHASES
 from turret.errors import TurretError, logger, whole_number
 from turret.text import printable, table
 
+_MUCH_PADDING = 0.3
 _ADVICE = {
     "data": "Prepare the data ahead, or give a DataLoader `num_workers`.",
     "forward": "That is the model's own work: more devices, `precision` or `compile` can shorten it.",
@@ -70,7 +71,8 @@ class Profile(Callback):
             self.seconds = [{phase: s / steps for phase, s in worker.items()} for worker in totals]
         if self.seconds:
             traces = f"\nThe traces are in {printable(self._trace)}." if self._trace else ""
-            tqdm.write(f"Milliseconds a step, over steps {self._first} to {last}:\n{report(self.seconds)}{traces}")
+            heading = f"Milliseconds a step, over steps {self._first} to {last}:"
+            tqdm.write(f"{heading}\n{report(self.seconds)}{_on_padding(trainer)}{traces}")
             sys.stdout.flush()
 
     def on_train_end(self, trainer: TrainerView) -> None:
@@ -79,6 +81,14 @@ class Profile(Callback):
             logger.warning(
                 "Profile timed nothing: it starts at step %d. Train for longer, or lower `skip`.", self._first
             )
+
+
+def _on_padding(trainer: TrainerView) -> str:
+    if (share := trainer.padding()) < _MUCH_PADDING:
+        return ""
+    has_lengths = trainer.objectives[-1].lengths is not None
+    advice = "More `towers` would" if has_lengths else "With several `towers`, `lengths=` would"
+    return f"\nPadding is {share:.0%} of the first batch. {advice} save much of that, and keep the gradient."
 
 
 def report(seconds: list[dict[str, float]]) -> str:

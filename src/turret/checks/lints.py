@@ -10,10 +10,12 @@ from torch import nn
 from turret import seeding
 from turret.errors import TurretError, listed, logger, warn_once
 from turret.state import hyper
+from turret.state.job import Job
 from turret.state.train_state import TrainState
 from turret.step.schedulers import stepped_schedulers
 from turret.strategies.wrappers import parameters_of
-from turret.torch_internals import module_fields
+from turret.torch_internals import BatchNorm, module_fields
+from turret.tower.batch_norm import SyncedBatchNorm
 
 Groups = list[dict[str, Any]]
 
@@ -39,6 +41,26 @@ def warn_of_eval_mode(state: TrainState) -> None:
             "eval mode",
             f"{listed(names)} is trained in eval mode, so its dropout is off; `from_pretrained` leaves a model so. "
             "Call model.train() before `fit`. To train without dropout, set its rate to 0.",
+        )
+
+
+def warn_of_lengths(job: Job, state: TrainState) -> None:
+    """Warn if `lengths` saves nothing, or makes batch norm's statistics those of one length."""
+    if all(objective.source.lengths is None for objective in job.objectives):
+        return
+    norms = [
+        name
+        for name, module in state.model.named_modules()
+        if isinstance(module, BatchNorm) and module.training and not isinstance(module, SyncedBatchNorm)
+    ]
+    if job.towers == 1:
+        warn_once(state.warned, "lengths", "`lengths` saves nothing with one tower. Pass `towers`, such as 4.")
+    elif norms:
+        warn_once(
+            state.warned,
+            "lengths",
+            f"With `lengths`, {listed(norms)} normalise(s) examples of about the same length, and the running "
+            "statistics follow one tower. For those of the whole batch, use turret.sync_batch_norm(model).",
         )
 
 

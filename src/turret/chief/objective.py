@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from turret.data.kinds import source_beside, source_of
+from turret.data.lengths import GivenLengths
 from turret.data.source import Source
 from turret.errors import TurretError, whole_number
 from turret.gradients.transforms import BuiltIn, Transform
@@ -39,6 +40,7 @@ class Objective:
     _: KW_ONLY
     name: str
     batch_size: int | None = None
+    lengths: GivenLengths = None
     repeat: int = 1
     every: int = 1
     scheduler: Any = None
@@ -114,16 +116,17 @@ def checked_objectives(model: nn.Module, secondary: Sequence[Objective], primary
     optimizers = [each for objective in (*secondary, primary) for each in set(map(id, objective.optimizers))]
     if len(set(optimizers)) < len(optimizers):
         raise TurretError("Each objective needs an `optimizer` of its own. They may train the same parameters.")
-    main = _checked(model, primary, source_of(primary.data, primary.batch_size))
+    main = _checked(model, primary, source_of(primary.data, primary.batch_size, primary.lengths))
     checked: list[CheckedObjective] = []
     for objective in secondary:
         try:
             if objective.data is None or objective.data is primary.data:
-                source = source_of(primary.data, objective.batch_size or primary.batch_size)
+                lengths = primary.lengths if objective.lengths is None else objective.lengths
+                source = source_of(primary.data, objective.batch_size or primary.batch_size, lengths)
                 if type(source) is type(main.source):
                     source.share_with(main.source)
             else:
-                source = source_beside(main.source, objective.data, objective.batch_size)
+                source = source_beside(main.source, objective.data, objective.batch_size, objective.lengths)
                 for other in (each.source for each in (main, *checked)):
                     own, theirs = (each.given if each.dataset is None else each.dataset for each in (source, other))
                     if type(source) is type(other) and own is theirs:

@@ -1,5 +1,6 @@
 """Check that a job can run on its workers, and bring its model into the form that they expect."""
 
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 
@@ -12,6 +13,7 @@ from turret.data.source import MicroBatch
 from turret.distributed.group import WorkerGroup
 from turret.distributed.transport import shippable
 from turret.errors import TurretError, warn_once
+from turret.objects.trees import tensors_in
 from turret.quantised import move
 from turret.state.buffers import Buffers
 from turret.state.job import CheckedObjective, Job
@@ -67,6 +69,19 @@ def first_micro_batch(job: Job, objective: CheckedObjective, device: torch.devic
     if not micro_batches:
         raise TurretError("`data` is empty. If it is a generator, it has been used up already.")
     return micro_batches[0]
+
+
+def share_of_padding(job: Job, device: torch.device) -> float:
+    """Compare the size of a first batch's tensors with what it would be if each example had a tower to itself."""
+    objective = job.primary
+    if objective.source.depends_on_towers:
+        return 0.0
+    with seeding.preserved(device):
+        cut = objective.source.sample(job.shard(WorkerGroup(device), objective.name))
+        finest = replace(job, towers=max(sum(micro_batch.size for micro_batch in cut), 1))
+        apart = objective.source.sample(finest.shard(WorkerGroup(device), objective.name))
+    padded, bare = (sum(t.numel() for t in tensors_in([each.data for each in batch])) for batch in (cut, apart))
+    return max(1 - bare / padded, 0.0) if padded and not any(each.failure for each in apart) else 0.0
 
 
 def prepare(job: Job, state: TrainState, device: torch.device, workers: int, *, for_loading: bool = False) -> None:

@@ -100,6 +100,7 @@ def _start_training(run: Run, dispatcher: Dispatcher, limits: Limits) -> None:
     saver.restore_optimizers()
     if run.job.self_check:
         lints.warn_of_eval_mode(run.state)
+        lints.warn_of_lengths(run.job, run.state)
     if run.storage:
         run.storage.directory.write_settings(description)
         run.storage.dry_run()

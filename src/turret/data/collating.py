@@ -61,12 +61,15 @@ def _alike(cut: Any, collated: Any, repeatable: bool) -> bool:
 class _Deciding:
     """The `collate_fn` for one pass. It may run in a loader process."""
 
-    def __init__(self, collate: Callable[[list[Any]], Any]) -> None:
+    def __init__(self, collate: Callable[[list[Any]], Any], never_cuts: bool) -> None:
         self._collate = collate
+        self._never_cuts = never_cuts
         self._trials = 0
         self._by_rows: bool | None = None  # None for as long as batches can be cut
 
     def __call__(self, examples: list[Any]) -> Any:
+        if self._by_rows is None and self._never_cuts:
+            self._by_rows = self._decide(examples) is not False
         if self._by_rows is None and self._trials < _TRIALS:
             self._trials += 1
             self._by_rows = self._decide(examples)
@@ -100,14 +103,19 @@ class _Deciding:
         return sum(rows_of(half) or 0 for half in halves) == rows
 
 
-@contextmanager
-def deciding(iterable: Any) -> Iterator[None]:
-    """A loader's iterator that is made within this context yields `Examples` for batches that cannot be cut."""
+def collates(iterable: Any) -> bool:
+    """Whether `iterable` is a loader that is known to make each batch by calling its `collate_fn`."""
     is_loader = isinstance(iterable, DataLoader) and type(iterable).__iter__.__module__.startswith("torch")
-    if not (is_loader and isinstance(iterable.dataset, IterableDataset) and iterable.batch_sampler is not None):
+    return is_loader and iterable.batch_sampler is not None
+
+
+@contextmanager
+def deciding(iterable: Any, *, never_cuts: bool = False) -> Iterator[None]:
+    """A loader's iterator that is made within this context yields `Examples` for batches that cannot be cut."""
+    if not (collates(iterable) and (never_cuts or isinstance(iterable.dataset, IterableDataset))):
         yield
         return
-    collate, iterable.collate_fn = iterable.collate_fn, _Deciding(iterable.collate_fn)
+    collate, iterable.collate_fn = iterable.collate_fn, _Deciding(iterable.collate_fn, never_cuts)
     try:
         yield
     finally:

@@ -3,13 +3,14 @@
 import os
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
 from itertools import islice
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
+import numpy as np
 import torch
 from torch.utils.data import (
     BatchSampler,
@@ -25,9 +26,11 @@ from torch.utils.data import (
 
 from turret import seeding
 from turret.checksums import checksum, sampled_checksum
-from turret.data import handles, order
+from turret.data import cutting, handles, order
+from turret.data.cutting import Slice
 from turret.data.fields import collate, dimensions
 from turret.data.fingerprints import spread
+from turret.data.lengths import checksum_of_cut
 from turret.data.pass_start import Drawer, rewinding
 from turret.data.source import (
     DEFAULT_BATCH_SIZE,
@@ -39,13 +42,15 @@ from turret.data.source import (
     describe,
     failed_batch,
     set_epoch,
-    split,
 )
 from turret.distributed.processes import loaders
 from turret.distributed.transport import shippable
+from turret.errors import TurretError
 from turret.objects.opaque import is_generator
 from turret.objects.trees import map_tensors
 from turret.objects.walking import walk
+
+T = TypeVar("T")
 
 # A bare dataset moves to a loader process once this many batches in a row have each taken this long.
 _SLOW_BATCHES, _SLOW_SECONDS = 3, 0.005
@@ -104,7 +109,7 @@ class DatasetSource(Source):
             return None  # its keys are not known
         try:
             rows = spread(len(self.dataset), 8)
-            return checksum(_Table(self, shard, 0).load(0, rows))
+            return checksum(_Table(self, shard, 0).load(rows))
         except Exception:  # it may need its `worker_init_fn`. Training reports any fault.
             return None
 
@@ -115,9 +120,14 @@ class DatasetSource(Source):
                 found["sampler"] = [task.indices for task in islice(self.tasks(shard, 0, 0), 8)]
             set_epoch(0, self.dataset)
             rows = spread(len(self.dataset), 64 if _only_stores(self.dataset) else 8)
-            batch = _Table(self, shard, 0).load(0, rows)
+            batch = _Table(self, shard, 0).load(rows)
             found["batch"] = tuple(batch) if type(batch) is list else batch
         return found
+
+    def some_lengths(self, shard: DataShard) -> Any:
+        set_epoch(0, self.dataset)
+        rows = spread(len(self.dataset), 64 if _only_stores(self.dataset) else 8)
+        return _Table(self, shard, 0).measure(_Task(0, rows, False))[0]
 
     def reopens_alike(self, shard: DataShard) -> bool:
         with seeding.preserved(shard.group.device):
@@ -136,8 +146,8 @@ class DatasetSource(Source):
         if getattr(self.loader, "worker_init_fn", None):
             return None
         number, position, indices = example_ids
-        micro_batch = _Table(self, shard, number).micro_batch(_Task(position, indices, False), tower)
-        return None if micro_batch is None or micro_batch.failure else micro_batch
+        micro_batches, _ = _Table(self, shard, number).micro_batches(_Task(position, indices, False), [tower])
+        return next((micro_batch for micro_batch in micro_batches if not micro_batch.failure), None)
 
     def tasks(self, shard: DataShard, number: int, start: int) -> Iterator["_Task"]:
         """Yield the indices of each batch of a pass, from batch `start` on. Nothing is loaded."""
@@ -203,7 +213,8 @@ class _Table:
         self._collate: Callable[[list[Any]], Any] = source.loader.collate_fn if source.loader is not None else collate
         self._draws = not _only_stores(source.dataset)
         self._by_batch = _loads_by_batch(source.dataset)
-        self._sampled = source.loader is not None and shard.group.size > 1
+        self._lengths = source.lengths
+        self._is_compared = shard.group.size > 1 and (source.loader is not None or source.lengths is not None)
         self._towers, self._mine, self._number = shard.towers, shard.mine, number
         self._process: int | None = None  # the pid of the process that last loaded
         self._fingerprints = shard.is_saved and shard.training and shard.group.index == 0
@@ -211,24 +222,50 @@ class _Table:
         self._collate_key = seeding.base(shard.seed, "collate", shard.label, number)
 
     def __getitem__(self, task: _Task) -> Batch:
-        micro_batches = [micro_batch for tower in self._mine if (micro_batch := self.micro_batch(task, tower))]
-        batch = Batch(
-            len(task.indices), micro_batches, task.last, checksum=_checksum(task.indices) if self._sampled else 0
-        )
+        micro_batches, slices = self.micro_batches(task, self._mine)
+        mark = _checksum(task.indices) ^ (checksum_of_cut(slices) if self._lengths else 0) if self._is_compared else 0
+        batch = Batch(len(task.indices), micro_batches, task.last, checksum=mark)
         if not self._draws and self._collate in (collate, default_collate):
             return batch
         is_plain = self._fingerprints and micro_batches and {int, str}.issuperset(map(type, task.indices))
-        mark = sampled_checksum(micro_batches[0].data) if is_plain else None
-        return batch._replace(example_ids=(self._number, task.position, task.indices), fingerprint=mark)
+        fingerprint = sampled_checksum(micro_batches[0].data) if is_plain else None
+        return batch._replace(example_ids=(self._number, task.position, task.indices), fingerprint=fingerprint)
 
-    def micro_batch(self, task: _Task, tower: int) -> MicroBatch | None:
-        start, stop = split(len(task.indices), self._towers)[tower]
-        if start == stop:
-            return None
+    def micro_batches(self, task: _Task, towers: Sequence[int]) -> tuple[list[MicroBatch], list[Slice]]:
+        """Load the slices of these towers. Return them, and how the whole batch is cut."""
+        return self._with_all_generators(lambda: self._micro_batches(task, towers))
+
+    def _micro_batches(self, task: _Task, towers: Sequence[int]) -> tuple[list[MicroBatch], list[Slice]]:
+        slices, examples = cutting.evenly(len(task.indices), self._towers), None
+        if self._lengths:
+            try:
+                lengths, examples = self.measure(task)
+            except Exception as error:
+                return failed_batch(error, towers[0]).micro_batches, []
+            slices = cutting.by_length(lengths, self._towers)
+        return [self._micro_batch(task, at, slices[at], examples) for at in towers if slices[at].rows], slices
+
+    def measure(self, task: _Task) -> tuple[np.ndarray, list[Any] | None]:
+        """Return the lengths of a batch's examples, and the examples if they had to be loaded for that."""
+        assert self._lengths is not None
+        if self._lengths.function is None:
+            return self._lengths.at(task.indices), None
+        examples = self._examples(task, range(len(task.indices)))
+        if not isinstance(examples, list) or len(examples) != len(task.indices):
+            raise TurretError(
+                "`lengths` is a function of an example, but the dataset's `__getitems__` does not return a list with "
+                "an item for each index. Pass a list with a number for each example."
+            )
+        seeding.seed_all(self._collate_key + task.position)
+        return self._lengths.of(examples), examples
+
+    def _micro_batch(self, task: _Task, tower: int, own: Slice, examples: list[Any] | None) -> MicroBatch:
         try:
-            return MicroBatch(tower, start, stop - start, self.load(task.position + start, task.indices[start:stop]))
+            picked = self._examples(task, own.rows) if examples is None else own.pick(examples)
+            data = self._collated(task, own.rows, picked)
         except Exception as error:
-            return MicroBatch(tower, start, stop - start, None, describe(error))
+            return MicroBatch(tower, own.offset, len(own.rows), None, describe(error))
+        return MicroBatch(tower, own.offset, len(own.rows), data, rows=own.rows if self._lengths else ())
 
     def _adopts_generators(self) -> bool:
         """Register new generators, as from `set_epoch`, a `worker_init_fn` or a first call. Return whether any were."""
@@ -240,26 +277,34 @@ class _Table:
             seeding.adopt(generator, (*path[0], *path[1:]))
         return bool(found)
 
-    def load(self, position: int, indices: list[Any]) -> Any:
+    def load(self, indices: list[Any]) -> Any:
+        """Load and collate these examples as if they began the pass."""
+        task, rows = _Task(0, indices, False), range(len(indices))
+        return self._with_all_generators(lambda: self._collated(task, rows, self._examples(task, rows)))
+
+    def _with_all_generators(self, load: Callable[[], T]) -> T:
+        """Call `load`, and call it again if a process's first call has made generators, which were not seeded."""
         if self._process != os.getpid() and (self._draws or self._collate not in (collate, default_collate)):
             self._process = os.getpid()
             self._adopts_generators()
-            first = self._load(position, indices)
+            first = load()
             if not self._adopts_generators():
                 return first
-        return self._load(position, indices)
+        return load()
 
-    def _load(self, position: int, indices: list[Any]) -> Any:
+    def _examples(self, task: _Task, rows: Sequence[int]) -> Any:
         if self._by_batch:
-            seeding.seed_all(self._example_key + position)
-            examples = self._dataset.__getitems__(indices)
-        else:
-            examples = []
-            for at, index in enumerate(indices, position):
-                if self._draws:
-                    seeding.seed_all(self._example_key + at)
-                examples.append(self._dataset[index])
-        seeding.seed_all(self._collate_key + position)
+            seeding.seed_all(self._example_key + task.position + rows[0])
+            return self._dataset.__getitems__([task.indices[row] for row in rows])
+        examples = []
+        for row in rows:
+            if self._draws:
+                seeding.seed_all(self._example_key + task.position + row)
+            examples.append(self._dataset[task.indices[row]])
+        return examples
+
+    def _collated(self, task: _Task, rows: Sequence[int], examples: Any) -> Any:
+        seeding.seed_all(self._collate_key + task.position + rows[0])
         return self._collate(examples)
 
 

@@ -63,6 +63,18 @@ class Fields:
         """A copy of examples `start` to `stop`."""
         return self.take(torch.arange(start, stop, device="cpu"))
 
+    def examples(self, rows: Rows) -> list[Any]:
+        """Return these examples one by one, each in the form of the batch."""
+
+        def example(node: Any, at: int, path: str) -> Any:
+            if is_array(node) or (path and isinstance(node, list) and self._habits.get(path, True)):
+                return node[at]
+            keys, children, rebuild = branches(node) or ([], [], lambda _: node)
+            return rebuild([example(child, at, f"{path}[{key!r}]") for key, child in zip(keys, children, strict=True)])
+
+        batch = self.take(rows)
+        return [example(batch, at, "") for at in range(len(rows))]
+
     def _taker(self, node: Any, path: str) -> Take:
         if is_array(node):
             if len(node) != self.size:

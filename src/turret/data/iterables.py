@@ -9,10 +9,12 @@ from typing import Any
 from torch.utils.data import DataLoader, IterableDataset
 
 from turret import seeding
-from turret.data import collating, self_sharding
+from turret.data import collating, cutting, self_sharding
+from turret.data.cutting import Slice
 from turret.data.fields import collate, dimensions_by_field, is_example, may_be_example, ready_made
+from turret.data.lengths import Lengths, refusal
 from turret.data.pass_start import Drawer, rewinding
-from turret.data.source import DEFAULT_BATCH_SIZE, Batch, DataShard, MicroBatch, Reader, Source, failed_batch, split
+from turret.data.source import DEFAULT_BATCH_SIZE, Batch, DataShard, MicroBatch, Reader, Source, failed_batch
 from turret.data.stream import END, Pass, Stream, check_replay, has_state
 from turret.distributed.group import WorkerGroup
 from turret.distributed.processes import loaders
@@ -42,6 +44,16 @@ class IterableSource(Source):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return IterableSource, ((), self.batch_size)  # the other workers get slices, never the iterable
+
+    def cut_by(self, lengths: Lengths) -> None:
+        if self.batch_size is None and isinstance(self.given, DataLoader) and not collating.collates(self.given):
+            raise refusal("this DataLoader makes its own batches", "Pass a plain DataLoader with a `batch_size`.")
+        if self.batch_size is None and not isinstance(self.given, DataLoader):
+            raise refusal("without `batch_size`, each item of the data is a batch", "Pass examples and `batch_size`.")
+        lengths.check_count(None)
+        self.lengths = lengths
+        self.stream.adapt = partial(collating.deciding, never_cuts=True)
+        self.stream.measure = lambda item: lengths.of(item.examples if isinstance(item, collating.Examples) else [item])
 
     def open(self, shard: DataShard, number: int, start: int, state: dict[int, Any]) -> Reader:
         skip = shard.skipped + start * (self.batch_size or 1)
@@ -102,6 +114,8 @@ class IterableSource(Source):
     def share_with(self, other: Source) -> None:
         assert isinstance(other, IterableSource)
         self.stream = other.stream
+        if self.lengths and not other.lengths:
+            self.cut_by(self.lengths)
         # Two passes at once would each move the one state that the iterable has.
         self.stream.stateful &= self.stream.once
 
@@ -188,14 +202,27 @@ class _IterableReader(Reader):
         fields = None if batch_size else ready_made(items[0], self._source.habits, needs_size=needs_size)
         if fields and is_cut and self.shard.training and self.reading.taken == 1:
             self._refuse_example(items[0])
-        size = fields.size if fields else len(items)
+        if fields:
+            size, slices = fields.size, cutting.evenly(fields.size, self.shard.towers)
+        else:
+            size, slices = len(items), self._slices(items)
         micro_batches = [
-            MicroBatch(tower, start, stop - start, fields.cut(start, stop) if fields else collate(items[start:stop]))
-            for tower, (start, stop) in enumerate(split(size, self.shard.towers))
-            if start < stop
+            self._micro_batch(
+                tower, own, fields.cut(own.rows[0], own.rows[-1] + 1) if fields else collate(own.pick(items))
+            )
+            for tower, own in enumerate(slices)
+            if own.rows
         ]
         listed = self._source.length is not None and self.reading.taken == len(self._source.stream.iterable)
         return Batch(size, micro_batches, last=listed or len(items) < (batch_size or 1))
+
+    def _slices(self, examples: list[Any]) -> list[Slice]:
+        if lengths := self._source.lengths:
+            return cutting.by_length(lengths.of(examples), self.shard.towers)
+        return cutting.evenly(len(examples), self.shard.towers)
+
+    def _micro_batch(self, tower: int, own: Slice, data: Any) -> MicroBatch:
+        return MicroBatch(tower, own.offset, len(own.rows), data, rows=own.rows if self._source.lengths else ())
 
     def _take(self) -> list[Any]:
         if self._is_decided:
@@ -222,11 +249,13 @@ class _IterableReader(Reader):
     def _collated(self, batch: collating.Examples) -> Batch:
         micro_batches, offset = [], 0
         seeding.seed_all(seeding.base(self.shard.seed, "collate", self.shard.label) + self.reading.key)
-        for tower, (start, stop) in enumerate(split(len(batch.examples), self.shard.towers)):
-            if start < stop:
-                data = self._source.given.collate_fn(collating.fresh(batch.examples[start:stop]))
-                size = (collating.rows_of(data) or 0) if batch.by_rows else stop - start
-                micro_batches += [MicroBatch(tower, offset, size, data)] if size else []
+        for tower, own in enumerate(self._slices(batch.examples)):
+            if own.rows:
+                data = self._source.given.collate_fn(collating.fresh(own.pick(batch.examples)))
+                size = (collating.rows_of(data) or 0) if batch.by_rows else len(own.rows)
+                micro_batches += (
+                    [self._micro_batch(tower, own, data)._replace(offset=offset, size=size)] if size else []
+                )
                 offset += size
         return Batch(offset, micro_batches, first=micro_batches[0].tower if micro_batches else 0)
 

@@ -8,6 +8,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 from turret.data.datasets import DatasetSource
 from turret.data.fields import dimensions_by_field, is_array
 from turret.data.iterables import IterableSource
+from turret.data.lengths import GivenLengths, Lengths
 from turret.data.per_tower import PerTower, PerTowerSource
 from turret.data.source import DEFAULT_BATCH_SIZE, Source
 from turret.data.tensors import TensorSource
@@ -27,9 +28,9 @@ def holds_examples(data: Any) -> bool:
     return _is_fields(data) or _is_map_style(data)
 
 
-def source_of(data: Any, batch_size: int | None) -> Source:
+def source_of(data: Any, batch_size: int | None, lengths: GivenLengths = None) -> Source:
     """The source for `data`."""
-    source = _filled(data, batch_size)
+    source = _filled(data, batch_size, lengths)
     if isinstance(data, IterableDataset) and batch_size is None:
         logger.warning(
             "Without `batch_size`, each item of this IterableDataset is taken for a whole batch, and cut along its "
@@ -43,25 +44,28 @@ def source_of(data: Any, batch_size: int | None) -> Source:
     return source
 
 
-def _filled(data: Any, batch_size: int | None) -> Source:
+def _filled(data: Any, batch_size: int | None, lengths: GivenLengths) -> Source:
     source = _recognise(data, None if batch_size is None else whole_number("batch_size", batch_size))
     if source.length == 0:
         raise TurretError("`data` is empty. Check the path or the filter that it came from.")
+    if lengths is not None:
+        source.cut_by(Lengths(lengths))
     return source
 
 
-def source_beside(main: Source, data: Any, batch_size: int | None) -> Source:
+def source_beside(main: Source, data: Any, batch_size: int | None, lengths: GivenLengths) -> Source:
     """The source for other data of the same run. Data that holds examples takes the main batch size by default."""
     if batch_size is None and not isinstance(data, DataLoader | PerTower):  # those make their own batches
         may_hold_batches = isinstance(data, list) or not (holds_examples(data) or isinstance(data, tuple(BY_CLASS)))
-        batch_size = main.batch_size_beside(data) if may_hold_batches else main.batch_size or DEFAULT_BATCH_SIZE
-    return _filled(data, batch_size)
+        is_open = may_hold_batches and lengths is None
+        batch_size = main.batch_size_beside(data) if is_open else main.batch_size or DEFAULT_BATCH_SIZE
+    return _filled(data, batch_size, lengths)
 
 
-def source_to_evaluate(main: Source, data: Any, batch_size: int | None) -> Source:
+def source_to_evaluate(main: Source, data: Any, batch_size: int | None, lengths: GivenLengths) -> Source:
     """As `source_beside`, but a stream's first item may still show whether it is an example or a batch."""
-    source = source_beside(main, data, batch_size)
-    if batch_size is not None or isinstance(data, DataLoader):
+    source = source_beside(main, data, batch_size, lengths)
+    if batch_size is not None or lengths is not None or isinstance(data, DataLoader):
         return source
     # Only a collated training batch shows for sure whether a list's matrices are batches.
     if type(data) is list and main.runs_user_code and max(dimensions_by_field(data[0]).values(), default=0) > 1:

@@ -2,15 +2,15 @@
 
 import traceback
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any, NamedTuple
 
+from turret.data.lengths import Lengths, refusal
 from turret.data.pass_start import Drawer, PassStart
 from turret.distributed.group import WorkerGroup
 from turret.errors import TurretError
-from turret.strategies.plan import even_share
 
 DEFAULT_BATCH_SIZE = 64  # for evaluation, where training has none to offer
 
@@ -23,6 +23,7 @@ class MicroBatch(NamedTuple):
     size: int
     data: Any
     failure: str | None = None
+    rows: Sequence[int] = ()  # the positions of its examples in the batch, unless they simply follow `offset`
 
 
 class Batch(NamedTuple):
@@ -93,6 +94,7 @@ class Source(ABC):
     batch_size: int | None = None
     length: int | None = None  # in examples, where known
     batches: int | None = None  # per pass, where known
+    lengths: Lengths | None = None  # of its examples, if batches are cut by them
     runs_user_code = True
     foreseeable = True  # whether each pass's last batch says that it is the last
     drops_last = False  # whether a short last batch is left out
@@ -106,6 +108,17 @@ class Source(ABC):
     @cached_property
     def pass_start(self) -> PassStart:
         return PassStart()
+
+    def cut_by(self, lengths: Lengths) -> None:
+        """Cut batches by these lengths from now on, or raise if that cannot be done."""
+        if self.depends_on_towers:
+            raise refusal("a PerTower makes each tower's slice itself", "Pass one dataset or stream of examples.")
+        lengths.check_count(self.length)
+        self.lengths = lengths
+
+    def some_lengths(self, shard: DataShard) -> Any:
+        """Return the lengths of `some_examples`, or None if that would use any up."""
+        return None
 
     def batch_size_beside(self, items: Any) -> int | None:
         """The batch size for another list or stream of the same run, or None if its items are batches."""
@@ -160,12 +173,6 @@ class Source(ABC):
         finally:
             reader.close()
         return batch.micro_batches if batch else []
-
-
-@lru_cache(maxsize=64)
-def split(size: int, towers: int) -> list[tuple[int, int]]:
-    """Each tower's (start, stop), as `torch.tensor_split` cuts."""
-    return [(rows.start, rows.stop) for rows in (even_share(tower, towers, size) for tower in range(towers))]
 
 
 def describe(error: BaseException) -> str:

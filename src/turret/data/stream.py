@@ -3,7 +3,7 @@
 import copy
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
@@ -90,7 +90,8 @@ class Stream:
         is_for_all: bool = False,
     ) -> None:
         """Iterators are made within `adapted(iterable)`. A stream that `is_for_all` workers must not shard itself."""
-        self._adapted = adapted
+        self.adapt = adapted
+        self.measure: Callable[[Any], Any] | None = None  # gives the `lengths` in an item, for a resume to compare
         self.hiding_ranks = self_sharding.as_only_rank if is_for_all and self_sharding.ranks() > 1 else nullcontext
         self.iterable = iterable
         self.once = isinstance(iterable, Iterator)  # an iterator has one position, which all readers share
@@ -106,8 +107,15 @@ class Stream:
 
     @contextmanager
     def adapted(self) -> Iterator[None]:
-        with self._adapted(self.iterable), self.draws.watched():
+        with self.adapt(self.iterable), self.draws.watched():
             yield
+
+    def identity(self, item: Any) -> int:
+        """Return the checksum by which a resume knows a pass's first item."""
+        if self.measure:
+            with suppress(Exception), seeding.preserved():  # cutting the batch reports any fault
+                return checksum((_checksum(item), checksum(self.measure(item))))
+        return _checksum(item)
 
     def state(self) -> Any:
         with self.hiding_ranks(), loaders.loading(), self.adapted():  # torchdata's loader makes its iterator here
@@ -190,7 +198,7 @@ class Pass:
             self.put_back(items)
         elif before is not None:
             stream.iterable.load_state_dict(before)
-        return bool(items) and _checksum(items[0]) == first
+        return bool(items) and stream.identity(items[0]) == first
 
     def peek(self) -> tuple[int | None, Any]:
         """Return the first item's checksum and the iterator that gave it. As `begins_with`, it consumes nothing."""
@@ -281,7 +289,7 @@ class Pass:
             self.taken += 1
             self._latest = self.taken, item
             if self.taken == 1 and self._number is not None:
-                self._first = self._number, _checksum(item)
+                self._first = self._number, stream.identity(item)
             if self.taken == 1 and not self._number and stream.first is None:
                 stream.first = _checksum(item)
             if self._check and self._check[0] == self.taken:

@@ -90,6 +90,7 @@ class Job:
         plan.transforms, plan.recoverable = objective.grad_transforms, self.recoverable
         plan.cuda_graphs, plan.autocasts = self.cuda_graphs, self.precision is not None
         plan.compiles, plan.title = self.compile, objective.title
+        plan.cuts_by_length = objective.source.lengths is not None
         plan.needs_complete_gradient = bool(objective.tower_grad_transforms) or not are_built_in(plan.transforms)
         return plan
 
@@ -116,6 +117,7 @@ class Job:
             source, which = objective.source, f" of `{objective.name}`" if objective.name else ""
             facts[f"the batch size{which}"] = source.batch_size
             if source.foreseeable:  # every rank loads from its own copy
+                facts[f"the checksum of `lengths`{which}"] = source.lengths and source.lengths.checksum()
                 parts = source.sample(self.shard(WorkerGroup(device), objective.name))
                 tensors = [tensor.to_dense().cpu() for tensor in tensors_in([part.data for part in parts])]
                 facts[f"the length of the data{which}"] = source.length

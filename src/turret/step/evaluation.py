@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
-from itertools import chain, product
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,6 +23,7 @@ from turret.state.job import Job
 from turret.state.train_state import TrainState
 from turret.step.joining import Joiner
 from turret.step.metrics import TowerMetrics, check_reductions, reduce_metrics, take_numbers, with_numbers
+from turret.step.reordering import Exposed, in_data_order
 from turret.step.scoring import Scores, Scoring
 from turret.step.towers import StepContext, Towers
 from turret.strategies.weights import Weights
@@ -35,7 +36,7 @@ from turret.tower.results import checked, checked_weight, scalar
 _NO_LOSS = torch.zeros((), device="cpu")
 _DIFFERENT_BATCHES = (
     "The workers' samplers drew different batches of the data to evaluate. Leave the sampler out, or have it draw "
-    "from torch, NumPy or `random`, which Turret seeds."
+    "from torch, NumPy or `random`, which Turret seeds. With a function as `lengths`, so must the dataset."
 )
 
 
@@ -100,7 +101,7 @@ class Evaluation:
                     f"It exposed {listed(twice)} more than once, but a scorer gets one value from each tower. Collect "
                     "the examples in a list or a tensor, and expose that."
                 )
-            exposed.extend([_packed(capture.found, micro_batch.size)] if capture else ())
+            exposed.extend([_packed(capture.found, micro_batch)] if capture else ())
 
         def end_batch() -> None:
             plain, on_gpu = take_numbers(tower_metrics, self._group.device.type == "cuda")
@@ -135,7 +136,7 @@ class Evaluation:
             del scores["loss"]
         return scores
 
-    def _hand_over(self, exposed: list[Serialized], take: Callable[[list[dict[str, Any]]], None] | None) -> None:
+    def _hand_over(self, exposed: list[Serialized], take: Callable[[list[Exposed]], None] | None) -> None:
         """Have the chief `take` what each tower of a batch has exposed. Collective."""
         serialized_batches = list(chain.from_iterable(self._group.gather(exposed)))
         exposed.clear()
@@ -157,19 +158,20 @@ class Evaluation:
             try:
                 self._towers.call(micro_batch, capture)
             except Finished:
-                exposed.append(_packed(capture.found, micro_batch.size))
+                exposed.append(_packed(capture.found, micro_batch))
                 for name, shape in (each for found in capture.found.items() for each in _shapes(*found)):
                     fitting = {axis for axis, length in enumerate(shape) if length == micro_batch.size}
                     axes[name] = axes.get(name, fitting) & fitting
             else:
                 raise capture.unknown()
 
-        def join(towers: list[dict[str, Any]]) -> None:
-            for found, name in product(towers, dict.fromkeys(names)):
-                if name in joiners:
-                    joiners[name].add(found[name])
-                else:
-                    joiners[name] = Joiner(name, found[name])
+        def join(towers: list[Exposed]) -> None:
+            for name in dict.fromkeys(names):
+                for piece in in_data_order(name, towers):
+                    if name in joiners:
+                        joiners[name].add(piece)
+                    else:
+                        joiners[name] = Joiner(name, piece)
 
         self._pass(predict, partial(self._hand_over, exposed, join))
         self._group.agree(partial(_check_axes, self._group.exchange(axes)))
@@ -240,10 +242,10 @@ def _check_axes(by_worker: list[dict[str, set[int]]]) -> None:
             )
 
 
-def _packed(found: dict[str, Any], examples: int) -> Serialized:
+def _packed(found: dict[str, Any], micro_batch: MicroBatch) -> Serialized:
     """Serialize a host copy of one tower's exposed values."""
-    found = map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), _with_lists(found, examples))
-    message, storages = shipping.pack(found, seeding.CPU)
+    found = map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), _with_lists(found, micro_batch.size))
+    message, storages = shipping.pack(Exposed(found, micro_batch.rows), seeding.CPU)
     # A tensor within an object that is no tree has not been copied, and the next tower may write to it.
     return Serialized(message, [storage.clone() for storage in storages])
 

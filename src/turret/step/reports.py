@@ -279,7 +279,8 @@ def _apply_control(
         raise group.together(
             TowerError(
                 "The workers' samplers drew different batches. Have the sampler draw from torch, NumPy or "
-                "`random`, which Turret seeds, or seed its own generator in a `set_epoch` method."
+                "`random`, which Turret seeds, or seed its own generator in a `set_epoch` method. With a function as "
+                "`lengths`, the same goes for the dataset."
             )
         )
     control = StepControl._make(word)

@@ -14,6 +14,7 @@ from turret.data.source import describe
 from turret.errors import TurretError, listed
 from turret.objects.trees import branches, map_tensors
 from turret.step.joining import Joiner, joined
+from turret.step.reordering import Exposed, in_data_order
 from turret.tower.binding import sketch
 
 _MOST_NUMBERS = 1000  # in a vector, each of which becomes a metric
@@ -82,10 +83,11 @@ class Scoring:
         except Exception as error:
             raise TurretError(f"The scorer of `{name}` raised {describe(error)}") from error
 
-    def add(self, towers: list[dict[str, Any]]) -> None:
+    def add(self, towers: list[Exposed]) -> None:
         """Take in what each tower of one batch has exposed."""
         for name, scorer in self._scorers.items():
-            pieces = [map_tensors(_widened, found[name]) for found in towers]
+            ordered = in_data_order(name, towers, needs_order=not _is_incremental(scorer))
+            pieces = [map_tensors(_widened, piece) for piece in ordered]
             if _is_incremental(scorer):
                 self._feed(name, scorer, pieces)
                 continue

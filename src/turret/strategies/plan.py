@@ -63,6 +63,7 @@ class Plan:
     cuda_graphs: bool = False
     autocasts: bool = False  # whether a `precision` is set
     compiles: bool = False
+    cuts_by_length: bool = False
     title: str = ""  # the objective's name, for a message
     needs_complete_gradient: bool = False  # whether it has a transform that cannot work on shards
 

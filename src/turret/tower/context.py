@@ -37,7 +37,7 @@ class Context:
     epoch: int = 1  # from 1
     tower: int = 0
     towers: int = 1
-    offset: int = 0  # of this tower's first example in the batch
+    offset: int = 0  # how many examples the towers before it have
     training: bool = True
     device: torch.device = CPU
     settings: dict[str, Any] = field(default_factory=dict)

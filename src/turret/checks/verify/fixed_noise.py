@@ -36,7 +36,9 @@ class FixedNoise(DispatchMode):
     def _uniform(self, name: str, shape: torch.Size) -> torch.Tensor:
         uniform = torch.full(shape, 0.6, dtype=torch.float64, device="cpu")
         if shape and shape[0] == self._micro_batch.size:
-            for example, row in enumerate(uniform, self._micro_batch.offset):
+            own = self._micro_batch
+            examples = own.rows if len(own.rows) == own.size else range(own.offset, own.offset + own.size)
+            for example, row in zip(examples, uniform, strict=True):
                 row.uniform_(1e-6, 1 - 1e-6, generator=torch.Generator().manual_seed(seeding.base(name) + example))
         return uniform
 

@@ -90,7 +90,8 @@ def _move_to_new_data(job: Job, rest: dict[str, Any], old: dict[str, Any], new: 
             own = [(kind, objective.name) for kind in ("data", "stream")]
             rest["assignments"] = [each for each in rest.get("assignments", ()) if each["path"][0][1:] not in own]
             rest["pass starts"] = [each for each in rest.get("pass starts", ()) if each["path"][0][1:] not in own]
-        if not (is_same_data and size == source.batch_size and all(old[k] == new[k] for k in ("towers", "seed"))):
+        is_cut_alike = all(old.get(key) == new[key] for key in ("towers", "seed", f"{prefix}lengths"))
+        if not (is_same_data and size == source.batch_size and is_cut_alike):
             carried = None  # it belongs to the examples that each tower has just had
     if carried is None:
         rest.pop("carried", None)

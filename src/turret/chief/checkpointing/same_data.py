@@ -5,6 +5,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from turret import seeding
+from turret.checksums import checksum
 from turret.data import fingerprints, handles
 from turret.data.fingerprints import Fingerprint
 from turret.data.pass_start import rewinding
@@ -40,13 +41,24 @@ def _fingerprint(job: Job, state: TrainState, objective: CheckedObjective) -> Fi
     if type(source.given) is list and source.dataset is None:  # ready-made batches
         return fingerprints.of({"batches": [tuple(b) if type(b) is list else b for b in source.given]})
     if source.dataset is None:
-        return fingerprints.of(source.some_examples(shard))
+        return fingerprints.of(source.some_examples(shard)) | _of_lengths(source, shard)
     modules = set(map(id, state.model.modules()))
     parts = (node.value for node in walk({0: source.dataset}, is_writer))
     if any(id(part) in modules or is_a(part, Iterator) for part in parts):
-        return {}  # its examples depend on the weights, or loading them would use them up
+        return _of_lengths(source, None)  # its examples depend on the weights, or loading them would use them up
     with _without_trace(source):
-        return fingerprints.of(source.some_examples(shard))
+        return fingerprints.of(source.some_examples(shard)) | _of_lengths(source, shard)
+
+
+def _of_lengths(source: Source, shard: DataShard | None) -> Fingerprint:
+    """Summarise a list of `lengths`. Given a `shard`, also those of some examples, which a function has too."""
+    if source.lengths is None:
+        return {}
+    found = {"all lengths": source.lengths.checksum()}
+    with suppress(Exception):  # training reports any fault
+        some = shard and source.some_lengths(shard)
+        found["some lengths"] = None if some is None else checksum(some)
+    return {name: {"size": 1, "checksum": value} for name, value in found.items() if value is not None}
 
 
 def fingerprints_of(job: Job, state: TrainState) -> dict[str, Fingerprint]:
@@ -85,8 +97,9 @@ def edits(job: Job, state: TrainState, now: dict[str, Fingerprint], rest: dict[s
         draws = any(path[0].kind == "stream" for path in state.generators)
         is_checked = saved and not (now[name] or draws or "stream" in job.allow)
         if fields or (is_checked and _is_another_stream(objective.source, shard, rest["positions"].get(name, {}))):
+            what = "examples or `lengths`" if objective.source.lengths else "examples"
             found.append(
-                f"the data{f' of `{name}`' if name else ''} has other examples (if it is made or split at random, "
+                f"the data{f' of `{name}`' if name else ''} has other {what} (if it is made or split at random, "
                 "seed that)"
             )
     return found

@@ -41,6 +41,7 @@ def identity(job: Job, state: TrainState) -> dict[str, Any]:
         prefix = f"{objective.name}/" if objective.name else ""
         facts[f"{prefix}batch_size"] = objective.source.batch_size
         facts[f"{prefix}data length"] = objective.source.length
+        facts[f"{prefix}lengths"] = objective.source.lengths and "given"
         facts[f"{prefix}optimizer"] = ", ".join(type(state.optimizers[k]).__name__ for k in objective.optimizer_keys)
     return facts
 
