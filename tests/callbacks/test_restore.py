@@ -274,3 +274,21 @@ def test_a_sharded_folder_of_transformers_gives_what_from_pretrained_does(family
     model = restored(getattr(transformers, family + new)(config), tmp_path)
     for name, tensor in expected.state_dict().items():
         assert name in report["missing_keys"] or torch.equal(model.state_dict()[name], tensor), name
+
+
+@pytest.mark.parametrize("kind", ["ViTForImageClassification", "MixtralForCausalLM", "GPTNeoXForCausalLM", "peft"])
+def test_a_folder_with_other_names_or_forms_than_its_model_has(kind, tmp_path):
+    transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
+
+    def build():
+        architecture = getattr(transformers, "LlamaForSequenceClassification" if kind == "peft" else kind)
+        sizes = {"vocab_size": 20, "hidden_size": 16, "num_hidden_layers": 1, "intermediate_size": 8}
+        heads = {"num_attention_heads": 2, "num_key_value_heads": 2}
+        model = architecture(architecture.config_class(**sizes, **heads, image_size=8, patch_size=4))
+        return peft.get_peft_model(model, peft.LoraConfig(r=2, task_type="SEQ_CLS")) if kind == "peft" else model
+
+    saved = build()
+    trained = {name: p.detach().normal_() for name, p in saved.named_parameters() if p.requires_grad}
+    saved.save_pretrained(tmp_path)
+    found = dict(restored(build(), tmp_path).named_parameters())
+    torch.testing.assert_close({name: found[name] for name in trained}, trained, rtol=0, atol=0)

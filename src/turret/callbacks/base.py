@@ -1,6 +1,7 @@
 """The callback protocol."""
 
 import inspect
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -70,6 +71,14 @@ class Callback:
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Restore what `state_dict` returned. It is called on a resume, before `on_train_start`."""
+
+
+class PartOfExperiment(ABC):
+    """A built-in callback whose arguments a resume compares."""
+
+    @abstractmethod
+    def edits_since(self, state: dict[str, Any], step: int, *, is_finished: bool) -> list[str]:
+        """Describe the edits since the `state_dict` of `step` that cannot simply hold from the next step."""
 
 
 def handles(callback: Callback, event: str) -> bool:

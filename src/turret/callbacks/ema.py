@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from turret.callbacks.base import Callback, start_afresh
+from turret.callbacks.base import Callback, PartOfExperiment, start_afresh
 from turret.callbacks.view import TrainerView
 from turret.errors import TurretError, number
 from turret.tensors import plain_name
 from turret.torch_internals import foreach_lerp_
 
 
-class EMA(Callback):
+class EMA(Callback, PartOfExperiment):
     """After step t, average = d · average + (1 - d) · weight, with d = min(decay, (1 + t) / (10 + t)).
 
     It covers the parameters that require grad, in float32 at least. Buffers are not averaged.
@@ -102,7 +102,11 @@ class EMA(Callback):
                 parameter.detach().copy_(value)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"steps": self._steps, "averages": dict(self._averages)}
+        return {"decay": self._decay, "steps": self._steps, "averages": dict(self._averages)}
+
+    def edits_since(self, state: dict[str, Any], step: int, *, is_finished: bool) -> list[str]:
+        was = state.get("decay", self._decay)
+        return [f"the EMA's decay was {was}, and is now {self._decay}"] * (is_finished and was != self._decay)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._steps = state["steps"]

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
 from typing import Any
 
@@ -10,13 +11,14 @@ import torch
 from torch import nn
 
 from turret import quantised
-from turret.callbacks import matching
+from turret.callbacks import library_names, matching
 from turret.callbacks.arguments import source
-from turret.callbacks.base import Callback
+from turret.callbacks.base import Callback, PartOfExperiment
 from turret.callbacks.view import TrainerView
 from turret.checkpoint import checkpoints, frozen, weight_files, weights
 from turret.checkpoint.places import Url
 from turret.checkpoint.tensors import read_part
+from turret.checksums import checksum, sampled_checksum
 from turret.errors import CheckpointError, TurretError, listed, logger, one_of
 from turret.integrations.object_storage.downloads import RemoteRun
 from turret.tensors import plain_name
@@ -25,7 +27,7 @@ Rename = Mapping[str, str | None] | Callable[[str], str | None]
 _PROPOSALS = 6  # prefixes that a message may show
 
 
-class Restore(Callback):
+class Restore(Callback, PartOfExperiment):
     """Before the first step, load each tensor at `path` whose name and shape match the model's.
 
     `path`, or a URL, is a run, a checkpoint, a folder from `save_pretrained`, or a file of weights; `best` picks a
@@ -49,6 +51,20 @@ class Restore(Callback):
         one_of("best", best, (True, False))
         self._rename = rename or {}
         self._best = best
+        self._source: dict[str, int] = {}  # checksums of the path that the run has started from, and of its weights
+
+    def state_dict(self) -> dict[str, Any]:
+        return dict(self._source)
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._source = dict(state)
+
+    def edits_since(self, state: dict[str, Any], step: int, *, is_finished: bool) -> list[str]:
+        if state["path"] != checksum(str(self._path)):
+            with suppress(TurretError):  # the weights may have stayed behind on another machine
+                if state["weights"] != _checksum(_read(self._path, self._best)[0]):
+                    return [f"it began with other weights than those at {self._path}"]
+        return []
 
     def on_train_start(self, trainer: TrainerView) -> None:
         if trainer.history.last_step:
@@ -57,6 +73,9 @@ class Restore(Callback):
         state = quantised.entries(trainer.model)
         own = {name: value for name, value in state.items() if isinstance(value, torch.Tensor)}
         found, left_out = _read(self._path, self._best)
+        self._source = {"path": checksum(str(self._path)), "weights": _checksum(found)}
+        if not self._rename:
+            found = self._in_models_terms(trainer.model, found, own)
         rename = self._rename or _for_base_model(trainer.model, found, own)
         origins = _origins(rename, found)
         offered = self._frozen_ones(rename, left_out, own)
@@ -81,6 +100,14 @@ class Restore(Callback):
         report = logger.warning if rest else logger.info
         report("Restored %d tensor(s) from %s. %s", len(loaded), self._path, rest or "None was left out.")
 
+    def _in_models_terms(self, model: nn.Module, found: Mapping[str, Any], own: matching.Tensors) -> Mapping[str, Any]:
+        """Undo what a library's `save_pretrained` has done to the names and forms of the weights."""
+        found = library_names.of_adapter(model, found, own)
+        names = set(_origins(_for_base_model(model, found, own), found))
+        if isinstance(self._path, Path) and names - own.keys() and own.keys() - names:
+            return library_names.converted(model, self._path) or found
+        return found
+
     def _frozen_ones(self, rename: Rename, left_out: dict[str, str], own: matching.Tensors) -> dict[str, torch.Tensor]:
         """Return the model's own tensors for the frozen ones that a checkpoint has left out."""
         marks = {new: left_out[old] for new, old in _origins(rename, left_out).items()}
@@ -94,7 +121,7 @@ class Restore(Callback):
         if isinstance(target, nn.Parameter) and _kind(value) != _kind(target):
             raise CheckpointError(
                 f"`{name}` is {getattr(value, 'dtype', 'no plain tensor')} in {self._path}, but {target.dtype} in the "
-                "model. Quantized codes mean nothing without their scales: pass a file of floating-point weights, or "
+                "model. Quantised codes mean nothing without their scales: pass a file of floating-point weights, or "
                 "load this one with the library that saved it."
             )
 
@@ -144,6 +171,10 @@ class Restore(Callback):
                         f"`{name}` has another shape in {self._path}, and would stay as it is. {rest} Build the model "
                         f"with the file's sizes, or to start it anew, map `{origins[name]}` to None in `rename`."
                     )
+
+
+def _checksum(found: Mapping[str, Any]) -> int:
+    return sampled_checksum([found[name] for name in sorted(found) if isinstance(found[name], torch.Tensor)])
 
 
 def _advice(rename: Rename, proposed: dict[str, str]) -> str:

@@ -7,7 +7,7 @@ from typing import Any, Literal
 from torch import nn
 from torch.optim import Optimizer
 
-from turret.callbacks.base import Callback
+from turret.callbacks.base import Callback, PartOfExperiment
 from turret.callbacks.view import TrainerView
 from turret.errors import TurretError, listed, one_of, whole_number
 from turret.state import hyper
@@ -15,7 +15,7 @@ from turret.state import hyper
 _ATTRIBUTES = (bool, int, float, str, type(None))
 
 
-class Schedule(Callback):
+class Schedule(Callback, PartOfExperiment):
     """Before each step, set `name` on `target`: an optimizer, a module of the model, or "settings".
 
     `values` is a function of the step, or points `{step: value}`. Each point holds until the next, or with
@@ -120,7 +120,15 @@ class Schedule(Callback):
                 trainer.settings[self._name] = value
 
     def state_dict(self) -> dict[str, Any]:
-        return {"name": self._name, "last": self._last}
+        return {"name": self._name, "last": self._last, "points": self._points}
+
+    def edits_since(self, state: dict[str, Any], step: int, *, is_finished: bool) -> list[str]:
+        if state["name"] != self._name or self._function or not state.get("points"):
+            return []
+        then, now = ({at: value for at, value in each.items() if at < step} for each in (state["points"], self._points))
+        if then == now and state["last"] in (self._at(step), self._at(step + 1)):  # that step may have begun
+            return []
+        return [f"the Schedule of `{self._name}` has other values up to step {step}"]
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._last = state["last"] if state["name"] == self._name else []

@@ -18,6 +18,7 @@ _SCHEMA = {
     "given": {str: {int: dict}},
     "given settings": dict,
     "scripted": {str: object},
+    "stages": {str: {str: [object]}},
     "buffers": {str: object},
     "objects": {str: object},
 }

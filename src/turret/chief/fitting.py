@@ -55,6 +55,7 @@ def fit(run: Run, trainer: object, limits: Limits) -> None:
             dispatcher.announce(stopped)
         dispatcher.fire("train_end")
     if storage:
+        storage.end_stage(limits)
         storage.directory.raise_failure()
     if workers.group.signal:  # it may have come during the closing callbacks or the last save
         raise stopped or signals.exception_for(workers.group.signal)

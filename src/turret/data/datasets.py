@@ -10,6 +10,7 @@ from itertools import islice
 from numbers import Integral
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch.utils.data import (
     BatchSampler,
@@ -49,6 +50,7 @@ from turret.objects.walking import walk
 
 # A bare dataset moves to a loader process once this many batches in a row have each taken this long.
 _SLOW_BATCHES, _SLOW_SECONDS = 3, 0.005
+_DRAWN = 1 << 15  # how many of a sampler's indices a resume compares
 _BY_NUMBER = (SequentialSampler, RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 
 
@@ -111,13 +113,22 @@ class DatasetSource(Source):
     def some_examples(self, shard: DataShard) -> Any:
         found: dict[str, Any] = {}
         with suppress(Exception):  # its keys need not be numbers, and training reports any fault
-            if self.loader is not None and self.drawer(shard) is None:  # a sampler may pick a fold's examples
-                found["sampler"] = [task.indices for task in islice(self.tasks(shard, 0, 0), 8)]
+            if self.loader is not None:  # a sampler may pick a fold's examples
+                found["sampler"] = self._some_indices(self.loader, shard)
             set_epoch(0, self.dataset)
             rows = spread(len(self.dataset), 64 if _only_stores(self.dataset) else 8)
             batch = _Table(self, shard, 0).load(0, rows)
             found["batch"] = tuple(batch) if type(batch) is list else batch
         return found
+
+    def _some_indices(self, loader: DataLoader[Any], shard: DataShard) -> list[Any]:
+        """Return a sampler's list of indices, or else the first that it draws."""
+        sampler = getattr(loader.batch_sampler, "sampler", loader.batch_sampler)
+        listed = sampler.indices if type(sampler) is SubsetRandomSampler else sampler
+        with rewinding(self.drawer(shard)):
+            drawn = (index for task in self.tasks(shard, 0, 0) for index in task.indices)
+            first = list(islice(drawn, 64 if type(sampler) in (SequentialSampler, RandomSampler) else _DRAWN))
+        return [first, listed] if isinstance(listed, list | np.ndarray | torch.Tensor) else first
 
     def reopens_alike(self, shard: DataShard) -> bool:
         with seeding.preserved(shard.group.device):

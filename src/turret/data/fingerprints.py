@@ -1,7 +1,7 @@
 """Summarise some examples in a few numbers, which tell other data from the same data but do not give it away.
 
 Whole numbers, such as labels and tokens, have to be equal. Floats and pixels only have to be close, since decoders
-differ. Strings count only in data that has no numbers, since they are often paths, which depend on the machine.
+differ. Of a string that looks like a path, only the last part counts, since the rest depends on the machine.
 """
 
 import math
@@ -54,13 +54,20 @@ def _values(leaf: Any) -> np.ndarray[Any, Any]:
     return np.asarray(leaf).reshape(-1)
 
 
-def _summary(values: np.ndarray[Any, Any]) -> Summary:
+def _portable(text: str) -> str:
+    is_path = "/" in text and "\n" not in text and (text.startswith("/") or " " not in text)
+    return text.partition("?")[0].rpartition("/")[2] if is_path else text
+
+
+def _summary(values: np.ndarray[Any, Any], columns: int) -> Summary:
+    """In a table with several `columns`, what counts is how the values vary within each."""
     numbers = np.nan_to_num(values.real.astype(np.float64), nan=0, posinf=0, neginf=0).clip(-1e100, 1e100)
     bits = np.arange(1, len(numbers) + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     bits = (bits ^ (bits >> np.uint64(29))) * np.uint64(0xBF58476D1CE4E5B9)
     signs = [1.0 - 2.0 * ((bits >> np.uint64(63 - at)) & np.uint64(1)) for at in range(_PROJECTIONS)]
+    table = numbers.reshape(-1, columns if len(numbers) % columns == 0 and len(numbers) >= 8 * columns else 1)
     # A projection changes by about the norm of the change in the values.
-    slack = math.sqrt(len(numbers)) * (_TOLERANCE * numbers.std() + 1e-6 * np.abs(numbers).mean())
+    slack = math.sqrt(len(numbers)) * (_TOLERANCE * math.sqrt(table.var(0).mean()) + 1e-6 * np.abs(numbers).mean())
     summary = {
         "size": len(numbers),
         "projections": [float((each * numbers).sum()) for each in signs],
@@ -73,15 +80,16 @@ def _summary(values: np.ndarray[Any, Any]) -> Summary:
 def of(examples: Any) -> Fingerprint:
     """Return the fingerprint of a batch, or of a tuple or dict of entire fields."""
     numbers, texts = defaultdict[str, list[Any]](list), defaultdict[str, list[str]](list)
+    columns: dict[str, int] = {}
     for path, leaf in _leaves(examples, "", True):
         values = _values(leaf)
         if values.dtype.kind in "biufc" and len(values):
             numbers[path].append(values)
+            columns[path] = leaf.shape[1] if getattr(leaf, "ndim", 0) == 2 else 1
         elif values.dtype.kind in "UO":
-            texts[path] += [each for each in values.tolist() if isinstance(each, str)]
-    if not numbers:
-        return {path: {"size": len(own), "checksum": checksum(own)} for path, own in texts.items()}
-    return {path: _summary(np.concatenate(own)) for path, own in numbers.items()}
+            texts[path] += [_portable(each) for each in values.tolist() if isinstance(each, str)]
+    found: Fingerprint = {path: {"size": len(own), "checksum": checksum(own)} for path, own in texts.items()}
+    return found | {path: _summary(np.concatenate(own), columns[path]) for path, own in numbers.items()}
 
 
 def _is_close(one: Summary, other: Summary) -> bool:

@@ -16,6 +16,7 @@ from turret.state import hyper, plain_attributes, schedules
 from turret.state.job import Job
 from turret.state.places import module_roots
 from turret.state.train_state import TrainState
+from turret.torch_internals import module_fields
 
 Values = dict[str, Any]  # by a name for a message, such as "lr of the optimizer group 0"
 
@@ -61,11 +62,14 @@ def hyper_parameters(state: TrainState, controls: plain_attributes.PlainAttribut
 def _adjustable(job: Job, state: TrainState) -> Values:
     """Return the numbers whose edit simply holds from the next step, such as a dropout rate or a clipping limit."""
     found: Values = {}
-    for (kind, name, *attribute), value in plain_attributes.read(state).items():
-        if kind == "setting" and type(value) in (int, float):
+    for (_, name), value in plain_attributes.settings(state).items():
+        if type(value) in (int, float):
             found[f"settings[{name!r}]"] = value
-        elif kind == "module" and type(value) is float:
-            found[".".join(filter(None, ("model", name, *attribute)))] = value
+    for root, module in module_roots(state.model).items():
+        for name, value in module_fields(module).items():
+            # peft keeps a float for each adapter in a dict.
+            if type(value) is float or (type(value) is dict and set(map(type, value.values())) == {float}):
+                found[f"{root.title}.{name}"] = value if type(value) is float else list(value.values())[:16]
     for objective in job.objectives:
         for argument in ("grad_transforms", "tower_grad_transforms"):
             built_in = [each for each in getattr(objective, argument) if isinstance(each, BuiltIn)]
@@ -73,10 +77,10 @@ def _adjustable(job: Job, state: TrainState) -> Values:
     return found
 
 
-def _same(one: Any, other: Any) -> bool:
+def are_same(one: Any, other: Any) -> bool:
     """Whether two plain values are equal, but for the last digits, which another machine may round otherwise."""
     if isinstance(one, list | tuple) and isinstance(other, list | tuple):
-        return len(one) == len(other) and all(map(_same, one, other))
+        return len(one) == len(other) and all(map(are_same, one, other))
     if type(one) is float and isinstance(other, int | float):
         return math.isclose(one, other, rel_tol=1e-9) or (math.isnan(one) and math.isnan(other))
     return bool(one == other)
@@ -86,7 +90,7 @@ def _edits(now: Values, first: Values, latest: Values) -> list[str]:
     """Describe the script's values that are neither the first script's nor the checkpoint's."""
     found = []
     for name, value in now.items():
-        if name in first and not any(_same(value, each.get(name, first[name])) for each in (first, latest)):
+        if name in first and not any(are_same(value, each.get(name, first[name])) for each in (first, latest)):
             if name.startswith("params of"):
                 found.append(f"the {name} differ in {listed(sorted({*value} ^ {*first[name]}))}")
             else:
@@ -123,7 +127,7 @@ class Experiment:
             "experiment": {
                 "modules": self._modules,
                 "adjustable": self._adjustable,
-                "latest": {name: value for name, value in latest.items() if not _same(value, first.get(name))},
+                "latest": {name: value for name, value in latest.items() if not are_same(value, first.get(name))},
                 "factors": self._factors,
                 "data": self._data,
                 "latest data": same_data.fingerprints_of(job, state) if has_new_data else {},
@@ -156,7 +160,7 @@ class Experiment:
             for key in objective.optimizer_keys:
                 for then, now in zip(saved.get(key, ()), self._factors.get(key, ()), strict=False):
                     for at in sorted(then.keys() & now.keys()):
-                        if not _same(then[at], now[at]):
+                        if not are_same(then[at], now[at]):
                             return [f"the schedule's factor at step {at} was {then[at]:.6g}, and is now {now[at]:.6g}"]
                         if at >= updates:
                             break

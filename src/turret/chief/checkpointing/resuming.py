@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from turret.callbacks.base import PartOfExperiment
 from turret.checkpoint import weights
 from turret.checkpoint.checkpoints import Saved
 from turret.chief.checkpointing.experiment import group_title
@@ -30,6 +31,7 @@ def resume(saved: Saved, workers: Workers, saver: Saver, limits: Limits) -> str 
     parts = saver.read(saved)
     saver.check_fit(saved, parts)
     rest, experiment = parts.rest, saver.experiment
+    is_first, is_behind = not state.step, saver.stages.has_left_behind(rest, limits)
     hyper_parameters = experiment.edited_hyper_parameters(rest, saved.step)
     owners = stateful_objects(job, state)
     dropped = [name for name, own in rest["objects"].items() if name not in owners and tensors_in(own)]
@@ -38,26 +40,33 @@ def resume(saved: Saved, workers: Workers, saver: Saver, limits: Limits) -> str 
             del rest["objects"][name]
         if hyper_parameters:
             load_with_scripts_hyper_parameters(saved, parts, workers, saver)
+            saver.stages.load(rest, is_first=is_first)
             return None
         edits = []
     else:
-        is_finished = not limits.only_load and limits.are_reached(saved.step, rest["epochs"])
+        is_finished = not (limits.only_load or is_behind) and limits.are_reached(saved.step, rest["epochs"])
         edits = hyper_parameters + experiment.other_edits(rest, is_finished=is_finished)
-        edits += [f"it had a {name.rpartition(' ')[0]}, whose state would be lost" for name in dropped]
-    problem = _refusal(saved, edits) if edits else None
+        edits += [
+            f"it had a {name.rpartition(' ')[0]}, whose state would be lost" for name in dropped * (not is_behind)
+        ]
+        for name, owner in owners.items():
+            if isinstance(owner, PartOfExperiment) and name in rest["objects"]:
+                edits += owner.edits_since(rest["objects"][name], saved.step, is_finished=is_finished)
+    problem = refusal_of(saved.path, edits) if edits else None
     if problem and not limits.only_load:
         raise CheckpointError(problem)
     saver.load(saved, parts)
+    saver.stages.load(rest, is_first=is_first)
     experiment.go_on_as(rest, keeps_script="edit" in job.allow)
     state.given.resume(rest.get("given") or _first_groups(state, experiment.scripted))
     return problem
 
 
-def _refusal(saved: Saved, edits: list[str]) -> str:
+def refusal_of(place: object, edits: list[str]) -> str:
     more = f"; and {len(edits) - 4} more" if len(edits) > 4 else ""
     return refusal(
         "edit",
-        f"{saved.path} is of another experiment: {'; '.join(edits[:4])}{more}. Set that back to resume, or give a new "
+        f"{place} is of another experiment: {'; '.join(edits[:4])}{more}. Set that back to resume, or give a new "
         f"experiment its own `run_dir`. {weights.BRANCH}",
     )
 

@@ -42,7 +42,9 @@ def _fingerprint(job: Job, state: TrainState, objective: CheckedObjective) -> Fi
     if source.dataset is None:
         return fingerprints.of(source.some_examples(shard))
     modules = set(map(id, state.model.modules()))
-    parts = (node.value for node in walk({0: source.dataset}, is_writer))
+    parts = (
+        node.value for node in walk({0: source.dataset, 1: getattr(source.given, "batch_sampler", None)}, is_writer)
+    )
     if any(id(part) in modules or is_a(part, Iterator) for part in parts):
         return {}  # its examples depend on the weights, or loading them would use them up
     with _without_trace(source):
@@ -51,7 +53,16 @@ def _fingerprint(job: Job, state: TrainState, objective: CheckedObjective) -> Fi
 
 def fingerprints_of(job: Job, state: TrainState) -> dict[str, Fingerprint]:
     """Return a fingerprint of each objective's data. That of a stream is empty."""
-    return {objective.name: _fingerprint(job, state, objective) for objective in job.objectives}
+    return {objective.name: _steady_fields(job, state, objective) for objective in job.objectives}
+
+
+def _steady_fields(job: Job, state: TrainState, objective: CheckedObjective) -> Fingerprint:
+    """Load the examples several times, and leave out the fields that are simply random."""
+    found = _fingerprint(job, state, objective)
+    for _ in range(_REPEATS - 1 if found and objective.source.dataset is not None else 0):
+        again = _fingerprint(job, state, objective)
+        found = {path: summary for path, summary in found.items() if again.get(path) == summary}
+    return found
 
 
 def _is_another_stream(source: Source, shard: DataShard, position: dict[str, Any]) -> bool:
@@ -87,6 +98,6 @@ def edits(job: Job, state: TrainState, now: dict[str, Fingerprint], rest: dict[s
         if fields or (is_checked and _is_another_stream(objective.source, shard, rest["positions"].get(name, {}))):
             found.append(
                 f"the data{f' of `{name}`' if name else ''} has other examples (if it is made or split at random, "
-                "seed that)"
+                "seed that; if you have mended it, allow the edit)"
             )
     return found

@@ -19,6 +19,7 @@ from turret.chief.checkpointing.first_step import check_saving
 from turret.chief.checkpointing.frozen import FrozenWeights, LeftOut
 from turret.chief.checkpointing.optimizer_saving import check_groups, load_optimizer_state, optimizer_state
 from turret.chief.checkpointing.plain_tensors import PlainTensors
+from turret.chief.checkpointing.stages import Stages
 from turret.chief.preparation import prepare
 from turret.chief.workers import Workers
 from turret.errors import CheckpointError
@@ -102,6 +103,7 @@ class Saver:
         # Only what differs from this is saved, so that a script may be edited between a stop and a resume.
         self._baseline = plain_attributes.controls(self._state)
         self.experiment = Experiment(workers)
+        self.stages = Stages(self._state)
         self._plain_tensors = PlainTensors(workers)
         self._orphans: dict[str, Any] = {}  # the saved state of objects that this trainer lacks, to be saved again
 
@@ -156,6 +158,7 @@ class Saver:
                 "buffers": {plain_name(n): b for n, b in buffers_of(state.model).items() if plain_name(n) not in model},
                 "unreached": sorted(map(plain_name, state.unreached or ())) if state.step else None,
                 **self.experiment.saved(),
+                **self.stages.saved(),
                 "plain tensors": self._plain_tensors.saved(),
                 "unscheduled": sorted(state.unscheduled),
                 "given": state.given.groups(state.optimizers),

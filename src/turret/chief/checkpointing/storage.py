@@ -8,7 +8,7 @@ from turret.checkpoint.places import Url
 from turret.chief.checkpointing.branching import branch
 from turret.chief.checkpointing.frozen import FrozenWeights
 from turret.chief.checkpointing.parent_run import ParentRun
-from turret.chief.checkpointing.resuming import resume
+from turret.chief.checkpointing.resuming import refusal_of, resume
 from turret.chief.checkpointing.saving import Saver, fitting, prepare_for
 from turret.chief.limits import Limits
 from turret.chief.workers import Workers
@@ -38,7 +38,8 @@ class Storage:
         If there is none, go on from the `parent_run` of a branch, and return True.
         """
         workers, directory = self._workers, self.directory
-        if self._level and directory.untouched and not (workers.interrupted or self._state.stale):
+        is_edited_twice = self._begin_stage(limits)
+        if self._level and directory.untouched and not (workers.interrupted or self._state.stale or is_edited_twice):
             if self._edited and not limits.only_load:
                 raise CheckpointError(self._edited)
             return False
@@ -62,6 +63,20 @@ class Storage:
                 self._state.history = directory.rewind(None)
         self._level, directory.untouched, workers.interrupted = True, True, False
         return foreign is not None
+
+    def _begin_stage(self, limits: Limits) -> bool:
+        if self._saver is None:
+            return False
+        if edits := self._saver.stages.new_edits():
+            if "edit" not in self._workers.job.allow:
+                raise CheckpointError(refusal_of(self.directory.place, edits))
+            self._saver.stages.accept_edits()
+        return self._saver.stages.begin_fit(limits)
+
+    def end_stage(self, limits: Limits) -> None:
+        """Call it when a `fit` is about to return."""
+        assert self._saver is not None
+        self._saver.stages.end_fit(limits)
 
     def warn_if_not_resumed(self, method: str) -> None:
         if not self._saver and not self._warned and (step := self.directory.newest_step()):
