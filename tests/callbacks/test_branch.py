@@ -150,13 +150,6 @@ def test_the_groups_are_the_scripts_but_for_one_that_a_callback_added(tmp_path):
     assert [int(optimizer.state[parameter]["step"]) for parameter in model.parameters()] == [4, 4, 1, 3]
 
 
-def test_a_rate_that_jumps_back_to_an_unchanged_scripts_gets_a_warning(tmp_path, warned):
-    fit(3, turret.at(1, lambda run: run.optimizer.param_groups[0].update(lr=0.002)), length=None, run_dir=tmp_path)
-    assert fit(4, Branch(tmp_path), length=None, lr=0.002).history["lr"][-1] == 0.002 and warned() == []
-    assert fit(4, Branch(tmp_path), length=None).history["lr"][-1] == 0.01
-    assert "had moved `lr` to 0.002" in warned()[0]
-
-
 def test_mistakes_name_their_repair(tmp_path):
     fit(3, run_dir=tmp_path)
     for message, attempt in {
@@ -255,3 +248,9 @@ def test_a_used_scheduler_is_refused_and_a_spent_one_or_a_passed_limit_gets_a_wa
         trainer(old.model, optimizer=old.optimizer, scheduler=old.scheduler, callbacks=[Branch(tmp_path, 2)]).fit(4)
     fit(3, Branch(tmp_path), length=4)
     assert "rate to 0" in warned()[0] and "trains nothing" in warned()[1]
+
+
+@pytest.mark.parametrize(("options", "rate"), [({}, 0.002), ({"lr": 0.03}, 0.03)])
+def test_a_callbacks_rate_is_kept_unless_the_script_gives_another(options, rate, tmp_path):
+    fit(3, turret.at(1, lambda run: run.optimizer.param_groups[0].update(lr=0.002)), length=None, run_dir=tmp_path)
+    assert fit(4, Branch(tmp_path), length=None, **options).history["lr"][-1] == rate

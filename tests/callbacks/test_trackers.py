@@ -99,7 +99,7 @@ def test_a_resume_goes_on_in_one_run_and_no_bit_changes(devices, strategy, uri, 
     assert (theirs.data.params["note"], config["n"]) == ("1", 1)
     (plain := training(run_dir=None)).fit(10)
     assert_identical(run.model, plain.model)
-    assert not warned()
+    assert ["trains nothing" in each for each in warned()] == [True]
 
 
 @pytest.mark.slow

@@ -59,7 +59,7 @@ def described(value):
 
 
 def publish(folder, value):
-    trees, write = copy_parts({"model": {}, "optimizer": {}, "state": value})
+    trees, write = copy_parts({"model": {}, "optimizer": {"value": value}, "state": {}})
     head = {"step": 1, "best": None, "metrics": {}, "log": {"bytes": 0, "crc32": 0}, "identity": {"towers": 1}}
     checkpoints.publish(Path(folder), head | trees, write)
     return checkpoints.path_of(Path(folder), 1)
@@ -69,11 +69,15 @@ def publish(folder, value):
 @given(trees)
 def test_a_checkpoint_gives_back_values_with_their_types(value):
     with tempfile.TemporaryDirectory() as folder:
-        assert described(read_part(checkpoints.verify(publish(folder, value)), "state")) == described(value)
+        assert described(read_part(checkpoints.verify(publish(folder, value)), "optimizer")["value"]) == described(
+            value
+        )
 
 
 @settings(max_examples=100)
-@given(st.sampled_from(["state.json", "state.safetensors"]), st.integers(0, 10**4), st.integers(0, 7), st.booleans())
+@given(
+    st.sampled_from(["state.json", "optimizer.safetensors"]), st.integers(0, 10**4), st.integers(0, 7), st.booleans()
+)
 def test_no_flipped_bit_or_cut_is_read_as_other_values(name, place, bit, cut):
     value = {"tensor": torch.arange(9.0), "rate": 0.125, "steps": (1, 20)}
     with tempfile.TemporaryDirectory() as folder:
@@ -86,7 +90,7 @@ def test_no_flipped_bit_or_cut_is_read_as_other_values(name, place, bit, cut):
         except turret.CheckpointError as error:
             assert name in str(error) if isinstance(error, DamagedError) else "format version" in str(error)
         else:
-            assert described(read_part(saved, "state")) == described(value)
+            assert described(read_part(saved, "optimizer")["value"]) == described(value)
 
 
 @given(st.lists(st.dictionaries(st.text().filter(lambda name: name != "step"), st.floats(), max_size=3), max_size=6))

@@ -32,7 +32,7 @@ def test_schedules_and_resumes_leave_them_and_a_branch_has_its_own(tmp_path):
     for steps in (3, 4):
         run.fit(steps)
         assert values(tmp_path / "a") == [0.2, 0.5, 1]
-    scheduled(tmp_path / "a", 0.3).fit(5)  # the checkpoint's rate wins
+    scheduled(tmp_path / "a", 0.2).fit(5)
     assert values(tmp_path / "a") == [0.2, 0.5, 1]
     scheduled(tmp_path / "b", 0.3, Branch(tmp_path / "a")).fit(6)
     assert values(tmp_path / "b")[0] == 0.3

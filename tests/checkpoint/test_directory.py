@@ -201,11 +201,11 @@ def test_a_changed_experiment_is_an_error_with_both_values_and_the_way_on(tmp_pa
     assert all(map(torch.equal, weights, run.model.parameters()))
 
 
-def test_a_scheduler_that_has_gone_from_the_script_gets_a_warning(tmp_path, warned):
+def test_a_scheduler_that_has_gone_from_the_script_is_refused(tmp_path):
     optimizer = sgd(model := mlp())
     saving(tmp_path, model=model, optimizer=optimizer, scheduler=torch.optim.lr_scheduler.StepLR(optimizer, 9)).fit(2)
-    saving(tmp_path).fit(3)
-    assert ["scheduler StepLR" in warning for warning in warned()] == [True]
+    with pytest.raises(turret.CheckpointError, match="StepLR"):
+        saving(tmp_path).fit(3)
 
 
 def test_state_that_would_need_a_pickle_is_refused_before_the_first_step(tmp_path):
@@ -239,8 +239,12 @@ def test_a_damaged_line_of_the_log_costs_only_that_line(tmp_path, warned, damage
 
 
 def test_steps_after_the_last_checkpoint_are_logged_once(tmp_path):
+    def spoil(run):  # so that step 7 cannot be saved
+        next(run.model.parameters()).data.add_(1)
+        raise ZeroDivisionError
+
     with pytest.raises(ZeroDivisionError):
-        saving(tmp_path, turret.at(7, lambda _: 1 / 0), every=4).fit(8)
+        saving(tmp_path, turret.at(7, spoil), every=4).fit(8)
     assert len(logged(tmp_path)) == 7
     assert_goes_on(tmp_path, 4)
 

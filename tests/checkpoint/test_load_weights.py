@@ -9,6 +9,7 @@ import turret
 from tests.helpers import adamw, assert_identical, examples, mlp, trainer
 from turret import tensors
 from turret.callbacks import EMA, Branch, Checkpoint, Restore
+from turret.chief.checkpointing.experiment import Experiment
 
 
 def fit(model, steps, run_dir=None, *callbacks):
@@ -95,6 +96,7 @@ def test_a_checkpoint_whose_names_have_the_wrappers_level_resumes(tmp_path, monk
     expected = fit(blocks(), 6, None, average := EMA(0.9), turret.every(1, freeze))
     with monkeypatch.context() as patch:
         patch.setattr(tensors, "WRAPPER_LEVELS", ("_orig_mod",))  # as release 0f07712 named them
+        patch.setattr(Experiment, "saved", lambda self: {})
         fit(blocks(), 3, tmp_path, EMA(0.9), turret.every(1, freeze))
     assert "_checkpoint_wrapped_module" in (tmp_path / "checkpoints/step-000000003/state.json").read_text()
     model = fit(blocks(), 6, tmp_path, resumed := EMA(0.9), turret.every(1, freeze))

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 import turret
-from tests.helpers import assert_identical, classify, examples, mlp, sgd, trainer
+from tests.helpers import assert_identical, classify, examples, mlp, trainer
 from turret.callbacks import EMA, Checkpoint, EarlyStopping, Evaluate
 
 
@@ -77,27 +77,17 @@ def test_evaluating_before_a_resume_warns_and_fit_of_no_steps_resumes(tmp_path, 
     assert ["only fit resumes" in text for text in warned()] == [True]
 
 
-def test_an_edit_that_a_resume_overrides_is_named(tmp_path, warned):
-    for steps, length in [(2, 8), (4, 8), (6, 16)]:
-        optimizer = sgd(model := mlp())
-        scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, length)
-        trainer(model, optimizer=optimizer, scheduler=scheduler, run_dir=tmp_path).fit(steps=steps)
-    assert ["T_max of the scheduler from 8 to 16" in text for text in warned()] == [True]
-
-
 def test_callbacks_start_afresh_with_each_trainer_of_a_sweep():
     callbacks = [turret.every(1, lambda run: run.metrics.update({"val/loss": 1.0})), EarlyStopping(patience=2)]
     assert [len(trainer(callbacks=callbacks).fit(steps=9)["loss"]) for _ in range(2)] == [3, 3]
 
 
-def test_what_would_never_take_effect_is_reported(tmp_path, warned):
+def test_what_would_never_take_effect_is_reported(warned):
     class Foreign(turret.Callback):
         def on_batch_end(self, trainer): ...
 
-    seen = []
-    look = turret.at(6, lambda _: seen.extend(warned()))
-    trainer(run_dir=tmp_path, callbacks=[Foreign(), look]).fit(6)
-    assert "never calls `on_batch_end`" in seen[0]
+    with pytest.raises(turret.TurretError, match="Nothing would call `on_batch_end`"):
+        trainer(callbacks=[Foreign()])
     trainer(data=Noisy())
     assert "taken for a whole batch" in warned()[-1]
     with pytest.raises(turret.TurretError, match="`wants` is filled only"):

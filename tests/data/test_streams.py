@@ -95,9 +95,10 @@ def test_steps_per_epoch_cuts_epochs_out_of_endless_or_finite_data():
 
 
 @pytest.mark.parametrize("length", [8, 7])
-def test_data_that_runs_dry_ends_training_with_a_warning(warned, length):
-    assert batches_of(iter(range(length)), epochs=3, batch_size=4, devices=2) == chunks(range(length), 4)
-    assert warned() == ["The data ran dry after step 2, so training ends there."]
+def test_data_that_runs_dry_before_the_limit_is_an_error(length):
+    assert batches_of(iter(range(length)), epochs=1, batch_size=4, devices=2) == chunks(range(length), 4)
+    with pytest.raises(turret.TurretError, match="ran dry after step 2"):
+        batches_of(iter(range(length)), epochs=3, batch_size=4, devices=2)
 
 
 @pytest.mark.parametrize("data", [iter(()), turret.PerTower(lambda tower, towers: ())])

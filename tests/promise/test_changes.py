@@ -4,6 +4,7 @@ import os
 import sys
 import tempfile
 import threading
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -297,11 +298,11 @@ def lower_both(run):
         (lambda optimizer: lr_scheduler.StepLR(optimizer, 1, 0.9), turret.at(2, lower), 0),
     ],
 )
-def test_a_rate_that_the_scheduler_will_overwrite_gets_a_warning(schedule, callback, count, warned):
+def test_a_rate_that_the_scheduler_will_overwrite_is_refused(schedule, callback, count):
     model = net()
     optimizer = adam(model)
-    trainer(model, make=lambda _: optimizer, scheduler=schedule(optimizer), callbacks=[callback]).fit(steps=6)
-    assert ["but the scheduler" in text for text in warned()] == [True] * count
+    with pytest.raises(turret.TurretError, match="but the scheduler") if count else nullcontext():
+        trainer(model, make=lambda _: optimizer, scheduler=schedule(optimizer), callbacks=[callback]).fit(steps=6)
 
 
 def test_a_teacher_outside_the_model_that_a_callback_updates(warned):

@@ -230,7 +230,7 @@ class Shuffling(IterableDataset):
 def test_a_stream_that_replays_in_another_way_is_refused(per_tower, streams, count, tmp_path):
     for steps, stream in zip((4, 8), streams, strict=True):
         data = turret.PerTower(lambda *_, stream=stream: stream) if per_tower else DataLoader(stream, None)
-        with refused("stream", "gave other items") if count and steps == 8 else nullcontext():
+        with refused("(stream|edit)", "other (items|examples)") if count and steps == 8 else nullcontext():
             fit(net(), data=data, steps=steps, devices=2, run_dir=tmp_path)
 
 
@@ -338,7 +338,7 @@ def test_a_stream_of_objects_that_replays_in_another_order_is_refused(tmp_path):
     for steps in 3, 6:
         examples = random.Random(steps).sample(list(Copies()), 48)
         tower = lambda model, *batch: mse(model, *scaling_in_place(batch))  # noqa: E731
-        with refused("stream", "gave other items") if steps == 6 else nullcontext():
+        with refused("edit", "other examples") if steps == 6 else nullcontext():
             fit(net(), tower, DataLoader(Stream(examples), 8, collate_fn=list), steps=steps, run_dir=tmp_path)
 
 

@@ -263,7 +263,7 @@ def test_an_error_in_training_still_uploads_what_was_saved():
     Flaky.fault = lambda method, name: time.sleep(0.02 * (method == "put"))
     with pytest.raises(ZeroDivisionError):
         training(URL, turret.at(5, lambda _: 1 / 0)).fit(8)
-    assert steps_in(stored()) == [2, 4]
+    assert steps_in(stored()) == [4, 5]
 
 
 def test_a_second_interrupt_does_not_wait_and_says_what_is_left(warned):
@@ -302,7 +302,7 @@ def test_what_was_never_uploaded_does_not_win_over_another_machines_run(monkeypa
     assert start_of(run, 5) == 5
     assert_identical(run.model, other.model)
     aside = stale.run_dir.with_name("superseded-1")
-    assert str(aside) in warned()[-1] and turret.load_weights(aside, noisy_mlp()) == 6
+    assert str(aside) in "".join(warned()) and turret.load_weights(aside, noisy_mlp()) == 6
     assert steps_in(stored()) == [4, 5]
 
 

@@ -167,7 +167,7 @@ def test_a_secondary_objective_takes_several_too():
 def test_a_plateau_and_a_schedule_each_find_their_optimizer():
     model = mlp()
     first, second = two_fused(model)
-    plateau = lr_scheduler.ReduceLROnPlateau(second, mode="max", patience=0, factor=0.5, threshold=10)
+    plateau = lr_scheduler.ReduceLROnPlateau(second, patience=0, factor=0.5, threshold=10, threshold_mode="abs")
     callbacks = [Evaluate(examples(8), every=1), Schedule(first, "lr", {2: 0.3})]
     history = trainer(model, optimizer=(first, second), scheduler=plateau, callbacks=callbacks, devices=2).fit(4)
     assert (history["lr"], history["lr2"]) == ([0.1, 0.3, 0.3, 0.3], [0.01, 0.01, 0.005, 0.0025])

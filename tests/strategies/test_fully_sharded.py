@@ -482,7 +482,10 @@ def test_a_dead_worker_takes_its_shards_along(keeps, tmp_path, warned):
         with pytest.raises(turret.TurretError, match="load weights into the model"):
             run.fit(steps=4)
         run.model.load_state_dict(Deep().state_dict())
-        assert run.fit(steps=4).last_step == 4
+        with pytest.raises(turret.TurretError, match="no checkpoint to go back to"):
+            run.fit(steps=4)  # the optimizer's shards are lost too
+    with trainer(run.model, tower, devices=2, strategy="fully_sharded", towers=5) as anew:
+        assert anew.fit(steps=4).last_step == 4
 
 
 def test_a_module_that_merges_weights_for_evaluation_has_them_merged():

@@ -26,6 +26,7 @@ class Feed:
         self._streams: dict[int, Any] = position["streams"] if position else {}
         self._keyed_order = position is None or position.get("order") == "keyed"
         self._last = position.get("last") if position else None  # (ids, fingerprint), to detect a stateful dataset
+        self._origin = position.get("origin") if position else None  # how a stream's first pass began
         self._from_start = bool(position and position.get("from start"))
         self._jump = True  # whether the streams still have to be put into the state above
         self._reader: Reader | None = None
@@ -103,17 +104,24 @@ class Feed:
     def _end_pass(self) -> None:
         if self._reader and self._reader_pass == self.passes:
             self._streams, self._jump = self._reader.state(False), False
+            self._note_origin(self._streams)
             self.source.pass_start.finish()
             self.close()
         self.passes += not self.dry
         self.batches = 0
+
+    def _note_origin(self, streams: dict[int, Any]) -> None:
+        first = streams.get(0, {}).get("first")
+        self._origin = self._origin or (first if first and first[0] == 0 else None)
 
     def position(self, *, with_streams: bool = True) -> Position:
         """Return the position to resume from. `streams` covers only this worker's; a resume without them replays."""
         streams = {} if not with_streams else self._reader.state(self._unused) if self._reader else self._streams
         order = "keyed" if self._keyed_order else "stored"
         from_start = self._from_start or self.source.pass_start.keeps_an_iterator()
+        self._note_origin(streams)
         rest = {"skipped": self._skipped.get(self.passes), "last": self._last, "from start": from_start}
+        rest["origin"] = self._origin
         position = {"passes": self.passes, "batches": self.batches, "streams": streams, "order": order}
         return position | {name: value for name, value in rest.items() if value}
 

@@ -81,6 +81,7 @@ def _move_to_new_data(job: Job, rest: dict[str, Any], old: dict[str, Any], new: 
         prefix, source = f"{objective.name}/" if objective.name else "", objective.source
         size, is_same_data = old[f"{prefix}batch_size"], old[f"{prefix}data length"] == source.length
         if position := rest["positions"].get(objective.name):
+            position.pop("origin", None)  # with this script's seed, the stream may begin otherwise
             fits = is_same_data and (old["towers"] == job.towers or not source.depends_on_towers)
             if fits and not _has_same_items(job, objective, position, rest):
                 fits = is_same_data = False

@@ -9,6 +9,7 @@ from turret.data import fingerprints, handles
 from turret.data.fingerprints import Fingerprint
 from turret.data.pass_start import rewinding
 from turret.data.source import DataShard, Source
+from turret.data.stream import has_state
 from turret.distributed.group import WorkerGroup
 from turret.objects.fields import is_a
 from turret.objects.record import Record, undo
@@ -35,17 +36,19 @@ def _without_trace(source: Source) -> Iterator[None]:
             handles.remember_opened(unopened)
 
 
+def _holds_model_or_iterator(state: TrainState, *data: Any) -> bool:
+    modules = set(map(id, state.model.modules()))
+    parts = (node.value for node in walk(dict(enumerate(data)), is_writer))
+    return any(id(part) in modules or (is_a(part, Iterator) and part is not data[0]) for part in parts)
+
+
 def _fingerprint(job: Job, state: TrainState, objective: CheckedObjective) -> Fingerprint:
     source, shard = objective.source, job.shard(WorkerGroup(seeding.CPU), objective.name)
     if type(source.given) is list and source.dataset is None:  # ready-made batches
         return fingerprints.of({"batches": [tuple(b) if type(b) is list else b for b in source.given]})
     if source.dataset is None:
         return fingerprints.of(source.some_examples(shard))
-    modules = set(map(id, state.model.modules()))
-    parts = (
-        node.value for node in walk({0: source.dataset, 1: getattr(source.given, "batch_sampler", None)}, is_writer)
-    )
-    if any(id(part) in modules or is_a(part, Iterator) for part in parts):
+    if _holds_model_or_iterator(state, source.dataset, getattr(source.given, "batch_sampler", None)):
         return {}  # its examples depend on the weights, or loading them would use them up
     with _without_trace(source):
         return fingerprints.of(source.some_examples(shard))
@@ -66,12 +69,15 @@ def _steady_fields(job: Job, state: TrainState, objective: CheckedObjective) -> 
 
 
 def _is_another_stream(source: Source, shard: DataShard, position: dict[str, Any]) -> bool:
-    """Whether a stream begins with another item than it did, and that is no chance."""
-    if not position.get("streams") or position.get("from start"):  # it keeps an iterator, which must not be moved
+    """Whether a stream's first pass begins with another item than it did, and that is no chance."""
+    if not position.get("origin") or position.get("from start"):  # it keeps an iterator, which must not be moved
         return False
+    keeps_state = has_state(source.given) or any("state" in each for each in position["streams"].values())
+    if keeps_state and not type(source.given).__module__.startswith("datasets."):
+        return False  # it may read from the outside world, where an item is gone once it has been read
     with suppress(Exception):  # training reports any fault
         with rewinding(source.drawer(shard)):
-            if source.is_same_stream(shard, position["streams"]):
+            if source.is_same_stream(shard, {0: {"first": position["origin"]}}):
                 return False
         firsts = []
         for _ in range(_REPEATS):
@@ -93,8 +99,9 @@ def edits(job: Job, state: TrainState, now: dict[str, Fingerprint], rest: dict[s
             again = _fingerprint(job, state, objective)
             fields = {path for path in fields if again.get(path) == now[name][path]}
         # A stream's own generators are seeded as before only once the checkpoint has been loaded.
-        draws = any(path[0].kind == "stream" for path in state.generators)
-        is_checked = saved and not (now[name] or draws or "stream" in job.allow)
+        draws = any(path[0].kind in ("stream", "data") for path in state.generators)
+        is_checked = saved and not (now[name] or draws or "stream" in job.allow or state.step)
+        is_checked = is_checked and not _holds_model_or_iterator(state, objective.source.given)
         if fields or (is_checked and _is_another_stream(objective.source, shard, rest["positions"].get(name, {}))):
             found.append(
                 f"the data{f' of `{name}`' if name else ''} has other examples (if it is made or split at random, "
