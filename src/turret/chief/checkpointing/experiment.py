@@ -69,7 +69,7 @@ def _adjustable(job: Job, state: TrainState) -> Values:
         for name, value in module_fields(module).items():
             # peft keeps a float for each adapter in a dict.
             if type(value) is float or (type(value) is dict and set(map(type, value.values())) == {float}):
-                found[f"{root.title}.{name}"] = value if type(value) is float else list(value.values())[:16]
+                found[f"{root.title}.{name}"] = list(value.values())[:16] if type(value) is dict else value
     for objective in job.objectives:
         for argument in ("grad_transforms", "tower_grad_transforms"):
             built_in = [each for each in getattr(objective, argument) if isinstance(each, BuiltIn)]
