@@ -239,7 +239,7 @@ def test_a_secondary_objective_takes_the_primarys_lengths_or_its_own():
 
 def test_auto_towers_finds_a_cut_that_fits():
     def small(model, tokens, id):
-        if tokens.numel() > 70:
+        if tokens.numel() >= 8 * max(LENGTHS[:16]):  # as in an even cut into two
             raise torch.OutOfMemoryError("out of memory")
         return over_examples(model, tokens, id)
 
@@ -340,8 +340,10 @@ def test_it_warns_where_it_cannot_help(warned):
 
 @pytest.mark.parametrize("lengths", [None, LENGTHS])
 def test_profile_suggests_it(lengths, capsys):
-    trainer(lengths=lengths, callbacks=[Profile(1, skip=0)]).fit(steps=1)
-    assert ("`lengths=`" in capsys.readouterr().out) == (lengths is None)
+    trainer(lengths=lengths, towers=8 if lengths else 1, callbacks=[Profile(1, skip=0)]).fit(steps=1)
+    share = 1 - (sum(LENGTHS[:16]) + 16) / (16 * max(LENGTHS[:16]) + 16)
+    advice = f"Padding is {share:.0%} of the first batch. With several `towers`, `lengths=`"
+    assert (advice in capsys.readouterr().out) == (lengths is None)
 
 
 @pytest.mark.cuda
