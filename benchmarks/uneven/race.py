@@ -68,18 +68,29 @@ def _batches(job: Job) -> list[list[Example]]:
     return [[examples[at] for at in row.tolist()] for row in replace(job, workers=1).indices(len(examples))]
 
 
+def _cut(batch: list[Example], result: Result) -> list[list[Example]]:
+    """The contender's micro-batches."""
+    count = result.options.get("towers") or result.options["micro_batches"]
+    lengths = np.array([len(tokens) for tokens, _ in batch], dtype=float)
+    slices = (
+        cutting.by_length(lengths, count) if result.name.startswith("turret") else cutting.evenly(len(batch), count)
+    )
+    return [own.pick(batch) for own in slices]
+
+
+def _padded(part: list[Example]) -> int:
+    return len(part) * max(len(tokens) for tokens, _ in part)
+
+
+def _work(batches: list[list[Example]], result: Result) -> float:
+    """The busier worker's padded tokens, over what each worker would have without padding and with an equal share."""
+    sizes = np.array([list(map(_padded, _cut(batch, result))) for batch in batches]).reshape(len(batches), 2, -1)
+    return sizes.sum(2).max(1).sum() / (sum(len(tokens) for batch in batches for tokens, _ in batch) / 2)
+
+
 def _activations(job: Job, batches: list[list[Example]], result: Result) -> int:
     """The bytes that the backward pass needs of the contender's largest micro-batch."""
-    count = result.options.get("towers") or result.options["micro_batches"]
-    parts = []
-    for batch in batches:
-        lengths = np.array([len(tokens) for tokens, _ in batch], dtype=float)
-        is_sorted = result.name.startswith("turret")
-        parts += [
-            own.pick(batch)
-            for own in (cutting.by_length(lengths, count) if is_sorted else cutting.evenly(len(batch), count))
-        ]
-    largest = max(parts, key=lambda part: len(part) * max(len(tokens) for tokens, _ in part))
+    largest = max((part for batch in batches for part in _cut(batch, result)), key=_padded)
     model, saved = job.workload.model(), dict[int, int]()
 
     def note(tensor: torch.Tensor) -> torch.Tensor:
@@ -94,6 +105,7 @@ def _activations(job: Job, batches: list[list[Example]], result: Result) -> int:
 
 class Finding(NamedTuple):
     tokens: int  # in the timed turns
+    work: float | None
     activations: int | None  # bytes
     weight_error: float | None  # after the warm-up, relative to the distance that the weights have moved
 
@@ -108,10 +120,11 @@ def _examine(job: Job, results: list[Result]) -> list[Finding]:
         optimizer.zero_grad()
     expected, timed = weights_of(model), batches[job.stops[0] :]
     return [
-        Finding(sum(result.evidence.tokens[1:]), None, None)
+        Finding(sum(result.evidence.tokens[1:]), None, None, None)
         if result.options.get("groups")
         else Finding(
             sum(len(tokens) for batch in timed for tokens, _ in batch),
+            _work(timed, result),
             _activations(job, timed, result),
             float(np.linalg.norm(result.evidence.warm_weights - expected) / np.linalg.norm(expected - initial)),
         )
@@ -135,13 +148,14 @@ def run(workload: str, rounds: int) -> bool:
             CONTENDERS[result.name].title,
             result.options.get("towers") or result.options["micro_batches"],
             f"{speed:,.0f}",
+            "" if finding.work is None else f"{finding.work:.2f}",
             "" if finding.activations is None else megabytes(finding.activations),
             "" if finding.weight_error is None else f"{finding.weight_error:.0e}",
             "other batches" if finding.weight_error is None else "yes" if same else "**no**",
         ]
         for result, finding, speed, same in zip(results, findings, speeds, is_same, strict=True)
     ]
-    header = ["Contender", "Micro-batches", "Tokens/s", "Peak activations", "Weight error", "Same work"]
+    header = ["Contender", "Micro-batches", "Tokens/s", "Work", "Peak activations", "Weight error", "Same work"]
     show(f"`{workload}`", header, rows, f"Other programs kept {outside_load:.2f} cores busy meanwhile.")
 
     def best(*names: str) -> float:

@@ -63,11 +63,12 @@ def _edges(falling: np.ndarray, towers: int) -> list[int]:
         middle = math.sqrt(low * high)
         low, high = (low, middle) if fits(middle) else (middle, high)
     # `high` may leave towers unused, and `low` needs too many. Go by `high` until `low` uses up exactly those left.
-    short, needed = np.maximum(low / falling, 1).astype(np.int64).tolist(), [0] * (size + 1)
-    for at in reversed(range(size)):
-        needed[at] = 1 + needed[min(at + short[at], size)]
+    ends = np.minimum(np.arange(size) + np.maximum(low / falling, 1).astype(np.int64), size).tolist()
+    needed = [0] * (size + 1)  # how many towers `low` takes from each example on
+    for at in range(size - 1, -1, -1):
+        needed[at] = needed[ends[at]] + 1
     edges = [0]
     while (at := edges[-1]) < size:
         has_room = len(edges) - 1 + needed[at] <= towers
-        edges.append(min(at + (short[at] if has_room else int(high / lengths[at]) or 1), size))
+        edges.append(ends[at] if has_room else min(at + (int(high / lengths[at]) or 1), size))
     return edges
