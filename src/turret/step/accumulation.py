@@ -265,11 +265,19 @@ class Accumulator:
 
     def _add(self, own: Pass, gradients: Gradients) -> None:
         for chunk in recast(gradients, self._wide) if self._wide else [gradients]:
+            if self._sum and isinstance(own.share, float) and own.share != 1:
+                self._add_scaled(chunk, own.share)
             self._weigh(own, chunk)
             if self._partials:
                 self._partials.add((own.tower, 1), chunk)
             else:
                 self._sum = add_gradients(self._sum, chunk) if self._sum else chunk
+
+    def _add_scaled(self, gradients: Gradients, share: float) -> None:
+        """Take out the gradients that have a sum already, and scale and add them in one pass over memory."""
+        if both := [index for index, gradient in gradients.items() if index in self._sum and not gradient.is_sparse]:
+            sums, terms = [self._sum[index] for index in both], [gradients.pop(index) for index in both]
+            torch_internals.foreach_add_(sums, terms, alpha=share)
 
     def _weigh(self, own: Pass, gradients: Gradients) -> None:
         """Scale the gradients by the tower's share, and set aside those that are or may be sparse."""
