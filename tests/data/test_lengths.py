@@ -292,6 +292,48 @@ def test_a_value_without_a_row_for_each_example_goes_only_to_an_incremental_scor
         ours.predict(loader(), "flat", lengths=LENGTHS)
 
 
+@pytest.mark.parametrize("towers", [8, 16])
+def test_a_squeezed_output_keeps_the_order_too(towers):
+    ours = trainer(tower=lambda model, tokens, id: turret.expose("id", id.squeeze()), towers=towers)
+    assert ours.predict(loader(), "id", lengths=LENGTHS)["id"].tolist() == list(range(43))
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        lambda examples: [torch.zeros(2) for _ in examples],
+        lambda examples: torch.zeros(sum(1 + (each["id"] > 16) for each in examples)),
+    ],
+    ids=["a pair for each example", "later examples with two rows"],
+)
+def test_no_tower_of_a_stream_is_lost_for_a_field_without_plain_rows(extra):
+    data = DataLoader(Stream(), 16, collate_fn=lambda examples: collate(examples) | {"extra": extra(examples)})
+    ours = trainer(data, towers=6, lengths=length_of)
+    ours.fit(epochs=1)
+    assert_close(ours.model, plain())
+
+
+@pytest.mark.parametrize("lengths", [LENGTHS, length_of], ids=["list", "function"])
+def test_an_empty_batch_is_passed_over_as_without_it(lengths):
+    data = DataLoader(EXAMPLES, batch_sampler=[[0, 1, 2], [], [3, 4]], collate_fn=collate)
+    ours, even = trainer(data, lengths=lengths), trainer(data, lengths=None)
+    ours.fit(epochs=1), even.fit(epochs=1)
+    assert_close(ours.model, even.model)
+
+
+def test_what_would_make_it_wrong_or_idle_is_refused_when_it_shows():
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    with pytest.raises(turret.TurretError, match="count the fields"):
+        trainer(lengths=len).fit(steps=1)
+    with pytest.raises(turret.TurretError, match="each item of the data is a batch"):
+        trainer().predict(list(loader()), "id", lengths=length_of)
+    begun = StatefulDataLoader(EXAMPLES, 16, collate_fn=collate)
+    begun.state_dict()
+    with pytest.raises(turret.TurretError, match="had begun to collate"):
+        trainer(begun, lengths=length_of).fit(steps=1)
+
+
 def test_verify_holds_each_examples_noise_still():
     def noisy(model, tokens, id):
         return (losses(model, tokens).sum(1) * torch.rand(len(tokens))).mean()

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from turret import seeding
 from turret.checksums import checksum
-from turret.data.fields import Fields, is_array
+from turret.data.fields import Fields, has_fields, is_array
 from turret.errors import TurretError
 from turret.objects.fields import is_code
 from turret.objects.trees import branches, map_tensors
@@ -43,6 +43,13 @@ def rows_of(batch: Any) -> int | None:
         return Fields(batch, "batch").size
     except TurretError:
         return None
+
+
+def size_of(collated: Any, examples: int) -> int:
+    """How many examples a collated slice counts for, where collating may have dropped or packed some."""
+    if (rows := rows_of(collated)) is not None:
+        return rows
+    return examples if has_fields(collated) else 0
 
 
 def _alike(cut: Any, collated: Any, repeatable: bool) -> bool:

@@ -34,6 +34,8 @@ def by_length(lengths: np.ndarray, towers: int) -> list[Slice]:
 
     Only basic arithmetic decides, so every machine finds the same cut.
     """
+    if not len(lengths):
+        return evenly(0, towers)
     order = np.argsort(-lengths, kind="stable")
     longest = lengths[order[0]] or 1.0
     falling = np.maximum(lengths[order] / longest, 1e-6)  # an empty example still takes a row

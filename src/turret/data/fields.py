@@ -39,6 +39,10 @@ def _lengths(node: Any, path: str) -> Iterator[tuple[str, int, bool]]:
             yield from _lengths(child, f"{path}[{key!r}]")
 
 
+def has_fields(batch: Any) -> bool:
+    return next(_lengths(batch, ""), None) is not None
+
+
 class Fields:
     """A batch, or an entire dataset, whose fields can be indexed by example.
 
@@ -230,6 +234,6 @@ def _objects_in(node: Any) -> list[Any]:
 
 def ready_made(batch: Any, habits: dict[str, bool], *, needs_size: bool) -> Fields | ObjectBatch:
     """Return what cuts a stream's batch. Only training on one tower can do without the number of its examples."""
-    if next(_lengths(batch, ""), None) is None and (objects := _objects_in(batch)):
+    if not has_fields(batch) and (objects := _objects_in(batch)):
         return ObjectBatch(batch, objects, needs_size=needs_size)
     return Fields(batch, "batch", habits)

@@ -197,6 +197,8 @@ class _IterableReader(Reader):
             return None
         if isinstance(items[0], collating.Examples):
             return self._collated(items[0])
+        if self._source.lengths and not batch_size:
+            raise refusal("this DataLoader had begun to collate before Turret got it", "Pass a new one.")
         is_cut = self.shard.towers > 1
         needs_size = is_cut or not self.shard.training
         fields = None if batch_size else ready_made(items[0], self._source.habits, needs_size=needs_size)
@@ -252,7 +254,7 @@ class _IterableReader(Reader):
         for tower, own in enumerate(self._slices(batch.examples)):
             if own.rows:
                 data = self._source.given.collate_fn(collating.fresh(own.pick(batch.examples)))
-                size = (collating.rows_of(data) or 0) if batch.by_rows else len(own.rows)
+                size = collating.size_of(data, len(own.rows)) if batch.by_rows else len(own.rows)
                 micro_batches += (
                     [self._micro_batch(tower, own, data)._replace(offset=offset, size=size)] if size else []
                 )

@@ -57,8 +57,7 @@ def source_beside(main: Source, data: Any, batch_size: int | None, lengths: Give
     """The source for other data of the same run. Data that holds examples takes the main batch size by default."""
     if batch_size is None and not isinstance(data, DataLoader | PerTower):  # those make their own batches
         may_hold_batches = isinstance(data, list) or not (holds_examples(data) or isinstance(data, tuple(BY_CLASS)))
-        is_open = may_hold_batches and lengths is None
-        batch_size = main.batch_size_beside(data) if is_open else main.batch_size or DEFAULT_BATCH_SIZE
+        batch_size = main.batch_size_beside(data) if may_hold_batches else main.batch_size or DEFAULT_BATCH_SIZE
     return _filled(data, batch_size, lengths)
 
 

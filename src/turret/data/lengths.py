@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from numbers import Real
 from typing import Any
 
@@ -28,7 +28,8 @@ class Lengths:
         """Raise unless there is a length for each of the data's `examples`. A stream's number is None."""
         if self.function is None and examples is None:
             raise TurretError(
-                "`lengths` is a list, but the examples of a stream have no index. Pass a function of an example."
+                "`lengths` is a list, but this data is read as a stream, whose examples have no index. So is a "
+                "DataLoader with its own `__iter__`, such as torchdata's. Pass a function of an example."
             )
         if self.function is None and examples != len(self._by_index):
             raise TurretError(
@@ -39,7 +40,7 @@ class Lengths:
     def at(self, indices: Any) -> np.ndarray:
         """Return the lengths of the examples with these indices."""
         try:
-            rows = np.asarray(indices)
+            rows = np.asarray(indices) if len(indices) else np.zeros(0, int)
             if rows.ndim == 1 and rows.dtype.kind in "iu":
                 return self._by_index[rows]
         except (IndexError, ValueError):
@@ -49,14 +50,20 @@ class Lengths:
             f"{indices!r:.100}. Pass a function of an example instead."
         )
 
-    def of(self, examples: Iterable[Any]) -> np.ndarray:
+    def of(self, examples: list[Any]) -> np.ndarray:
         """Return what the function gives for each example."""
         assert self.function is not None
+        if self.function is len and examples and _has_fields(examples[0]):
+            raise TurretError(f"`lengths=len` would count the fields of each example. Pass {_FORMS}.")
         return np.array([_number(self.function(example)) for example in examples], dtype=np.float64)
 
     def checksum(self) -> int | None:
         """The checksum of all lengths, if they are known by index."""
         return None if self.function else checksum(self._by_index)
+
+
+def _has_fields(example: Any) -> bool:
+    return isinstance(example, Mapping) or (isinstance(example, tuple) and not all(isinstance(x, int) for x in example))
 
 
 def _numbers(given: Any) -> np.ndarray:

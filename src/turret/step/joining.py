@@ -64,13 +64,13 @@ def _concatenated(name: str, pieces: list[Any]) -> Any:
     """Concatenate tensors or arrays of any kind, including those that `_Rows` refuses."""
     first, shapes = pieces[0], sorted({tuple(piece.shape[1:]) for piece in pieces})
     if isinstance(first, np.ndarray):
-        return pieces if len(shapes) > 1 else np.concatenate(pieces) if first.ndim else np.stack(pieces)
+        return pieces if len(shapes) > 1 else np.concatenate([np.atleast_1d(piece) for piece in pieces])
     if len(shapes) > 1:
         raise TurretError(
             f"Cannot join the towers' `{name}`, whose rows have different shapes, such as {shapes[0]} and "
             f"{shapes[1]}. Pad it to one shape before exposing it, or expose a list with an item per example."
         )
-    return torch.cat(pieces) if first.dim() else torch.stack(pieces)
+    return torch.cat([piece if piece.dim() else piece.unsqueeze(0) for piece in pieces])
 
 
 class _Form(NamedTuple):

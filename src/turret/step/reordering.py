@@ -29,13 +29,16 @@ def in_data_order(name: str, towers: list[Exposed], *, needs_order: bool = True)
     if rows == sorted(rows):
         return pieces
     counts = [set(_row_counts(piece)) for piece in pieces]
-    if all(own == {len(tower.rows)} for own, tower in zip(counts, towers, strict=True)):
+    sizes = [len(tower.rows) for tower in towers]
+    # A scalar from a tower of one example is that example's row, as after `squeeze`.
+    if all(own and own <= ({1, None} if size == 1 else {size}) for own, size in zip(counts, sizes, strict=True)):
         runs = [(*run, piece) for piece, tower in zip(pieces, towers, strict=True) for run in _runs(tower.rows)]
         return [_sliced(piece, start, stop) for _, start, stop, piece in sorted(runs, key=lambda run: run[0])]
     if needs_order and any(own - {None} for own in counts):
         raise TurretError(
             f"With `lengths`, Turret has to put `{name}` back into the order of the data, but not all of its parts "
-            "have one row for each example. Expose lists with an item per example, or leave out `lengths` here."
+            "have one row for each example. Expose lists with an item per example, or leave out `lengths` here. Note "
+            "that `squeeze()` removes the rows of a tower that has one example."
         )
     return pieces
 
@@ -64,6 +67,6 @@ def _row_counts(value: Any) -> Iterator[int | None]:
 
 def _sliced(value: Any, start: int, stop: int) -> Any:
     if isinstance(value, torch.Tensor | np.ndarray | list):
-        return value[start:stop]
+        return value[start:stop] if getattr(value, "ndim", 1) else value
     found = branches(value)
     return found[2]([_sliced(child, start, stop) for child in found[1]]) if found else value
