@@ -181,6 +181,7 @@ def test_an_argument_that_the_scripts_own_run_does_not_have_is_refused(uri):
         mlflow.set_tracking_uri(None)
 
 
+@pytest.mark.slow
 def test_a_late_tracker_gets_the_whole_history_and_a_branch_a_run_of_its_own(uri):
     training().fit(4)
     first = training(MLflow(uri=uri), WandB()).fit(6)

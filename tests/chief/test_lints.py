@@ -29,6 +29,7 @@ def test_a_signal_that_also_reaches_a_streams_loaders_still_saves(number, raised
     assert turret.load_weights(tmp_path / "run", mlp()) == 3
 
 
+@pytest.mark.slow
 def test_a_stream_with_persistent_loaders_resumes_to_the_same_bits(tmp_path):
     def fit(steps, **options):
         run = trainer(data=DataLoader(Noisy(), 16, num_workers=1, persistent_workers=True), exact=True, **options)

@@ -528,6 +528,7 @@ def test_units_that_a_script_defines_are_compiled_on_every_worker(tmp_path):
     assert "compiled: [1.0, 1.0, 1.0]" in processes.run([sys.executable, processes.SCRIPTS / "compiled.py"], tmp_path)
 
 
+@pytest.mark.slow
 def test_a_compiled_tower_makes_the_same_update():
     compiled = trained(Deep, outside, sgd, devices=2, towers=2, compile=True)
     assert_close(compiled.model, trained(Deep, outside, sgd, devices=1, towers=2).model)
