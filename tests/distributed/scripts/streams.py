@@ -110,6 +110,7 @@ attempt(
     Shuffled(me, parts),
     lambda run: run.fit(6),
     run_dir="resumed",
+    allow=("edit",),  # or it would be refused sooner, as other data
     steps_per_epoch=2,
     batch_size=16,
 )

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from turret import quantised
 from turret.chief.workers import Workers
 from turret.objects.aliases import storage_of
 from turret.objects.assignments import Assignment
@@ -27,11 +28,16 @@ class PlainTensors:
         """Create it while the model is still as the script has made it."""
         self._workers, model = workers, workers.state.model
         weights = set(map(storage_of, [*model.parameters(), *model.buffers()]))
+        # bitsandbytes keeps its codes and scales in plain attributes too.
+        codes = {tensor.data_ptr() for tensor in quantised.tensors(model).values()}
         data = {id(node.value) for node in walk(data_roots(workers.job), lambda each: each is model or is_writer(each))}
         self._found = {
             node.path: node.value
             for node in walk(module_roots(model), lambda each: id(each) in data or is_writer(each))
-            if _is_plain(node.value) and not (torch.is_tensor(node.value) and storage_of(node.value) in weights)
+            if _is_plain(node.value)
+            and not (
+                torch.is_tensor(node.value) and (storage_of(node.value) in weights or node.value.data_ptr() in codes)
+            )
         }
 
     def saved(self) -> list[Stored]:
