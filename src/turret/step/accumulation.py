@@ -265,7 +265,7 @@ class Accumulator:
 
     def _add(self, own: Pass, gradients: Gradients) -> None:
         for chunk in recast(gradients, self._wide) if self._wide else [gradients]:
-            if self._sum and isinstance(own.share, float) and own.share != 1:
+            if self._sum and isinstance(own.share, float) and 1 != own.share < SAFE:
                 self._add_scaled(chunk, own.share)
             self._weigh(own, chunk)
             if self._partials:
@@ -274,8 +274,14 @@ class Accumulator:
                 self._sum = add_gradients(self._sum, chunk) if self._sum else chunk
 
     def _add_scaled(self, gradients: Gradients, share: float) -> None:
-        """Take out the gradients that have a sum already, and scale and add them in one pass over memory."""
-        if both := [index for index, gradient in gradients.items() if index in self._sum and not gradient.is_sparse]:
+        """Take out the gradients that have a sum already, and scale and add them in one pass over memory.
+
+        The kernel casts `share` to the gradient's dtype, so those in half precision are left out.
+        """
+        wide = (
+            index for index, g in gradients.items() if g.dtype in (torch.float32, torch.float64) and not g.is_sparse
+        )
+        if both := [index for index in wide if index in self._sum]:
             sums, terms = [self._sum[index] for index in both], [gradients.pop(index) for index in both]
             torch_internals.foreach_add_(sums, terms, alpha=share)
 
