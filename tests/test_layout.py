@@ -12,8 +12,8 @@ LAYERS = [
     *("cli", "trainer", "chief", "callbacks"),
     *("strategies.choice", "strategies.asynchronous"),  # Async has a loop of its own, made of the step's parts
     *("worker", "checks", "cuda_graphs", "step", "state"),
-    *("checkpoint.weights", "integrations", "checkpoint"),  # `load_weights` also reads from a URL
-    *("tower", "data", "strategies", "gradients", "distributed"),
+    *("exporting", "checkpoint.weights", "integrations", "checkpoint"),  # `load_weights` also reads from a URL
+    *("tower", "data", "strategies", "gradients", "disk.building", "distributed"),
 ]
 LOWEST = "cuda_graphs.graph_capture"  # collectives and optimizers ask it whether a capture is under way
 MODULES = [path for path in sorted(PACKAGE.rglob("*.py")) if path != PACKAGE / "__init__.py"]

@@ -14,12 +14,14 @@ if TYPE_CHECKING:
     from turret.checks.verify.diagnosis import Report as Report
     from turret.chief.objective import Objective as Objective
     from turret.data.per_tower import PerTower as PerTower
+    from turret.disk.building import on_disk as on_disk
     from turret.distributed.parallel import parallel_map as parallel_map
     from turret.errors import CheckpointError as CheckpointError
     from turret.errors import NonFiniteError as NonFiniteError
     from turret.errors import TowerError as TowerError
     from turret.errors import TurretError as TurretError
     from turret.errors import WorkerError as WorkerError
+    from turret.exporting.export import export as export
     from turret.gradients.average import average_gradients as average_gradients
     from turret.gradients.transforms import clip_norm as clip_norm
     from turret.gradients.transforms import clip_value as clip_value
@@ -43,6 +45,8 @@ if TYPE_CHECKING:
 _HOMES = {
     "callbacks.base": ["Callback", "at", "every", "on"],
     "chief.objective": ["Objective"],
+    "disk.building": ["on_disk"],
+    "exporting.export": ["export"],
     "distributed.parallel": ["parallel_map"],
     "data.per_tower": ["PerTower"],
     "checks.verify.diagnosis": ["Report"],

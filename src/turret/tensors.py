@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from turret.disk import scratch
 from turret.objects.trees import map_tensors
 from turret.torch_internals import WRAPPER_LEVELS, buffer_slots
 from turret.wrapped import is_wrapper, map_parts, parts
@@ -60,7 +61,7 @@ def set_tensors(model: nn.Module, tensors: Mapping[str, torch.Tensor | None], de
             for target, source in zip(parts(old).values(), parts(new).values(), strict=True):
                 target.detach().copy_(source.detach())
         elif isinstance(old, nn.Parameter) and new is not None:
-            old.data = new.detach().to(device, copy=True)
+            old.data = scratch.clone(new, device)
         else:
             copy = None if new is None else map_parts(lambda part: part.detach().to(device, copy=True), new)
             slots[name] = None if copy is None else with_attributes_of(old, copy)

@@ -469,6 +469,17 @@ def patch(kind: type, name: str, value: Any) -> Callable[[], None]:
     return undo
 
 
+def notice_new_parameters(listener: Callable[[torch.Tensor], None]) -> Callable[[], None]:
+    """Call `listener` with each new parameter, and return what undoes that. torch's own hook would miss a deep copy."""
+    new = nn.Parameter.__new__
+
+    def noticed(kind: type[nn.Parameter], *args: Any, **kwargs: Any) -> Any:
+        listener(parameter := new(kind, *args, **kwargs))
+        return parameter
+
+    return patch(nn.Parameter, "__new__", staticmethod(noticed))
+
+
 def around_module_calls(around: Callable[[nn.Module], AbstractContextManager[object]]) -> Callable[[], None]:
     """Run each outermost call of a module within `around(module)`. Returns a function that undoes this."""
     call, depth = nn.Module._call_impl, 0

@@ -466,8 +466,8 @@ class Trainer:
     @property
     def shards_weights(self) -> bool:
         """Whether a callback needs `whole_model` for the weights, once training has begun."""
-        workers = self._workers
-        return self._job.strategy_in_use.shards_weights and max(workers.size, workers.group.size) > 1
+        workers, strategy = self._workers, self._job.strategy_in_use
+        return strategy.offloads or (strategy.shards_weights and max(workers.size, workers.group.size) > 1)
 
     @property
     def objectives(self) -> tuple[Objective, ...]:

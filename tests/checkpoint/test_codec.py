@@ -13,7 +13,7 @@ from hypothesis.extra import numpy as arrays
 import turret
 from turret.checkpoint import checkpoints, log
 from turret.checkpoint.checkpoints import DamagedError
-from turret.checkpoint.tensors import copy_parts, read_part
+from turret.checkpoint.tensors import encode_parts, read_part, write_parts
 
 DTYPES = [torch.bool, torch.uint8, torch.int64, torch.float16, torch.bfloat16, torch.float64, torch.complex128]
 VIEWS = [torch.clone, torch.t, torch.conj, torch.Tensor.to_sparse, lambda t: t[::2], lambda t: t.sum().expand(2, 2)]
@@ -59,9 +59,9 @@ def described(value):
 
 
 def publish(folder, value):
-    trees, write = copy_parts({"model": {}, "optimizer": {"value": value}, "state": {}})
+    trees, tensors = encode_parts({"model": {}, "optimizer": {"value": value}, "state": {}})
     head = {"step": 1, "best": None, "metrics": {}, "log": {"bytes": 0, "crc32": 0}, "identity": {"towers": 1}}
-    checkpoints.publish(Path(folder), head | trees, write)
+    checkpoints.publish(Path(folder), head | trees, lambda draft: write_parts(tensors, draft))
     return checkpoints.path_of(Path(folder), 1)
 
 

@@ -317,7 +317,7 @@ with lock.held(pathlib.Path(sys.argv[1])): pass
 KILLED_WHILE_SAVING = """
 import os, pathlib, shutil, signal, sys, time
 from tests.checkpoint.test_directory import saving
-from turret.checkpoint import files, tensors
+from turret.checkpoint import files, tensor_files
 
 def kill_after(owner, name, clue):
     real = getattr(owner, name)
@@ -329,7 +329,7 @@ def kill_after(owner, name, clue):
     setattr(owner, name, killing)
 
 moments = {
-    "writing": (tensors, "save_file", "08.tmp/model.safetensors"),
+    "writing": (tensor_files, "create", "08.tmp/optimizer.safetensors"),
     "synced": (files, "sync", "08.tmp"),
     "published": (pathlib.Path, "rename", "08"),
     "pruning": (pathlib.Path, "rename", "02.tmp"),

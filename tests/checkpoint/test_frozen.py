@@ -87,14 +87,11 @@ def test_what_restore_has_loaded_is_saved_and_restore_reads_a_small_checkpoint(t
     assert len(stored(tmp_path / "b", 2)) == 6
 
 
-def test_frozen_shards_are_not_gathered_for_a_save(tmp_path, monkeypatch):
-    def look(run):
-        during.extend(gathered)
-
-    gathered, during, collect = [], [], Shard.gather
-    monkeypatch.setattr(Shard, "gather", lambda self, own: gathered.append(self.name) or collect(self, own))
-    fit(4, tmp_path, turret.at(3, look, readonly=True), devices=2, strategy="fully_sharded")
-    assert set(during) == HEAD
+def test_frozen_shards_are_not_written_by_a_save(tmp_path, monkeypatch):
+    written, own_part = [], Shard.in_row_order
+    monkeypatch.setattr(Shard, "in_row_order", lambda self, own: written.append(self.name) or own_part(self, own))
+    fit(4, tmp_path, devices=2, strategy="fully_sharded")
+    assert set(written) == HEAD
 
 
 @pytest.mark.own_workers

@@ -241,6 +241,10 @@ void run(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
     arriving.emplace_back(arguments[0].toTensor(), arguments[1].toTensor().clone());  // it lands at the next wait
     return stack->push_back(arguments[0]);
   }
+  if (copy && !capturing && !written.empty() && Pinned::has(arguments[1].toTensor().data_ptr()))
+    std::erase_if(arriving, [&](auto& pair) {  // the device reads what it has written earlier
+      return pair.first.is_alias_of(arguments[1].toTensor()) && (pair.first.copy_(pair.second), true);
+    });
   const bool record = capturing && kernel;
   if (record) {
     for (auto& [own, alias] : written)

@@ -255,7 +255,7 @@ def _read(path: Path | Url, best: bool) -> tuple[Mapping[str, Any], dict[str, st
                 f"{has or 'nothing'}. Pass the file of weights itself."
             )
     saved = weights.find(path, best=best)
-    return read_part(saved, "model"), weights.left_out(saved)
+    return read_part(saved, "model", lambda _: True), weights.left_out(saved)
 
 
 def _file_within(

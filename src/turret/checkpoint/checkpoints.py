@@ -6,8 +6,8 @@ import os
 import re
 import shutil
 import stat
-from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -195,35 +195,44 @@ def set_aside(run: Path, after: int) -> None:
             path.rename(files.damaged_name(path))
 
 
-def publish(run: Path, state: dict[str, Any], write_tensors: Callable[[Path], None]) -> None:
+@contextmanager
+def drafting(run: Path, step: int) -> Iterator[Path]:
+    """Give the folder in which a checkpoint is written before it is published. An error removes it."""
+    draft = path_of(run, step).with_suffix(".tmp")
+    try:
+        with files.writing(path_of(run, step)):
+            draft.mkdir(parents=True, exist_ok=True)
+            yield draft
+    except BaseException:
+        shutil.rmtree(draft, ignore_errors=True)
+        raise
+
+
+def publish(run: Path, state: dict[str, Any], write_tensors: Callable[[Path], object]) -> None:
     """Write a checkpoint under another name, and rename it once all of it is on the disk."""
     path = path_of(run, state["step"])
-    draft, old = path.with_suffix(".tmp"), path.with_suffix(_REPLACED)
-    try:
-        with files.writing(path):
-            draft.mkdir(parents=True, exist_ok=True)
-            write_tensors(draft)
-            state = {
-                "format": FORMAT,
-                **state,
-                "files": {n: _file_checksum(draft / n) for n in TENSORS},
-            }
-            text = json.dumps(state | {"checksum": _state_checksum(state)}, indent=1, allow_nan=False)
-            if len(text) > STATE_BYTES:
-                raise CheckpointError(
-                    f"{path / STATE} would be larger than {STATE_BYTES >> 20} MB. Nothing that was saved is lost. Have "
-                    "each `state_dict()` keep long lists of numbers in tensors or arrays."
-                )
-            (draft / STATE).write_text(text)
-            for written in (*draft.iterdir(), draft):
-                files.sync(written)
-            if path.exists():  # a stream's epoch ended after this step had been saved
-                path.rename(old)
-            draft.rename(path)
-            for folder in (path.parent, run):
-                files.sync(folder)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
+    old = path.with_suffix(_REPLACED)
+    with drafting(run, state["step"]) as draft:
+        write_tensors(draft)
+        state = {
+            "format": FORMAT,
+            **state,
+            "files": {n: _file_checksum(draft / n) for n in TENSORS},
+        }
+        text = json.dumps(state | {"checksum": _state_checksum(state)}, indent=1, allow_nan=False)
+        if len(text) > STATE_BYTES:
+            raise CheckpointError(
+                f"{path / STATE} would be larger than {STATE_BYTES >> 20} MB. Nothing that was saved is lost. Have "
+                "each `state_dict()` keep long lists of numbers in tensors or arrays."
+            )
+        (draft / STATE).write_text(text)
+        for written in (*draft.iterdir(), draft):
+            files.sync(written)
+        if path.exists():  # a stream's epoch ended after this step had been saved
+            path.rename(old)
+        draft.rename(path)
+        for folder in (path.parent, run):
+            files.sync(folder)
     with suppress(OSError):
         _remove(old)
 

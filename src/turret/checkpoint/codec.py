@@ -2,17 +2,16 @@
 
 import math
 from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable
 from datetime import date, datetime, timedelta
-from functools import cache
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load, save
 
 from turret import torch_internals, wrapped
+from turret.checkpoint import tensor_files
 from turret.errors import CheckpointError
 from turret.objects import opaque
 
@@ -23,31 +22,13 @@ _MAPPINGS: dict[str, Any] = {"counter": Counter, "ordered": OrderedDict, "dict":
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, set, dict)}  # of a defaultdict
 
 
-def storable(tensor: torch.Tensor) -> torch.Tensor:
-    """A copy that safetensors takes: on the CPU, contiguous, real and in memory of its own."""
-    copy = tensor.detach().resolve_conj().to("cpu", memory_format=torch.contiguous_format, copy=True)
-    return torch.view_as_real(copy) if copy.is_complex() else copy
-
-
-class _Dropped(dict[str, torch.Tensor]):
-    """Takes the place of `tensors` when they are only to be checked."""
-
-
 def check(value: Any, name: str) -> None:
-    """Refuse a value that a checkpoint cannot hold, without copying its dense tensors."""
-    encode(value, name, _Dropped())
-
-
-@cache
-def _can_store(dtype: torch.dtype) -> bool:
-    try:
-        return dtype.is_complex or bool(load(save({"": torch.empty(2, dtype=dtype, device="cpu")})))
-    except (KeyError, RuntimeError, SafetensorError):
-        return False
+    """Refuse a value that a checkpoint cannot hold."""
+    encode(value, name, {})
 
 
 def encode(value: Any, name: str, tensors: dict[str, torch.Tensor], depth: int = 0) -> Any:
-    """The JSON form of `value`. Copies of its tensors go into `tensors`, under names that begin with `name`."""
+    """The JSON form of `value`. Its tensors, not copied, go into `tensors`, under names that begin with `name`."""
     kind = type(value)
     if depth > _DEPTH:
         raise CheckpointError(f"`{name[:80]}` is nested more than {_DEPTH} deep, or holds itself. Keep it flatter.")
@@ -106,7 +87,7 @@ def _encode_tensor(tensor: torch.Tensor, name: str, tensors: dict[str, torch.Ten
         }
         own = encode({"dtype": tensor.dtype, "attributes": wrapped.attributes(tensor)}, name, tensors)
         return {_TAG: "wrapper", **form, **own}
-    if tensor.is_meta or tensor.is_nested or not (tensor.is_quantized or _can_store(tensor.dtype)):
+    if tensor.is_meta or tensor.is_nested or not (tensor.is_quantized or tensor_files.can_hold(tensor.dtype)):
         kind = "on the meta device" if tensor.is_meta else "nested" if tensor.is_nested else f"of {tensor.dtype}"
         raise CheckpointError(
             f"The tensor `{name}` is {kind}, which a checkpoint cannot hold. Have that `state_dict()` return an "
@@ -128,23 +109,22 @@ def _encode_tensor(tensor: torch.Tensor, name: str, tensors: dict[str, torch.Ten
         return {_TAG: "quantized", **encode({"integers": tensor.int_repr(), "scale": scale}, name, tensors)}
     while name in tensors:
         name += "'"
-    if type(tensors) is not _Dropped:
-        tensors[name] = storable(tensor)
+    tensors[name] = tensor
     return {_TAG: "complex" if tensor.is_complex() else "tensor", "name": name}
 
 
-def decode(value: Any, tensors: dict[str, torch.Tensor]) -> Any:
+def decode(value: Any, tensor_named: Callable[[str], torch.Tensor]) -> Any:
     """The inverse of `encode`."""
     if isinstance(value, list):
-        return [decode(item, tensors) for item in value]
+        return [decode(item, tensor_named) for item in value]
     if not isinstance(value, dict):
         return value
-    fields = {key: decode(item, tensors) for key, item in value.items()}
+    fields = {key: decode(item, tensor_named) for key, item in value.items()}
     match tag := fields.get(_TAG):
         case None:
             return fields
         case "tensor" | "complex":
-            tensor = tensors[fields["name"]].clone()  # off the file, and aligned
+            tensor = tensor_named(fields["name"])
             return torch.view_as_complex(tensor) if tag == "complex" else tensor
         case "wrapper":
             if not (kind := wrapped.loaded_class(fields["class"])):

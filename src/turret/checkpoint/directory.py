@@ -117,11 +117,16 @@ class RunDirectory:
             self._saving.result()
         self.raise_failure()
 
+    def drafting(self, step: int) -> AbstractContextManager[Path]:
+        """Give the folder of the coming `save`, for tensors that are written at once. Call `await_save` first."""
+        self._check_held()
+        return checkpoints.drafting(self.path, step)
+
     def save(
         self,
         history: History,
         state: dict[str, Any],
-        write_tensors: Callable[[Path], None],
+        write_tensors: Callable[[Path], object],
         policy: retention.Policy,
     ) -> None:
         """Write a checkpoint of the latest step in the background, and then prune."""

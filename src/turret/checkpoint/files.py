@@ -28,15 +28,18 @@ def read(path: Path, limit: int) -> bytes:
 
 
 @contextmanager
-def writing(path: Path, advice: str = "Make `run_dir` a directory that you can write to") -> Iterator[None]:
+def writing(
+    path: Path,
+    advice: str = "Make `run_dir` a directory that you can write to",
+    then: str = "call fit or start the script again",
+) -> Iterator[None]:
     """Turn a failure to write into a CheckpointError."""
     try:
         yield
     except OSError as error:
         advice = _ADVICE.get(error.errno or 0, advice)
         raise CheckpointError(
-            f"Could not write {path}: {error.strerror or error}. Nothing that was saved is lost. "
-            f"{advice}, then call fit or start the script again."
+            f"Could not write {path}: {error.strerror or error}. Nothing that was saved is lost. {advice}, then {then}."
         ) from error
 
 

@@ -84,7 +84,10 @@ def left_out(saved: Saved) -> dict[str, str]:
 
 def read(saved: Saved, model: nn.Module, spares: Mapping[str, torch.Tensor] | None = None) -> dict[str, Any]:
     """The checkpoint's weights, with the model's own for those that it has left out."""
-    return read_part(saved, "model") | frozen.from_script(left_out(saved), model, saved.path, spares or {})
+    parameters = {plain_name(name) for name, _ in model.named_parameters(remove_duplicate=False)}
+    return read_part(saved, "model", parameters.__contains__) | frozen.from_script(
+        left_out(saved), model, saved.path, spares or {}
+    )
 
 
 def _wrappers(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -197,6 +200,14 @@ def _leave_meta(model: nn.Module, saved: Saved, buffers: Mapping[str, Any]) -> N
     set_tensors(model, {name: buffers[plain_name(name)] for name in own_buffers}, home)
 
 
+def averaged(saved: Saved, rest: dict[str, Any]) -> dict[str, torch.Tensor]:
+    """Return the averages of the run's first EMA, from the checkpoint's part "state"."""
+    for each in rest["objects"].values():  # a subclass has another name
+        if isinstance(each, dict) and {"steps", "averages"} <= each.keys():
+            return {plain_name(name): average for name, average in each["averages"].items()}
+    raise CheckpointError(f"{saved.path} has no averaged weights. Train with callbacks.EMA, or leave out `ema`.")
+
+
 def load_weights(
     run_dir_or_checkpoint: str | os.PathLike[str], model: nn.Module, *, best: bool = False, ema: bool = False
 ) -> int:
@@ -212,13 +223,8 @@ def load_weights(
     saved = find(run_dir_or_checkpoint, best=best, files=[checkpoints.MODEL] + [checkpoints.OTHER] * needs_rest)
     weights = read(saved, model)
     check_fit(model, weights, saved.path)
-    rest = read_part(saved, "state") if needs_rest else {"buffers": {}}
-    objects = rest["objects"].values() if ema else ()  # a subclass has another name
-    averagers = (each for each in objects if isinstance(each, dict) and {"steps", "averages"} <= each.keys())
-    averages = next(averagers, {}).get("averages") if ema else {}
-    if averages is None:
-        raise CheckpointError(f"{saved.path} has no averaged weights. Train with callbacks.EMA, or leave out `ema`.")
-    averages = {plain_name(name): average for name, average in averages.items()}
+    rest = read_part(saved, "state", lambda name: "/averages/" in name) if needs_rest else {"buffers": {}}
+    averages = averaged(saved, rest) if ema else {}
     if on_meta:
         _leave_meta(model, saved, rest["buffers"])
     assign(model, weights)

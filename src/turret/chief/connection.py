@@ -438,6 +438,7 @@ class Connection:
         """On a launched rank other than 0: serve the chief, and return its parting message."""
         try:
             prepare_to_follow(self.job, self.state, self.devices[0])
+            self.group.folder = self.job.strategy.folder_for(self.state.model)
             self._watchdog = Watchdog(self.group, None)
             message = self.worker.serve()
             self._take_leave()

@@ -16,6 +16,7 @@ from turret.chief.limits import Limits
 from turret.chief.ranks import follow, lead
 from turret.chief.workers import Workers
 from turret.data.source import Source
+from turret.disk import building
 from turret.distributed.processes import signals
 from turret.errors import TowerError, TurretError, WorkerError, logger
 from turret.out_of_memory import OutOfMemoryError, is_out_of_memory, let_go
@@ -168,7 +169,7 @@ class Run:
             self.storage.warn_if_not_resumed(name)
         self.method = name
         try:
-            with workers.entered(name, source):
+            with building.suspended(), workers.entered(name, source):
                 workers.group.signal = 0
                 with (
                     signals.deferred(lambda number: setattr(workers.group, "signal", number)) if fits else nullcontext()

@@ -1,15 +1,17 @@
 """The chief's commands for training and evaluation, which keep the workers in step with the callbacks."""
 
 import weakref
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from turret import seeding
+from turret.checkpoint import shard_writing
 from turret.chief.connection import Connection
 from turret.data.source import MicroBatch
 from turret.distributed.launchers import Launch
@@ -160,10 +162,10 @@ class Workers(Connection):
             if self.script.has_views:
                 self._call(Worker.follow_views)
             self.stop_clock()
-            self._gather_optimizer_state()
-            self._gather_progress()
+            self._gather_optimizer_state(for_good=True)
             if not self._weights.is_complete:
                 self._call(Worker.gather_weights)
+            self._gather_progress()
             self.check_graphs()
             if self.group.size > 1 and self.group.device.type == "cuda":
                 self._call(Worker.synchronize)
@@ -221,25 +223,31 @@ class Workers(Connection):
         self._refuse_partial_change()
         self._gather_optimizer_state(for_callback=True)
 
-    def _gather_optimizer_state(self, *, for_callback: bool = False) -> None:
+    def _gather_optimizer_state(self, *, for_callback: bool = False, for_good: bool = False) -> None:
         self.show_own_state()
         if self._optimizer_shards.is_partial:
             snapshot = self._snapshot
             unchanged = snapshot and not snapshot.optimizers_changed()
-            self._call(Worker.gather_optimizer_state, self._not_to_gather())
+            self._call(Worker.gather_optimizer_state, self._not_to_gather(), for_good)
             self._optimizer_shards.note_gathered(for_callback=for_callback)
             if snapshot and unchanged:
                 snapshot.note_optimizer_states()
 
     @contextmanager
-    def all_gathered(self, but: Collection[str] = ()) -> Iterator[None]:
-        """Gather, for a save, all optimizer state and all weights `but` these. What the chief lacked is on the host."""
+    def saving(self, *, in_place: bool) -> Iterator[None]:
+        """Give the chief, for a save, all weights and optimizer state. What it lacked is on the host.
+
+        With `in_place`, what a strategy has in pieces stays there, as released tensors, which `write_shards` takes.
+        """
         self.sync()
         executor, shards = self.worker.executor, self._optimizer_shards
-        lacks_state, lacks_weights = shards.is_partial, not self._weights.is_complete
+        lacks_state, lacks_weights = shards.is_partial, not (self._weights.is_complete or in_place)
+        if lacks_state and in_place:
+            self._call(Worker.outline_optimizer_state)
+            shards.is_partial = False
         self._gather_optimizer_state()
         if lacks_weights:
-            self._call(Worker.gather_weights, set(but))
+            self._call(Worker.gather_weights)
         try:
             yield
         finally:
@@ -249,6 +257,12 @@ class Workers(Connection):
                 shards.is_partial = lacks_state
                 if lacks_weights:
                     executor.weights.hide()
+
+    def write_shards(self, folder: Path, places: list[tuple[torch.Tensor, str, int]]) -> list[shard_writing.Receipt]:
+        """Have the workers write each released tensor into a file in `folder`, at an offset."""
+        targets = [shard_writing.Target(self._weights.address_of(tensor), file, at) for tensor, file, at in places]
+        with shard_writing.ordering(folder, targets) as order:
+            return self._call(Worker.write_shards, order)
 
     @contextmanager
     def whole_model(self) -> Iterator[None]:
@@ -303,7 +317,7 @@ class Workers(Connection):
                 self.state,
                 executor.buffers,
                 executor.weights,
-                alone=self.group.size == 1,
+                alone=self.group.size == 1 and not self.job.strategy_in_use.offloads,
                 aliased=executor.aliased,
             )
             self.guard_state()

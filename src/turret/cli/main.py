@@ -1,10 +1,11 @@
-"""The `turret` command. Nothing that it imports imports torch."""
+"""The `turret` command. Only `export` imports torch."""
 
 import argparse
 import os
 import signal
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from turret.checkpoint.places import guarded
 from turret.cli.diff import diff
@@ -12,6 +13,13 @@ from turret.cli.plot import plot
 from turret.cli.show import show
 from turret.errors import TurretError
 from turret.text import printable
+
+
+def _export(run: str, folder: str, **options: Any) -> int:
+    from turret.exporting.export import export
+
+    print(printable(f"Exported step {export(run, folder, **options)} to {folder}"))
+    return 0
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -36,6 +44,15 @@ def _parser() -> argparse.ArgumentParser:
     )
     diffing.add_argument("runs", metavar="RUN", nargs=2, type=guarded, help="a run_dir: a path or a URL")
     diffing.set_defaults(command=diff)
+
+    exporting = commands.add_parser("export", help="write a run's weights as a folder for from_pretrained")
+    exporting.add_argument("run", metavar="RUN", type=guarded, help="a run_dir or a checkpoint: a path or a URL")
+    exporting.add_argument("folder", metavar="FOLDER", type=guarded, help="where to write")
+    exporting.add_argument("--best", action="store_true", help="the best checkpoint, instead of the newest")
+    exporting.add_argument("--ema", action="store_true", help="the weights that an EMA has averaged")
+    exporting.add_argument("--part", metavar="NAME", help="a submodule, instead of the whole model")
+    exporting.add_argument("--dtype", metavar="NAME", help="such as bfloat16; default: as trained")
+    exporting.set_defaults(command=_export)
     return parser
 
 

@@ -8,11 +8,13 @@ import pickle
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from functools import partial
+from pathlib import Path
 from threading import Thread
 from typing import Any, TypeVar
 
 import torch
 
+from turret.disk import scratch
 from turret.distributed import devices
 from turret.distributed.clock import Clock
 from turret.distributed.processes.liveness import Liveness
@@ -34,8 +36,9 @@ _CANONICAL = 2  # the last version of marshal that gives equal values the same b
 
 
 def _manifest(serialized: Serialized) -> bytes:
-    """Return a message that holds each storage's size and whether it is on a GPU, followed by the pickle."""
-    return marshal.dumps([(len(storage), storage.is_cuda) for storage in serialized.storages]) + serialized.message
+    """Return a message that holds each storage's size and whether it is on a GPU or in a file, then the pickle."""
+    heads = [(len(storage), storage.is_cuda, bool(scratch.folder_of(storage))) for storage in serialized.storages]
+    return marshal.dumps(heads) + serialized.message
 
 
 class WorkerGroup:
@@ -47,6 +50,7 @@ class WorkerGroup:
         self.size = size
         self.clock = Clock(device)
         self.one_host = True
+        self.folder: Path | None = None  # where tensors arrive that the sender has in scratch files
         self.survives = False  # on the chief: whether the job goes on after a death
         self.lost = False  # set from another thread when a worker dies
         self.beats = 0  # rises whenever the workers are seen to make progress
@@ -193,8 +197,12 @@ class WorkerGroup:
     def _room_for(self, manifest: bytes) -> Serialized:
         """Return a `Serialized` with empty storages of the sizes in `manifest`, to be filled."""
         file, gpu = io.BytesIO(manifest), self.device if self.device.type == "cuda" else "cuda"
-        sizes = marshal.load(file)
-        storages = [torch.empty(size, dtype=torch.uint8, device=gpu if on_gpu else CPU) for size, on_gpu in sizes]
+        storages = [
+            scratch.room_for(torch.empty(size, dtype=torch.uint8, device="meta"), self.folder)
+            if in_file
+            else torch.empty(size, dtype=torch.uint8, device=gpu if on_gpu else CPU)
+            for size, on_gpu, in_file in marshal.load(file)
+        ]
         return Serialized(file.read(), storages)
 
     def _give(self, storage: torch.Tensor, send: Callable[[torch.Tensor], None]) -> None:
@@ -308,6 +316,8 @@ class WorkerGroup:
 
     def collectives(self) -> Collectives:
         """Return the collectives: NCCL if every worker has a GPU to itself, else Gloo. Collective on the first call."""
+        if self.size == 1:
+            return collectives.Alone()
         if self._collectives is None:
             connect = collectives.gloo
             if self.on_nccl:

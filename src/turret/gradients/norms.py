@@ -1,7 +1,8 @@
 """The joint 2-norm of gradients: quickly, or with bits that do not depend on how they are cut among workers."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import groupby
+from typing import Any
 
 import torch
 
@@ -15,7 +16,7 @@ BLOCK = 4096  # elements, counted in memory order from a gradient's start
 Norm = Callable[[dict[str, torch.Tensor]], torch.Tensor]  # takes gradients by name: at least one, all coalesced
 
 
-def quick_norm(gradients: dict[str, torch.Tensor]) -> torch.Tensor:
+def quick_norm(gradients: Mapping[Any, torch.Tensor]) -> torch.Tensor:
     norms: list[torch.Tensor] = []
     for dtype, values in by_dtype(map(numbers, gradients.values())).items():
         norms += foreach_norm(values, dtype=torch.float32 if is_half(dtype) else None)

@@ -46,7 +46,8 @@ class Tree(Generic[T]):
 class Partials:
     """The same tree, for dense gradients that come a few at a time, from towers in any order."""
 
-    def __init__(self) -> None:
+    def __init__(self, add: Callable[[Gradients, Gradients], Gradients] | None = None) -> None:
+        self._add = add or add_gradients
         self._sums: dict[Span, Gradients] = {}
         self._closed: set[Span] = set()
 
@@ -56,7 +57,7 @@ class Partials:
             sibling, waiting = self._sums.get(_sibling(span), {}), self._sums.setdefault(span, {})
             theirs = {index: sibling.pop(index) for index in gradients if index in sibling}
             waiting.update({index: gradient for index, gradient in gradients.items() if index not in theirs})
-            span, gradients = _parent(span), add_gradients(theirs, {index: gradients[index] for index in theirs})
+            span, gradients = _parent(span), self._add(theirs, {index: gradients[index] for index in theirs})
 
     def close(self, tower: int) -> None:
         """Note that this tower will add no more gradients."""

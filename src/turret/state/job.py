@@ -71,6 +71,10 @@ class Job:
         """Whether the check of towers that `word` names is on, and not waived by `allow`."""
         return self.checks_towers and word not in self.allow
 
+    def watches_parameters(self, workers: int) -> bool:
+        """Whether a tower's write to a parameter's `.data` would be missed by other workers, or by the offload."""
+        return (workers > 1 and self.refuses("parameter")) or self.strategy_in_use.offloads
+
     @property
     def recoverable(self) -> bool:
         """Whether the chief holds every finished update, whenever another worker dies."""

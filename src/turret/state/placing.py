@@ -7,12 +7,16 @@ from functools import partial
 import torch
 from torch import nn
 
+from turret.checkpoint.tensor_files import is_mapped
+from turret.disk import scratch
 from turret.errors import warn_once
+from turret.objects.trees import tensors_in
 from turret.quantised import move
 from turret.seeding import CPU
 from turret.state import weight_views
 from turret.state.job import Job
 from turret.state.train_state import TrainState
+from turret.strategies.moving import map_state
 from turret.strategies.released import placeholder
 from turret.tensors import form, same_bits, with_attributes_of
 from turret.torch_internals import buffer_slots, forget_jit_optimizations
@@ -28,7 +32,22 @@ def place(job: Job, state: TrainState, device: torch.device, *, on_chief: bool =
     for module in model.modules() if job.exact else ():
         if isinstance(module, torch.jit.ScriptModule):
             forget_jit_optimizations(module)
+    if job.strategy.shards_weights and not strategy.shards_weights:
+        _leave_checkpoint(job, state)
     strategy.place_state(state.optimizers.values())
+
+
+def _leave_checkpoint(job: Job, state: TrainState) -> None:
+    """Copy any optimizer state that is still in a checkpoint's file, from which it was meant to be scattered."""
+    folder = job.strategy.folder_for(state.model)
+
+    def own(tensor: torch.Tensor) -> torch.Tensor:
+        return scratch.room_for(tensor, folder).copy_(tensor) if is_mapped(tensor) else tensor
+
+    for optimizer in state.optimizers.values():
+        for values in optimizer.state.values():
+            if type(values) is dict and any(map(is_mapped, tensors_in(values))):
+                values.update(map_state(own, values))
 
 
 def restore_placement(job: Job, state: TrainState) -> None:
@@ -37,6 +56,7 @@ def restore_placement(job: Job, state: TrainState) -> None:
         views = weight_views.find(job, state)
         move(state.model, home)
         weight_views.follow(views)
+        _leave_checkpoint(job, state)
         job.strategy_in_use.place_state(state.optimizers.values())
     job.strategy_in_use.return_state(state.optimizers.values(), partial(warn_once, state.warned, "state on host"))
 

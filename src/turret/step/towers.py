@@ -140,12 +140,11 @@ class Towers:
         self._jit_optimizes = is_jit_optimizing()
 
     def watch_side_effects(self, workers: int, *, is_early: bool = False) -> None:
-        """With several workers, watch for writes to parameters and metrics. If `is_early`, compare all weights too."""
+        """Watch for writes to parameters and metrics that would be lost. If `is_early`, compare all weights too."""
         job, model = self._job, self._state.model
-        if job.checks_towers and workers > 1:
-            roots = (
-                module_roots(model) | {Root("", "code", ""): self._binding.function} if job.refuses("metric") else {}
-            )
+        watches_metrics = workers > 1 and job.refuses("metric")
+        if watches_metrics or job.watches_parameters(workers):
+            roots = module_roots(model) | {Root("", "code", ""): self._binding.function} if watches_metrics else {}
             compared = self.weights.resident(model) if is_early and job.refuses("parameter") else {}
             self._side_effects = SideEffects(model, roots, compared)
 

@@ -9,12 +9,14 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
 from itertools import filterfalse
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import torch
 from torch import nn
 
 from turret import seeding
+from turret.disk import scratch
 from turret.distributed.group import WorkerGroup
 from turret.errors import TurretError, torn
 from turret.gradients.summation import Gradients, Number
@@ -176,11 +178,21 @@ class Reducer(ABC):
         """Return the part of `optimizer.state` that this worker holds."""
         return optimizer.state
 
-    def gather_state(self, but: Collection[torch.optim.Optimizer]) -> None:  # noqa: B027
-        """Gather on the chief's host the state that it lacks, for all optimizers `but` these. Collective."""
+    def take_state(self) -> None:  # noqa: B027
+        """Take this worker's part of the chief's optimizer state, once nothing else can fail to start. Collective."""
+
+    def gather_state(self, but: Collection[torch.optim.Optimizer], *, for_good: bool = False) -> None:  # noqa: B027
+        """Gather on the chief's host the state that it lacks, for all optimizers `but` these. Collective.
+
+        If `for_good`, no update follows, so the workers may give theirs up.
+        """
+
+    def outline_state(self) -> None:
+        """Like `gather_state`, but a sharded tensor may be a released stand-in, which the workers save. Collective."""
+        self.gather_state(())
 
     def drop_gathered_state(self) -> None:  # noqa: B027
-        """Undo `gather_state`."""
+        """Undo `gather_state` or `outline_state`."""
 
 
 class Strategy:
@@ -194,8 +206,18 @@ class Strategy:
     # What to try next when memory runs out.
     leaner: ClassVar[str] = (
         "On several devices, strategy=turret.ShardedOptimizer() divides the optimizer's state among them, and "
-        "strategy=turret.FullySharded() the weights and gradients too."
+        "strategy=turret.FullySharded() the weights and gradients too. On any number, FullySharded(offload=True) "
+        "keeps all of those on the host."
     )
+
+    @property
+    def offloads(self) -> bool:
+        """Whether the weights rest off the device, so that even a single worker has to fetch them."""
+        return False
+
+    def folder_for(self, model: nn.Module) -> Path | None:
+        """Where this process keeps large tensors that belong to the model, if not in memory. The model is whole."""
+        return scratch.folder_of_weights(model)
 
     def check(self, plans: list[Plan], workers: int) -> None:
         """Refuse objectives or options that this strategy cannot train."""
@@ -254,7 +276,7 @@ class Strategy:
         return OptimizerShards()
 
     def deploy(self, group: WorkerGroup, model: nn.Module, plans: list[Plan], undo: ExitStack) -> list[Reducer]:
-        """Return a reducer for each plan, on several workers. `undo` restores model and optimizers. Collective."""
+        """Return a reducer for each plan, unless one worker has it all. `undo` restores the model. Collective."""
         raise NotImplementedError
 
     def deploy_weights(self, group: WorkerGroup, model: nn.Module, undo: ExitStack) -> Weights:

@@ -28,6 +28,7 @@ MOMENTS = 3  # the most state tensors that a parameter has
 _WIDE = (torch.float32, torch.float64)
 
 Allocate = Callable[[int, int, torch.Tensor | None], torch.Tensor]
+Fetch = Callable[[torch.Tensor], torch.Tensor]  # brings a tensor that rests elsewhere to the device, to be changed
 # Takes gradients, and what to pass as `grad_scale` and `found_inf`.
 Kernel = Callable[[list[torch.Tensor], torch.Tensor | None, torch.Tensor | None], None]
 
@@ -50,6 +51,7 @@ class Sharded(NamedTuple):
 
     pieces: Sequence[torch.Tensor]
     state: dict[torch.Tensor, Any]
+    device: torch.device  # on which they are stepped
 
 
 def fusable(plan: Plan, device: torch.device | None = None) -> list[Optimizer]:
@@ -115,6 +117,7 @@ class Fused:
         self.steps_all = len(optimizers) == len(plan.optimizers)
         self._holders = [shards or optimizer for optimizer in plan.optimizer_of]  # of each parameter's `state`
         self._parameters: Sequence[torch.Tensor] = shards.pieces if shards else plan.parameters
+        self._device = shards.device if shards else None
         self._allocate = allocate or self._own_memory
         groups = plan.groups_by_parameter()
         self._groups = [groups[id(parameter)] for parameter in plan.parameters]
@@ -164,20 +167,20 @@ class Fused:
         for index in reached:
             parameter, group = self._parameters[index], self._groups[index]
             if "betas" in group:
-                own = holders[index].state[parameter]
-                own["step"] = torch.as_tensor(own.get("step", 0), dtype=torch.float32, device=parameter.device)
+                own, device = holders[index].state[parameter], self._device or parameter.device
+                own["step"] = torch.as_tensor(own.get("step", 0), dtype=torch.float32, device=device)
                 counters.append(own["step"])
         for (index, name), moment in missing.items():
             holders[index].state[self._parameters[index]][name] = moment
         return counters
 
-    def kernel(self, pieces: Sequence[Piece]) -> Kernel:
+    def kernel(self, pieces: Sequence[Piece], fetch: Fetch = lambda tensor: tensor) -> Kernel:
         """A function that steps these pieces, given a gradient for each."""
         alike: dict[tuple[int, torch.dtype], list[int]] = {}
         for position, piece in enumerate(pieces):
             kind = id(self._groups[piece.parameter]), self._parameters[piece.parameter].dtype
             alike.setdefault(kind, []).append(position)
-        calls = [(positions, self._call([pieces[at] for at in positions])) for positions in alike.values()]
+        calls = [(positions, self._call([pieces[at] for at in positions], fetch)) for positions in alike.values()]
         if len(calls) == 1:
             return calls[0][1]
 
@@ -187,14 +190,14 @@ class Fused:
 
         return step
 
-    def _call(self, pieces: list[Piece]) -> Kernel:
+    def _call(self, pieces: list[Piece], fetch: Fetch) -> Kernel:
         group, state = self._groups[pieces[0].parameter], self._holders[pieces[0].parameter].state
         owners = [self._parameters[piece.parameter] for piece in pieces]
-        weights = [piece.of(owner.detach()) for piece, owner in zip(pieces, owners, strict=True)]
+        weights = [fetch(piece.of(owner.detach())) for piece, owner in zip(pieces, owners, strict=True)]
 
         @lru_cache
         def moments(names: tuple[str, ...]) -> list[list[torch.Tensor]]:
-            found = [[piece.of(state[p][name]) for piece, p in zip(pieces, owners, strict=True)] for name in names]
+            found = [[fetch(at.of(state[p][name])) for at, p in zip(pieces, owners, strict=True)] for name in names]
             return found + [[]] * (MOMENTS - len(found))
 
         def sgd(gradients: list[torch.Tensor], divisor: torch.Tensor | None, skip: torch.Tensor | None) -> None:
@@ -244,16 +247,24 @@ class Fused:
         """Return 1 / `factor` for the kernels, or None. Only a power of two gives the same bits as scaling first."""
         if factor == 1 or math.frexp(factor)[0] != 0.5 or not self._parameters:
             return None
-        return torch.full((), 1 / factor, dtype=torch.float32, device=self._parameters[0].device)
+        return torch.full((), 1 / factor, dtype=torch.float32, device=self._device or self._parameters[0].device)
 
-    def step(self, gradients: Gradients, divisor: torch.Tensor | None, only_if: torch.Tensor | None) -> None:
+    def step(
+        self,
+        gradients: Gradients,
+        divisor: torch.Tensor | None,
+        only_if: torch.Tensor | None,
+        fetch: Fetch | None = None,
+    ) -> None:
         """Step each parameter in one piece. The device skips the step if `only_if` is false."""
         reached, parameters = tuple(gradients), self._parameters
         self.count(reached, only_if)
         dense = [laid_out_as(parameters[index], g) if g.is_sparse else g for index, g in gradients.items()]
         skip = None if only_if is None else (~only_if).float()
-        # In a graph the kernels would freeze all hyper-parameters but the rate, and round that to float32.
-        if graph_capture.current:
+        if fetch:
+            self.kernel([Piece(index) for index in reached], fetch)(dense, divisor, skip)
+        elif graph_capture.current:
+            # In a graph the kernels would freeze all hyper-parameters but the rate, and round that to float32.
             graph_capture.current.now(partial(self._launch, reached, dense, divisor, skip))
         else:
             self._whole(reached)(dense, divisor, skip)

@@ -75,8 +75,24 @@ def can_leave_out(optimizer: Optimizer) -> bool:
         return False
 
 
-def _dry_run(optimizer: Optimizer, stepped: range, *, alone: bool = False) -> tuple[dict[int, int], int, bool]:
+def can_step_in_parts(optimizer: Optimizer) -> bool:
+    """Whether two calls of `step`, each with some of the gradients, give the result of one call with all."""
+    if is_torchs(optimizer):
+        return True
+    every = range(len(parameters_of(optimizer)))
+    try:
+        with warnings.catch_warnings(action="ignore"), seeding.preserved(parameters_of(optimizer)[0].device):
+            return _dry_run(optimizer, every) == _dry_run(optimizer, every, calls=2)
+    except Exception:
+        return False
+
+
+def _dry_run(
+    optimizer: Optimizer, stepped: range, *, alone: bool = False, calls: int = 1
+) -> tuple[dict[int, int], int, bool]:
     """Step a copy that has tiny parameters, some of them with gradients. If `alone`, its groups have only those.
+
+    Each update takes so many `calls`, among which the gradients are dealt out.
 
     Returns the stepped parameters' checksums, the copy's checksum, and whether it keeps state in attributes:
     any on the parameters, or tensors on itself.
@@ -102,11 +118,12 @@ def _dry_run(optimizer: Optimizer, stepped: range, *, alone: bool = False) -> tu
         if group.get("lr") == 0:  # as at the start of a warm-up
             group["lr"] = 0.01
     for step in range(3):
-        for at, parameter in enumerate(tiny):
-            gradient = noise(parameter)
-            parameter.grad = gradient if at in stepped else None
-        seeding.seed_all(step, tiny[0].device)
-        twin.step()
+        gradients = list(map(noise, tiny))
+        for call in range(calls):
+            for at, parameter in enumerate(tiny):
+                parameter.grad = gradients[at] if at in stepped and at % calls == call else None
+            seeding.seed_all(step, tiny[0].device)
+            twin.step()
     groups = [{name: value for name, value in group.items() if name != "params"} for group in twin.param_groups]
     numbers = [value for value in optimizer_attributes(twin).values() if isinstance(value, int | float)]
     weights = {at: checksum(tiny[at]) for at in stepped}

@@ -148,7 +148,7 @@ class ShardedReducer(BucketReducer):
         for parameter, optimizer in self._foreign:
             optimizer.state.pop(parameter, None)
 
-    def gather_state(self, but: Collection[Optimizer]) -> None:
+    def gather_state(self, but: Collection[Optimizer], *, for_good: bool = False) -> None:
         members = self.plan.groups_by_parameter()
         for parameter, optimizer, owner in self._members:
             state = optimizer.state

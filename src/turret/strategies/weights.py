@@ -1,8 +1,8 @@
 """How a worker holds the weights: where its towers find them, and how the chief reads and writes them."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -14,6 +14,15 @@ from turret.tensors import on_host
 from turret.torch_internals import write_stamp
 
 _NOTHING = nullcontext()
+
+Address = tuple[int, int, str]  # tells each worker which sharded tensor is meant
+
+
+class Run(NamedTuple):
+    """Consecutive elements of a tensor, counted row by row."""
+
+    first: int
+    values: torch.Tensor
 
 
 class Weights:
@@ -99,8 +108,16 @@ class Weights:
         parameters = dict(model.named_parameters())
         return [] if self.group.index else on_host([weighted_bits(parameters[name]) for name in names])
 
-    def gather(self, but: Collection[str] = ()) -> None:
-        """Read all shards into the chief's model, `but` for these, which may hold NaN until `hide`. Collective."""
+    def address_of(self, tensor: torch.Tensor) -> Address:
+        """On the chief: the address of a released parameter, or of a stand-in that `outline_state` has made."""
+        raise NotImplementedError
+
+    def own_run(self, address: Address) -> Run | None:
+        """Return the part of that tensor which this worker has to save. Collective."""
+        raise NotImplementedError
+
+    def gather(self) -> None:
+        """Read all shards into the chief's model, until `hide`. Collective."""
 
     def note_versions(self) -> None:
         """Start afresh the record of writes that `was_written` consults."""

@@ -3,7 +3,7 @@
 import errno
 import pickle
 import sys
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from turret import seeding
-from turret.checkpoint import files
+from turret.checkpoint import files, shard_writing
 from turret.checks import agreement
 from turret.checks.verify.trial import losses_alone
 from turret.data.feed import Feed, Position
@@ -173,7 +173,8 @@ class Worker:
                 self.state.generators = everything.progress["generators"]
                 generators.install(self.job, self.state)
                 self._compare(self.job.facts(self.group.device), facts, "")
-                self.job.strategy_in_use = strategy
+                is_own = type(strategy) is type(self.job.strategy)  # each rank may have named its own folder
+                self.job.strategy_in_use = self.job.strategy if is_own else strategy
                 place(self.job, self.state, self.group.device, on_chief=False)
                 everything.apply(self.state, strategy.home or self.group.device)
 
@@ -264,6 +265,8 @@ class Worker:
         self.executor = (job.strategy.executor or SynchronousExecutor)(job, state, self.group, self.feeds, self._undo)
         weight_views.follow(self._views)
         self._undo.enter_context(modes.weights_in_place(modes.recurrent_layers(state.model)))  # in callbacks too
+        for reducer in self.executor.reducers.values():
+            reducer.take_state()
 
     def set_edits(self, edits: list[Edit]) -> None:
         self._deployed.edits = edits
@@ -287,13 +290,20 @@ class Worker:
     def peek(self) -> bool:
         return self._deployed.peek()
 
-    def gather_optimizer_state(self, but: list[str]) -> None:
+    def gather_optimizer_state(self, but: list[str], for_good: bool) -> None:
         """Gather the optimizers' state on the chief, except for the optimizers whose keys are in `but`."""
         for reducer in self._deployed.reducers.values():
-            reducer.gather_state([self.state.optimizers[key] for key in but])
+            reducer.gather_state([self.state.optimizers[key] for key in but], for_good=for_good)
 
-    def gather_weights(self, but: Collection[str] = ()) -> None:
-        self._deployed.weights.gather(but)
+    def outline_optimizer_state(self) -> None:
+        for reducer in self._deployed.reducers.values():
+            reducer.outline_state()
+
+    def gather_weights(self) -> None:
+        self._deployed.weights.gather()
+
+    def write_shards(self, order: shard_writing.Order) -> list[shard_writing.Receipt]:
+        return shard_writing.write(self.group, self._deployed.weights, order)
 
     def checksums(self, names: list[str]) -> list[int]:
         return self._deployed.weights.checksums(self.state.model, names)

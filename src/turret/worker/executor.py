@@ -75,7 +75,7 @@ class Executor:
         self.captured: Captured | None = None  # what callbacks have asked to see
         self.fault: Exception | None = None
         self.is_consistent = True  # whether the chief's state is that between two updates
-        if job.refuses("parameter") and group.size > 1:
+        if job.watches_parameters(group.size):
             undo.enter_context(watching_data())
 
     def deploy(self, undo: ExitStack) -> dict[str, Reducer]:
@@ -175,7 +175,7 @@ class SynchronousExecutor(Executor):
 
     def deploy(self, undo: ExitStack) -> dict[str, Reducer]:
         job, group, plans = self.job, self.group, self.job.plans(self.state, self.group.size)
-        if group.size == 1:
+        if group.size == 1 and not job.strategy_in_use.offloads:
             reducers: list[Reducer] = [LocalReducer(group, plan) for plan in plans]
         else:
             reducers = job.strategy_in_use.deploy(group, self.state.model, plans, undo)

@@ -1,7 +1,6 @@
 """Follow which parameters are still as the script has made them, so that a checkpoint can leave them out."""
 
 from collections.abc import Collection
-from typing import NamedTuple
 
 import torch
 
@@ -10,13 +9,8 @@ from turret.checkpoint.frozen import fingerprint, fingerprints, has_fingerprint,
 from turret.chief.workers import Workers
 from turret.state import touched
 from turret.strategies.wrappers import parameters_of
-from turret.tensors import buffers_of, plain_name
+from turret.tensors import plain_name
 from turret.wrapped import parts
-
-
-class LeftOut(NamedTuple):
-    fingerprints: dict[str, str]  # by each of their keys in the model's `state_dict`
-    not_needed: list[str]  # the parameters that a save need not gather
 
 
 class FrozenWeights:
@@ -25,7 +19,6 @@ class FrozenWeights:
         self._workers = workers
         self._keeps_originals = keeps_originals
         self._scripted: dict[str, str] = {}
-        self._is_plain = False  # whether the model's `state_dict` computes nothing from its weights
         self.originals: dict[str, torch.Tensor] = {}
 
     def note_script(self) -> None:
@@ -47,10 +40,6 @@ class FrozenWeights:
         self._scripted = {name: mark for name, mark in fingerprints(frozen).items() if mark not in twins}
         if not any(id(p) in unfit and quantised.is_quantised(p) for p in named.values()):
             self._scripted |= fingerprints({n: t for n, t in packed.items() if n in entries and has_fingerprint(t)})
-        own = set(map(id, [*named.values(), *buffers_of(state.model).values()]))
-        self._is_plain = own.issuperset(
-            id(t) for name, t in entries.items() if name not in packed and type(t) is not dict
-        )
         if self._keeps_originals:
             self.originals = self._workers.job.strategy.spare_copies(frozen)
 
@@ -59,8 +48,8 @@ class FrozenWeights:
         if left_out:
             self._scripted = {name: mark for name, mark in self._scripted.items() if name in left_out}
 
-    def left_out(self) -> LeftOut:
-        """Return the parameters that have the script's bits now, whatever was done to them. None is copied for this."""
+    def left_out(self) -> dict[str, str]:
+        """Return the fingerprints of the entries that have the script's bits now. None is copied for this."""
         model = self._workers.state.model
         packed = quantised.tensors(model)  # which are never sharded
         same = {name: self._scripted[name] for name in matching(self._scripted, packed)}
@@ -79,4 +68,4 @@ class FrozenWeights:
         named = model.named_parameters(remove_duplicate=False)
         changed = {id(p) for name, p in named if not parts(p, plain_name(name)).keys() <= same.keys()}
         touched.note(model, changed)
-        return LeftOut(same, [name for name in bits if self._is_plain and id(first[name]) not in changed])
+        return same

@@ -1,33 +1,35 @@
 """What goes into a checkpoint, and how that is loaded. `resuming.py` decides whether it may be."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from turret import quantised
+from turret import quantised, seeding
 from turret.checkpoint import codec, weights
 from turret.checkpoint.checkpoints import Saved
-from turret.checkpoint.tensors import copy_parts, read_part
+from turret.checkpoint.tensors import Encoded, encode_parts, read_part
 from turret.chief.checkpointing import migration
 from turret.chief.checkpointing.experiment import Experiment
 from turret.chief.checkpointing.first_step import check_saving
-from turret.chief.checkpointing.frozen import FrozenWeights, LeftOut
+from turret.chief.checkpointing.frozen import FrozenWeights
 from turret.chief.checkpointing.optimizer_saving import check_groups, load_optimizer_state, optimizer_state
 from turret.chief.checkpointing.plain_tensors import PlainTensors
 from turret.chief.checkpointing.stages import Stages
 from turret.chief.preparation import prepare
 from turret.chief.workers import Workers
-from turret.errors import CheckpointError
-from turret.state import plain_attributes
+from turret.disk import scratch
+from turret.errors import CheckpointError, WorkerError
+from turret.exporting import layout
+from turret.state import plain_attributes, touched
 from turret.state.job import Job
 from turret.state.loss_scale import LossScale
 from turret.state.schedules import load_state, state_of
 from turret.state.train_state import TrainState
+from turret.strategies.wrappers import parameters_of
 from turret.tensors import buffers_of, placed, plain_name, set_tensors, with_places
 from turret.tower.carried import Carried
 
@@ -111,23 +113,48 @@ class Saver:
     def dry_run(self) -> None:
         """Refuse now whatever the first save would refuse."""
         for name, owner in stateful_objects(self._job, self._state).items():
-            codec.encode(state_of(owner), name, {})
+            codec.check(state_of(owner), name)
 
     def check_after_first_step(self) -> None:
         """Like `dry_run`, for the state that exists only once training has begun."""
         check_saving(self._workers)
 
-    def copy(self) -> tuple[dict[str, Any], Callable[[Path], None]]:
-        """What a checkpoint's state.json holds of the state, and a function that writes copies of its tensors."""
-        workers, job, state = self._workers, self._job, self._state
+    @contextmanager
+    def captured(self) -> Iterator[Encoded]:
+        """Give what a checkpoint holds of the state. Its tensors are the live ones, so use them within the block."""
+        workers, state = self._workers, self._state
         with workers.eval_weights():
             switches = state.switched.weights if state.switched else ()
-            scored = {id(each.parameter): each.parameter.detach().to("cpu", copy=True) for each in switches}
-        left_out = self._frozen.left_out() if self._frozen else LeftOut({}, [])
-        with workers.all_gathered(but=left_out.not_needed):
-            trees, write = copy_parts(self._capture(scored, left_out.fingerprints))
-        head = {"identity": identity(job, state), "precision": job.precision}
-        return head | ({"frozen": left_out.fingerprints} if left_out.fingerprints else {}) | trees, write
+            scored = {id(each.parameter): scratch.clone(each.parameter, seeding.CPU) for each in switches}
+        left_out = self._frozen.left_out() if self._frozen else {}
+        if self._job.strategy_in_use.shards_weights:
+            with workers.saving(in_place=True):
+                if encoded := self._encoded_in_place(scored, left_out):
+                    yield encoded
+                    return
+        with workers.saving(in_place=False):
+            yield self._encoded(scored, left_out)
+
+    def _encoded_in_place(self, scored: dict[int, torch.Tensor], left_out: dict[str, str]) -> Encoded | None:
+        """Return None if some `state_dict` needs the values of a sharded tensor. Another error will come again."""
+        try:
+            return self._encoded(scored, left_out)
+        except Exception as error:
+            if isinstance(error, WorkerError) or not self._workers.is_training:
+                raise
+            return None
+
+    def _encoded(self, scored: dict[int, torch.Tensor], left_out: dict[str, str]) -> Encoded:
+        head = {"identity": identity(self._job, self._state), "precision": self._job.precision}
+        head |= {"frozen": left_out} if left_out else {}
+        trees, tensors = encode_parts(self._capture(scored, left_out))
+        return Encoded(head | trees | {"export": layout.record(self._state.model, self._trained())}, tensors)
+
+    def _trained(self) -> set[int]:
+        """Return the `id` of each parameter that this run may have changed."""
+        optimizers = self._state.optimizers.values()
+        stepped = (p for each in optimizers for p in parameters_of(each) if p.requires_grad or each.state.get(p))
+        return {*map(id, stepped), *touched.ids_in(self._state.model)}
 
     def _capture(self, scored: dict[int, torch.Tensor], left_out: Collection[str]) -> dict[str, Any]:
         """Return the three parts, with live tensors. `scored` has the weights that differ in eval mode, by `id`."""
@@ -173,10 +200,12 @@ class Saver:
         }
 
     def read(self, saved: Saved) -> Parts:
-        # The largest part goes first, since each is both mapped and copied while it is read.
-        optimizer_states = read_part(saved, "optimizer")
+        """Read a checkpoint. Large tensors that will be copied elsewhere, or sent in pieces, stay in their files."""
+        scatters = self._job.strategy_in_use.shards_weights
+        moments = tuple(f"{key}/state/".removeprefix("/") for key in self._state.optimizers if scatters)
+        optimizer_states = read_part(saved, "optimizer", lambda name: name.startswith(moments))
         model = weights.read(saved, self._state.model, self._frozen.originals if self._frozen else None)
-        rest = read_part(saved, "state")
+        rest = read_part(saved, "state", lambda name: name.startswith(("objects/callback EMA ", "training weights/")))
         return Parts(optimizer_states, model | rest.get("training weights", {}), rest)
 
     def check_fit(self, saved: Saved, parts: Parts) -> None:

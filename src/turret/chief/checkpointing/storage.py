@@ -1,10 +1,14 @@
 """A trainer's run directory: decide whether to resume, and save."""
 
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from turret.callbacks.checkpoint import Checkpoint
+from turret.checkpoint import shard_writing
 from turret.checkpoint.directory import RunDirectory
 from turret.checkpoint.places import Url
+from turret.checkpoint.tensors import TensorsByFile, copies_of, write_parts
 from turret.chief.checkpointing.branching import branch
 from turret.chief.checkpointing.frozen import FrozenWeights
 from turret.chief.checkpointing.parent_run import ParentRun
@@ -12,6 +16,7 @@ from turret.chief.checkpointing.resuming import refusal_of, resume
 from turret.chief.checkpointing.saving import Saver, fitting, prepare_for
 from turret.chief.limits import Limits
 from turret.chief.workers import Workers
+from turret.disk import scratch
 from turret.errors import CheckpointError, logger
 from turret.integrations.object_storage.directory import MirroredDirectory
 
@@ -96,16 +101,30 @@ class Storage:
         self._saver.check_after_first_step()
 
     def save(self, keep: int | None, best: int | None) -> None:
-        """Copy the state, and leave the writing to the background."""
+        """Copy the state, or write it at once if it is too large for a copy, and leave the rest to the background."""
         assert self._saver is not None
         self._workers.sync()
         self._workers.check_graphs()
         self._state.check_sound()
         self.directory.await_save()
-        copy = self._saver.copy()
-        self._workers.check_intact()
+        with self._saver.captured() as (head, tensors):
+            is_large = self._workers.job.strategy_in_use.shards_weights or scratch.folder_of_weights(self._state.model)
+            finish = self._write_now(tensors) if is_large else self._copy(tensors)
         saving = next(callback for callback in self._state.callbacks if isinstance(callback, Checkpoint))
-        self.directory.save(self._state.history, *copy, saving.policy(keep, best))
+        self.directory.save(self._state.history, head, finish, saving.policy(keep, best))
+
+    def _copy(self, tensors: TensorsByFile) -> Callable[[Path], object]:
+        copies = copies_of(tensors)
+        self._workers.check_intact()
+        return partial(write_parts, copies)
+
+    def _write_now(self, tensors: TensorsByFile) -> Callable[[Path], object]:
+        """Write the tensors from where they are, and return what is left to do with the folder."""
+        with self.directory.drafting(self._state.step) as draft:
+            released = write_parts(tensors, draft)
+            receipts = self._workers.write_shards(draft, released) if released else []
+            self._workers.check_intact()
+        return partial(shard_writing.check, receipts)
 
     def let_go(self) -> None:
         if self._level:

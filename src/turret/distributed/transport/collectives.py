@@ -122,6 +122,7 @@ class Collectives:
         self._index = index
         self._group = group
         self.on_gloo = on_gloo
+        self.are_immediate = staging_buffers is not None  # whether they do their work at once, and return no works
         self.has_aborted = False  # whether collectives may have ended without their results
         self._intact = None if on_gloo else torch.ones((), dtype=torch.bool, device="cpu").pin_memory()
 
@@ -222,3 +223,23 @@ class Collectives:
         """Release whatever waits for a peer, on the host or on the GPU. Safe on any thread."""
         self.distrust()
         sever(self._group) if self.on_gloo else self._group.abort()
+
+
+class Alone(Collectives):
+    """The collectives of sharded weights on a single worker, which has every stretch already."""
+
+    def __init__(self) -> None:
+        self.staging_buffers, self.on_gloo, self.are_immediate = None, False, True
+
+    def start_sums(self, flat: torch.Tensor, sizes: list[int]) -> list[Any]:
+        return []
+
+    def start_sharing(self, flat: torch.Tensor, sizes: list[int]) -> list[Any]:
+        return []
+
+    def start_all_to_all(
+        self, sent: torch.Tensor | None, sizes: list[int], received: torch.Tensor, expected: list[int]
+    ) -> list[Any]:
+        assert sent is not None
+        received.copy_(sent)
+        return []

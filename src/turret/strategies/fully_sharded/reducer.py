@@ -1,28 +1,35 @@
 """One objective's updates on shards."""
 
-from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
 
-from turret.distributed.transport.collectives import wait
-from turret.gradients.norms import BLOCK, block_squares, count_blocks, quick_norm
-from turret.gradients.summation import Gradients, numbers, scale
-from turret.gradients.transforms import BuiltIn, Named
+from turret.errors import TurretError, torn
+from turret.gradients.summation import Gradients, scale
+from turret.gradients.transforms import BuiltIn, are_built_in
 from turret.out_of_memory import as_turret_error
 from turret.strategies.base import GradientBatch, Reduced, Reducer
 from turret.strategies.flat import laid_out_as
+from turret.strategies.fully_sharded.average import Average
 from turret.strategies.fully_sharded.model import HOST, ShardedModel
+from turret.strategies.fully_sharded.state import ShardedState
 from turret.strategies.fully_sharded.units import ROOT
 from turret.strategies.fused import Fused, Sharded, fusable
-from turret.strategies.moving import beside, to_host
+from turret.strategies.moving import to_host
 from turret.strategies.plan import Plan
 from turret.strategies.released import point
 from turret.strategies.wrappers import loose_state
-from turret.wrapped import copy_of
+
+
+class Stepping(NamedTuple):
+    """How an objective's optimizers may be called, as the chief has found out. It travels as a plain tuple."""
+
+    leaves_out: list[bool]  # by optimizer: whether its groups may lose the parameters that are not being stepped
+    in_parts: bool  # whether a call of `step` for each block gives the result of one call
 
 
 class ShardReducer(Reducer):
@@ -30,66 +37,54 @@ class ShardReducer(Reducer):
 
     applies_built_ins = True
 
-    def __init__(self, model: ShardedModel, plan: Plan, leaves_out: list[bool], undo: ExitStack) -> None:
-        """`leaves_out` says whether each optimizer's groups lose other workers' parameters while it steps."""
+    def __init__(self, model: ShardedModel, plan: Plan, stepping: Stepping, undo: ExitStack) -> None:
         super().__init__(model.group, plan, None)
         self.weights = self._model = model
+        self._store = model.store
         by_name = {shard.name: shard for shard in model.shards}
         self._shards = [by_name[name] for name in plan.names]
-        self._indices = {
-            shard.index: index for index, shard in enumerate(self._shards)
-        }  # from the model's to the plan's
+        self._indices = {shard.index: at for at, shard in enumerate(self._shards)}  # from the model's to the plan's
         self._blocks = list({shard.block.number: shard.block for shard in self._shards}.values())
         self.batches = [
             GradientBatch([self._indices[shard.index] for shard in block.shards], block.unit in (None, ROOT))
             for block in self._blocks
         ]
         plan.like = [shard.like for shard in self._shards]
+        every = list(range(len(self._shards)))
+        self._parts = [batch.indices for batch in self.batches] if self._store.offloads else [every]
+        self._unfused_parts = self._parts if stepping.in_parts else [every]
+        self._leaves_out = dict(zip(plan.optimizers, stepping.leaves_out, strict=True))
         fusing = fusable(plan, self.group.device)
-        self._keys: list[Any] = [
-            shard.own if optimizer in fusing else shard.parameter
-            for shard, optimizer in zip(self._shards, plan.optimizer_of, strict=True)
-        ]
-        of_kernels: dict[Any, Any] = defaultdict(dict)
-        self._states = {each: of_kernels if each in fusing else defaultdict(dict) for each in plan.optimizers}
-        self._members = list(zip(self._shards, self._keys, plan.optimizer_of, strict=True))
-        self._leaves_out = dict(zip(plan.optimizers, leaves_out, strict=True))
-        self._scatter_state()
-        self.fused = Fused(plan, fusing, shards=Sharded(self._keys, of_kernels)) if fusing else None
-        self._stateless = set(range(len(self._shards)))  # as far as all workers know
-        self._pieces: Gradients = {}  # of the average. A sparse one is unsharded, on every worker.
-        self._reached: list[int] = []
-        for part in filter(None, (self, self.fused)):  # they are in cycles, and would wait for the collector
+        self._state = ShardedState(model, plan, self._shards, fusing)
+        sharded = Sharded([member.key for member in self._state.members], self._state.of_kernels, self.group.device)
+        self.fused = Fused(plan, fusing, self._allocate, sharded) if fusing else None
+        self._stateless = set(every)  # as far as all workers know
+        self._average = Average(self.group, self._store, self._shards, self._parts)
+        for part in filter(None, (self, self.fused, self._state)):  # they are in cycles, and would await the collector
             undo.callback(vars(part).clear)
 
-    def _scatter_state(self) -> None:
-        groups = self.plan.groups_by_parameter()
-        scattered = [shard.scatter(optimizer.state.get(shard.parameter)) for shard, _, optimizer in self._members]
+    def _allocate(self, index: int, _moment: int, old: torch.Tensor | None) -> torch.Tensor:
+        own = self._shards[index].own
+        if old is None:
+            return self._store.zeros_like(own)
+        return old if old.dtype is own.dtype else self._store.empty_like(own)  # `take_state` fills it
 
-        def move() -> None:
-            with as_turret_error(f"Worker {self.group.index}"):
-                for (shard, key, optimizer), own in zip(self._members, scattered, strict=True):
-                    if own:  # a copy, as the chief's may be a view of the unsharded tensor
-                        copy = {
-                            name: copy_of(value) if torch.is_tensor(value) else value for name, value in own.items()
-                        }
-                        own.clear() if self.group.index else None
-                        self._states[optimizer][key] = beside(shard.own, copy, groups[id(shard.parameter)])
-
-        self.group.agree(move)
+    def take_state(self) -> None:
+        self._state.take()
 
     def stepped_bytes(self) -> list[int]:
-        return [shard.own.nbytes for shard in self._shards]
+        return [0 if self._store.offloads else shard.own.nbytes for shard in self._shards]
 
     def own_state(self, optimizer: Optimizer) -> Any:
-        return self._states[optimizer] if optimizer in self.unfused else optimizer.state
+        return self._state.by_optimizer[optimizer] if optimizer in self.unfused else optimizer.state
 
-    def gather_state(self, but: Collection[Optimizer]) -> None:
-        members = self.plan.groups_by_parameter()
-        for shard, key, optimizer in self._members:
-            whole = optimizer not in but and shard.gather(self._states[optimizer].get(key))
-            if whole and id(shard.parameter) in members and not optimizer.state.get(shard.parameter):
-                optimizer.state[shard.parameter] = whole
+    def gather_state(self, but: Collection[Optimizer], *, for_good: bool = False) -> None:
+        if for_good and self.fused:
+            vars(self.fused).clear()  # its kernels hold the moments
+        self._state.gather(but, for_good=for_good)
+
+    def outline_state(self) -> None:
+        self._state.outline()
 
     def drop_gathered_state(self) -> None:
         for state in filter(None, (optimizer.state for optimizer in self.plan.optimizers)):
@@ -107,128 +102,135 @@ class ShardReducer(Reducer):
 
     def discard(self) -> None:
         self._model.schedule.discard()
-        self._pieces = {}
+        self._average.clear()
 
     def average(self, reduced: Reduced, whole: bool) -> Gradients | None:
-        dense, me = set(reduced.union()), self.group.index
+        self._average.clear()
+        average, dense = self._average, set(reduced.union())
         sums = self._model.schedule.sums()
-        pieces = {self._indices[at]: piece for at, piece in sums.items() if self._indices[at] in dense}
-        scale(pieces.values(), self.factor_now(reduced, whole or bool(self.plan.transforms)))
+        average.pieces = {self._indices[at]: piece for at, piece in sums.items() if self._indices[at] in dense}
+        factor = self.factor_now(reduced, whole or bool(self.plan.transforms))
+        if isinstance(factor, torch.Tensor) or factor != 1:
+            average.change(lambda gradients: scale(gradients.values(), factor))
+        if whole or reduced.sparse:
+            average.settle()
         for index, gradient in reduced.sparse.items():
-            shard = self._shards[index]
             if index not in dense and gradient.is_sparse:
-                pieces[index] = gradient
-            elif shard.is_held:
-                piece = shard.piece_of(laid_out_as(shard.like, gradient), me)
-                pieces[index] = pieces[index].add_(piece) if index in dense else piece
-        self._pieces, self._reached = dict(sorted(pieces.items())), sorted(dense | reduced.sparse.keys())
+                average.pieces[index] = gradient
+            elif self._shards[index].is_held:
+                piece = {index: self._piece_of(index, gradient)}
+                average.pieces |= self._store.add({index: average.pieces[index]}, piece) if index in dense else piece
+        average.reached = sorted(dense | reduced.sparse.keys())
         self.group.clock.mark("exchange")
         return self._gather_gradients() if whole else None
 
-    def _is_sparse(self, index: int) -> bool:
-        return index in self._pieces and self._pieces[index].is_sparse
+    def _piece_of(self, index: int, gradient: torch.Tensor) -> torch.Tensor:
+        shard = self._shards[index]
+        return shard.piece_of(laid_out_as(shard.like, gradient), self.group.index)
 
     def _gather_gradients(self) -> Gradients | None:
         """Gather the average on the chief's host; or on its device, for a user's transform under `exact`."""
-        home = self.group.device if self.plan.exact and not self._all_built_in else HOST
-        wholes = {}
-        for index in self._reached:
-            own = {"gradient": self._pieces[index]} if index in self._pieces else None
-            if whole := own if self._is_sparse(index) else self._shards[index].gather(own):
-                wholes[index] = whole["gradient"].to(HOST, copy=self._is_sparse(index))
-        wholes = self.group.agree(lambda: self._moved({} if self.group.index else wholes, home))
+        home = self.group.device if self.plan.exact and not are_built_in(self.plan.transforms) else HOST
+        wholes, pieces = {}, self._average.pieces
+        for index in self._average.reached:
+            own = {"gradient": pieces[index]} if index in pieces else None
+            is_sparse = index in pieces and pieces[index].is_sparse
+            if whole := own if is_sparse else self._shards[index].gather(own, self._model.folder):
+                wholes[index] = whole["gradient"].to(HOST, copy=is_sparse)
+        wholes = self.group.agree(lambda: self._moved({} if self.group.index else wholes, lambda each: each.to(home)))
         return None if self.group.index else wholes
 
-    def _moved(self, gradients: Gradients, device: torch.device) -> Gradients:
+    def _moved(self, gradients: Gradients, move: Callable[[torch.Tensor], torch.Tensor]) -> Gradients:
         with as_turret_error(f"Worker {self.group.index}"):
-            return {index: gradients.pop(index).to(device) for index in list(gradients)}
+            return {index: move(gradients.pop(index)) for index in list(gradients)}
 
     def _scatter_gradients(self, wholes: Gradients) -> None:
-        self._reached, self._pieces = self.group.exchange(list(wholes))[0], {}
-        for index in self._reached:
-            shard = self._shards[index]
-            if own := shard.scatter(None if self.group.index else {"gradient": wholes.pop(index)}):
-                self._pieces[index] = to_host(own["gradient"])
-        self._pieces = self.group.agree(lambda: self._moved(self._pieces, self.group.device))
+        self._average.clear()
+        self._average.reached, pieces = self.group.exchange(list(wholes))[0], {}
+        for index in self._average.reached:
+            if own := self._shards[index].scatter(None if self.group.index else {"gradient": wholes.pop(index)}):
+                pieces[index] = to_host(own["gradient"])
+        self._average.pieces = self.group.agree(lambda: self._moved(pieces, self._store.keep))
 
-    @property
-    def _all_built_in(self) -> bool:
-        return all(isinstance(transform, BuiltIn) for transform in self.plan.transforms)
+    def _transform(self, transform: BuiltIn) -> None:
+        norm = cache(partial(self._average.norm, exact=self.plan.exact))
+        names, measured = self.plan.names, self.measured
 
-    def _norm(self, gradients: Named) -> torch.Tensor:
-        """Return the norm over all workers' pieces. Under `exact`, each is only added to zeros. Collective."""
-        own = {name: g for name, g in gradients.items() if not (g.is_sparse and self.group.index)}
-        zeros = torch.zeros((), dtype=torch.float64, device=self.group.device)
-        if not self.plan.exact:
-            squares = (quick_norm(own).double().square() if own else zeros)[None]
-        else:
-            blocks, parts, at = block_squares(own.values()) if own else zeros, [], 0
-            for shard in (self._shards[index] for index in self._reached):
-                piece = gradients.get(shard.name)
-                size = piece if piece is not None and piece.is_sparse else shard.like
-                total, before = count_blocks(numbers(size).numel()), 0
-                count = count_blocks(numbers(own[shard.name]).numel()) if shard.name in own else 0
-                if count and size is shard.like:
-                    before = shard.holders[self.group.index][0] // BLOCK
-                middle = [blocks[at : at + count]] if count else []
-                parts += [zeros.expand(before), *middle, zeros.expand(total - before - count)]
-                at += count
-            squares = torch.cat(parts)
-        if len(squares):
-            wait(self.group.collectives().start_sum(squares))
-        return squares.sum().sqrt()
+        def change(gradients: Gradients) -> None:
+            named = {names[index]: piece for index, piece in gradients.items()}
+            transform(named, lambda _: norm(), measured)
+            gradients.update(zip(list(gradients), named.values(), strict=True))
+
+        self._average.change(change)
 
     def step(self, gradients: Gradients | None, seed: int | None, only_if: torch.Tensor | None = None) -> None:
         self.measured = {}
-        if not self._all_built_in:
+        if not are_built_in(self.plan.transforms):
             self._scatter_gradients(gradients or {})
-        elif self.plan.transforms and self._reached:
-            named = {self.plan.names[index]: piece for index, piece in self._pieces.items()}
+        elif self._average.reached:
             for transform in self.plan.transforms:
-                transform(named, self._norm, self.measured)  # type: ignore[call-arg]
-            self._pieces = dict(zip(self._pieces, named.values(), strict=True))
-        pieces = {index: piece for index, piece in self._pieces.items() if self._shards[index].is_held}
-        self._pieces = {}
-        if self.fused and not self._stateless.isdisjoint(self._reached):
-            self.group.agree(lambda: self._make_state(pieces))
-            self._stateless -= set(self._reached)
+                self._transform(transform)  # type: ignore[arg-type]
         self._model.note_change()
         self.drop_gathered_state()
-        if self.fused:
-            for index in [index for index, piece in pieces.items() if piece.is_sparse and index in self.fused.indices]:
-                shard = self._shards[index]
-                pieces[index] = shard.piece_of(laid_out_as(shard.like, pieces[index]), self.group.index)
-        super().step(pieces, seed, only_if)
+        if self.fused and not self._stateless.isdisjoint(self._average.reached):
+            self.group.agree(self._make_state)
+            self._stateless -= set(self._average.reached)
+        if not self.all_fused:
+            self.group.agree(partial(self._step_unfused, seed))
+        for part in self._parts if self.fused else ():
+            self._step_fused(part, only_if)
+        self._average.clear()
+        self.group.clock.mark("optimizer")
         self._model.share(self._blocks)
 
-    def _make_state(self, pieces: Gradients) -> None:
+    def _held(self, indices: Collection[int], *, fused: bool) -> list[int]:
+        """Return those of these parameters that this worker steps, with the fused kernels or without."""
+        of_kernels = self.fused.indices if self.fused else ()
+        return [index for index in indices if self._shards[index].is_held and (index in of_kernels) == fused]
+
+    def _make_state(self) -> None:
         assert self.fused is not None
         with as_turret_error(f"Worker {self.group.index}"):
-            self.fused.make_state(tuple(index for index in pieces if index in self.fused.indices))
+            self.fused.make_state(tuple(self._held(sorted(self._average.pieces), fused=True)))
 
-    def step_unfused(self, gradients: Gradients, seed: int | None) -> Gradients:
-        """Step the parameters that this worker owns, giving them their values and optimizer state for the call."""
-        held = [shard for shard, key, _ in self._members if shard.is_held and key is shard.parameter]
-        for shard in held:
-            point(shard.parameter, shard.own)
+    def _step_fused(self, part: list[int], only_if: torch.Tensor | None) -> None:
+        assert self.fused is not None
+        pieces = self._average.fetch(self._held(part, fused=True))
+        pieces = {index: self._piece_of(index, each) if each.is_sparse else each for index, each in pieces.items()}
+        with self._store.changing() as fetch:
+            self.fused.step(pieces, self.divisor, only_if, fetch if self._store.offloads else None)
+
+    def _step_unfused(self, seed: int | None) -> None:
         try:
-            with ExitStack() as undo:
-                for optimizer in self.unfused:
-                    undo.enter_context(self._only_own(optimizer, {id(shard.parameter) for shard in held}))
-                return super().step_unfused(gradients, seed)
-        finally:
-            for shard in held:
-                if shard.parameter.data_ptr() != shard.own.data_ptr():  # `p.data = ...`
-                    shard.own.copy_(shard.parameter.detach())
-            for block in self._blocks:
-                block.hide()
+            for part in self._unfused_parts:
+                self._call_optimizers(part, seed)
+        except TurretError as error:  # as when new state finds no room, by which time others may have stepped
+            torn(error)
+            raise
+
+    def _call_optimizers(self, part: list[int], seed: int | None) -> None:
+        """Step the parameters that this worker owns, giving them their values and optimizer state for the call."""
+        indices = self._held(part, fused=False)
+        members = [self._state.members[index] for index in indices]
+        with ExitStack() as undo:
+            undo.enter_context(as_turret_error(f"Worker {self.group.index}"))
+            fetch = undo.enter_context(self._store.changing())
+            undo.enter_context(self._state.on_device(members))
+            for block in {member.shard.block.number: member.shard.block for member in members}.values():
+                undo.callback(block.hide)
+            for shard, _, _ in members:
+                point(shard.parameter, values := fetch(shard.own))
+                undo.callback(_take_back, shard.parameter, values)
+            for optimizer in self.unfused:
+                undo.enter_context(self._only_own(optimizer, {id(member.key) for member in members}))
+            self.step_unfused(self._average.fetch(indices), seed)
 
     @contextmanager
     def _only_own(self, optimizer: Optimizer, own: set[int]) -> Iterator[None]:
         members, state = [group["params"] for group in optimizer.param_groups], optimizer.state
         for group in optimizer.param_groups if self._leaves_out[optimizer] else ():
             group["params"] = [parameter for parameter in group["params"] if id(parameter) in own]
-        optimizer.state = kept = self._states[optimizer]  # type: ignore[assignment]
+        optimizer.state = kept = self._state.by_optimizer[optimizer]  # type: ignore[assignment]
         kept.update(loose_state(state))
         try:
             yield
@@ -237,3 +239,8 @@ class ShardReducer(Reducer):
             state.update({key: kept.pop(key) for key in loose_state(kept)})
             for group, parameters in zip(optimizer.param_groups, members, strict=True):
                 group["params"] = parameters
+
+
+def _take_back(parameter: torch.Tensor, values: torch.Tensor) -> None:
+    if parameter.data_ptr() != values.data_ptr():  # `p.data = ...`
+        values.copy_(parameter.detach())

@@ -16,9 +16,10 @@ from turret.distributed.transport.collectives import wait_for_all
 from turret.distributed.transport.tree import Tally
 from turret.errors import TurretError
 from turret.gradients.half import sum_dtype
-from turret.gradients.summation import Gradients, Partials, add_gradients, numbers, subtrees, tree_sum
+from turret.gradients.summation import Gradients, Partials, subtrees, tree_sum
 from turret.out_of_memory import as_turret_error
 from turret.strategies.fully_sharded.shards import Block
+from turret.strategies.fully_sharded.store import Store
 from turret.torch_internals import is_in_backward
 
 
@@ -52,16 +53,18 @@ class _Senders(NamedTuple):
 
 
 class CollectiveSchedule:
-    def __init__(self, group: WorkerGroup, blocks: list[Block], exact: bool, towers: int, room: int) -> None:
+    def __init__(
+        self, group: WorkerGroup, store: Store, blocks: list[Block], exact: bool, towers: int, room: int
+    ) -> None:
         """A tower waits for an earlier round only if what is queued and under way would pass `room` bytes."""
         self._group, self._blocks, self._exact, self._towers = group, blocks, exact, towers
-        self._collectives = group.collectives()
-        self._room = 0 if self._collectives.staging_buffers else room
+        self._store, self._collectives = store, group.collectives()
+        self._room = 0 if self._collectives.are_immediate else room
         self.has_cast = False  # whether any worker has fetched a block in another dtype than its own
         self._queue: list[tuple[tuple[int, int, list[int]], torch.Tensor]] = []  # gradients for the next round
         self._under_way: list[_UnderWay] = []
         self._sums: dict[int, torch.Tensor] = {}  # by block: this worker's stretch
-        self._partials = Partials()  # under `exact` instead, by parameter
+        self._partials = Partials(self._store.add)  # under `exact` instead, by parameter
 
     @property
     def queued_bytes(self) -> int:
@@ -101,17 +104,18 @@ class CollectiveSchedule:
     def sums(self) -> Gradients:
         """Return this worker's pieces of the summed gradients, by parameter, and reset the sums."""
         self._settle()
-        sums, partials, towers = self._sums, self._partials, range(self._towers)
+        sums, partials, towers, store = self._sums, self._partials, range(self._towers), self._store
         self.discard()
         if self._exact:
-            return tree_sum(subtrees(towers), partials.finish(towers), add_gradients)
-        for at in sums:
-            sums[at] = sums[at].to(self._blocks[at].layout.dtype)
+            return tree_sum(subtrees(towers), partials.finish(towers), store.add)
+        for at, wide in sums.items():
+            if wide.dtype is not (dtype := self._blocks[at].layout.dtype):
+                sums[at] = store.keep(store.fetch(wide).to(dtype))
         return {s.index: s.piece_in(own) for at, own in sums.items() for s in self._blocks[at].shards if s.is_held}
 
     def discard(self) -> None:
         self._settle()
-        self._queue, self._sums, self._partials = [], {}, Partials()
+        self._queue, self._sums, self._partials = [], {}, Partials(self._store.add)
 
     def _serve(self, told: Sequence[Any]) -> dict[tuple[int, str], Fetch]:
         self._settle(self._room // 2 - self.queued_bytes)
@@ -124,8 +128,9 @@ class CollectiveSchedule:
         for wanted, flat in zip(fetched, flats, strict=True):
             block = self._blocks[wanted[0]]
             self.has_cast |= flat.dtype is not block.layout.dtype
-            block.layout.stretch(flat, self._group.index).copy_(block.own)
-            fetches[wanted] = Fetch(flat, self._collectives.start_sharing(flat, block.layout.sizes))
+            share = partial(self._collectives.start_sharing, flat, block.layout.sizes)
+            works = self._store.start_fetch(block.layout.stretch(flat, self._group.index), block.own, share)
+            fetches[wanted] = Fetch(flat, works)
             if not (own and wanted in own.fetches):
                 self._under_way.append(_UnderWay(fetches[wanted].result, flat.nbytes))
         self._under_way += [start() for start in starts]
@@ -155,10 +160,9 @@ class CollectiveSchedule:
     def _prepare(self, senders: _Senders) -> Callable[[], _UnderWay]:
         """Allocate the memory for a delivery, and return a function that starts it."""
         block, me, collectives = senders.block, self._group.index, self._collectives
-        layout, size = block.layout, block.layout.sizes[me]
-        if not self._exact and block.number not in self._sums:
-            self._sums[block.number] = layout.empty(size, sum_dtype(layout.dtype, self._towers))
-            numbers(self._sums[block.number]).fill_(-0.0)
+        layout, size, store = block.layout, block.layout.sizes[me], self._store
+        if is_first := not self._exact and block.number not in self._sums:
+            self._sums[block.number] = store.empty(size, sum_dtype(layout.dtype, self._towers))
         # An all-to-all moves half the bytes of Gloo's reduction, and leaves the order of the sum to us.
         if self._exact or (collectives.on_gloo and not collectives.staging_buffers):
             sizes = [size * (worker in senders.by_worker) for worker in range(self._group.size)]
@@ -171,16 +175,19 @@ class CollectiveSchedule:
             flat = flat.to(sum_dtype(layout.dtype, self._group.size))
             terms, held = [layout.stretch(flat, me)], flat.nbytes
             start = partial(collectives.start_sums, flat, layout.sizes)
-        copies = [layout.empty(size) for _ in terms] if self._exact else []  # a view would keep all that was received
+        # A view would keep all that was received.
+        copies = [store.empty(size, layout.dtype) for _ in terms] if self._exact else []
 
         def complete(works: list[Any], _start: object) -> None:
             wait_for_all(works)
             if not self._exact:
-                for term in terms:
-                    self._sums[block.number] += term
+                if is_first:
+                    store.put(self._sums[block.number], terms[0])
+                for term in terms[is_first:]:
+                    store.add({0: self._sums[block.number]}, {0: term})
                 return
             for (tower, indices), term, copy in zip(senders.by_worker.values(), terms, copies, strict=True):
-                copy.copy_(term)
+                store.put(copy, term)
                 shards = (shard for shard in block.shards if shard.is_held and shard.index in indices)
                 self._partials.add((tower, 1), {shard.index: shard.piece_in(copy) for shard in shards})
 

@@ -1,16 +1,20 @@
 """Track which worker holds which piece of each parameter, and move pieces to and from the chief's host."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
 from turret.checksums import weighted_bits
+from turret.disk import scratch
 from turret.distributed.group import WorkerGroup
 from turret.strategies.flat import Layout, in_memory_order, laid_out_as
+from turret.strategies.fully_sharded.store import Store
 from turret.strategies.moving import to_host
 from turret.strategies.released import placeholder, point
+from turret.strategies.weights import Run
 from turret.torch_internals import lazily_negated
 from turret.wrapped import copy_of, is_wrapper
 
@@ -48,6 +52,7 @@ class Shard:
 
     def bits(self) -> torch.Tensor:
         """This worker's share of the parameter's `weighted_bits`."""
+        self.block.store.wait()
         first, last = self.holders.get(self._group.index, (0, 0))
         if self.like.is_contiguous() or not self.block.is_split:
             return weighted_bits(self.own, first)
@@ -62,7 +67,7 @@ class Shard:
             return group.receive(0) if self.is_held else None
         for worker in self.holders:
             piece = whole and {
-                name: self.piece_of(value, worker) if _has_shape(name, value, self.like.shape) else value
+                name: self.piece_of(value, worker) if is_spread(name, value, self.like.shape) else value
                 for name, value in whole.items()
             }
             if worker:
@@ -71,25 +76,36 @@ class Shard:
                 own = piece
         return own
 
-    def gather(self, own: Values | None) -> Values | None:
-        """Undo `scatter`: return, on the chief, the unsharded values in new host memory. Collective."""
+    def gather(self, own: Values | None, folder: Path | None) -> Values | None:
+        """Undo `scatter`: return, on the chief, the unsharded values in new memory, or in new files. Collective."""
         group, whole = self._group, {}
+        self.block.store.wait()
         if group.index:
             if self.is_held:
                 group.send(0, to_host(own))
             return None
         for worker, (first, last) in self.holders.items():
             for name, value in ((group.receive(worker) if worker else own) or {}).items():
-                if not _has_shape(name, value, (last - first,) if self.block.is_split else self.like.shape):
+                if not is_spread(name, value, (last - first,) if self.block.is_split else self.like.shape):
                     whole[name] = to_host(copy_of(value) if torch.is_tensor(value) and value.is_cpu else value)
                     continue
                 if name not in whole:
-                    whole[name] = torch.empty_like(self.like, dtype=value.dtype, device="cpu")
+                    whole[name] = scratch.room_for(self.like, folder, value.dtype)
                 (in_memory_order(whole[name])[first:last] if self.block.is_split else whole[name]).copy_(value)
+        group.beats += 1
         return whole or None
 
+    def in_row_order(self, own: torch.Tensor | None) -> Run | None:
+        """Return this worker's part of one of the parameter's tensors, as a file would hold it. Collective."""
+        self.block.store.wait()
+        if self.block.is_split and not self.like.is_contiguous():
+            whole = self.gather(None if own is None else {"": own}, None)
+            return Run(0, whole[""]) if whole else None
+        return Run(self.holders[self._group.index][0], own) if self.is_held and own is not None else None
 
-def _has_shape(name: str, value: Any, shape: Sequence[int]) -> bool:
+
+def is_spread(name: str, value: Any, shape: Sequence[int]) -> bool:
+    """Whether one of a parameter's `Values` is divided among the workers as the parameter is."""
     is_plain = torch.is_tensor(value) and not (value.is_sparse or is_wrapper(value))
     return name != "step" and is_plain and value.shape == tuple(shape)
 
@@ -105,13 +121,14 @@ class Block:
         layout: Layout,
         is_split: bool,
         group: WorkerGroup,
+        store: Store,
     ) -> None:
         """A block with no `unit` is unsharded on every worker, which still steps only its own stretch."""
-        self.number, self.unit, self.layout, self.is_split = number, unit, layout, is_split
+        self.number, self.unit, self.layout, self.is_split, self.store = number, unit, layout, is_split, store
         self.pieces = [layout.pieces(worker) for worker in range(group.size)]
         self.lasting = layout.empty() if unit is None else None
         self.own = (
-            layout.empty(layout.sizes[group.index])
+            store.empty(layout.sizes[group.index], layout.dtype)
             if self.lasting is None
             else layout.stretch(self.lasting, group.index)
         )

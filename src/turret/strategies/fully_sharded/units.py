@@ -18,8 +18,11 @@ class Division(NamedTuple):
     parameters: list[int | None]  # each one's unit; None for one that is never released
 
 
-def divide(model: nn.Module, classes: Sequence[type] | None) -> Division:
-    """With no `classes`, the units are the children of each ModuleList and Sequential, with small ones joined."""
+def divide(model: nn.Module, classes: Sequence[type] | None, *, with_layers: bool = False) -> Division:
+    """With no `classes`, the units are the children of each ModuleList and Sequential, with small ones joined.
+
+    `with_layers`, each large layer outside those is a unit too, such as an embedding or a head.
+    """
     numbers: dict[int, int] = {}  # by a module's id
     homes: dict[int, set[int | None]] = {}  # by a parameter's id
     visited = set()
@@ -40,6 +43,7 @@ def divide(model: nn.Module, classes: Sequence[type] | None) -> Division:
             else:  # a norm within a block is not worth a fetch of its own
                 is_small = unit != ROOT and all(parameter.dim() < 2 for parameter in child.parameters())
                 is_unit = is_divisible and isinstance(module, nn.ModuleList | nn.Sequential) and not is_small
+                is_unit |= with_layers and unit == ROOT and not [*child.children()] and _bytes_of(child) > _SMALL
             visit(child, numbers.setdefault(id(child), len(numbers) + 1) if is_unit else unit, is_divisible)
 
     visit(model, ROOT, True)

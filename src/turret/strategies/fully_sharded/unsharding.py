@@ -24,6 +24,7 @@ from turret.strategies.fully_sharded import saved
 from turret.strategies.fully_sharded.casts import Uses, as_cast_of, autocast_dtype
 from turret.strategies.fully_sharded.schedule import CollectiveSchedule, Fetch
 from turret.strategies.fully_sharded.shards import Block, Shard
+from turret.strategies.fully_sharded.store import Store
 from turret.strategies.fully_sharded.units import ROOT
 from turret.strategies.released import Guarded, is_released, keepers, noticing_reads
 from turret.strategies.weights import Weights
@@ -63,10 +64,11 @@ class _Forecast:
 
 
 class Unsharder(Weights):
-    def __init__(self, group: WorkerGroup, blocks: list[Block], exact: bool, towers: int) -> None:
+    def __init__(self, group: WorkerGroup, store: Store, blocks: list[Block], exact: bool, towers: int) -> None:
         super().__init__(group)
-        self._exact = exact
-        self._prefetches = group.collectives().staging_buffers is None  # otherwise the worker does the copying itself
+        self.store, self._exact = store, exact
+        # Otherwise the worker does the copying itself.
+        self._prefetches = store.is_off_device or not group.collectives().are_immediate
         self._units: dict[int, list[Block]] = {}
         for block in blocks:
             if block.unit is not None:
@@ -77,7 +79,7 @@ class Unsharder(Weights):
         # Beside a large root, whose gradient needs its own room, one more unit's may be under way.
         largest_inner = max((size for unit, size in self._bytes.items() if unit != ROOT), default=0)
         self.schedule = CollectiveSchedule(
-            group, blocks, exact, towers, room=min(2 * self.largest_unit, 3 * largest_inner)
+            group, store, blocks, exact, towers, room=min(2 * self.largest_unit, 3 * largest_inner)
         )
         self._saved = saved.SavedWeights(self._shards, self._flat)
         self._here: dict[int, dict[int, Fetch]] = {}  # by unit and block: fetched, or on its way
@@ -220,6 +222,14 @@ class Unsharder(Weights):
             return tensor, value.detach()
         whole = value.detach().to(shard.own).expand(shard.place.shape)
         return shard.own, shard.piece_of(whole, self.group.index).clone() if shard.is_held else shard.own
+
+    def write(self, pairs: Iterable[tuple[torch.Tensor, torch.Tensor]], only_if: torch.Tensor | None) -> None:
+        if not self.store.is_off_device:
+            super().write(pairs, only_if)
+            return
+        for piece, value in pairs:
+            with self.store.changing() as fetch:
+                super().write([(fetch(piece), value.to(self.group.device))], only_if)
 
     def stamps(self, parameters: Iterable[torch.Tensor]) -> list[int]:
         with as_plain_tensors():

@@ -1,0 +1,1 @@
+"""Write a checkpoint's weights in the layout that Hugging Face's libraries load."""
