@@ -103,9 +103,26 @@ def pss(processes: Iterable[psutil.Process]) -> int:
             fields = dict(re.findall(r"(\w+): +(\d+) kB", (root / "smaps_rollup").read_text()))
             total += 1024 * int(fields.get("Pss", 0))
             shared += 1024 * int(fields.get("Pss_Shmem", 0))
-            stats = (fd.stat() for fd in (root / "fd").iterdir() if str(fd.resolve()).startswith("/memfd:"))
-            files.update({stat.st_ino: 512 * stat.st_blocks for stat in stats})
+            files.update(_memory_files(root))
     return total + max(0, sum(files.values()) - shared)
+
+
+def _memory_files(root: Path) -> dict[int, int]:
+    stats = (fd.stat() for fd in (root / "fd").iterdir() if str(fd.resolve()).startswith("/memfd:"))
+    return {stat.st_ino: 512 * stat.st_blocks for stat in stats}
+
+
+def unevictable(processes: Iterable[psutil.Process]) -> int:
+    """Anonymous and shared memory in bytes, on Linux. That leaves out cached files, which the system can drop."""
+    anonymous, shared, files = 0, 0, {}
+    for process in processes:
+        with contextlib.suppress(OSError):
+            root = Path(f"/proc/{process.pid}")
+            fields = dict(re.findall(r"(\w+):\s+(\d+) kB", (root / "status").read_text()))
+            anonymous += 1024 * int(fields.get("RssAnon", 0))
+            shared = max(shared, 1024 * int(fields.get("RssShmem", 0)))
+            files.update(_memory_files(root))
+    return anonymous + max(shared, sum(files.values()))
 
 
 @contextlib.contextmanager

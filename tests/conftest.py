@@ -4,6 +4,8 @@ import gc
 import logging
 import os
 import sys
+import tempfile
+from pathlib import Path
 
 import pytest
 import torch
@@ -71,3 +73,10 @@ def _workers(request, monkeypatch):
 def warned(caplog):
     """A function that lists the warnings that Turret has logged."""
     return lambda: [r.getMessage() for r in caplog.records if r.name == "turret" and r.levelno >= logging.WARNING]
+
+
+@pytest.fixture
+def disk():
+    """A folder for scratch files. Unlike /tmp, /var/tmp is never in memory."""
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        yield Path(folder)

@@ -61,7 +61,10 @@ class Configuration(NamedTuple):
         """
         edits = [edit._replace(every=4 * edit.every) for edit in self.edits]
         legs = [
-            leg._replace(step=4 * leg.step, strategy=leg.strategy.replace("fully_sharded", "auto")) for leg in self.legs
+            leg._replace(
+                step=4 * leg.step, strategy="auto" if leg.strategy in ("fully_sharded", "offloaded") else leg.strategy
+            )
+            for leg in self.legs
         ]
         graphed = self._replace(cuda_graphs=True, edits=edits, legs=legs)
         if self.seed % 4 == 0:
@@ -88,7 +91,7 @@ def draw(seed: int, most_devices: int) -> Configuration:
     chance = random.Random(seed)
     pick, towers = chance.choice, chance.randint(2, 5)
     ends = [(pick(ENDS), step) for step in sorted(chance.sample(range(1, STEPS), chance.randint(1, 3)))]
-    strategies = ["auto", "replicated", "sharded_optimizer", "fully_sharded"]
+    strategies = ["auto", "replicated", "sharded_optimizer", "fully_sharded", "offloaded"]
     configuration = Configuration(
         seed,
         towers,
@@ -186,7 +189,7 @@ class _Run:
             secondary=[second] if "secondary" in c.extras else [],
             devices=[f"cuda:{at % gpus}" if gpus else "cpu" for at in range(devices)],
             towers=c.towers,
-            strategy=strategy,
+            strategy=turret.FullySharded(offload=True) if strategy == "offloaded" else strategy,
             exact=c.exact,
             cuda_graphs=c.cuda_graphs,
             precision=c.precision,

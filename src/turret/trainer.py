@@ -37,6 +37,7 @@ from turret.distributed.devices import Devices
 from turret.errors import ALLOWANCES, TowerError, TurretError, number, one_of, whole_number
 from turret.gradients.transforms import Transform
 from turret.state import eval_weights
+from turret.state.averages import Averages
 from turret.state.job import Job
 from turret.state.loss_scale import LossScale
 from turret.state.train_state import PRIMARY, TrainState, optimizer_key
@@ -311,6 +312,10 @@ class Trainer:
             self._run.check_paused("whole_model")
         with self._workers.whole_model():
             yield
+
+    def average_weights(self, averages: Averages, share: float) -> None:
+        """Move an `EMA`'s averages this `share` of the way to the weights, wherever those are."""
+        self._workers.average_weights(averages, share)
 
     @contextmanager
     def eval_weights(self) -> Iterator[None]:

@@ -9,9 +9,9 @@ import torch
 
 from turret.callbacks.base import Callback, PartOfExperiment, start_afresh
 from turret.callbacks.view import TrainerView
+from turret.disk import scratch
 from turret.errors import TurretError, number
-from turret.tensors import plain_name
-from turret.torch_internals import foreach_lerp_
+from turret.state.averages import Averages
 
 
 class EMA(Callback, PartOfExperiment):
@@ -24,7 +24,7 @@ class EMA(Callback, PartOfExperiment):
 
     def __init__(self, decay: float = 0.999) -> None:
         self._decay = number("decay", decay, lambda d: 0 <= d < 1, "from 0 to just under 1, such as 0.999")
-        self._averages: dict[str, torch.Tensor] = {}
+        self._averages = Averages()
         self._steps = 0
         self._model: torch.nn.Module | None = None
         self._swaps = 0
@@ -38,7 +38,7 @@ class EMA(Callback, PartOfExperiment):
     def due(self, event: str, number: int) -> bool:
         if not self.pauses and (trainer := self._model is not None and self._trainer()):  # a resize may start sharding
             self.pauses = trainer.shards_weights
-        return event == "step_end" or not (self._steps or self._averages)
+        return event == "step_end" or not (self._steps or self._averages.by_name)
 
     def on_train_start(self, trainer: TrainerView) -> None:
         if self._swaps:
@@ -46,34 +46,11 @@ class EMA(Callback, PartOfExperiment):
 
     def on_step_start(self, trainer: TrainerView) -> None:
         """Start the average here, so that it sees a Restore's weights wherever that stands in the list."""
-        with trainer.whole_model():
-            self._pairs()
+        trainer.average_weights(self._averages, 0.0)
 
     def on_step_end(self, trainer: TrainerView) -> None:
         self._steps += 1
-        decay = min(self._decay, (1 + self._steps) / (10 + self._steps))
-        with trainer.whole_model():
-            if pairs := self._pairs():
-                weights = [parameter.detach().to(average.dtype) for parameter, average in pairs]
-                foreach_lerp_([average for _, average in pairs], weights, 1 - decay)
-
-    def _pairs(self) -> list[tuple[torch.nn.Parameter, torch.Tensor]]:
-        """Return each parameter with its average, which starts at the current value if just unfrozen or resized."""
-        assert self._model is not None
-        pairs = []
-        for path, parameter in self._model.named_parameters():
-            name = plain_name(path)
-            average = self._averages.get(name)
-            if average is None and not parameter.requires_grad:
-                continue
-            weight = parameter.detach()
-            if average is None or average.shape != weight.shape:
-                average = weight.to(torch.promote_types(weight.dtype, torch.float32), copy=True)
-            elif average.device != weight.device or average.stride() != weight.stride():  # as after a resume
-                average = torch.empty_like(weight, dtype=average.dtype).copy_(average)
-            self._averages[name] = average
-            pairs.append((parameter, average))
-        return pairs
+        trainer.average_weights(self._averages, 1 - min(self._decay, (1 + self._steps) / (10 + self._steps)))
 
     @contextmanager
     def swapped(self) -> Iterator[None]:
@@ -85,8 +62,8 @@ class EMA(Callback, PartOfExperiment):
             if trainer:  # switch to an optimizer's eval weights first, or evaluating would switch the averages
                 stack.enter_context(trainer.eval_weights())
                 stack.enter_context(trainer.whole_model())
-            pairs = self._pairs() if self._steps else []
-            trained = [(parameter, parameter.detach().clone()) for parameter, _ in pairs]
+            pairs = self._averages.pairs(self._model) if self._steps else []
+            trained = [(parameter, scratch.clone(parameter)) for parameter, _ in pairs]
             self._swaps += 1
             try:
                 self._set(pairs)
@@ -102,7 +79,7 @@ class EMA(Callback, PartOfExperiment):
                 parameter.detach().copy_(value)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"decay": self._decay, "steps": self._steps, "averages": dict(self._averages)}
+        return {"decay": self._decay, "steps": self._steps, "averages": dict(self._averages.whole())}
 
     def edits_since(self, state: dict[str, Any], step: int, *, is_finished: bool) -> list[str]:
         was = state.get("decay", self._decay)
@@ -110,4 +87,4 @@ class EMA(Callback, PartOfExperiment):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._steps = state["steps"]
-        self._averages = {plain_name(name): average.clone() for name, average in state["averages"].items()}
+        self._averages.load(state["averages"], self._model)

@@ -12,6 +12,7 @@ import torch
 
 from turret import seeding
 from turret.checkpoint import shard_writing
+from turret.chief.averaging import ScatteredAverages
 from turret.chief.connection import Connection
 from turret.data.source import MicroBatch
 from turret.distributed.launchers import Launch
@@ -19,6 +20,7 @@ from turret.errors import TurretError, WorkerError, refusal, warn_once
 from turret.objects.aliases import storage_of
 from turret.objects.assignments import Place
 from turret.state import eval_weights, generators, plain_attributes, touched
+from turret.state.averages import Averages
 from turret.state.changes import Changes
 from turret.state.job import Job
 from turret.state.placing import buffers_on_host, restore_placement
@@ -56,6 +58,7 @@ class Workers(Connection):
         self._captured: Captured | None = None  # from the updates of a step that a lost worker has cut short
         workers = weakref.proxy(self)  # a cycle would keep the processes alive
         self.script.workers_fingerprints = lambda places: workers.fingerprints(places)
+        self._averages = ScatteredAverages(self.worker, lambda *command: workers.call_in_pause(*command))
 
     @property
     def is_training(self) -> bool:
@@ -165,6 +168,7 @@ class Workers(Connection):
             self._gather_optimizer_state(for_good=True)
             if not self._weights.is_complete:
                 self._call(Worker.gather_weights)
+            self._averages.gather()
             self._gather_progress()
             self.check_graphs()
             if self.group.size > 1 and self.group.device.type == "cuda":
@@ -181,6 +185,7 @@ class Workers(Connection):
         self._optimizer_shards.close()
         self._optimizer_shards = OptimizerShards()
         self._while_whole.close()
+        self._averages.close()
         weights = self._weights
         self.worker.stop()
         self._lost_weights |= weights.is_lost
@@ -249,7 +254,8 @@ class Workers(Connection):
         if lacks_weights:
             self._call(Worker.gather_weights)
         try:
-            yield
+            with self._averages.staying(in_place):
+                yield
         finally:
             if executor and executor is self.worker.executor:
                 for reducer in executor.reducers.values() if lacks_state else ():
@@ -279,6 +285,20 @@ class Workers(Connection):
             if self._weights.is_gathered:
                 with self._in_callback():
                     self._hide_weights()
+
+    def average_weights(self, averages: Averages, share: float) -> None:
+        if not self._weights.is_complete:
+            with self._in_callback():
+                self.sync()  # which may deploy the job anew
+        if self._weights.is_complete:
+            averages.move(self.state.model, share)
+        else:
+            self._averages.move(averages, self.state.model, share)
+
+    def call_in_pause(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        if self.group.busy:
+            raise TurretError("The EMA is sharded, so only a callback that pauses the workers can use its averages.")
+        return self._call(method, *arguments)
 
     @contextmanager
     def eval_weights(self) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """Flat storage: tensors shaped like parameters, laid end to end."""
 
 import mmap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import accumulate, pairwise
 from typing import NamedTuple
 
@@ -83,6 +83,8 @@ def _in_equal_stretches(lengths: list[int], workers: int, cut: int) -> tuple[lis
 class Layout:
     """Where some parameters of one dtype lie in a flat tensor, and which stretch of it belongs to each worker."""
 
+    allocate: Callable[..., torch.Tensor] = staticmethod(torch.empty)
+
     def __init__(
         self,
         like: Gradients,
@@ -126,7 +128,8 @@ class Layout:
         return min(below, min(below + CUT, end), key=lambda cut: abs(cut - position))
 
     def empty(self, length: int | None = None, dtype: torch.dtype | None = None) -> torch.Tensor:
-        return torch.empty(self.length if length is None else length, dtype=dtype or self.dtype, device=self.device)
+        length, dtype = self.length if length is None else length, dtype or self.dtype
+        return self.allocate(length, dtype=dtype, device=self.device)
 
     def views(self, flat: torch.Tensor) -> Gradients:
         return {index: flat.as_strided(*place) for index, place in self.places.items()}

@@ -40,6 +40,8 @@ from turret.step.dry_run import dry_run
 from turret.step.evaluation import Evaluation, Request
 from turret.step.scoring import Scoring
 from turret.strategies.base import Strategy
+from turret.strategies.fully_sharded.model import ShardedModel
+from turret.strategies.fully_sharded.moving_average import MovingAverage
 from turret.strategies.fused import release_counts
 from turret.strategies.weights import Weights
 from turret.tensors import Edit
@@ -72,6 +74,8 @@ class Worker:
         self.executor: Executor | None = None
         self.feeds: dict[str, Feed] = {}
         self.in_common: list[Any] | None = None  # under a launcher: the data that every rank has its own copy of
+        self.whole_averages: dict[str, torch.Tensor] = {}  # on the chief: what `take_average` scatters
+        self._averages: dict[int, MovingAverage] = {}
         self._undo = ExitStack()
         self._views: list[weight_views.WeightView] = []
         self._profiler: torch.profiler.profile | None = None
@@ -305,6 +309,20 @@ class Worker:
     def write_shards(self, order: shard_writing.Order) -> list[shard_writing.Receipt]:
         return shard_writing.write(self.group, self._deployed.weights, order)
 
+    def start_average(self, key: int, dtypes: dict[str, torch.dtype]) -> None:
+        weights = self._deployed.weights
+        assert isinstance(weights, ShardedModel)
+        self._averages[key] = MovingAverage(weights, dtypes)
+
+    def take_average(self, key: int) -> dict[str, torch.Tensor]:
+        return self._averages[key].take(self.whole_averages)
+
+    def move_average(self, key: int, share: float) -> None:
+        self._averages[key].move(share)
+
+    def give_back_average(self, key: int) -> dict[str, torch.Tensor]:
+        return self._averages.pop(key).give_back()
+
     def checksums(self, names: list[str]) -> list[int]:
         return self._deployed.weights.checksums(self.state.model, names)
 
@@ -344,7 +362,7 @@ class Worker:
         """Make model and optimizers ordinary again."""
         if self.executor and self.group.index and self.in_common is None:  # a worker that Turret has started
             self.group.signal = 0  # the chief has heard of it, and the next `fit` is not to stop for it again
-        self.executor = None
+        self.executor, self._averages, self.whole_averages = None, {}, {}
         for name, feed in list(self.feeds.items()):
             if self.group.index or not feed.source.on_chief:
                 self.feeds.pop(name).close()

@@ -70,7 +70,6 @@ class ShardedModel(Unsharder):
     def _scatter(self, wholes: list[torch.Tensor]) -> None:
         self.store.wait()
         for shard, whole in zip(self.shards, wholes, strict=True):
-            self.group.beats += 1
             if own := shard.scatter({"weights": whole}):
                 shard.own.copy_(own["weights"])
         self.share(self.blocks)

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
+from turret.distributed import heap
 from turret.errors import TurretError, torn
 from turret.gradients.summation import Gradients, scale
 from turret.gradients.transforms import BuiltIn, are_built_in
@@ -23,6 +24,8 @@ from turret.strategies.moving import to_host
 from turret.strategies.plan import Plan
 from turret.strategies.released import point
 from turret.strategies.wrappers import loose_state
+
+_WORTH_TRIMMING, _TRIM_AFTER = 128 << 20, 16 << 20  # bytes of trained weights, and of gradients
 
 
 class Stepping(NamedTuple):
@@ -58,6 +61,8 @@ class ShardReducer(Reducer):
         self._state = ShardedState(model, plan, self._shards, fusing)
         sharded = Sharded([member.key for member in self._state.members], self._state.of_kernels, self.group.device)
         self.fused = Fused(plan, fusing, self._allocate, sharded) if fusing else None
+        is_large = sum(block.layout.nbytes for block in self._blocks) >= _WORTH_TRIMMING
+        self._trims, self._untrimmed = is_large and self.group.device.type == "cpu", 0
         self._stateless = set(every)  # as far as all workers know
         self._average = Average(self.group, self._store, self._shards, self._parts)
         for part in filter(None, (self, self.fused, self._state)):  # they are in cycles, and would await the collector
@@ -96,9 +101,17 @@ class ShardReducer(Reducer):
         if gradients:
             block = self._shards[next(iter(gradients))].block
             self._model.make_room(block.unit)
+            self._trim_now_and_then(block.layout.nbytes)
             schedule.queue(block, tower, {self._shards[i].index: gradients.pop(i) for i in list(gradients)})
         if schedule.queued_bytes > (0 if last else self._model.largest_unit):  # otherwise it goes with the next fetch
             schedule.request()
+
+    def _trim_now_and_then(self, nbytes: int) -> None:
+        """glibc seldom reuses a freed gradient's memory for the next, so the heap would grow by most of the model."""
+        self._untrimmed += nbytes * self._trims
+        if self._untrimmed >= _TRIM_AFTER:
+            self._untrimmed = 0
+            heap.trim()
 
     def discard(self) -> None:
         self._model.schedule.discard()
@@ -173,7 +186,7 @@ class ShardReducer(Reducer):
         self._model.note_change()
         self.drop_gathered_state()
         if self.fused and not self._stateless.isdisjoint(self._average.reached):
-            self.group.agree(self._make_state)
+            self._make_state()
             self._stateless -= set(self._average.reached)
         if not self.all_fused:
             self.group.agree(partial(self._step_unfused, seed))
@@ -189,9 +202,20 @@ class ShardReducer(Reducer):
         return [index for index in indices if self._shards[index].is_held and (index in of_kernels) == fused]
 
     def _make_state(self) -> None:
-        assert self.fused is not None
-        with as_turret_error(f"Worker {self.group.index}"):
-            self.fused.make_state(tuple(self._held(sorted(self._average.pieces), fused=True)))
+        """Make the kernels' missing state on all workers, or on none, since half of a moment could not be gathered."""
+        fused, states, known = self.fused, self._state.of_kernels, set(self._state.of_kernels)
+
+        def make() -> None:
+            assert fused is not None
+            with as_turret_error(f"Worker {self.group.index}"):
+                fused.make_state(tuple(self._held(sorted(self._average.pieces), fused=True)))
+
+        try:
+            self.group.agree(make)
+        except TurretError:
+            for key in states.keys() - known:
+                del states[key]
+            raise
 
     def _step_fused(self, part: list[int], only_if: torch.Tensor | None) -> None:
         assert self.fused is not None

@@ -9,6 +9,7 @@ from torch import nn
 
 from turret.checksums import weighted_bits
 from turret.disk import scratch
+from turret.distributed import heap
 from turret.distributed.group import WorkerGroup
 from turret.strategies.flat import Layout, in_memory_order, laid_out_as
 from turret.strategies.fully_sharded.store import Store
@@ -48,7 +49,7 @@ class Shard:
     def piece_of(self, whole: torch.Tensor, worker: int) -> torch.Tensor:
         if not self.block.is_split:
             return whole
-        return in_memory_order(laid_out_as(self.like, whole))[slice(*self.holders.get(worker, (0, 0)))]
+        return in_memory_order(laid_out_as(self.like.to(whole.dtype), whole))[slice(*self.holders.get(worker, (0, 0)))]
 
     def bits(self) -> torch.Tensor:
         """This worker's share of the parameter's `weighted_bits`."""
@@ -63,6 +64,7 @@ class Shard:
     def scatter(self, whole: Values | None) -> Values | None:
         """Send each holder its piece of the chief's values, and return this worker's piece, on the host. Collective."""
         group, own = self._group, None
+        group.beats += 1
         if group.index:
             return group.receive(0) if self.is_held else None
         for worker in self.holders:
@@ -125,6 +127,7 @@ class Block:
     ) -> None:
         """A block with no `unit` is unsharded on every worker, which still steps only its own stretch."""
         self.number, self.unit, self.layout, self.is_split, self.store = number, unit, layout, is_split, store
+        layout.allocate = heap.empty_apart
         self.pieces = [layout.pieces(worker) for worker in range(group.size)]
         self.lasting = layout.empty() if unit is None else None
         self.own = (

@@ -16,8 +16,6 @@ from turret.strategies.moving import beside, map_state
 from turret.strategies.plan import Plan
 from turret.wrapped import copy_of
 
-_WORTH_TRIMMING = 1 << 20  # bytes
-
 
 class _Spread(NamedTuple):
     """Stands for a tensor that is shaped as its parameter, and so is spread over the same workers."""
@@ -92,7 +90,7 @@ class ShardedState:
             whole = {name: value for name, value in whole.items() if is_spread(name, value, shard.like.shape)}
             for name, piece in (shard.scatter(whole) or {}).items():
                 self._of(member)[name].copy_(piece)
-            if whole and shard.like.nbytes >= _WORTH_TRIMMING:
+            if whole and shard.like.nbytes >= heap.LARGE:
                 heap.trim()
         self._outlines = []
 
@@ -103,7 +101,7 @@ class ShardedState:
                 self._show(member, member.shard.gather(self._of(member), self._model.folder))
             if for_good:
                 self.by_optimizer[member.optimizer].pop(member.key, None)
-                if member.shard.like.nbytes >= _WORTH_TRIMMING:
+                if member.shard.like.nbytes >= heap.LARGE:
                     heap.trim()
 
     def outline(self) -> None:

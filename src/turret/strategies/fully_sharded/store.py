@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from turret.disk import scratch
+from turret.distributed import heap
 from turret.gradients.summation import Gradients, add_gradients
 from turret.strategies.fused import Fetch
 from turret.tensors import is_dense
@@ -27,15 +28,15 @@ class Store:
         self._stream = torch.cuda.Stream(device) if self.is_off_device else None
 
     def empty(self, length: int, dtype: torch.dtype) -> torch.Tensor:
-        return self.empty_like(torch.empty(length, dtype=dtype, device="meta"))
+        if self.folder:
+            return scratch.empty_like(torch.empty(length, dtype=dtype, device="meta"), self.folder)
+        if self.is_off_device:
+            return torch.empty(length, dtype=dtype, device="cpu", pin_memory=True)
+        return heap.empty_apart(length, dtype=dtype, device=self.device)
 
     def empty_like(self, like: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-        like = torch.empty_like(like, dtype=dtype, device="meta")
-        if self.folder:
-            return scratch.empty_like(like, self.folder)
-        if self.is_off_device:
-            return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device="cpu", pin_memory=True)
-        return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=self.device)
+        strides = torch.empty_like(like, device="meta").stride()
+        return self.empty(like.numel(), dtype or like.dtype).as_strided(like.shape, strides).detach()
 
     def zeros_like(self, like: torch.Tensor) -> torch.Tensor:
         tensor = self.empty_like(like)
