@@ -1,4 +1,7 @@
-"""Real architectures give the plain loop's weights, and the same bits on any workers and through a resume."""
+"""Real architectures give the plain loop's weights, and the same bits on any workers and through a resume.
+
+They are also built on disk, and those of transformers are exported and loaded again.
+"""
 
 import os
 import subprocess
@@ -18,7 +21,7 @@ GROUPS = [*QUICK, *(slow(REST[0][at::3]) for at in range(3)), slow(REST[1])]
 
 
 @pytest.mark.parametrize("names", GROUPS, ids="+".join)
-def test_an_architecture_keeps_the_promise(names, tmp_path):
+def test_an_architecture_keeps_the_promise(names, tmp_path, disk):
     paths = [os.environ.get("PYTHONPATH")]
     if names[0] in TIMM:
         if not TIMM_FOLDER.exists():
@@ -26,7 +29,7 @@ def test_an_architecture_keeps_the_promise(names, tmp_path):
         paths += [TIMM_FOLDER, Path(__file__).with_name("without_torchvision")]
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, paths))), "HF_HUB_OFFLINE": "1"}
     for phase in ("first", "resume"):
-        command = [sys.executable, "-m", "tests.architectures.train", tmp_path, phase, *names]
+        command = [sys.executable, "-m", "tests.architectures.train", tmp_path, disk, phase, *names]
         done = subprocess.run(
             command, env=variables, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=400
         )

@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from threading import Thread
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from turret.errors import TurretError
 
 SMALLEST = 1 << 16  # bytes that are worth a file
 _IN_MEMORY = (0x01021994, 0x858458F6)  # how `statfs` reports tmpfs and ramfs
+_MADV_POPULATE_READ = 22  # from Linux 5.14; an older one refuses it, and reads each page when it is needed
 _ADVICE = {
     errno.ENOSPC: "Free some disk space",
     errno.EDQUOT: "Free some disk space",
@@ -118,6 +120,16 @@ def clone(tensor: torch.Tensor, device: torch.device | None = None) -> torch.Ten
     if folder and device.type == "cpu":
         return room_for(tensor.detach(), folder).copy_(tensor.detach())
     return tensor.detach().to(device, copy=True)
+
+
+def read_ahead(tensor: torch.Tensor) -> None:
+    """Have another thread bring a flat tensor's pages in from its file, if it has one."""
+
+    def read() -> None:  # which keeps the tensor mapped
+        _libc().madvise(tensor.data_ptr(), tensor.nbytes, _MADV_POPULATE_READ)
+
+    if folder_of(tensor):
+        Thread(target=read, name="turret-read-ahead", daemon=True).start()
 
 
 def folder_of(tensor: torch.Tensor) -> Path | None:

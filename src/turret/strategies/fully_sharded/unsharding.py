@@ -16,6 +16,7 @@ import torch
 from torch import nn
 
 from turret import torch_internals
+from turret.disk import scratch
 from turret.distributed.group import WorkerGroup
 from turret.distributed.transport.tree import Tally
 from turret.errors import TurretError
@@ -298,10 +299,11 @@ class Unsharder(Weights):
         if unit in self._here and (unit == ROOT or forecast.seen[-1:] == [unit]):
             return
         coming = forecast.after(unit)
-        wanted = dict.fromkeys((unit, next(coming, unit)))
+        held = 1 if self.store.folder and not self._prefetches else 2  # a CPU's next unit waits in the cache of files
+        wanted = dict.fromkeys((unit, next(coming, unit)) if held == 2 else (unit,))
         is_urgent = not wanted.keys() <= self._here.keys() if self._prefetches else unit not in self._here
         wanted |= dict.fromkeys(each for each in self._here if self._open[each] or each == ROOT)
-        room = 2 * self.largest_unit - sum(self._bytes[each] for each in wanted)
+        room = held * self.largest_unit - sum(self._bytes[each] for each in wanted)
         for each in coming:
             if (room := room - self._bytes[each] * (each not in wanted)) < 0:
                 break
@@ -310,6 +312,9 @@ class Unsharder(Weights):
         if not is_urgent:  # small units are fetched many at a time
             return
         self._fetch([block for each in wanted if each not in self._here for block in self._units[each]])
+        for each in forecast.next_two() if self.store.folder else ():
+            for block in () if each in self._here else self._units[each]:
+                scratch.read_ahead(block.own)
 
     def _fetch(self, blocks: list[Block]) -> None:
         fetches = self.schedule.request([(block, self._uses.travel_dtype(block)) for block in blocks])
