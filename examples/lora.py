@@ -181,8 +181,7 @@ def main() -> None:
 
     for step, exact, f1 in zip(history.steps("val/f1"), history["val/exact"], history["val/f1"], strict=True):
         print(f"step {step}: {exact:.1%} of replies are exact, F1 {f1:.3f}")
-    best = turret.load_weights(args.run_dir, model, best=True)
-    model.save_pretrained(args.output, save_embedding_layers=False)
+    best = turret.export(args.run_dir, args.output, best=True)
     print(f"saved the adapter of step {best} to {args.output}")
 
 

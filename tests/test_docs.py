@@ -25,8 +25,8 @@ def blocks(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
-def test_a_pages_code_runs(page, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_a_pages_code_runs(page, tmp_path, disk, monkeypatch):
+    monkeypatch.chdir(disk)
     monkeypatch.setenv("TURRET_CACHE", str(tmp_path / "cache"))
     script = types.ModuleType("__main__")  # so that workers get its functions as they would a script's
     for number, block in enumerate(blocks(page), 1):

@@ -67,6 +67,7 @@ class ShardReducer(Reducer):
         self._average = Average(self.group, self._store, self._shards, self._parts)
         for part in filter(None, (self, self.fused, self._state)):  # they are in cycles, and would await the collector
             undo.callback(vars(part).clear)
+        undo.callback(self._state.drop_outline)
 
     def _allocate(self, index: int, _moment: int, old: torch.Tensor | None) -> torch.Tensor:
         own = self._shards[index].own

@@ -14,6 +14,7 @@ from turret.strategies.fully_sharded.model import ShardedModel
 from turret.strategies.fully_sharded.shards import Shard, Values, is_spread
 from turret.strategies.moving import beside, map_state
 from turret.strategies.plan import Plan
+from turret.strategies.released import is_released
 from turret.wrapped import copy_of
 
 
@@ -113,6 +114,12 @@ class ShardedState:
                 if type(value) is _Spread:
                     whole[name] = self._model.stand_in(shard, self._table, name, value.dtype)
             self._show(member, whole)
+
+    def drop_outline(self) -> None:
+        """Undo `outline`, if a lost worker has cut a save short."""
+        for shard, _, optimizer in self.members:
+            if any(map(is_released, optimizer.state.get(shard.parameter, {}).values())):
+                del optimizer.state[shard.parameter]
 
     def _show(self, member: Member, whole: Values | None) -> None:
         if whole and not member.optimizer.state.get(member.shard.parameter):
