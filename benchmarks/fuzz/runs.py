@@ -15,6 +15,8 @@ import turret
 from benchmarks.fuzz import parts
 from turret import callbacks
 from turret.cuda_graphs.recording import Recording
+from turret.strategies.separability import why_not_separable
+from turret.torch_internals import step_hook_count
 
 STEPS = 12
 LOSS_TOLERANCE = 0.01  # without `exact`
@@ -177,7 +179,7 @@ class _Run:
             parts.plain, torch.optim.Adam(model.last.parameters()), parts.examples(60), name="second", batch_size=20
         )
         self.steps = c.legs[-1].step
-        gpus = torch.cuda.device_count()
+        gpus, can_offload = torch.cuda.device_count(), not (why_not_separable(optimizer) or step_hook_count(optimizer))
         self.trainer = turret.Trainer(
             model,
             _failing(parts.counting() if c.tower == parts.OUTSIDE else parts.TOWERS[c.tower], self.failing_steps),
@@ -189,7 +191,7 @@ class _Run:
             secondary=[second] if "secondary" in c.extras else [],
             devices=[f"cuda:{at % gpus}" if gpus else "cpu" for at in range(devices)],
             towers=c.towers,
-            strategy=turret.FullySharded(offload=True) if strategy == "offloaded" else strategy,
+            strategy=turret.FullySharded(offload=can_offload) if strategy == "offloaded" else strategy,
             exact=c.exact,
             cuda_graphs=c.cuda_graphs,
             precision=c.precision,

@@ -57,7 +57,7 @@ GOALS = {
     "ShardedOptimizer": (3.0, {"devices": 4, "strategy": "sharded_optimizer"}),
     "FullySharded": (1 + 4 / 24, {"devices": 4, "strategy": "fully_sharded"}),
     "FullySharded, exact": (1.4, {"devices": 4, "strategy": "fully_sharded", "exact": True}),
-    "offload": (0.3, {"devices": 1, "strategy": turret.FullySharded(offload=True)}),
+    "offload": (0.2, {"devices": 1, "strategy": turret.FullySharded(offload=True)}),
 }
 
 

@@ -229,7 +229,7 @@ class ShardReducer(Reducer):
         try:
             for part in self._unfused_parts:
                 self._call_optimizers(part, seed)
-        except TurretError as error:  # as when new state finds no room, by which time others may have stepped
+        except TurretError as error:  # some parameters may have been stepped, here or elsewhere
             torn(error)
             raise
 

@@ -2,12 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import torch
 from torch.optim import Optimizer
 
+from turret.disk.scratch import ScratchError
 from turret.distributed import heap
 from turret.out_of_memory import as_turret_error
 from turret.strategies.fully_sharded.model import ShardedModel
@@ -133,4 +134,5 @@ class ShardedState:
             self._of(member).update(map_state(lambda t: fetch(t) if t.dim() else t, self._of(member)))
         yield
         for member in members if self._store.offloads else ():
-            self._of(member).update(self._at_rest(self._of(member)))
+            with suppress(ScratchError):  # it waits where it is, since an error now would leave the step half made
+                self._of(member).update(self._at_rest(self._of(member)))
