@@ -16,7 +16,13 @@ from benchmarks.tables import progress
 from turret.chief import connection
 
 # Every configuration is sound code, so any other warning is a fault.
-_EXPECTED = ("would change the result", "has no checkpoint", "no tower has given a gradient", "eagerly for as long")
+_EXPECTED = (
+    "would change the result",
+    "has been saved",
+    "has no checkpoint",
+    "no tower has given a gradient",
+    "eagerly for as long",
+)
 
 
 class _Warnings(logging.Handler):

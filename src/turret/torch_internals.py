@@ -454,8 +454,8 @@ def wrap_call(module: nn.Module, wrapper: Callable[[Callable[..., Any]], Callabl
 _patches: dict[tuple[type, str], list[tuple[Any, list[bool]]]] = {}  # (replaced value, whether it is undone)
 
 
-def patch(kind: type, name: str, value: Any) -> Callable[[], None]:
-    """Set an attribute of one of torch's classes, and return what undoes that once all later patches are undone."""
+def patch(kind: Any, name: str, value: Any) -> Callable[[], None]:
+    """Set an attribute of torch's class or module, and return what undoes that once all later patches are undone."""
     stack, is_undone = _patches.setdefault((kind, name), []), list[bool]()
     stack.append((vars(kind).get(name), is_undone))
     setattr(kind, name, value)
@@ -478,6 +478,20 @@ def notice_new_parameters(listener: Callable[[torch.Tensor], None]) -> Callable[
         return parameter
 
     return patch(nn.Parameter, "__new__", staticmethod(noticed))
+
+
+def spare_parametrized_weights() -> Callable[[], None]:
+    """Keep a new parametrization from counting as a write to its weight. Returns what undoes that.
+
+    torch sets the weight to itself. peft adds one in every forward pass, to adapt a parameter that is not a layer's.
+    """
+    maybe_set = nn.utils.parametrize._maybe_set
+    return patch(nn.utils.parametrize, "_maybe_set", lambda old, new: None if old is new else maybe_set(old, new))
+
+
+def empty_pinned_cache() -> None:
+    """Give back the pinned memory that torch keeps for reuse. A build without CUDA has no such function."""
+    getattr(torch._C, "_host_emptyCache", lambda: None)()
 
 
 def around_module_calls(around: Callable[[nn.Module], AbstractContextManager[object]]) -> Callable[[], None]:

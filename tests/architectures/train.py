@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file
 
 import turret
 from benchmarks.pool import PooledProcesses
@@ -56,6 +57,11 @@ def exported(name, run_dir, folder):
             run_dir / "export", dtype=torch.float64, output_loading_info=True
         )
     assert not any(report.values()) and all(is_in_a_file(weight, folder) for weight in model.parameters()), report
+    original = build(name)[0]
+    turret.load_weights(run_dir, original)
+    original.save_pretrained(run_dir / "saved")
+    ours, theirs = (load_file(run_dir / each / "model.safetensors") for each in ("export", "saved"))
+    assert_same({key: ours[key] for key in theirs}, theirs)  # it leaves out what a model can compute
     return model.float().state_dict()
 
 

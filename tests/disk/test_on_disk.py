@@ -10,6 +10,7 @@ import sys
 import threading
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from hypothesis import given
@@ -17,6 +18,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import turret
+from benchmarks.processes import unevictable
 from tests.disk.large import WIDTH, assert_same, exact, in_memory, is_in_a_file, mapped_files, net, outcome
 from turret.disk import scratch
 
@@ -106,6 +108,14 @@ def test_weights_move_as_they_are_made_and_need_no_descriptors(disk):
         layers = [square() for _ in range(20)]
         assert sum(is_in_a_file(layer.weight, disk) for layer in layers) == 19
     assert len(os.listdir("/proc/self/fd")) <= opened
+
+
+def test_the_memory_that_the_weights_have_left_goes_back_to_the_system(disk):
+    layer, before = nn.Linear(1024, 1024), unevictable([psutil.Process()])
+    with turret.on_disk(disk):
+        layers = [copy.deepcopy(layer) for _ in range(40)]
+        during = unevictable([psutil.Process()])
+    assert during - before < len(layers) * layer.weight.nbytes / 4
 
 
 @given(

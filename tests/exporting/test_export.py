@@ -13,8 +13,10 @@ from safetensors.torch import load_file, load_model
 from torch import nn
 
 import turret
+from tests import oracle
+from tests.architectures import models as architectures
 from tests.disk.large import assert_same
-from tests.helpers import adamw, mlp, noisy_mlp, trainer
+from tests.helpers import adamw, assert_close, mlp, noisy_mlp, trainer
 from turret.callbacks import EMA, Checkpoint, Evaluate, Restore
 from turret.checkpoint import checkpoints, tensor_files
 from turret.cli.main import main
@@ -140,6 +142,35 @@ def test_peft_loads_an_exported_adapter(kind, tmp_path):
     base.resize_token_embeddings(model.config.vocab_size)
     twin = PeftModel.from_pretrained(base, tmp_path / "out")
     assert torch.equal(twin(WORDS).logits, model(WORDS).logits)
+
+
+def test_an_adapter_takes_along_the_base_weights_that_a_callback_has_replaced(tmp_path):
+    from peft import AutoPeftModel
+
+    def replace(run):
+        with run.whole_model():
+            run.model.base_model.model.model.norm.weight.data.mul_(3)
+
+    llama().save_pretrained(tmp_path / "base")
+    for steps in (2, 3):
+        model = lora(type(llama()).from_pretrained(tmp_path / "base"))
+        options = {"callbacks": [turret.at(1, replace)], "run_dir": tmp_path / "run", "batch_size": 4}
+        trainer(model, predicting, adamw(model), WORDS, **options).fit(steps)
+    turret.export(tmp_path / "run", tmp_path / "out")
+    names = load_file(tmp_path / "out/adapter_model.safetensors")
+    assert [name for name in names if "lora_" not in name] == ["base_model.model.model.norm.weight"]
+    assert torch.equal(AutoPeftModel.from_pretrained(tmp_path / "out")(WORDS).logits, model.eval()(WORDS).logits)
+
+
+@pytest.mark.parametrize("strategy", ["auto", turret.FullySharded(offload=True)], ids=["auto", "offload"])
+def test_an_adapter_on_fused_experts_trains_as_in_a_plain_loop(strategy, tmp_path):
+    def build():
+        return lora(architectures.build("olmoe")[0], target_parameters=["experts.gate_up_proj"])
+
+    model, twin = trained(build(), tmp_path, devices=2, strategy=strategy), build()
+    optimizer = torch.optim.AdamW([p for p in twin.parameters() if p.requires_grad], lr=0.01)
+    oracle.train(twin, predicting, optimizer, (WORDS,), batch_size=4, towers=2, steps=3)
+    assert_close(model, twin, 1e-4)
 
 
 def test_what_from_pretrained_would_load_wrongly_is_refused(tmp_path):

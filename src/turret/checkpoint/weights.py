@@ -1,6 +1,7 @@
 """Put a checkpoint's weights into a model."""
 
 import os
+import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -200,6 +201,11 @@ def _leave_meta(model: nn.Module, saved: Saved, buffers: Mapping[str, Any]) -> N
     set_tensors(model, {name: buffers[plain_name(name)] for name in own_buffers}, home)
 
 
+def is_like_a_weight(name: str) -> bool:
+    """Whether a tensor of the part "state" is an EMA's average, or a weight for training. Loading copies both."""
+    return re.match(r"objects/callback \w+ \d+/averages/|training weights/", name) is not None
+
+
 def averaged(saved: Saved, rest: dict[str, Any]) -> dict[str, torch.Tensor]:
     """Return the averages of the run's first EMA, from the checkpoint's part "state"."""
     for each in rest["objects"].values():  # a subclass has another name
@@ -223,7 +229,7 @@ def load_weights(
     saved = find(run_dir_or_checkpoint, best=best, files=[checkpoints.MODEL] + [checkpoints.OTHER] * needs_rest)
     weights = read(saved, model)
     check_fit(model, weights, saved.path)
-    rest = read_part(saved, "state", lambda name: "/averages/" in name) if needs_rest else {"buffers": {}}
+    rest = read_part(saved, "state", is_like_a_weight) if needs_rest else {"buffers": {}}
     averages = averaged(saved, rest) if ema else {}
     if on_meta:
         _leave_meta(model, saved, rest["buffers"])

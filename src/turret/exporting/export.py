@@ -13,6 +13,7 @@ from turret.checkpoint.tensors import read_part
 from turret.errors import CheckpointError, TurretError, listed, logger, one_of
 from turret.exporting import folders
 from turret.exporting.folders import WeightFile
+from turret.exporting.hub_names import View
 from turret.exporting.layout import Layout, Part
 from turret.tensors import plain_name
 
@@ -46,7 +47,7 @@ def export(
         logger.warning("%s is from a Turret that kept no configuration. Add it: model.config.save_pretrained.", run)
     try:
         files, texts = _contents(saved, name, _DTYPES[dtype] if isinstance(dtype, str) else dtype, ema=ema)
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
+    except (LookupError, TypeError, ValueError, AttributeError, RuntimeError) as error:
         raise CheckpointError(f"Could not read `export` in {saved.path}: {error!r}. {_BY_HAND}") from error
     folders.write(target, files, texts)
     return saved.step
@@ -82,9 +83,22 @@ def _contents(
     aliases = {} if part else _aliases(own, prefix, layout["tied"])
     once = {*aliases, *part.get("retied", ())}
     file = file_of({key: key for key in own if key not in once}, aliases)
+    if inner := [] if part else [each for each in layout["parts"] if each.startswith(prefix)]:
+        logger.warning("This export is not for from_pretrained. For that, pass %s as `part`.", listed(inner[:1]))
+    file = _as_saved(file, {name: View(*view) for name, view in part.get("views", {}).items()})
     if "config.json" in texts:
         texts["config.json"] = _with_dtype(texts["config.json"], file)
     return {"model.safetensors": file}, texts
+
+
+def _as_saved(file: WeightFile, views: dict[str, View]) -> WeightFile:
+    """Put these views in place of the tensors that they are of."""
+    views = {name: view for name, view in views.items() if view.source in file.tensors}  # not unsaved buffers
+    sources = {view.source for view in views.values()}
+    tensors = {name: tensor for name, tensor in file.tensors.items() if name not in sources}
+    tensors |= {name: file.tensors[v.source].as_strided(v.shape, v.strides, v.offset) for name, v in views.items()}
+    dtypes = file.dtypes | {name: file.dtypes[view.source] for name, view in views.items()}
+    return WeightFile(tensors, {name: dtypes[name] for name in tensors}, file.aliases)
 
 
 def _check_present(saved: Saved, entries: dict[str, Any], keys: list[str]) -> None:

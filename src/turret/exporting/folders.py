@@ -123,7 +123,7 @@ def _write_weights(path: Path, file: WeightFile, all_names: list[str]) -> None:
         for name, offset in offsets.items():
             for chunk in tensor_files.chunks(file.tensors[name]):
                 cast = chunk.to(file.dtypes[name])
-                if cast.dtype is torch.float16 is not chunk.dtype and (cast.isinf() & ~chunk.float().isinf()).any():
+                if cast.dtype is torch.float16 and cast.isinf().any() and (cast.isinf() != chunk.isinf()).any():
                     raise CheckpointError(f"`{name}` has values that are too large for float16. Use bfloat16.")
                 tensor_files.write(opened.fileno(), offset, cast)
                 offset += cast.nbytes

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from turret.credentials import masked
+from turret.exporting import hub_names
 from turret.tensors import plain_name
 from turret.torch_internals import as_plain_tensors
 
@@ -23,6 +24,7 @@ Tensors = Mapping[str, torch.Tensor]
 class Part(TypedDict, total=False):
     texts: dict[str, str]  # by file name, such as config.json
     retied: list[str]  # the weights that `from_pretrained` ties to others, and so does not look for
+    views: dict[str, hub_names.View]  # by its name in the file: each tensor that is saved in place of the model's own
     adapters: dict[str, dict[str, str]]  # by file name: each weight's name in the part, by its name in the file
     problem: str  # why it cannot be exported
 
@@ -49,7 +51,7 @@ def record(model: nn.Module, trained: Collection[int]) -> Layout:
         is_inner = any(not owner or f"{name}.".startswith(f"{owner}.") for owner in adapted)
         try:
             with as_plain_tensors(), warnings.catch_warnings(action="ignore"):
-                if not is_inner and _has_adapters(module):
+                if not is_inner and has_adapters(module):
                     adapted.append(name)
                     parts[name] = _adapters(module, trained)
                 elif isinstance(module, pretrained) and name not in adapted:
@@ -74,7 +76,13 @@ def _pretrained(model: Any) -> Part:
     if model.can_generate() and model.generation_config:
         texts["generation_config.json"] = _text(model.generation_config.to_json_string())
     own, ties = _tensors_of(model), getattr(model, "all_tied_weights_keys", {})
-    return {"texts": texts, "retied": [name for name, to in ties.items() if name in own and own[name] is own.get(to)]}
+    retied = [name for name, to in ties.items() if name in own and own[name] is own.get(to)]
+    blanks = _blanks({name: tensor for name, tensor in own.items() if name not in retied})
+    return {"texts": texts, "retied": retied, "views": hub_names.views(model, blanks)}
+
+
+def _blanks(tensors: Tensors) -> dict[str, torch.Tensor]:
+    return {name: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") for name, tensor in tensors.items()}
 
 
 def _has_adapter_layers(model: nn.Module) -> bool:
@@ -82,17 +90,17 @@ def _has_adapter_layers(model: nn.Module) -> bool:
     return kind is not None and any(isinstance(module, kind) for module in model.modules())
 
 
-def _has_adapters(module: nn.Module) -> bool:
+def has_adapters(module: nn.Module) -> bool:
     """Whether this is a `PeftModel`, or a model into which adapters have been injected."""
     kind = getattr(sys.modules.get("peft"), "PeftModel", ())
     return isinstance(module, kind) or ("peft_config" in vars(module) and _has_adapter_layers(module))
 
 
 def _adapters(model: Any, trained: Collection[int]) -> Part:
-    """peft picks and names an adapter's weights. Whatever else training has changed is added, or it would be lost."""
+    """peft picks and names an adapter's weights. Whatever else the run has changed is added, or it would be lost."""
     peft, own = sys.modules["peft"], _tensors_of(model)
     prefix = "" if isinstance(model, peft.PeftModel) else "base_model.model."
-    blanks = {name: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") for name, tensor in own.items()}
+    blanks, base = _blanks(own), type(model if prefix else model.get_base_model())
     names = {id(blank): name for name, blank in blanks.items()}
     part: Part = {"texts": {}, "adapters": {}}
     for adapter, config in model.peft_config.items():
@@ -101,7 +109,9 @@ def _adapters(model: Any, trained: Collection[int]) -> Part:
         if not picked or not all(id(each) in names for each in picked.values()):
             return {"problem": f"peft computes the weights that it saves for the adapter `{adapter}`"}
         folder = "" if adapter == "default" or len(model.peft_config) == 1 else f"{adapter}/"
-        part["texts"][f"{folder}adapter_config.json"] = _text(config.to_dict() | {"inference_mode": True})
+        by_class = None if config.task_type else {"base_model_class": base.__name__, "parent_library": base.__module__}
+        settings = config.to_dict() | {"inference_mode": True, "auto_mapping": by_class}
+        part["texts"][f"{folder}adapter_config.json"] = _text(settings)
         part["adapters"][f"{folder}adapter_model.safetensors"] = {prefix + k: names[id(v)] for k, v in picked.items()}
     taken = {id(own[name]) for each in part["adapters"].values() for name in each.values()}
     norms = (module for module in model.modules() if getattr(module, "track_running_stats", False))

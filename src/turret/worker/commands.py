@@ -45,6 +45,7 @@ from turret.strategies.fully_sharded.moving_average import MovingAverage
 from turret.strategies.fused import release_counts
 from turret.strategies.weights import Weights
 from turret.tensors import Edit
+from turret.torch_internals import spare_parametrized_weights
 from turret.tower import modes
 from turret.worker.executor import Executor, SynchronousExecutor
 
@@ -269,6 +270,7 @@ class Worker:
         self.executor = (job.strategy.executor or SynchronousExecutor)(job, state, self.group, self.feeds, self._undo)
         weight_views.follow(self._views)
         self._undo.enter_context(modes.weights_in_place(modes.recurrent_layers(state.model)))  # in callbacks too
+        self._undo.callback(spare_parametrized_weights())
         for reducer in self.executor.reducers.values():
             reducer.take_state()
 

@@ -48,8 +48,8 @@ class FrozenWeights:
         if left_out:
             self._scripted = {name: mark for name, mark in self._scripted.items() if name in left_out}
 
-    def left_out(self) -> dict[str, str]:
-        """Return the fingerprints of the entries that have the script's bits now. None is copied for this."""
+    def unchanged(self) -> dict[str, str]:
+        """Return the fingerprints of the entries that have the script's bits now, and note the rest as touched."""
         model = self._workers.state.model
         packed = quantised.tensors(model)  # which are never sharded
         same = {name: self._scripted[name] for name in matching(self._scripted, packed)}

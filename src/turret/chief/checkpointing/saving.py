@@ -100,8 +100,11 @@ class Saver:
         """Create the saver before anything is loaded or trained, since it records the script's values."""
         self._workers = workers
         self._frozen = frozen
-        if frozen:
-            frozen.note_script()
+        # An adapter's export has to hold the base's weights too, if they are no longer the script's.
+        is_adapted = any(map(layout.has_adapters, workers.state.model.modules()))
+        self._watched = frozen or (FrozenWeights(workers, keeps_originals=False) if is_adapted else None)
+        if self._watched:
+            self._watched.note_script()
         self._job, self._state = workers.job, workers.state
         # Only what differs from this is saved, so that a script may be edited between a stop and a resume.
         self._baseline = plain_attributes.controls(self._state)
@@ -126,7 +129,8 @@ class Saver:
         with workers.eval_weights():
             switches = state.switched.weights if state.switched else ()
             scored = {id(each.parameter): scratch.clone(each.parameter, seeding.CPU) for each in switches}
-        left_out = self._frozen.left_out() if self._frozen else {}
+        unchanged = self._watched.unchanged() if self._watched else {}
+        left_out = unchanged if self._frozen else {}
         if self._job.strategy_in_use.shards_weights:
             with workers.saving(in_place=True):
                 if encoded := self._encoded_in_place(scored, left_out):
@@ -205,7 +209,7 @@ class Saver:
         moments = tuple(f"{key}/state/".removeprefix("/") for key in self._state.optimizers if scatters)
         optimizer_states = read_part(saved, "optimizer", lambda name: name.startswith(moments))
         model = weights.read(saved, self._state.model, self._frozen.originals if self._frozen else None)
-        rest = read_part(saved, "state", lambda name: name.startswith(("objects/callback EMA ", "training weights/")))
+        rest = read_part(saved, "state", weights.is_like_a_weight)
         return Parts(optimizer_states, model | rest.get("training weights", {}), rest)
 
     def check_fit(self, saved: Saved, parts: Parts) -> None:

@@ -174,6 +174,7 @@ class ShardedModel(Unsharder):
             for shard in block.shards:
                 vars(shard).clear()
             vars(block).clear()
+        self.store.trim()
 
 
 def _blocks(

@@ -104,7 +104,7 @@ class ShardedState:
             if for_good:
                 self.by_optimizer[member.optimizer].pop(member.key, None)
                 if member.shard.like.nbytes >= heap.LARGE:
-                    heap.trim()
+                    self._store.trim()
 
     def outline(self) -> None:
         """Like `gather`, but with a stand-in for each tensor that is spread over the workers. Collective."""

@@ -15,6 +15,7 @@ from turret.distributed import heap
 from turret.gradients.summation import Gradients, add_gradients
 from turret.strategies.fused import Fetch
 from turret.tensors import is_dense
+from turret.torch_internals import empty_pinned_cache
 
 
 class Store:
@@ -95,3 +96,9 @@ class Store:
     def wait(self) -> None:
         if self.is_off_device:
             torch.cuda.current_stream(self.device).synchronize()
+
+    def trim(self) -> None:
+        """Return the memory of freed tensors to the system."""
+        heap.trim()
+        if self.is_off_device:
+            empty_pinned_cache()
