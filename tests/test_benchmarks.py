@@ -14,6 +14,7 @@ from benchmarks.contenders import CONTENDERS, fsdp2, pytorch
 from benchmarks.gpu import __main__ as gpu
 from benchmarks.gpu.workloads import padded_text
 from benchmarks.job import Job, any_order, latest
+from benchmarks.large import __main__ as large
 from benchmarks.uneven import race
 from benchmarks.uneven.workloads import Encoder, log_normal_text
 from benchmarks.workloads import GPT, WORKLOADS
@@ -198,3 +199,14 @@ def test_the_replay_benchmark_has_its_faults_named(seed):
 
 def test_the_cost_of_an_idle_callback_can_be_measured():
     assert callback_cost.seconds(5, callback_cost.Tokenised(300), "epoch_end", 1) > 0
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+def test_the_large_models_contenders_train_resume_and_agree(disk):
+    size = large.Size(128, 2, words=50)
+    names = [name for name in large.CONTENDERS if name != "FSDP2, tuned for memory"]
+    results = [large.start_and_resume(name, size, disk, [2, 3]) for name in names]
+    ours, *others = ([loss for leg in legs for loss in leg.times.losses] for legs in results)
+    assert len(ours) == 3 and all(theirs == pytest.approx(ours, rel=1e-4) for theirs in others)
+    assert size.parameters == large.runs.llama(size).num_parameters()

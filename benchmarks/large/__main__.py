@@ -6,7 +6,6 @@ python -m benchmarks.large fitting
 
 import argparse
 import math
-import os
 import shutil
 import statistics
 import tempfile
@@ -18,10 +17,10 @@ from typing import Any, NamedTuple
 from benchmarks.large import runs
 from benchmarks.large.machine import disk_speed, memory_limited_to
 from benchmarks.large.runs import Leg, Size, Times
-from benchmarks.processes import Child, family, sampling, unevictable
+from benchmarks.processes import FORKS, Child, family, sampling, unevictable
 from benchmarks.tables import progress, show, show_machine
 
-LARGER, FITTING, TINY = Size(2048, 29), Size(768, 12), Size(16, 1, words=16)
+LARGER, FITTING, TINY = Size(2048, 29), Size(640, 16, words=8000), Size(16, 1, words=16)
 # In sizes of the weights. A step reads them for each pass, and the gradient for its norm; AdamW reads four and writes
 # three; and the gradient is written once.
 READS, WRITES = 7, 4
@@ -86,7 +85,7 @@ CONTENDERS: dict[str, Callable[[Leg], list[Sequence[Any]]]] = {
 }
 
 
-def _start_and_resume(name: str, size: Size, folder: Path, ends: Sequence[int]) -> list[Result]:
+def start_and_resume(name: str, size: Size, folder: Path, ends: Sequence[int]) -> list[Result]:
     with tempfile.TemporaryDirectory(dir=folder) as own:
         return [_measured(*CONTENDERS[name](Leg(size, Path(own), 2, end))) for end in ends]
 
@@ -95,7 +94,7 @@ def fitting(size: Size, folder: Path, steps: int, rounds: int) -> None:
     results: dict[str, list[list[Result]]] = {name: [] for name in CONTENDERS}
     for _ in range(rounds):
         for name, own in results.items():
-            own.append(_start_and_resume(name, size, folder, [steps, steps + 1]))
+            own.append(start_and_resume(name, size, folder, [steps, steps + 1]))
             progress(f"{name}: {own[-1]}")
     rows, expected = [], None
     for name, own in results.items():
@@ -103,7 +102,7 @@ def fitting(size: Size, folder: Path, steps: int, rounds: int) -> None:
         expected = expected or losses
         if not all(math.isclose(one, other, rel_tol=1e-3) for one, other in zip(losses, expected, strict=True)):
             raise SystemExit(f"{name} has other losses: {losses} against {expected}.")
-        idle = _start_and_resume(name, TINY, folder, [1])[0].peak
+        idle = start_and_resume(name, TINY, folder, [1])[0].peak
         columns = [
             [(max(first.peak, second.peak) - idle) / size.parameters for first, second in own],
             [statistics.median(first.times.steps[1:]) for first, _ in own],
@@ -129,9 +128,9 @@ def main() -> None:
     parser.add_argument("--memory", type=float, default=4.0, help="GB that the larger model gets")
     parser.add_argument("--rounds", type=int, default=3, help="for the model that fits")
     options = parser.parse_args()
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     usual = LARGER if options.model == "larger" else FITTING
-    size = Size(options.width or usual.width, options.layers or usual.layers)
+    size = Size(options.width or usual.width, options.layers or usual.layers, usual.words)
+    FORKS.set_forkserver_preload(["torch._dynamo", "transformers.models.llama.modeling_llama", runs.__name__])
     show_machine()
     with tempfile.TemporaryDirectory(dir=options.folder) as folder:
         if options.model == "larger":

@@ -1,5 +1,6 @@
 """One process's part in a run of a Llama: a start or a resume, some steps with clipping, and a save."""
 
+import os
 import time
 from contextlib import nullcontext
 from itertools import pairwise
@@ -131,6 +132,7 @@ def with_fsdp2(pipe: Connection, leg: Leg, rank: int, keeps_memory: bool) -> Non
     model, saved = llama(leg.size), leg.folder / "checkpoint"
     marks, losses = [time.perf_counter()], []
     store = dist.FileStore(str(leg.folder / f"store-{leg.last_step}"), leg.workers)
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", store=store, rank=rank, world_size=leg.workers)
     mesh, layers = init_device_mesh("cpu", (leg.workers,)), list(model.model.layers)
     for layer in layers:

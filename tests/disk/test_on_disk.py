@@ -175,6 +175,7 @@ exact(model, strategy=turret.FullySharded(offload=sys.argv[1]), callbacks=[turre
 """
 
 
+@pytest.mark.slow
 def test_no_file_outlasts_a_kill(disk):
     command = [sys.executable, "-c", KILLED, disk]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=120)

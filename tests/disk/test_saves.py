@@ -122,6 +122,7 @@ def test_a_worker_that_is_killed_in_a_save_costs_no_whole_checkpoint(restarts, t
 
 
 @pytest.mark.own_workers
+@pytest.mark.slow
 def test_a_full_disk_on_one_worker_is_an_error_that_loses_nothing(tmp_path):
     def fail_once():
         def full(*_):
@@ -170,7 +171,8 @@ exec "$@"
 
 
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("kind", ["own", slow("common")])
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["own", "common"])
 def test_torchrun_saves_and_resumes_with_and_without_a_common_disk(kind, disk, tmp_path):
     (tmp_path / "run").mkdir()
     script = [sys.executable, SCRIPTS / "offloaded.py", disk]

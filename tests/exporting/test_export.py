@@ -16,7 +16,7 @@ import turret
 from tests import oracle
 from tests.architectures import models as architectures
 from tests.disk.large import assert_same
-from tests.helpers import adamw, assert_close, mlp, noisy_mlp, trainer
+from tests.helpers import adamw, assert_close, mlp, noisy_mlp, slow, trainer
 from turret.callbacks import EMA, Checkpoint, Evaluate, Restore
 from turret.checkpoint import checkpoints, tensor_files
 from turret.cli.main import main
@@ -49,7 +49,7 @@ def loaded(kind, folder):
     return model
 
 
-@pytest.mark.parametrize("shard_bytes", [folders.SHARD_BYTES, 5000])
+@pytest.mark.parametrize("shard_bytes", [slow(folders.SHARD_BYTES), 5000])
 def test_from_pretrained_loads_a_model_and_a_part_of_it(shard_bytes, tmp_path, monkeypatch):
     from transformers import AutoModel, AutoModelForCausalLM
 
@@ -127,7 +127,7 @@ ADAPTERS = {
 }
 
 
-@pytest.mark.parametrize("kind", ADAPTERS)
+@pytest.mark.parametrize("kind", ["LoRA", *map(slow, list(ADAPTERS)[1:])])
 @pytest.mark.filterwarnings("ignore")
 def test_peft_loads_an_exported_adapter(kind, tmp_path):
     from peft import PeftModel
@@ -162,6 +162,7 @@ def test_an_adapter_takes_along_the_base_weights_that_a_callback_has_replaced(tm
     assert torch.equal(AutoPeftModel.from_pretrained(tmp_path / "out")(WORDS).logits, model.eval()(WORDS).logits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["auto", turret.FullySharded(offload=True)], ids=["auto", "offload"])
 def test_an_adapter_on_fused_experts_trains_as_in_a_plain_loop(strategy, tmp_path):
     def build():
