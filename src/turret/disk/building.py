@@ -20,7 +20,6 @@ from turret.distributed.environment import variables_set
 from turret.tensors import is_dense, is_packed
 
 LARGE = 1 << 20  # bytes from which a weight moves
-_TRIM_AFTER = 16 << 20  # bytes. glibc would keep the memory that the weights have left.
 
 _movers: list["_Mover | None"] = []  # the innermost block's is last; None while a trainer is at work
 
@@ -36,7 +35,7 @@ class _Mover:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._waiting: dict[int, list[torch.Tensor]] = {}  # by thread, since another may still be writing to its own
-        self._untrimmed = 0  # bytes that have moved
+        self._trimmer = heap.Trimmer()  # glibc would keep the memory that the weights have left
 
     def note(self, parameter: torch.Tensor) -> None:
         """Move this thread's earlier weights, but for those whose memory another tensor still sees."""
@@ -58,17 +57,10 @@ class _Mover:
             view = parameter.data_ptr(), parameter.dtype, parameter.shape, parameter.stride()
             copies[view] = copies[view] if view in copies else self._copy(parameter)
             torch_internals.set_data(parameter, copies[view])
-        if self._untrimmed:
-            self._trim()
-
-    def _trim(self) -> None:
-        self._untrimmed = 0
         heap.trim()
 
     def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
-        if self._untrimmed >= _TRIM_AFTER:
-            self._trim()
-        self._untrimmed += tensor.nbytes
+        self._trimmer.note(tensor.nbytes)
         return scratch.empty_like(tensor.detach(), self._folder).copy_(tensor.detach())
 
 

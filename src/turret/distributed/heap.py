@@ -40,6 +40,19 @@ def trim() -> None:
         libc.malloc_trim(0)
 
 
+class Trimmer:
+    """Trims the heap whenever another 16 MB have been freed."""
+
+    def __init__(self) -> None:
+        self._freed = 0
+
+    def note(self, freed: int) -> None:
+        self._freed += freed
+        if self._freed >= 16 * LARGE:
+            self._freed = 0
+            trim()
+
+
 def _mapped(size: int) -> memoryview:
     try:
         _idle.remove(memory := next(each for each in list(_idle) if len(each) == size))

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
-from turret.distributed import heap
 from turret.errors import TurretError, torn
 from turret.gradients.summation import Gradients, scale
 from turret.gradients.transforms import BuiltIn, are_built_in
@@ -24,8 +23,6 @@ from turret.strategies.moving import to_host
 from turret.strategies.plan import Plan
 from turret.strategies.released import point
 from turret.strategies.wrappers import loose_state
-
-_WORTH_TRIMMING, _TRIM_AFTER = 128 << 20, 16 << 20  # bytes of trained weights, and of gradients
 
 
 class Stepping(NamedTuple):
@@ -61,8 +58,6 @@ class ShardReducer(Reducer):
         self._state = ShardedState(model, plan, self._shards, fusing)
         sharded = Sharded([member.key for member in self._state.members], self._state.of_kernels, self.group.device)
         self.fused = Fused(plan, fusing, self._allocate, sharded) if fusing else None
-        is_large = sum(block.layout.nbytes for block in self._blocks) >= _WORTH_TRIMMING
-        self._trims, self._untrimmed = is_large and self.group.device.type == "cpu", 0
         self._stateless = set(every)  # as far as all workers know
         self._average = Average(self.group, self._store, self._shards, self._parts)
         for part in filter(None, (self, self.fused, self._state)):  # they are in cycles, and would await the collector
@@ -102,17 +97,9 @@ class ShardReducer(Reducer):
         if gradients:
             block = self._shards[next(iter(gradients))].block
             self._model.make_room(block.unit)
-            self._trim_now_and_then(block.layout.nbytes)
             schedule.queue(block, tower, {self._shards[i].index: gradients.pop(i) for i in list(gradients)})
         if schedule.queued_bytes > (0 if last else self._model.largest_unit):  # otherwise it goes with the next fetch
             schedule.request()
-
-    def _trim_now_and_then(self, nbytes: int) -> None:
-        """glibc seldom reuses a freed gradient's memory for the next, so the heap would grow by most of the model."""
-        self._untrimmed += nbytes * self._trims
-        if self._untrimmed >= _TRIM_AFTER:
-            self._untrimmed = 0
-            heap.trim()
 
     def discard(self) -> None:
         self._model.schedule.discard()

@@ -17,6 +17,7 @@ from torch import nn
 
 from turret import torch_internals
 from turret.disk import scratch
+from turret.distributed import heap
 from turret.distributed.group import WorkerGroup
 from turret.distributed.transport.tree import Tally
 from turret.errors import TurretError
@@ -32,6 +33,7 @@ from turret.strategies.weights import Weights
 from turret.tensors import same_bits
 from turret.torch_internals import as_plain_tensors
 
+_WORTH_TRIMMING = 128 << 20  # bytes of trained weights
 _COMPARED_RUNS = 2  # on a CPU, the first runs compare the weights, since NumPy writes to them unnoticed
 
 
@@ -94,6 +96,9 @@ class Unsharder(Weights):
         self._compiled: set[int] = set()  # the units that have a compiled module
         self._is_writing = False
         self._runs = 0
+        # glibc seldom reuses a freed gradient's memory for the next, so the heap would grow by half of the model.
+        trained = sum(shard.like.nbytes for shard in self._shards.values() if shard.parameter.requires_grad)
+        self._trims, self._trimmer = trained >= _WORTH_TRIMMING and group.device.type == "cpu", heap.Trimmer()
 
     def attach(self, modules: dict[int, nn.Module], units: dict[int, int], undo: ExitStack) -> None:
         """Intercept calls of these modules, and any other use of a weight. Both dicts are keyed by module position."""
@@ -317,6 +322,8 @@ class Unsharder(Weights):
                 scratch.read_ahead(block.own)
 
     def _fetch(self, blocks: list[Block]) -> None:
+        if self._trims and torch_internals.is_in_backward():
+            self._trimmer.note(sum(block.layout.nbytes for block in blocks))
         fetches = self.schedule.request([(block, self._uses.travel_dtype(block)) for block in blocks])
         for block, fetch in zip(blocks, fetches, strict=True):
             assert block.unit is not None
