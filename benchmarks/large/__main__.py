@@ -1,6 +1,6 @@
 """Train a Llama with float32 AdamW: one that is larger than memory, or one that fits, in turns with FSDP2.
 
-python -m benchmarks.large larger    # 1.6B parameters in 4 GB of memory; it needs 70 GB of disk
+python -m benchmarks.large larger    # 1.6B parameters in 4 GB of memory; it needs 65 GB of disk
 python -m benchmarks.large fitting
 """
 
