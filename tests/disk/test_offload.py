@@ -91,6 +91,15 @@ def test_an_optimizer_that_counts_its_calls_gets_one_with_advice(devices, warned
     assert ["a few weights at a time" in each for each in warned()] == [True]
 
 
+def test_a_parameter_that_a_callback_takes_out_of_the_optimizer_leaves_no_state():
+    def take_out(run):
+        run.optimizer.param_groups[0]["params"].pop().requires_grad_(False)
+
+    run = exact(strategy=turret.FullySharded(offload=True), callbacks=[turret.at(2, take_out)])
+    run.fit(3)
+    assert len(run.optimizer.state_dict()["state"]) == len(list(run.model.parameters())) - 1
+
+
 def test_an_optimizer_that_needs_all_weights_is_refused():
     def hooked(model):
         (optimizer := sgd(model)).register_step_post_hook(lambda *_: None)

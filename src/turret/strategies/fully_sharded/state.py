@@ -98,9 +98,11 @@ class ShardedState:
 
     def gather(self, but: Collection[Optimizer], *, for_good: bool) -> None:
         """Give the chief's optimizers their state. If `for_good`, the workers keep none of it. Collective."""
+        in_groups = self._plan.groups_by_parameter()  # a callback may have taken some out
         for member in self.members:
             if member.optimizer not in but:
-                self._show(member, member.shard.gather(self._of(member), self._model.folder))
+                whole = member.shard.gather(self._of(member), self._model.folder)
+                self._show(member, whole if id(member.shard.parameter) in in_groups else None)
             if for_good:
                 self.by_optimizer[member.optimizer].pop(member.key, None)
                 if member.shard.like.nbytes >= heap.LARGE:
