@@ -42,6 +42,7 @@ def test_the_bits_are_the_same_on_1_2_and_3_workers_with_cold_caches(tmp_path, m
                 history = run.fit(steps)
         return model, dict(history)
 
+    monkeypatch.setenv("TURRET_STALL_WARNING", "1000")  # on a busy machine, a cold compilation takes over a minute
     expected, history = fit("one", [(1, 9)])
     for name, legs in {"three": [(3, 9)], "resumed": [(2, 3), (2, 9)]}.items():
         model, own = fit(name, legs)
