@@ -4,6 +4,7 @@ Contenders take turns, each doing the same steps on the same batches. The exit s
 other work; a missed goal is only reported.
 
 The workloads `ragged` and `text` have examples of uneven length, and contenders of their own. `text` downloads a model.
+So does `grpo`, which races `Rollouts` against TRL.
 
 For the speed and peak memory of sharding:
 
@@ -18,7 +19,7 @@ from itertools import pairwise
 
 import torch
 
-from benchmarks import launch, processes, report, same_work
+from benchmarks import grpo, launch, processes, report, same_work
 from benchmarks.contenders import CONTENDERS
 from benchmarks.job import CORES, Job
 from benchmarks.tables import progress, show_machine
@@ -33,7 +34,7 @@ LAUNCHED = ["plain", "tuned-ddp", "lightning", "accelerate", "turret"]  # unless
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    for option, choices in (("--workloads", WORKLOADS | UNEVEN), ("--contenders", CONTENDERS)):
+    for option, choices in (("--workloads", [*WORKLOADS, *UNEVEN, "grpo"]), ("--contenders", CONTENDERS)):
         parser.add_argument(option, nargs="+", choices=choices, metavar="NAME", help=", ".join(choices))
     parser.add_argument("--rounds", type=int, default=5, help="turns for each contender (5); 0 times nothing")
     parser.add_argument(
@@ -68,6 +69,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"found {devices} GPUs, too few for {', '.join(impossible)}")
     if args.device == "cuda" and UNEVEN.keys() & set(args.workloads or ()):
         parser.error("uneven examples are raced on a GPU by `python -m benchmarks.gpu`")
+    if args.device == "cuda" and "grpo" in (args.workloads or ()):
+        parser.error("`grpo` is raced on two CPU cores")
     on_cpu = [*CPU_WORKLOADS] if args.contenders else [*CPU_WORKLOADS, "ragged"]
     args.workloads = args.workloads or list(GPU_WORKLOADS if args.device == "cuda" else on_cpu)
     launched = args.contenders or (LAUNCHED if devices > 1 else possible)
@@ -123,8 +126,8 @@ def main() -> int:
         report.show_memory(workload, {name: measure_memory(name, workload, args) for name in args.contenders})
     races, is_fair = [], True
     for workload in args.workloads if args.rounds else []:
-        if workload in UNEVEN:
-            is_fair &= uneven.run(workload, args.rounds)
+        if workload not in WORKLOADS:
+            is_fair &= grpo.run(args.rounds) if workload == "grpo" else uneven.run(workload, args.rounds)
             continue
         races.append(measure_speed(workload, args))
         report.show_race(races[-1])

@@ -6,6 +6,7 @@ import os
 import sys
 import tempfile
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from hypothesis import HealthCheck, settings
 from benchmarks.pool import PooledProcesses
 from tests import rotation
 from tests.forking import ForkedPopen
-from tests.helpers import ON_STANDIN
+from tests.helpers import ON_STANDIN, TIMM_FOLDER
 from turret.chief import connection
 from turret.distributed.processes import process
 
@@ -80,3 +81,16 @@ def disk():
     """A folder for scratch files. Unlike /tmp, /var/tmp is never in memory."""
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
         yield Path(folder)
+
+
+@pytest.fixture
+def timms_schedulers(monkeypatch):
+    """Lets a test import `timm.scheduler`, without the rest of timm, which needs torchvision."""
+    if not TIMM_FOLDER.exists():
+        pytest.skip("needs timm, which `make test` installs")
+    package = ModuleType("timm")
+    package.__path__ = [str(TIMM_FOLDER / "timm")]
+    monkeypatch.setitem(sys.modules, "timm", package)
+    yield
+    for name in [name for name in sys.modules if name.startswith("timm.")]:
+        del sys.modules[name]

@@ -1,6 +1,7 @@
 """Small models, data and comparisons that many tests share."""
 
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ import turret
 # One worker, and every synchronous strategy on two and on three.
 LAYOUTS = [(1, "auto")] + [(n, s) for s in ("auto", "replicated", "sharded_optimizer", "fully_sharded") for n in (2, 3)]
 GPU_LAYOUTS = [(1, "auto"), (2, "replicated"), (2, "sharded_optimizer"), (2, "fully_sharded")]
+TIMM_FOLDER = Path(sys.prefix) / "timm"  # where the Makefile puts it, out of the sight of transformers
 ON_STANDIN = "tests.standin.cuda" in sys.modules
 
 

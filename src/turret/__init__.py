@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from turret.checks.verify.diagnosis import Report as Report
     from turret.chief.objective import Objective as Objective
     from turret.data.per_tower import PerTower as PerTower
+    from turret.data.rollouts import Rollouts as Rollouts
     from turret.disk.building import on_disk as on_disk
     from turret.distributed.parallel import parallel_map as parallel_map
     from turret.errors import CheckpointError as CheckpointError
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from turret.gradients.transforms import clip_norm as clip_norm
     from turret.gradients.transforms import clip_value as clip_value
     from turret.gradients.transforms import scale_gradients as scale_gradients
+    from turret.state.counting import per_epoch as per_epoch
     from turret.step.exponential_decay import exponential_decay as exponential_decay
     from turret.strategies.asynchronous.strategy import Async as Async
     from turret.strategies.fully_sharded.strategy import FullySharded as FullySharded
@@ -49,6 +51,8 @@ _HOMES = {
     "exporting.export": ["export"],
     "distributed.parallel": ["parallel_map"],
     "data.per_tower": ["PerTower"],
+    "data.rollouts": ["Rollouts"],
+    "state.counting": ["per_epoch"],
     "checks.verify.diagnosis": ["Report"],
     "errors": ["CheckpointError", "NonFiniteError", "TowerError", "TurretError", "WorkerError"],
     "gradients.average": ["average_gradients"],

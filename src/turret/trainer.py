@@ -27,6 +27,7 @@ from turret.chief.checkpointing.parent_run import ParentRun
 from turret.chief.checkpointing.storage import Storage
 from turret.chief.limits import Limits
 from turret.chief.objective import Objective, check_model, checked_objectives
+from turret.chief.rounds import with_trial_round
 from turret.chief.run import Retention, Run
 from turret.chief.workers import Workers
 from turret.data.kinds import holds_examples, source_to_evaluate
@@ -38,6 +39,7 @@ from turret.errors import ALLOWANCES, TowerError, TurretError, number, one_of, w
 from turret.gradients.transforms import Transform
 from turret.state import eval_weights
 from turret.state.averages import Averages
+from turret.state.counting import adapted
 from turret.state.job import Job
 from turret.state.loss_scale import LossScale
 from turret.state.train_state import PRIMARY, TrainState, optimizer_key
@@ -141,7 +143,7 @@ class Trainer:
             model,
             optimizers={key: each for key, each, _ in keyed},
             loss_scales={each.name: LossScale.initial(precision) for each in self._objectives},
-            schedulers={key: list(schedulers) for key, _, schedulers in keyed if schedulers},
+            schedulers={key: list(map(adapted, schedulers)) for key, _, schedulers in keyed if schedulers},
             unchecked={each.name: 1 for each in self._objectives},
         )
         workers = Workers(job, state, places, launch)
@@ -196,7 +198,7 @@ class Trainer:
         `tower` replaces the primary one, and may return None. `metrics` maps an exposed name to its scorer: a function
         of all examples' values, or an object with `update`, `compute` and `reset`.
         """
-        source = source_to_evaluate(self._job.primary.source, data, batch_size, lengths)
+        source = source_to_evaluate(self._job.primary.examples, data, batch_size, lengths)
         scorers, binding = checked_scorers(metrics), None if tower is None else Binding(tower)
 
         def evaluate() -> dict[str, float]:
@@ -210,11 +212,26 @@ class Trainer:
         return self._run.call("evaluate", evaluate, source)
 
     def predict(
-        self, data: Any, outputs: Sequence[str] | str, batch_size: int | None = None, *, lengths: GivenLengths = None
+        self,
+        data: Any,
+        outputs: Sequence[str] | str,
+        batch_size: int | None = None,
+        *,
+        lengths: GivenLengths = None,
+        tower: Callable[..., Any] | None = None,
+        seed: int | None = None,
     ) -> dict[str, torch.Tensor]:
-        """The exposed tensors named in `outputs`, for each example of `data` in order, on the CPU."""
-        source = source_to_evaluate(self._job.primary.source, data, batch_size, lengths)
-        request = Request(source, self.step, self.epoch, names_of("outputs", outputs), predicts=True)
+        """The exposed tensors named in `outputs`, for each example of `data` in order, on the CPU.
+
+        `tower` replaces the primary one. `seed` replaces the trainer's, so each one gives other samples.
+        """
+        source = source_to_evaluate(self._job.primary.examples, data, batch_size, lengths)
+        request = Request(
+            *(source, self.step, self.epoch, names_of("outputs", outputs)),
+            predicts=True,
+            tower=None if tower is None else Binding(tower),
+            seed=None if seed is None else whole_number("seed", seed, least=0),
+        )
         return self._run.call("predict", partial(self._workers.evaluate, request), source)
 
     def predictor(
@@ -242,7 +259,8 @@ class Trainer:
                 preparation.prepare(self._job, self._state, device, self._workers.size)
             device = self._job.strategy_in_use.home or device
             with self._workers.whole_model(), self._workers.script.paused():
-                return verify(self._job, self._state, device, self._workers.losses if self._workers.size > 1 else None)
+                job = with_trial_round(self._job, self._state, device)
+                return verify(job, self._state, device, self._workers.losses if self._workers.size > 1 else None)
 
         return self._run.call("verify", check)
 
@@ -289,7 +307,7 @@ class Trainer:
 
     def keep_data(self, data: Any, batch_size: int | None = None, *, lengths: GivenLengths = None) -> None:
         """Check data for `evaluate` or `predict`. Given before `fit`, it is sent to the workers once for all calls."""
-        source = source_to_evaluate(self._job.primary.source, data, batch_size, lengths)
+        source = source_to_evaluate(self._job.primary.examples, data, batch_size, lengths)
         if source.on_chief and not self._run.method:
             self._workers.kept_streams.append(source)
         data = data.dataset if type(data) is DataLoader and data.batch_sampler is not None else data
@@ -458,6 +476,8 @@ class Trainer:
     @property
     def signature(self) -> dict[str, Input]:
         """The dtype and shape of each of the primary tower's inputs, from a first batch."""
+        if self._job.primary.rollouts:
+            raise TurretError("With Rollouts there is no first batch to take a `signature` from.")
         part = preparation.first_micro_batch(self._job, self._job.primary, self._workers.devices[0])
         if part.failure:
             raise TowerError(f"Loading the first batch raised {part.failure}", tower=part.tower)

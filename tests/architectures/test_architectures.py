@@ -12,9 +12,8 @@ import pytest
 import torch
 
 from tests.architectures.models import TIMM, TRANSFORMERS
-from tests.helpers import slow
+from tests.helpers import TIMM_FOLDER, slow
 
-TIMM_FOLDER = Path(sys.prefix) / "timm"  # where the Makefile puts it, out of the sight of transformers
 QUICK = [["mixtral", "whisper"]]
 REST = [[name for name in names if not any(name in quick for quick in QUICK)] for names in (TRANSFORMERS, TIMM)]
 GROUPS = [*QUICK, *(slow(REST[0][at::3]) for at in range(3)), slow(REST[1])]

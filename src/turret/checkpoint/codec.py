@@ -73,8 +73,8 @@ def encode(value: Any, name: str, tensors: dict[str, torch.Tensor], depth: int =
             items if kind is list else {_TAG: next(t for t, base in _SEQUENCES.items() if base is kind), "items": items}
         )
     raise CheckpointError(
-        f"`{name}` is a {kind.__name__}, which a checkpoint cannot hold, since it holds no pickles. Have that "
-        "`state_dict()` return numbers, strings, tensors, arrays, and lists, tuples and dicts of those."
+        f"`{name}` is a {kind.__name__}, which a checkpoint cannot hold, since it holds no pickles. It takes "
+        "numbers, strings, tensors, arrays, and lists, tuples and dicts of those. Convert it, as in a `state_dict()`."
     )
 
 

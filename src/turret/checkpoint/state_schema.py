@@ -6,13 +6,15 @@ from typing import Any
 from turret.errors import CheckpointError
 
 _COUNT = object()
+_POSITION = {"passes": _COUNT, "batches": _COUNT, "skipped": _COUNT, "streams": {int: dict}}
+_ROUND = {"number": _COUNT, "step": _COUNT, "metrics": {str: float}, "position": _POSITION}
 # A dict with a type for its only key stands for any number of such items, and a list for any number of its item.
 _SCHEMA = {
     "epochs": _COUNT,
     "examples": _COUNT,
     "started": [str],
     "finished_updates": [{str: float}],
-    "positions": {str: {"passes": _COUNT, "batches": _COUNT, "skipped": _COUNT, "streams": {int: dict}}},
+    "positions": {str: _POSITION | {"round": _ROUND}},
     "carried": {"tree": {str: {int: dict}}},
     "scalings": {str: {"scale": float, "unit": float, "calm": _COUNT}},
     "given": {str: {int: dict}},

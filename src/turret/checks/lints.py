@@ -46,7 +46,7 @@ def warn_of_eval_mode(state: TrainState) -> None:
 
 def warn_of_lengths(job: Job, state: TrainState) -> None:
     """Warn if `lengths` saves nothing, or makes batch norm's statistics those of one length."""
-    if all(objective.source.lengths is None for objective in job.objectives):
+    if all(objective.examples.lengths is None for objective in job.objectives):
         return
     norms = [
         name

@@ -5,8 +5,9 @@ from turret.chief.dispatch import Dispatcher
 from turret.chief.limits import Limits
 from turret.chief.progress import Progress
 from turret.chief.run import Run
-from turret.errors import TurretError, WorkerError
+from turret.errors import TurretError, WorkerError, listed
 from turret.step.captured import Captured, CaptureRequest
+from turret.step.metrics import beside
 from turret.worker.executor import ChiefHooks
 
 CHECKED_STEP = 100  # after which the workers are compared, and parameters without a gradient are reported
@@ -68,6 +69,10 @@ class StepRunner:
     def _record(self, step: int, metrics: dict[str, float], examples: int) -> None:
         """Enter a finished step in the history, and call the callbacks that need no pause."""
         run, state, storage = self._run, self._run.state, self._run.storage
+        latest = run.workers.worker.rollouts.round if run.job.primary.rollouts else None
+        of_round = latest.metrics if latest and latest.step == step else {}
+        twice = sorted(of_round.keys() & metrics.keys()) if of_round else []
+        beside(metrics, of_round)
         run.is_unsaved, run.logged = True, frozenset(metrics)
         if storage:
             storage.directory.close_step(state.history)
@@ -83,6 +88,8 @@ class StepRunner:
             self._dispatcher.show(None)
         if self.progress:
             self.progress.update(step, state.epochs + 1, metrics["loss"], examples)
+        if twice:
+            raise TurretError(f"The tower logs {listed(twice)}, and so does `generate` or `score`. Use two names.")
         if due and not waited_for:
             run.workers.group.catch_up()
             asked = run.stopping, run.saving

@@ -33,7 +33,7 @@ def describe(workers: Workers, parent_run: ParentRun | None) -> dict[str, Any]:
         "parameters": sum(parameter.numel() for parameter in state.model.parameters()),
         "tower": job.primary.binding.name,
         **identity(job, state),
-        "batches per pass": job.primary.source.batches,
+        "batches per pass": job.primary.examples.batches or None,
         "devices": f"{workers.size} x {workers.devices[0].type}",
         "launcher": workers.launch.launcher if workers.launch else None,
         "strategy": repr(job.strategy),

@@ -11,11 +11,12 @@ from turret.chief.dispatch import Dispatcher
 from turret.chief.last_save import save_after_error
 from turret.chief.limits import Limits
 from turret.chief.progress import Progress
+from turret.chief.rounds import Rounds
 from turret.chief.run import Run
 from turret.errors import TowerError, TurretError, WorkerError, logger
 from turret.state.train_state import PRIMARY
 from turret.step.objective import DataEndedError
-from turret.step.schedulers import Schedulers
+from turret.step.schedulers import Schedulers, end_epochs
 
 
 class Loop:
@@ -23,6 +24,7 @@ class Loop:
         self._run, self._dispatcher, self._limits = run, dispatcher, limits
         self._job, self._state, self._workers = run.job, run.state, run.workers
         self._steps = StepRunner(run, dispatcher, limits)
+        self._rounds = Rounds(run)
         self._has_begun = self._has_had_last_pause = False
         self._pause_is_pending = False  # whether an error has cut short the pause after the latest step
         self._epochs_before = run.state.epochs
@@ -50,6 +52,8 @@ class Loop:
                 if run.stopping:
                     break
                 self._update_workers(step)  # with what callbacks have changed
+                self._rounds.make_if_due(step)  # with `Rollouts`: generate and score
+                self._dispatcher.update_edits()
                 if self._run_until_pause(step):  # one step or many, each of which calls `step/update.py`
                     self._end_step()  # on_step_end, on_epoch_end, and a checkpoint if one is due
             self._announce_recoveries()
@@ -91,7 +95,6 @@ class Loop:
         if run.seeks_towers and step == run.first_step and not self._state.finished_updates:
             choose_towers(run)
             run.write_settings(self._limits)
-        self._dispatcher.update_edits()
 
     def _run_until_pause(self, step: int) -> bool:
         """Run steps until a pause, and return whether any was made. `Async` may find the end of a stream instead."""
@@ -164,7 +167,8 @@ class Loop:
             self._finish()
         except BaseException as error:
             try:
-                save_after_error(run, self._dispatcher, error)
+                with self._rounds.as_before_failure():
+                    save_after_error(run, self._dispatcher, error)
             finally:
                 with suppress(WorkerError):  # or a restart would pass over the first error
                     workers.stop()
@@ -185,6 +189,7 @@ class Loop:
         while state.epochs < finished:
             state.epochs, self._run.is_unsaved = state.epochs + 1, True
             state.pending["epoch_end"] = self._dispatcher.due("epoch_end", state.epochs)
+            end_epochs(state)
             self._dispatcher.fire_pending()
             requests.check_after_epoch(state, state.epochs - self._epochs_before)
         self._end_pause(save=False)
@@ -221,6 +226,6 @@ class Loop:
 
     def _last_step(self) -> int | None:
         """The step at which the run will end, if that can be known."""
-        per_epoch = self._job.steps_per_epoch or self._job.primary.source.batches
+        per_epoch = self._job.steps_per_epoch or self._job.primary.examples.batches
         by_epochs = self._limits.epochs * per_epoch if self._limits.epochs is not None and per_epoch else None
         return min((limit for limit in (self._limits.steps, by_epochs) if limit is not None), default=None)

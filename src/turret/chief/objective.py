@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import torch
@@ -11,14 +11,16 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
-from turret.data.kinds import source_beside, source_of
-from turret.data.lengths import GivenLengths
+from turret.data.kinds import source_beside, source_of, source_of_prompts
+from turret.data.lengths import GivenLengths, Lengths
+from turret.data.rollouts import Batching, Rollouts
 from turret.data.source import Source
 from turret.errors import TurretError, whole_number
 from turret.gradients.transforms import BuiltIn, Transform
 from turret.objects.fields import is_code, spelled
 from turret.objects.walking import walk
-from turret.state.job import CheckedObjective
+from turret.state.counting import PerEpoch, takes_counts, unwrapped
+from turret.state.job import CheckedObjective, CheckedRollouts
 from turret.state.places import module_roots
 from turret.state.train_state import optimizer_key
 from turret.strategies.plan import check_disjoint, names_in_groups
@@ -56,7 +58,9 @@ class Objective:
         """Return the schedulers of one of the `optimizers`. A scheduler that names none belongs to the first."""
         given = self.scheduler if isinstance(self.scheduler, list | tuple) else [self.scheduler]
         first = self.optimizers[0]
-        return tuple(each for each in given if each is not None and getattr(each, "optimizer", first) is optimizer)
+        return tuple(
+            each for each in given if each is not None and getattr(unwrapped(each), "optimizer", first) is optimizer
+        )
 
 
 def check_model(model: object, *, may_be_meta: bool) -> None:
@@ -116,7 +120,7 @@ def checked_objectives(model: nn.Module, secondary: Sequence[Objective], primary
     optimizers = [each for objective in (*secondary, primary) for each in set(map(id, objective.optimizers))]
     if len(set(optimizers)) < len(optimizers):
         raise TurretError("Each objective needs an `optimizer` of its own. They may train the same parameters.")
-    main = _checked(model, primary, source_of(primary.data, primary.batch_size, primary.lengths))
+    main = _primary(model, primary)
     checked: list[CheckedObjective] = []
     for objective in secondary:
         try:
@@ -126,7 +130,7 @@ def checked_objectives(model: nn.Module, secondary: Sequence[Objective], primary
                 if type(source) is type(main.source):
                     source.share_with(main.source)
             else:
-                source = source_beside(main.source, objective.data, objective.batch_size, objective.lengths)
+                source = source_beside(main.examples, objective.data, objective.batch_size, objective.lengths)
                 for other in (each.source for each in (main, *checked)):
                     own, theirs = (each.given if each.dataset is None else each.dataset for each in (source, other))
                     if type(source) is type(other) and own is theirs:
@@ -138,6 +142,19 @@ def checked_objectives(model: nn.Module, secondary: Sequence[Objective], primary
     if clash := next((key for key in keys if keys.count(key) > 1), None):
         raise TurretError(f"The `name` {clash!r} stands for another objective's optimizer. Choose another.")
     return [*checked, main]
+
+
+def _primary(model: nn.Module, primary: Objective) -> CheckedObjective:
+    if not isinstance(data := primary.data, Rollouts):
+        return _checked(model, primary, source_of(data, primary.batch_size, primary.lengths))
+    if primary.lengths is not None:
+        raise TurretError("With Rollouts, pass `lengths` to the Rollouts, as a function of a generated example.")
+    batch_size = None if primary.batch_size is None else whole_number("batch_size", primary.batch_size)
+    batching = Batching(
+        batch_size, data.passes, data.collate_fn, None if data.lengths is None else Lengths(data.lengths)
+    )
+    checked = _checked(model, primary, source_of_prompts(data))
+    return replace(checked, rollouts=CheckedRollouts(Binding(data.generate), data.score, batching))
 
 
 def _trained_names(model: nn.Module, optimizers: tuple[Optimizer, ...]) -> list[str]:
@@ -169,16 +186,23 @@ def _needs_arguments(function: Callable[..., Any]) -> bool:
 
 def _check_schedulers(objective: Objective) -> None:
     given = objective.scheduler if isinstance(objective.scheduler, list | tuple) else [objective.scheduler]
-    schedulers = [each for each in given if each is not None]
+    schedulers = [unwrapped(each) for each in given if each is not None]
+    if any(isinstance(each, PerEpoch) and isinstance(each.scheduler, ReduceLROnPlateau) for each in given):
+        raise TurretError("A callbacks.Evaluate steps a ReduceLROnPlateau, with its metric. Leave per_epoch out.")
     for scheduler in schedulers:
         if not all(callable(getattr(scheduler, method, None)) for method in ("step", "state_dict", "load_state_dict")):
             raise TurretError(f"`scheduler` must be a torch learning-rate scheduler, or a list, not {scheduler!r}.")
-        if not isinstance(scheduler, ReduceLROnPlateau) and _needs_arguments(scheduler.step):
+        if takes_counts(scheduler):
+            if any(isinstance(each, ReduceLROnPlateau) for each in getattr(scheduler, "__dict__", {}).values()):
+                raise TurretError(
+                    f"The `scheduler`, a {type(scheduler).__name__}, needs a metric, and cannot save all of its state. "
+                    "Use torch's ReduceLROnPlateau, with a callbacks.Evaluate."
+                )
+        elif not isinstance(scheduler, ReduceLROnPlateau) and _needs_arguments(scheduler.step):
             raise TurretError(
                 f"The `scheduler`, a {type(scheduler).__name__}, needs an argument for `step`, but Turret passes none. "
-                'Step it in a callback instead. For one of timm\'s, that is turret.on("epoch_end", lambda trainer: '
-                "scheduler.step(trainer.epoch)), or, if it counts updates, "
-                "turret.every(1, lambda trainer: scheduler.step_update(trainer.step))."
+                'Step it in a callback instead, as in turret.on("epoch_end", lambda trainer: '
+                "scheduler.step(trainer.epoch))."
             )
         if not hasattr(scheduler, "optimizer") and len(objective.optimizers) > 1:
             raise TurretError(f"Give the {type(scheduler).__name__} an attribute `optimizer`, to say whose it is.")

@@ -38,6 +38,8 @@ def check_choice_of_towers(job: Job) -> None:
     """Refuse towers="auto" where more towers would not make each one smaller, or cannot be tried."""
     if any(objective.source.depends_on_towers for objective in job.objectives):
         raise TurretError('With PerTower data, `towers` sets the batch, so it cannot be "auto". Give a number.')
+    if job.primary.rollouts:
+        raise TurretError('With Rollouts, `towers` sets what is generated, so it cannot be "auto". Give a number.')
     job.strategy.check_auto_towers()
 
 
@@ -54,6 +56,8 @@ def check_shipping(job: Job, state: TrainState) -> None:
             "grad_transforms": objective.grad_transforms,
             "tower_grad_transforms": objective.tower_grad_transforms,
         }
+        if objective.rollouts:
+            pieces |= {"generate": objective.rollouts.generate.function, **objective.rollouts.batching._asdict()}
         for argument, value in pieces.items():
             shippable.check(f"{objective.name}.{argument}".lstrip("."), value)
 
@@ -74,7 +78,7 @@ def first_micro_batch(job: Job, objective: CheckedObjective, device: torch.devic
 def share_of_padding(job: Job, device: torch.device) -> float:
     """Compare the size of a first batch's tensors with what it would be if each example had a tower to itself."""
     objective = job.primary
-    if objective.source.depends_on_towers:
+    if objective.source.depends_on_towers or objective.rollouts:
         return 0.0
     with seeding.preserved(device):
         cut = objective.source.sample(job.shard(WorkerGroup(device), objective.name))
@@ -110,11 +114,12 @@ def prepare_to_follow(job: Job, state: TrainState, device: torch.device) -> None
 
 
 def _initialise(job: Job, state: TrainState, device: torch.device) -> None:
-    """Run each tower once, in eval mode, which leaves running statistics alone."""
+    """Run each tower, or its `generate`, once in eval mode, which leaves running statistics alone."""
     move(state.model, device)
     at = StepContext(1, 1, seeding.base(job.seed, "initialise"))
     for objective in job.objectives:
-        towers = Towers(job, state, WorkerGroup(device), objective.binding, Buffers(nn.Module()))
+        binding = objective.rollouts.generate if objective.rollouts else objective.binding
+        towers = Towers(job, state, WorkerGroup(device), binding, Buffers(nn.Module()))
         with seeding.preserved(device), modes.evaluating(state.model), torch.no_grad():
             towers.run([first_micro_batch(job, objective, device)], at, towers.call)  # type: ignore[arg-type]
         towers.report(None)

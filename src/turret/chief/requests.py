@@ -23,7 +23,7 @@ def _has_unstepped_plateau(state: TrainState) -> bool:
 
 def check_at_start(job: Job, state: TrainState, limits: Limits) -> None:
     """A script may step a ReduceLROnPlateau itself, if it calls `fit` for one epoch at a time."""
-    per_epoch = job.steps_per_epoch or job.primary.source.batches or 0
+    per_epoch = job.steps_per_epoch or job.primary.examples.batches or 0
     is_short = limits.are_reached(state.step + per_epoch, state.epochs + 1)
     if not is_short and _has_unstepped_plateau(state) and all(callback.readonly for callback in state.callbacks):
         raise TurretError(_UNSTEPPED)

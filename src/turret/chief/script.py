@@ -16,7 +16,7 @@ from turret.data import handles
 from turret.distributed.group import WorkerGroup
 from turret.distributed.transport import shippable
 from turret.errors import TurretError, listed, refusal
-from turret.objects.assignments import Assignment, Place, current, with_aliases
+from turret.objects.assignments import ON_CHIEF, Assignment, Place, current, with_aliases
 from turret.objects.contents import fingerprint
 from turret.objects.fields import SCALARS, WHOLE, find, get, is_a, same
 from turret.objects.opaque import is_generator
@@ -125,7 +125,7 @@ class Script:
             each
             for each in differences
             if each.is_hidden and not (each.place in entries and entries[each.place].by_training)
-            if each.path[0].kind != "stream" and each.path[1:2] not in (("sampler",), ("batch_sampler",))
+            if each.path[0].kind not in ON_CHIEF and each.path[1:2] not in (("sampler",), ("batch_sampler",))
         ]
         theirs = self.workers_fingerprints([each.place for each in late]) if late else None
         if theirs is not None:  # all workers make a dataset's own writes, as in `set_epoch`

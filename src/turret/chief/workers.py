@@ -14,6 +14,7 @@ from turret import seeding
 from turret.checkpoint import shard_writing
 from turret.chief.averaging import ScatteredAverages
 from turret.chief.connection import Connection
+from turret.data.rollouts import Round
 from turret.data.source import MicroBatch
 from turret.distributed.launchers import Launch
 from turret.errors import TurretError, WorkerError, refusal, warn_once
@@ -28,7 +29,9 @@ from turret.state.snapshot import Snapshot
 from turret.state.train_state import PRIMARY, TrainState
 from turret.step.captured import Captured, CaptureRequest
 from turret.step.evaluation import Request
+from turret.step.generation import Generated
 from turret.step.scoring import Scoring
+from turret.step.towers import StepContext
 from turret.strategies.optimizer_shards import OptimizerShards
 from turret.strategies.weights import Weights
 from turret.tensors import Edit, buffers_of, keeping_attributes, set_tensors
@@ -443,6 +446,19 @@ class Workers(Connection):
                 self.worker.executor.train(step, request, hooks)
             finally:
                 self._weights.note_versions()
+
+    def generate(self, at: StepContext) -> Generated:
+        """Have all workers generate a round of `Rollouts`. It is replayed where an update would be."""
+        if self._weights.is_gathered:
+            self._hide_weights()
+        return self._call(Worker.generate, at, self.job.refuses("replay") and PRIMARY in self.state.unchecked)
+
+    def begin_round(self, new: Round) -> None:
+        """Send a scored round, and what `score` has changed. The chief has it first, so a lost worker loses neither."""
+        self.worker.begin_round(new)
+        self.sync()
+        if self.group.size > 1:
+            self._ship(Worker.begin_round, new, what="examples")
 
     def captured(self, step: int, request: CaptureRequest | None) -> Captured | None:
         """Return what callbacks have asked to see of the step that `train` has just run."""

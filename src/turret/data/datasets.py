@@ -220,7 +220,9 @@ class _Table:
 
     def __init__(self, source: DatasetSource, shard: DataShard, number: int) -> None:
         self._dataset = source.dataset
-        self._collate: Callable[[list[Any]], Any] = source.loader.collate_fn if source.loader is not None else collate
+        self._collate: Callable[[list[Any]], Any] = (
+            source.collate if source.loader is None else source.loader.collate_fn
+        )
         self._draws = not _only_stores(source.dataset)
         self._by_batch = _loads_by_batch(source.dataset)
         self._lengths = source.lengths

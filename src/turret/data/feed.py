@@ -50,6 +50,11 @@ class Feed:
         """The size of the batch that `peek` has given, if it is still held."""
         return self._held[0].size if self._held else 0
 
+    @property
+    def needs_pause(self) -> bool:
+        """Whether the workers have to pause after the held batch. A stream's end shows only when the chief reads on."""
+        return not self.source.foreseeable
+
     def peek(self) -> Batch | None:
         """The next batch, or None if this pass turns out to be over. Collective."""
         if not self._held:

@@ -150,8 +150,28 @@ def collate(examples: list[Any]) -> Any:
     except (RuntimeError, TypeError, ValueError, KeyError) as error:
         raise TurretError(
             f"Could not stack examples into a batch ({error}). "
-            "To pad or convert them, pass a DataLoader with a `collate_fn`."
+            "To pad or convert them, pass a DataLoader with a `collate_fn`. For generated examples, Rollouts takes one."
         ) from error
+
+
+def collate_keeping_text(examples: list[Any]) -> Any:
+    """As `collate`, but a field with text in it, such as a chat, stays a list with an item for each example."""
+    first = examples[0]
+    if isinstance(first, Mapping) and all(
+        isinstance(each, Mapping) and each.keys() == first.keys() for each in examples
+    ):
+        return {key: _column([each[key] for each in examples]) for key in first}
+    if isinstance(first, tuple) and all(isinstance(each, tuple) and len(each) == len(first) for each in examples):
+        return tuple(_column(list(column)) for column in zip(*examples, strict=True))
+    return collate(examples) if isinstance(first, Mapping | tuple) else (_column(examples),)
+
+
+def _column(values: list[Any]) -> Any:
+    return values if any(map(_has_text, values)) else collate([{"": value} for value in values])[""]
+
+
+def _has_text(node: Any) -> bool:
+    return isinstance(node, str) or any(map(_has_text, (branches(node) or ([], []))[1]))
 
 
 def _rows_as_tensors(example: Any) -> Any:

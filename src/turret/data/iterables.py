@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from turret import seeding
 from turret.data import collating, cutting, self_sharding
 from turret.data.cutting import Slice
-from turret.data.fields import collate, dimensions_by_field, is_example, may_be_example, ready_made
+from turret.data.fields import dimensions_by_field, is_example, may_be_example, ready_made
 from turret.data.lengths import Lengths, refusal
 from turret.data.pass_start import Drawer, rewinding
 from turret.data.source import DEFAULT_BATCH_SIZE, Batch, DataShard, MicroBatch, Reader, Source, failed_batch
@@ -208,6 +208,7 @@ class _IterableReader(Reader):
             size, slices = fields.size, cutting.evenly(fields.size, self.shard.towers)
         else:
             size, slices = len(items), self._slices(items)
+        collate = self._source.collate
         micro_batches = [
             self._micro_batch(
                 tower, own, fields.cut(own.rows[0], own.rows[-1] + 1) if fields else collate(own.pick(items))

@@ -6,10 +6,11 @@ from typing import Any
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from turret.data.datasets import DatasetSource
-from turret.data.fields import dimensions_by_field, is_array
+from turret.data.fields import collate_keeping_text, dimensions_by_field, is_array
 from turret.data.iterables import IterableSource
 from turret.data.lengths import GivenLengths, Lengths
 from turret.data.per_tower import PerTower, PerTowerSource
+from turret.data.rollouts import Rollouts
 from turret.data.source import DEFAULT_BATCH_SIZE, Source
 from turret.data.tensors import TensorSource
 from turret.errors import TurretError, logger, whole_number
@@ -41,6 +42,24 @@ def source_of(data: Any, batch_size: int | None, lengths: GivenLengths = None) -
             f"`data` is a DataLoader that gives no batch of its {source.length} examples. "
             "Lower its batch size, or set drop_last=False."
         )
+    return source
+
+
+def source_of_prompts(rollouts: Rollouts) -> Source:
+    """The source whose batches are the prompts of the rounds."""
+    prompts = rollouts.prompts
+    if isinstance(prompts, PerTower):
+        raise TurretError("The `prompts` of Rollouts cannot be a PerTower. Pass one dataset or stream of prompts.")
+    if isinstance(prompts, DataLoader) and _batch_size_of(prompts) != rollouts.size:
+        raise TurretError(
+            f"The `size` of Rollouts is {rollouts.size}, but the DataLoader of its `prompts` has the batch size "
+            f"{_batch_size_of(prompts)}. A batch is a round's prompts, so make the two equal."
+        )
+    try:
+        source = source_of(prompts, rollouts.size)
+    except TurretError as error:
+        raise TurretError(f"In the `prompts` of Rollouts: {error}") from None
+    source.collate = collate_keeping_text
     return source
 
 
@@ -78,6 +97,11 @@ def _recognise(data: Any, batch_size: int | None) -> Source:
     for kind, make_source in BY_CLASS.items():
         if isinstance(data, kind):
             return make_source(data, batch_size)
+    if isinstance(data, Rollouts):
+        raise TurretError(
+            "Rollouts can only be the Trainer's own `data`. Give an Objective data of its own. To evaluate or predict, "
+            "pass the prompts, and a `tower` that generates."
+        )
     if isinstance(data, str | bytes) or not (holds_examples(data) or isinstance(data, Iterable)):
         raise TurretError(
             f"`data` is a {type(data).__name__}. Pass tensors or arrays, a dataset, a DataLoader, an iterable "
@@ -94,6 +118,10 @@ def _recognise(data: Any, batch_size: int | None) -> Source:
     return IterableSource(data, batch_size)
 
 
+def _batch_size_of(loader: DataLoader[Any]) -> int | None:
+    return loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+
+
 def _from_loader(loader: DataLoader[Any], batch_size: int | None) -> Source:
     samplers = (loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None))
     if any(isinstance(sampler, DistributedSampler) for sampler in samplers):
@@ -101,7 +129,7 @@ def _from_loader(loader: DataLoader[Any], batch_size: int | None) -> Source:
             "`data` has a DistributedSampler, but Turret splits each batch itself, so the data would be split "
             "twice. Remove the sampler (use shuffle=True), and give the loader the global batch size."
         )
-    own = loader.batch_size or getattr(loader.batch_sampler, "batch_size", None)
+    own = _batch_size_of(loader)
     if batch_size not in (None, own):
         raise TurretError(
             f"`batch_size` is {batch_size}, but the DataLoader has its own ({own}), which is the global batch. "

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from turret.data import fields
 from turret.data.lengths import Lengths, refusal
 from turret.data.pass_start import Drawer, PassStart
 from turret.distributed.group import WorkerGroup
@@ -97,6 +98,7 @@ class Source(ABC):
     lengths: Lengths | None = None  # of its examples, if batches are cut by them
     runs_user_code = True
     foreseeable = True  # whether each pass's last batch says that it is the last
+    collate: Callable[[list[Any]], Any] = staticmethod(fields.collate)  # where no DataLoader brings its own
     drops_last = False  # whether a short last batch is left out
     depends_on_towers = False  # whether its batches depend on the number of towers
     can_be_read_again = True

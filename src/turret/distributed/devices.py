@@ -111,19 +111,38 @@ def cores() -> int:
     return max(1, min([count, *quotas(Path("/"))]))
 
 
+def free_memory(device: torch.device) -> int:
+    """About how many more bytes this process can have on the device. It is 0 where that cannot be told."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    try:
+        free = 1024 * int(Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0])
+    except (OSError, IndexError):
+        return 0
+    names = ("memory.limit_in_bytes", "memory.usage_in_bytes"), ("memory.max", "memory.current")
+    return min([free, *(limit - used for limit, used in _in_cgroups(Path("/"), "memory", *names))])
+
+
 def quotas(root: Path) -> Iterator[int]:
-    """Yield the CPU quotas, in cores, of this process's cgroups (v1 or v2) and of their ancestors."""
+    """Yield the CPU quotas, in cores."""
+    for quota, period in _in_cgroups(root, "cpu", ("cpu.cfs_quota_us", "cpu.cfs_period_us"), ("cpu.max",)):
+        yield from [-(-quota // period)] * (quota > 0)
+
+
+def _in_cgroups(root: Path, controller: str, v1: tuple[str, ...], v2: tuple[str, ...]) -> Iterator[tuple[int, int]]:
+    """Yield the two numbers in these files, for this process's cgroups and for their ancestors."""
     try:
         lines = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
         return
     for _, controllers, path in (line.split(":", 2) for line in lines):
-        if controllers and "cpu" not in controllers.split(","):
+        if controllers and controller not in controllers.split(","):
             continue
-        names = ["cpu.cfs_quota_us", "cpu.cfs_period_us"] if controllers else ["cpu.max"]
+        names = v1 if controllers else v2
         own = Path(path.lstrip("/"))
         for group in (own, *own.parents):  # a container may see its own group at the top
-            folder = root / "sys/fs/cgroup" / ("cpu" if controllers else "") / group
-            with suppress(OSError, ValueError):  # no such group, or no quota ("max")
-                quota, period = (int(word) for name in names for word in (folder / name).read_text().split())
-                yield from [-(-quota // period)] * (quota > 0)
+            folder = root / "sys/fs/cgroup" / (controller if controllers else "") / group
+            with suppress(OSError, ValueError):  # no such group, or no limit ("max")
+                first, second = (int(word) for name in names for word in (folder / name).read_text().split())
+                yield first, second

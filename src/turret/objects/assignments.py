@@ -36,7 +36,7 @@ from turret.tensors import form
 from turret.torch_internals import module_parts
 
 Place = tuple[Path, Any]  # an object's path, and the key of one of its fields
-ON_CHIEF = ("stream", "callback")  # the kinds of roots that the other workers do not have
+ON_CHIEF = ("stream", "callback", "score")  # the kinds of roots that the other workers do not have
 
 
 class Root(NamedTuple):

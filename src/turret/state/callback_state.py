@@ -13,6 +13,7 @@ from turret.objects.fields import is_a
 from turret.objects.record import Difference, Record
 from turret.objects.walking import is_writer
 from turret.state.ledger import Ledger
+from turret.state.schedules import within
 from turret.state.train_state import TrainState
 
 
@@ -59,7 +60,7 @@ class CallbackState:
         self._called = set()
         if own := roots(self._state):
             others = [each for each in self._state.callbacks if not any(each is root for root in own.values())]
-            schedulers = [each for own in self._state.schedulers.values() for each in own]
+            schedulers = [each for own in self._state.schedulers.values() for one in own for each in within(one)]
             self._record = Record(own, is_writer, known=[*known, *others, *schedulers]).take_digests()
         self._known = known
 

@@ -1,12 +1,14 @@
 """What stays the same throughout a run: the objectives, their data and the options."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
 from turret.checksums import checksum
+from turret.data.feed import Feed, Position
+from turret.data.rollouts import Batching, RolloutFeed
 from turret.data.source import DataShard, Source
 from turret.distributed.group import WorkerGroup
 from turret.gradients.transforms import Transform, are_built_in
@@ -16,6 +18,16 @@ from turret.strategies.base import Strategy
 from turret.strategies.plan import Plan, even_share
 from turret.tensors import form
 from turret.tower.binding import Binding
+
+
+@dataclass
+class CheckedRollouts:
+    generate: Binding
+    score: Callable[[list[Any]], list[Any]] | None
+    batching: Batching
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"score": None}  # only the chief calls it
 
 
 @dataclass
@@ -30,6 +42,17 @@ class CheckedObjective:
     every: int = 1
     grad_transforms: Sequence[Transform] = ()
     tower_grad_transforms: Sequence[Transform] = ()
+    rollouts: CheckedRollouts | None = None  # with them, `source` holds the prompts
+
+    @property
+    def examples(self) -> Source:
+        """The source of what the tower trains on. That of `Rollouts` is empty, and only says how batches are made."""
+        return self.rollouts.batching.source_of([]) if self.rollouts else self.source
+
+    def feed(self, position: Position | None) -> Feed:
+        return (
+            RolloutFeed(self.source, self.rollouts.batching, position) if self.rollouts else Feed(self.source, position)
+        )
 
     @property
     def title(self) -> str:
@@ -94,7 +117,7 @@ class Job:
         plan.transforms, plan.recoverable = objective.grad_transforms, self.recoverable
         plan.cuda_graphs, plan.autocasts = self.cuda_graphs, self.precision is not None
         plan.compiles, plan.title = self.compile, objective.title
-        plan.cuts_by_length = objective.source.lengths is not None
+        plan.cuts_by_length, plan.generates = objective.examples.lengths is not None, objective.rollouts is not None
         plan.needs_complete_gradient = bool(objective.tower_grad_transforms) or not are_built_in(plan.transforms)
         return plan
 
@@ -119,7 +142,11 @@ class Job:
         facts["strategy"], facts["allow"] = type(self.strategy).__name__, sorted(self.allow)
         for objective in self.objectives:
             source, which = objective.source, f" of `{objective.name}`" if objective.name else ""
-            facts[f"the batch size{which}"] = source.batch_size
+            facts[f"the batch size{which}"] = objective.examples.batch_size
+            facts[f"the Rollouts{which}"] = objective.rollouts and (
+                source.batch_size,
+                objective.rollouts.batching.passes,
+            )
             if source.foreseeable:  # every rank loads from its own copy
                 facts[f"the checksum of `lengths`{which}"] = source.lengths and source.lengths.checksum()
                 parts = source.sample(self.shard(WorkerGroup(device), objective.name))

@@ -12,7 +12,7 @@ from turret.objects.assignments import Root
 from turret.objects.fields import is_a, spelled
 from turret.objects.walking import is_writer, walk
 from turret.state.job import CheckedObjective, Job
-from turret.state.train_state import TrainState
+from turret.state.train_state import PRIMARY, TrainState
 from turret.tensors import plain_name
 from turret.torch_internals import gradient_hooks
 
@@ -43,7 +43,12 @@ def tower_roots(job: Job, state: TrainState) -> dict[Root, Any]:
         if hooks := gradient_hooks(parameter)[0]:
             found[Root(f"the hooks of {name}", "code", plain_name(name))] = hooks
     found |= buffer_roots(state.model)
-    return found | {Root("tower", "code", each.name): each.binding.function for each in job.objectives}
+    found |= {Root("tower", "code", each.name): each.binding.function for each in job.objectives}
+    if rollouts := job.primary.rollouts:
+        lengths = rollouts.batching.lengths and rollouts.batching.lengths.function
+        own = {"generate": rollouts.generate.function, "collate_fn": rollouts.batching.collate_fn, "lengths": lengths}
+        found |= {Root(name, "code", PRIMARY): function for name, function in own.items() if function is not None}
+    return found
 
 
 def roots(job: Job, state: TrainState) -> Roots:
@@ -55,7 +60,10 @@ def roots(job: Job, state: TrainState) -> Roots:
         found[Root("tower_grad_transforms", "code", each.name)] = each.tower_grad_transforms
     found |= {Root("optimizer", "optimizer", key): optimizer for key, optimizer in state.optimizers.items()}
     found |= {Root("the data to evaluate", "kept", str(at)): each for at, each in enumerate(job.kept_data)}
-    return Roots(found | data)
+    found |= data
+    if job.primary.rollouts and job.primary.rollouts.score is not None:
+        found[Root("score", "score", PRIMARY)] = job.primary.rollouts.score
+    return Roots(found)
 
 
 def iterators_in(job: Job, where: dict[Root, Any]) -> list[str]:

@@ -16,6 +16,12 @@ _STEPS = sorted({0, *(int(1.25**power) for power in range(80))})  # at which a f
 _SECONDS = 0.05  # after which no later step is tried
 
 
+class Wrapper:
+    """Turret's own wrapper of a user's scheduler."""
+
+    scheduler: Any
+
+
 def _held(scheduler: Any) -> dict[str, LRScheduler]:
     """Return the schedulers in its attributes, as a warm-up has the one that follows it."""
     own = vars(scheduler).items() if isinstance(scheduler, LRScheduler) else ()
@@ -52,7 +58,13 @@ def load_state(owner: Any, state: Any) -> None:
 def within(scheduler: Any) -> list[Any]:
     """Return the scheduler, and all that it holds."""
     inner = [*inner_schedulers(scheduler), *_held(scheduler).values()]
+    inner += [scheduler.scheduler] if isinstance(scheduler, Wrapper) else []
     return [scheduler, *(each for own in inner for each in within(own))]
+
+
+def is_used(scheduler: Any) -> bool:
+    """Whether a torch scheduler has been stepped since it was built."""
+    return getattr(scheduler.scheduler if isinstance(scheduler, Wrapper) else scheduler, "last_epoch", 0) > 0
 
 
 def factors(scheduler: Any) -> list[dict[int, float]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
@@ -31,6 +32,7 @@ from turret.tower import modes
 from turret.tower.binding import Binding
 from turret.tower.capture import Capture, Finished
 from turret.tower.carried import Carried
+from turret.tower.context import outside_towers
 from turret.tower.results import checked, checked_weight, scalar
 
 _NO_LOSS = torch.zeros((), device="cpu")
@@ -49,6 +51,7 @@ class Request(NamedTuple):
     exposed: list[str]  # the names whose values the chief wants
     predicts: bool = False  # whether it wants only those values, and no metrics
     tower: Binding | None = None  # in place of the primary one
+    seed: int | None = None  # in place of the job's
 
 
 class Evaluation:
@@ -64,13 +67,14 @@ class Evaluation:
         weights: Weights,
     ) -> None:
         self._job = job
+        self._seed = job.seed if request.seed is None else request.seed
         self._model = state.model
         self._group = group
         self._buffers = buffers
         self._request = request
         self._binding = request.tower or job.primary.binding
         self._towers = Towers(job, state, group, self._binding, buffers, weights=weights)
-        self._at = StepContext(request.step, request.epoch, seeding.base(job.seed, "evaluation"), training=False)
+        self._at = StepContext(request.step, request.epoch, seeding.base(self._seed, "evaluation"), training=False)
         self._examples = 0
         self._carried: Carried = {}
         self._towers.carried = self._carried
@@ -200,9 +204,9 @@ class Evaluation:
     def _pass(self, body: Callable[[MicroBatch], None], end_batch: Callable[[], None]) -> None:
         """Run `body` for each micro-batch."""
         job, group, at, source = self._job, self._group, self._at, self._request.source
-        reader = source.open(job.shard(group, "evaluation", training=False), 0, 0, {})
+        reader = source.open(replace(job.shard(group, "evaluation", training=False), seed=self._seed), 0, 0, {})
         evaluating = modes.evaluating(self._model, weights=self._towers.weights)
-        with self._leaving_no_trace(), closing(reader), evaluating, seeding.preserved(group.device):
+        with self._leaving_no_trace(), outside_towers(), closing(reader), evaluating, seeding.preserved(group.device):
             group.barrier()
             while batch := reader.read():
                 with self._buffers.preserved():

@@ -100,7 +100,7 @@ class ActiveObjective:
 
     def next_batch(self) -> Batch:
         """Return this worker's part of the next batch, or raise DataEndedError. Collective."""
-        if self.checked.source.runs_user_code:  # which may read the weights
+        if self.checked.source.runs_user_code or self.checked.rollouts:  # which may read the weights
             self.group.catch_up()
         batch = self.feed.next_batch()
         if batch is None:

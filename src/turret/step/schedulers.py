@@ -11,6 +11,7 @@ from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from turret import torch_internals
 from turret.objects.trees import branches
 from turret.state import hyper
+from turret.state.counting import Counting, takes_counts
 from turret.state.job import Job
 from turret.state.schedules import within
 from turret.state.train_state import TrainState
@@ -19,6 +20,15 @@ from turret.state.train_state import TrainState
 def stepped_schedulers(state: TrainState, key: str) -> list[Any]:
     """Those of an optimizer's schedulers that advance with each update."""
     return [each for each in state.schedulers.get(key, ()) if not isinstance(each, ReduceLROnPlateau)]
+
+
+def end_epochs(state: TrainState, *keys: str) -> None:
+    """Bring the schedulers that go by epochs up to the finished ones: those of these optimizers, or of all."""
+    for key in keys or state.schedulers:
+        for each in state.schedulers.get(key, ()):
+            if isinstance(each, Counting) and each.epochs < state.epochs:
+                torch_internals.mark_stepped(state.optimizers[key])
+                each.end_epochs(state.epochs)
 
 
 class _Saved(NamedTuple):
@@ -83,6 +93,7 @@ class Schedulers:
         for name in sorted(self._state.unscheduled):
             self.advance(name)
             self._state.unscheduled.discard(name)
+        end_epochs(self._state)
 
     def go_back(self, name: str, *, succeeded: bool) -> None:
         """Undo `advance`. If that `succeeded`, the next one will give the same result."""
@@ -104,6 +115,8 @@ class Schedulers:
 
 def _is_restorable(scheduler: Any) -> bool:
     """Whether the scheduler uses torch's `state_dict`, which holds all attributes, and those are plain values."""
+    if isinstance(scheduler, Counting):  # an update changes only its count, or timm's plain attributes
+        return not takes_counts(scheduler.scheduler) or _is_plain(scheduler.state_dict())
     methods = (
         (type(scheduler).state_dict, type(scheduler).load_state_dict) if isinstance(scheduler, LRScheduler) else ()
     )

@@ -87,6 +87,7 @@ class StepContext(NamedTuple):
     training: bool = True
     stride: int = 1  # between the keys of one tower and the next
     watcher: Watcher | None = None
+    round: int = 0  # of `Rollouts`, if the towers are generating it
 
 
 class Towers:
@@ -302,6 +303,7 @@ class Towers:
         """Record an error of a tower, unless there is one already."""
         at = self._at
         when = f"at step {at.step}" if at.training else f"in evaluation at step {at.step}"
+        when = f"in round {at.round}, before step {at.step}" if at.round else when
         error = TowerError(
             f"Tower {tower} (`{self._binding.name}`) failed {when}. {problem}", tower=tower, step=at.step
         )

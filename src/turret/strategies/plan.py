@@ -64,6 +64,7 @@ class Plan:
     autocasts: bool = False  # whether a `precision` is set
     compiles: bool = False
     cuts_by_length: bool = False
+    generates: bool = False  # whether its data is `Rollouts`
     title: str = ""  # the objective's name, for a message
     needs_complete_gradient: bool = False  # whether it has a transform that cannot work on shards
 

@@ -61,6 +61,14 @@ class Weights:
         """
         return _NOTHING
 
+    def unsharded(self) -> AbstractContextManager[object]:
+        """Return a context in which sharded weights stay whole while towers compute, if they fit. Collective."""
+        return _NOTHING
+
+    def stop_unsharding(self) -> bool:
+        """After memory has run out within `unsharded`, give that up for good. Return whether to retry."""
+        return False
+
     def stop_casting(self) -> bool:
         """After a non-finite update, stop sending weights in 16 bits if any were, and return whether to retry.
 

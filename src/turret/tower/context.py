@@ -1,7 +1,8 @@
 """The calls that a tower makes. They are kept simple enough for `torch.compile` to trace."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -84,6 +85,17 @@ class Active:
 
 
 active = Active()
+
+
+@contextmanager
+def outside_towers() -> Iterator[None]:
+    """Have no tower running in the block, and afterwards the one that was."""
+    before = vars(active).copy()
+    vars(active).update(vars(Active()))
+    try:
+        yield
+    finally:
+        vars(active).update(before)
 
 
 class _Transforming(threading.local):

@@ -18,6 +18,7 @@ from turret.checkpoint import files, shard_writing
 from turret.checks import agreement
 from turret.checks.verify.trial import losses_alone
 from turret.data.feed import Feed, Position
+from turret.data.rollouts import RolloutFeed, Round
 from turret.data.source import MicroBatch, Source, describe
 from turret.distributed import heap, settings
 from turret.distributed.group import WorkerGroup
@@ -34,11 +35,14 @@ from turret.state.changes import Changes
 from turret.state.job import Job
 from turret.state.places import roots
 from turret.state.placing import place
-from turret.state.train_state import TrainState
+from turret.state.train_state import PRIMARY, TrainState
 from turret.step.captured import Captured, CaptureRequest
 from turret.step.dry_run import dry_run
 from turret.step.evaluation import Evaluation, Request
+from turret.step.generation import Generated, Generation
+from turret.step.objective import DataEndedError
 from turret.step.scoring import Scoring
+from turret.step.towers import StepContext
 from turret.strategies.base import Strategy
 from turret.strategies.fully_sharded.model import ShardedModel
 from turret.strategies.fully_sharded.moving_average import MovingAverage
@@ -86,6 +90,12 @@ class Worker:
         """The executor, for the commands that come between `start` and `stop`."""
         assert self.executor is not None
         return self.executor
+
+    @property
+    def rollouts(self) -> RolloutFeed:
+        feed = self.feeds[PRIMARY]
+        assert isinstance(feed, RolloutFeed)
+        return feed
 
     def serve(self) -> Serialized:
         """Carry out the chief's commands until it sends a parting message, and return that."""
@@ -256,7 +266,7 @@ class Worker:
         job, state = self.job, self.state
         for objective in job.objectives:
             if self.group.index or objective.name not in self.feeds:  # the chief's streams carry on
-                self.feeds[objective.name] = Feed(objective.source, state.positions.get(objective.name))
+                self.feeds[objective.name] = objective.feed(state.positions.get(objective.name))
         for optimizer in state.optimizers.values():
             self._undo.callback(release_counts, optimizer)
         trained = {name for plan in job.plans(state, 1) for name in plan.names}
@@ -280,6 +290,18 @@ class Worker:
     def train(self, step: int, request: CaptureRequest | None) -> None:
         """Train on a worker other than the chief, which calls its executor itself."""
         self._deployed.train(step, request, None)
+
+    def generate(self, at: StepContext, replays: bool) -> Generated:
+        """Return, on the chief, the examples that the next prompts give."""
+        executor, prompts = self._deployed, self.rollouts.prompts()
+        if prompts is None:
+            raise self.group.together(DataEndedError(""))
+        generation = Generation(self.job, self.state, self.group, executor.buffers, executor.weights, at)
+        self.group.clock.mark("callbacks")
+        return generation.run(prompts, replays=replays)
+
+    def begin_round(self, new: Round) -> None:
+        self.rollouts.begin(new)
 
     def dry_run(self, spares: bool) -> None:
         assert isinstance(self.executor, SynchronousExecutor)

@@ -323,8 +323,7 @@ class SynchronousExecutor(Executor):
         pause, edits = False, []
         if objective.name == PRIMARY:
             pause, edits = self.guarded(self._chief.plan, step, batch.last) or (True, [])
-            # The end of a stream shows only when the chief reads it, which it does between steps.
-            pause = pause or not objective.checked.source.foreseeable
+            pause = pause or objective.feed.needs_pause
         if self.fault:
             return None
         run_ahead = self._may_run_ahead and not pause and not self.captured

@@ -34,7 +34,7 @@ from turret.tower.batch_norm import SyncedBatchNorm
 class Report:
     """What `verify` found. Printing it gives a few plain lines."""
 
-    ok: bool
+    ok: bool | None  # None if it cannot judge
     cause: str | None  # the likeliest, such as "loss weight"
     difference: float  # between the cut and the uncut gradient, relative to the uncut one's norm
     text: str
@@ -43,7 +43,7 @@ class Report:
         return self.text
 
     def __bool__(self) -> bool:
-        return self.ok
+        return bool(self.ok)
 
 
 @contextmanager
@@ -115,11 +115,16 @@ class _Check:
             f"uncut batch's by {difference:.1e} of its norm."
         )
         findings = self._written(cut, uncut)
-        if not cut.written and not 0 < uncut.gradient.norm() < math.inf:
-            advice = "On this batch the gradient is zero or not finite, so there is nothing to compare."
-            findings = [("no gradient", advice), *findings]
-        elif not difference <= self._tolerance and not cut.written:
-            findings = (self._unrepeatable(cut, outside) or self._explain(cut, uncut)) + findings
+        is_comparable = 0 < uncut.gradient.norm() < math.inf
+        if not cut.written and not (is_comparable and difference <= self._tolerance):
+            if not (unrepeatable := self._unrepeatable(cut, outside)) and (reason := self._randomness(cut, uncut)):
+                if not findings:
+                    return Report(None, "randomness", difference, f"Cannot judge `{name}`. {reason}")
+            elif not is_comparable:
+                advice = "On this batch the gradient is zero or not finite, so there is nothing to compare."
+                findings = [("no gradient", advice), *findings]
+            else:
+                findings = (unrepeatable or self._explain(cut, uncut)) + findings
         if not findings:
             return Report(True, None, difference, f"OK. {head} That is rounding.")
         lines = [f"Likely cause: {cause}. {advice}" for cause, advice in findings]
@@ -139,14 +144,23 @@ class _Check:
         )
         return [("state written", advice)] if names else []
 
-    def _unrepeatable(self, cut: Trial, outside: Record) -> list[tuple[str, str]]:
+    def _randomness(self, cut: Trial, uncut: Trial) -> str | None:
+        """Say why chance alone makes the two gradients differ, if it does."""
         if not self._data_repeats:
-            advice = (
-                "The data gave another first batch when it was read again, so verify cannot compare. Have it draw "
-                "from torch's, NumPy's or Python's global generator, which Turret seeds."
+            return (
+                "The data gave another first batch when it was read again. Have it draw from torch's, NumPy's or "
+                "Python's global generator, which Turret seeds."
             )
-            return [("randomness", advice)]
-        if not _distance(self._run(True).gradient, cut.gradient) > self._tolerance:
+        if cut.samples or _distance(self._run(False, key=1).gradient, uncut.gradient) > self._tolerance:
+            return (
+                "It samples, or draws other random numbers that verify cannot hold still, so a cut batch gets other "
+                "draws than an uncut one. That is no fault: training is still the same on any devices. To have the "
+                "loss checked, move the sampling into a turret.Rollouts."
+            )
+        return None
+
+    def _unrepeatable(self, cut: Trial, outside: Record) -> list[tuple[str, str]]:
+        if not (self._data_repeats and _distance(self._run(True).gradient, cut.gradient) > self._tolerance):
             return []
         names = list(map(str, outside.differences()))
         source = f"It changes the global {listed(names)}" if names else "It may make a generator without a seed"
@@ -184,10 +198,6 @@ class _Check:
                 "Return turret.Loss(mean, weight=n), with n the number of tokens or pixels in that mean."
             )
             return [*findings, ("loss weight", advice + (" For a sum, take the mean." if mix.sum() > 1.5 else ""))]
-        with _frozen(list(norms.values())):
-            if _distance(self._run(False, key=1).gradient, uncut.gradient) > self._tolerance:
-                advice = "The tower draws random numbers that verify cannot hold still, so it cannot compare."
-                return [*findings, ("randomness", advice)]
         advice = (
             "One example's loss depends on other examples, as in a contrastive loss or a mean taken inside the "
             "model. Use turret.gather(tensor) to see the whole batch. A tower that gathers already must not keep "
@@ -246,6 +256,6 @@ def verify(job: Job, state: TrainState, device: torch.device, losses: Losses | N
             module.training = training
     if losses:
         reports += _on_workers(job, state, losses({name: check.first_micro_batch for name, check in checks.items()}))
-    causes = [report.cause for report in reports if report.cause]
+    worst = min(reports, key=lambda report: (False, None, True).index(report.ok))
     text = "\n".join(report.text for report in reports)
-    return Report(not causes, causes[0] if causes else None, max(report.difference for report in reports), text)
+    return Report(worst.ok, worst.cause, max(report.difference for report in reports), text)

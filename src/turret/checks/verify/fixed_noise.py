@@ -17,11 +17,13 @@ class FixedNoise(DispatchMode):
     def __init__(self, micro_batch: MicroBatch) -> None:
         super().__init__()
         self._micro_batch = micro_batch
+        self.has_sampled = False  # from a categorical distribution, whose draws cannot be held still
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__.removesuffix("_").removesuffix("_like")
         if name == "native_dropout":
             return args[0].clone(), torch.ones_like(args[0], dtype=torch.bool)
+        self.has_sampled |= name == "multinomial"
         result = func(*args, **(kwargs or {}))
         if name not in _FROM_UNIFORM:
             return result

@@ -35,6 +35,7 @@ class Trial(NamedTuple):
     written: list[str]  # parameters that the forward passes changed
     attributes: list[str]  # attributes that the towers left with different values
     failure: TowerError | None
+    samples: bool
 
 
 @contextmanager
@@ -64,9 +65,11 @@ def trial(
     towers = Towers(job, state, WorkerGroup(device), objective.binding, buffers, plan.parameters, isolates=not leaky)
     sums, captured = Accumulator(model, plan, range(job.towers), ()), Captured(CaptureRequest(tower_gradients=True))
     shares: dict[int, float] = {}
+    noises: list[FixedNoise] = []
 
     def run_tower(micro_batch: MicroBatch) -> None:
-        with FixedNoise(micro_batch):  # in backward too, where checkpointed code draws again
+        noises.append(FixedNoise(micro_batch))
+        with noises[-1]:  # in backward too, where checkpointed code draws again
             loss, weight, logs = towers.forward(micro_batch, read_weight=True)
             if micro_batch is micro_batches[0]:
                 buffers.keep()
@@ -106,7 +109,8 @@ def trial(
     own = {tower: flat(named) for tower, named in captured.tower_gradients.items()}
     total = sum((own[tower] * (shares[tower] or 1) for tower in own), flat({}))
     average = total / (sum(shares.values()) or 1)
-    return Trial(average, list(own.values()), kept, written, attributes, towers.failure)
+    samples = any(each.has_sampled for each in noises)
+    return Trial(average, list(own.values()), kept, written, attributes, towers.failure, samples)
 
 
 def losses_alone(

@@ -19,6 +19,8 @@ from turret.state import hyper
 from turret.state.job import CheckedObjective, Job
 from turret.state.train_state import PRIMARY, TrainState
 
+_OF_ROUNDS = ("rollouts/size", "rollouts/passes", "batch_size")  # what a position within a round depends on
+
 
 def branch(saved: Saved, workers: Workers, saver: Saver) -> None:
     """Load `saved` into a trainer that is still as its script has made it."""
@@ -80,13 +82,17 @@ def _move_to_new_data(job: Job, rest: dict[str, Any], old: dict[str, Any], new: 
     for objective in job.objectives:
         prefix, source = f"{objective.name}/" if objective.name else "", objective.source
         size, is_same_data = old[f"{prefix}batch_size"], old[f"{prefix}data length"] == source.length
+        size = old.get("rollouts/size", size) if objective is job.primary else size
         if position := rest["positions"].get(objective.name):
+            number = position.get("round", {}).get("number")
             position.pop("origin", None)  # with this script's seed, the stream may begin otherwise
             fits = is_same_data and (old["towers"] == job.towers or not source.depends_on_towers)
             if fits and not _has_same_items(job, objective, position, rest):
                 fits = is_same_data = False
                 logger.warning("The branch's data has other items or batches, so the current pass starts again.")
             rest["positions"][objective.name] = _position(position, size, source) if fits else _restarted(position)
+            if number and not (fits and all(old.get(key) == new.get(key) for key in _OF_ROUNDS)):
+                rest["positions"][objective.name]["round"] = {"number": number}  # its prompts make a new round
         if not is_same_data:
             own = [(kind, objective.name) for kind in ("data", "stream")]
             rest["assignments"] = [each for each in rest.get("assignments", ()) if each["path"][0][1:] not in own]

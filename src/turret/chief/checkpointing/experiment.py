@@ -107,7 +107,7 @@ class Experiment:
         self._adjustable = _adjustable(job, state)
         # An optimizer that an earlier trainer has used, as in a notebook, may be anywhere in its schedule.
         self._is_used = any(each.state for each in state.optimizers.values()) or any(
-            getattr(each, "last_epoch", 0) > 0 for own in state.schedulers.values() for each in own
+            schedules.is_used(each) for own in state.schedulers.values() for each in own
         )
         self._factors, self._data = {}, {}
         if job.keeps_checkpoints:

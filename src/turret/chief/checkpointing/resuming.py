@@ -22,7 +22,7 @@ def resume(saved: Saved, workers: Workers, saver: Saver, limits: Limits) -> str 
     A `fit` with a limit of 0 only loads, so it accepts an edited script. Returns why that must not go on training.
     """
     job, state = workers.job, workers.state
-    for name, now in identity(job, state).items():
+    for name, now in (dict.fromkeys(saved.state["identity"]) | identity(job, state)).items():
         if saved.state["identity"].get(name) != now:
             raise CheckpointError(
                 f"{saved.path} was trained with {name} = {saved.state['identity'].get(name)!r}, but this trainer "

@@ -1,15 +1,16 @@
 """What goes into a checkpoint, and how that is loaded. `resuming.py` decides whether it may be."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
 from turret import quantised, seeding
-from turret.checkpoint import codec, weights
+from turret.checkpoint import codec, packing, weights
 from turret.checkpoint.checkpoints import Saved
 from turret.checkpoint.tensors import Encoded, encode_parts, read_part
 from turret.chief.checkpointing import migration
@@ -21,6 +22,7 @@ from turret.chief.checkpointing.plain_tensors import PlainTensors
 from turret.chief.checkpointing.stages import Stages
 from turret.chief.preparation import prepare
 from turret.chief.workers import Workers
+from turret.data.feed import Position
 from turret.disk import scratch
 from turret.errors import CheckpointError, WorkerError
 from turret.exporting import layout
@@ -28,7 +30,7 @@ from turret.state import plain_attributes, touched
 from turret.state.job import Job
 from turret.state.loss_scale import LossScale
 from turret.state.schedules import load_state, state_of
-from turret.state.train_state import TrainState
+from turret.state.train_state import PRIMARY, TrainState
 from turret.strategies.wrappers import parameters_of
 from turret.tensors import buffers_of, placed, plain_name, set_tensors, with_places
 from turret.tower.carried import Carried
@@ -42,11 +44,21 @@ def identity(job: Job, state: TrainState) -> dict[str, Any]:
     facts["secondary"] = [objective.name for objective in job.objectives[:-1]]
     for objective in job.objectives:
         prefix = f"{objective.name}/" if objective.name else ""
-        facts[f"{prefix}batch_size"] = objective.source.batch_size
+        facts[f"{prefix}batch_size"] = objective.examples.batch_size
         facts[f"{prefix}data length"] = objective.source.length
-        facts[f"{prefix}lengths"] = objective.source.lengths and "given"
+        facts[f"{prefix}lengths"] = objective.examples.lengths and "given"
         facts[f"{prefix}optimizer"] = ", ".join(type(state.optimizers[k]).__name__ for k in objective.optimizer_keys)
+    if rollouts := job.primary.rollouts:
+        facts |= {"rollouts/size": job.primary.source.batch_size, "rollouts/passes": rollouts.batching.passes}
     return facts
+
+
+def _with_round(positions: dict[str, Position], change: Callable[[Any], Any]) -> dict[str, Position]:
+    """Return the positions with `change` applied to the examples of the current round, if there is one."""
+    current = positions.get(PRIMARY, {}).get("round", {})
+    if "examples" not in current:
+        return positions
+    return positions | {PRIMARY: positions[PRIMARY] | {"round": current | {"examples": change(current["examples"])}}}
 
 
 def is_structural(fact: str) -> bool:
@@ -177,7 +189,7 @@ class Saver:
                 "training weights": {name: model[name] for name in scored_by_name},
                 "epochs": state.epochs,
                 "examples": state.examples,
-                "positions": state.positions,
+                "positions": _with_round(state.positions, partial(packing.pack, name="examples")),
                 "finished_updates": state.finished_updates,
                 "started": state.started,
                 "owed": {event: [names[id(each)] for each in due] for event, due in state.pending.items() if due},
@@ -210,6 +222,8 @@ class Saver:
         optimizer_states = read_part(saved, "optimizer", lambda name: name.startswith(moments))
         model = weights.read(saved, self._state.model, self._frozen.originals if self._frozen else None)
         rest = read_part(saved, "state", weights.is_like_a_weight)
+        with fitting(saved):
+            rest["positions"] = _with_round(rest["positions"], packing.unpack)
         return Parts(optimizer_states, model | rest.get("training weights", {}), rest)
 
     def check_fit(self, saved: Saved, parts: Parts) -> None:

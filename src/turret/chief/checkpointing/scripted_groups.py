@@ -18,8 +18,9 @@ from turret.data.source import describe
 from turret.errors import CheckpointError, TurretError, logger
 from turret.state import hyper, plain_attributes
 from turret.state.job import Job
+from turret.state.schedules import is_used
 from turret.state.train_state import TrainState
-from turret.step.schedulers import stepped_schedulers
+from turret.step.schedulers import end_epochs, stepped_schedulers
 from turret.strategies.wrappers import is_torchs, within
 
 _SCHEDULED = {"lr", "initial_lr", "max_lr", "min_lr", "momentum", "base_momentum", "max_momentum", "weight_decay"}
@@ -116,7 +117,7 @@ def load_with_scripts_hyper_parameters(
 def _refuse_used_schedulers(state: TrainState) -> None:
     for key, optimizer in state.optimizers.items():
         schedulers = stepped_schedulers(state, key)
-        if schedulers and (optimizer.state or any(getattr(each, "last_epoch", 0) > 0 for each in schedulers)):
+        if schedulers and (optimizer.state or any(map(is_used, schedulers))):
             raise TurretError(
                 "The script's scheduler has to be advanced from its start, but it or its optimizer has been stepped "
                 "already. Build both anew."
@@ -137,6 +138,7 @@ def _advance_schedulers(job: Job, state: TrainState, step: int) -> None:
                     for _ in range(step // objective.every * objective.repeat + extra if schedulers else 0):
                         for scheduler in schedulers:
                             scheduler.step()
+                    end_epochs(state, key)
             except Exception as error:
                 raise TurretError(
                     f"The scheduler cannot be advanced to step {step}, where the run goes on. Give it the length of "

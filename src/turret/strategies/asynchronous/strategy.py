@@ -29,6 +29,7 @@ class Async(Strategy):
         problems = {
             "`exact`, since its result depends on timing": plans[-1].exact,
             "`secondary` objectives, since it has no order of updates": len(plans) > 1,
+            "Rollouts, since each tower would be an update on a part of a round": plans[-1].generates,
             "`lengths`, since each update would see examples of only one length": plans[-1].cuts_by_length,
             "hooks on the optimizer's step, since it steps a copy of the weights": plans[-1].has_step_hooks,
         }

@@ -17,7 +17,7 @@ from torch import nn
 
 from turret import torch_internals
 from turret.disk import scratch
-from turret.distributed import heap
+from turret.distributed import devices, heap
 from turret.distributed.group import WorkerGroup
 from turret.distributed.transport.tree import Tally
 from turret.errors import TurretError
@@ -95,6 +95,7 @@ class Unsharder(Weights):
         self._may_cast = True  # whether weights may travel in 16 bits. Only training can make up for a NaN from that.
         self._compiled: set[int] = set()  # the units that have a compiled module
         self._is_writing = False
+        self._keeps_all, self._may_keep_all = False, True  # within `unsharded`
         self._runs = 0
         # glibc seldom reuses a freed gradient's memory for the next, so the heap would grow by half of the model.
         trained = sum(shard.like.nbytes for shard in self._shards.values() if shard.parameter.requires_grad)
@@ -184,6 +185,21 @@ class Unsharder(Weights):
             self._forecast, self._open = None, Counter()
             self._release(list(self._here))
             self._runs += 1
+
+    @contextmanager
+    def unsharded(self) -> Iterator[None]:
+        sharers = self.group.size if self.group.device.type == "cpu" else 1
+        fits = 2 * sharers * sum(self._bytes.values()) <= devices.free_memory(self.group.device)
+        self._keeps_all = all(self.group.exchange(fits and self._may_keep_all))
+        try:
+            yield
+        finally:
+            self._keeps_all = False
+
+    def stop_unsharding(self) -> bool:
+        kept_all, self._keeps_all = self._keeps_all, False
+        self._may_keep_all &= not kept_all
+        return kept_all
 
     def stop_casting(self) -> bool:
         if not (self._may_cast and self.schedule.has_cast):
@@ -301,6 +317,10 @@ class Unsharder(Weights):
         """Start fetching this unit and the next, and further ones up to twice the size of the largest unit."""
         forecast = self._forecast
         assert forecast is not None
+        if self._keeps_all:
+            if unit not in self._here:
+                self._fetch([block for each, own in self._units.items() if each not in self._here for block in own])
+            return
         if unit in self._here and (unit == ROOT or forecast.seen[-1:] == [unit]):
             return
         coming = forecast.after(unit)

@@ -1,0 +1,177 @@
+"""Run the `generate` of `Rollouts` on one round's prompts."""
+
+import pickle
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+
+from turret import seeding
+from turret.data.source import Batch, MicroBatch, describe
+from turret.distributed.group import WorkerGroup
+from turret.distributed.transport import shipping
+from turret.errors import TowerError, TurretError, listed, refusal
+from turret.objects.assignments import Root
+from turret.objects.contents import fingerprint
+from turret.objects.record import Record, undo
+from turret.objects.trees import map_tensors
+from turret.objects.walking import is_writer
+from turret.out_of_memory import is_out_of_memory, let_go
+from turret.state.attributes import Attributes
+from turret.state.buffers import Buffers
+from turret.state.job import Job
+from turret.state.places import iterators_in
+from turret.state.train_state import TrainState
+from turret.step.metrics import TowerMetrics, check_reductions, reduce_metrics
+from turret.step.towers import StepContext, Towers
+from turret.strategies.weights import Weights
+from turret.tower import modes
+from turret.tower.binding import sketch
+from turret.tower.results import checked_logs
+
+_DIFFERENT_PROMPTS = (
+    "The workers' samplers drew different prompts. Have the sampler draw from torch, NumPy or `random`, which Turret "
+    "seeds."
+)
+_REMEMBERS = (
+    "changes {} as it runs, and its examples depend on that. Each worker has its own copy, so the result would depend "
+    "on the devices. Work the value out from turret.context().step, or change it in `score`."
+)
+_ENTROPY = (
+    "gave other examples for the same prompts and seed, which rules out `exact`. Draw from torch's, NumPy's or "
+    "Python's global generator, or from one that is made before `fit`, and leave out times and other such values."
+)
+
+
+class Generated(NamedTuple):
+    examples: list[Any]
+    metrics: dict[str, float]
+
+
+def on_host(examples: Any) -> list[Any]:
+    """Return a host copy of what `generate` or `score` has returned, or raise if that is no list of examples."""
+    if not isinstance(examples, list):
+        raise TurretError(
+            f"It returned {sketch(examples)}, but it must return a list with an item for each example. For the rows "
+            "of tensors, that is list(zip(x, y))."
+        )
+    try:
+        return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), examples)
+    except RecursionError:
+        raise TurretError("It returned an example that holds itself, or is nested too deep. Keep it flatter.") from None
+
+
+def pickled(examples: list[Any]) -> bytes:
+    try:
+        return shipping.dumps(examples)
+    except Exception as error:
+        raise TurretError(
+            f"Its examples cannot be pickled for other workers ({describe(error).splitlines()[0]}). Use numbers, "
+            "strings, tensors, arrays, and lists, tuples and dicts of those."
+        ) from None
+
+
+def metrics_of_round(logged: list[TowerMetrics]) -> dict[str, float]:
+    """Reduce what `generate` or `score` has logged."""
+    check_reductions(logged)
+    return {name: value for name, value in reduce_metrics(logged).items() if name != "loss"}
+
+
+def logged_by(tower: int, logs: list[Any], weight: int) -> TowerMetrics:
+    entries = [(name, how, float(value), float(share)) for name, how, value, share in checked_logs(logs, weight)]
+    return TowerMetrics(tower, weight, 0.0, 0.0, 0, entries)
+
+
+class Generation:
+    """One round's generation, on all workers. It leaves the model as it was."""
+
+    def __init__(
+        self, job: Job, state: TrainState, group: WorkerGroup, buffers: Buffers, weights: Weights, at: StepContext
+    ) -> None:
+        assert job.primary.rollouts
+        self._job, self._model, self._group, self._buffers, self._weights = job, state.model, group, buffers, weights
+        self._binding = job.primary.rollouts.generate
+        self._towers = Towers(job, state, group, self._binding, buffers, weights=weights)
+        self._towers.watch_side_effects(group.size)
+        self._at = at._replace(key=seeding.base(job.seed, "generate") + at.round * job.towers, training=False)
+        self._results: list[tuple[TowerMetrics, list[Any] | bytes]] = []  # of this worker's latest towers
+
+    def run(self, prompts: Batch, *, replays: bool = False) -> Generated:
+        """Return, on the chief, the examples of all towers in order. Collective."""
+        group = self._group
+        with ExitStack() as stack:
+            if self._towers.attributes:
+                stack.callback(Attributes(self._model, self._binding.function).reset)
+            stack.enter_context(modes.evaluating(self._model, weights=self._weights))
+            stack.enter_context(seeding.preserved(group.device))
+            stack.enter_context(self._weights.unsharded())
+            group.barrier()
+            before = self._record() if replays and group.index == 1 else None
+            self._run_fitting(prompts)
+            results = self._results
+            if replays and group.size > 1 and not self._towers.gathered:
+                problem = self._replay(prompts.micro_batches[0], before) if before and results else None
+                if problem := self._weights.exchange(problem)[1]:
+                    text = refusal("replay", f"In round {self._at.round}, `{self._binding.name}` {problem}")
+                    raise group.together(TowerError(text, step=self._at.step))
+        every = [result for own in group.gather(results) for result in own]
+        examples = [each for _, own in every for each in (pickle.loads(own) if isinstance(own, bytes) else own)]
+        return Generated(examples, group.agree(lambda: metrics_of_round([logged for logged, _ in every])))
+
+    def _run_fitting(self, prompts: Batch) -> None:
+        """Run all towers. If memory runs out beside the unsharded weights, run them again with sharded ones."""
+        while True:
+            self._run_towers(prompts.micro_batches)
+            try:
+                checksums = self._towers.report(prompts.checksum)
+                break
+            except TowerError as error:
+                if not (is_out_of_memory(error) and self._weights.stop_unsharding()):
+                    raise
+                let_go(error)
+        if len(set(checksums)) > 1:
+            raise self._group.together(TowerError(_DIFFERENT_PROMPTS))
+
+    def _run_towers(self, micro_batches: list[MicroBatch]) -> None:
+        self._results = []
+        with self._buffers.preserved():
+            self._towers.run(micro_batches, self._at, self._generate)
+        self._results.sort(key=lambda result: result[0].tower)  # those that gather may end in any order
+
+    @torch.no_grad()
+    def _generate(self, prompts: MicroBatch) -> None:
+        # A copy, since it may run again.
+        output = self._towers.call(prompts._replace(data=map_tensors(torch.clone, prompts.data)))
+        if self._towers.drafts.get(prompts.tower):
+            raise TurretError("turret.context().state does not last from round to round. Keep such state in `score`.")
+        examples, logged = on_host(output.result), logged_by(prompts.tower, output.logs, prompts.size)
+        self._results.append((logged, pickled(examples) if self._job.towers > 1 else examples))
+
+    def _record(self) -> Record:
+        return Record({Root("", "code", ""): self._binding.function}, is_writer)
+
+    def _replay(self, prompts: MicroBatch, before: Record) -> str | None:
+        """Run a tower again, if there is reason to. Return why its examples would depend on the devices."""
+
+        def mark() -> int | None:
+            return fingerprint(pickle.loads(self._results[0][1])) if self._results else None  # type: ignore[arg-type]
+
+        def again() -> int | None:
+            if self._towers.attributes:
+                self._towers.attributes.reset()
+            with self._towers.replaying({}):
+                self._run_towers([prompts])
+            return mark()
+
+        changes, first = before.differences(), mark()
+        iterators = iterators_in(self._job, before.roots)
+        written = [*map(str, changes), *iterators]
+        if not (written or self._job.exact):
+            return None
+        after, second = self._record(), again()
+        after.undo()
+        if second in (first, None):
+            return None
+        if undo(changes) or iterators or (written and again() == first):  # the first two cannot be tried anew
+            return _REMEMBERS.format(listed(written))
+        return _ENTROPY if self._job.exact else None
