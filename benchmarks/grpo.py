@@ -27,6 +27,9 @@ class Settings(NamedTuple):
 CONTENDERS = {
     "trl": Contender("TRL", "grpo_trl", variants=({"micro_batches": 2}, {"micro_batches": 4})),
     "trl-malloc": Contender("TRL, Turret's allocator", "grpo_trl", variants=({"micro_batches": 2, "malloc": True},)),
+    "turret-plain": Contender(
+        "Turret, reading a prompt for each completion", "grpo_turret", variants=({"micro_batches": 2, "shares": False},)
+    ),
     "turret": Contender("Turret", "grpo_turret", variants=({"micro_batches": 2},)),
 }
 
@@ -42,10 +45,10 @@ def run(rounds: int, settings: Settings = Settings()) -> bool:  # noqa: B008
         [CONTENDERS[result.name].title, result.options["micro_batches"], f"{speed:.2f}", f"{length:.1f}"]
         for result, speed, length in zip(results, speeds, lengths, strict=True)
     ]
-    ratio = speeds[-1] / max(speeds[:-1])
+    plain, ratio = (speed / max(speeds[:-2]) for speed in speeds[-2:])
     note = (
-        f"Turret against the fastest TRL: {ratio:.2f}x (goal {GOAL}x: {verdict(ratio >= GOAL)}). "
-        f"Other programs kept {outside_load:.2f} cores busy meanwhile."
+        f"Turret against the fastest TRL: {ratio:.2f}x (goal {GOAL}x: {verdict(ratio >= GOAL)}), and {plain:.2f}x if "
+        f"it generates as TRL does. Other programs kept {outside_load:.2f} cores busy meanwhile."
     )
     show("`grpo`", ["Contender", "Micro-batches", "Completions/s", "Tokens a completion"], rows, note)
     return max(lengths) < 1.1 * min(lengths)

@@ -46,11 +46,15 @@ def collate(examples: list[Example]) -> dict[str, Tensor]:
     return batch | {"attention": padded([torch.ones_like(each["tokens"]) for each in examples])}
 
 
+def forward(model: PeftModel, tokens: Tensor, attention: Tensor, **options: Any) -> Any:
+    """Run the model on all tokens but the last."""
+    positions = (attention.cumsum(1) - 1).clamp(min=0)
+    return model(input_ids=tokens[:, :-1], attention_mask=attention[:, :-1], position_ids=positions[:, :-1], **options)
+
+
 def log_probs(model: PeftModel, tokens: Tensor, attention: Tensor, count: int) -> Tensor:
     """The log-probability of each of the last `count` tokens."""
-    positions = (attention.cumsum(1) - 1).clamp(min=0)
-    inputs = {"input_ids": tokens[:, :-1], "attention_mask": attention[:, :-1], "position_ids": positions[:, :-1]}
-    logits = model(**inputs, logits_to_keep=count, use_cache=False).logits
+    logits = forward(model, tokens, attention, logits_to_keep=count, use_cache=False).logits
     return logits.float().log_softmax(-1).gather(-1, tokens[:, -count:, None]).squeeze(-1)
 
 
@@ -67,12 +71,17 @@ class GRPO:
         """On every worker: sample a group of completions for each of a tower's prompts."""
         options = {"add_generation_prompt": True, "padding": True, "return_dict": True, "return_tensors": "pt"}
         inputs = self.tokenizer.apply_chat_template(prompt, **options).to(turret.context().device)
+        cache = forward(model, inputs["input_ids"], inputs["attention_mask"], logits_to_keep=1, use_cache=True)
+        cache.past_key_values.batch_repeat_interleave(self.group)  # so that a prompt is read once for its whole group
+        inputs = {name: rows.repeat_interleave(self.group, 0) for name, rows in inputs.items()}
         end = self.tokenizer.eos_token_id
         sampling = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "eos_token_id": end}
-        tokens = model.generate(**inputs, **sampling, max_new_tokens=self.longest, num_return_sequences=self.group)
+        tokens = model.generate(
+            **inputs, **sampling, past_key_values=cache.past_key_values, max_new_tokens=self.longest
+        )
         completions = tokens[:, inputs["input_ids"].shape[1] :]
         counted = (completions == end).cumsum(1) - (completions == end).long() == 0  # up to the first end, and that
-        attention = torch.cat([inputs["attention_mask"].repeat_interleave(self.group, 0), counted], 1)
+        attention = torch.cat([inputs["attention_mask"], counted], 1)
         by_token = {"mask": counted.float()}
         if self.passes > 1:
             by_token["old"] = log_probs(model, tokens, attention, counted.shape[1])

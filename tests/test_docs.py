@@ -25,7 +25,9 @@ def blocks(page):
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
-def test_a_pages_code_runs(page, tmp_path, disk, monkeypatch):
+def test_a_pages_code_runs(page, tmp_path, disk, monkeypatch, request):
+    if "from timm" in "".join(blocks(page)):
+        request.getfixturevalue("timms_schedulers")
     monkeypatch.chdir(disk)
     monkeypatch.setenv("TURRET_CACHE", str(tmp_path / "cache"))
     script = types.ModuleType("__main__")  # so that workers get its functions as they would a script's

@@ -8,9 +8,9 @@ from torch import nn
 from transformers import AutoTokenizer, PrinterCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
+from benchmarks.contenders.pytorch import keep_freed_memory
 from benchmarks.job import Job, Pause, latest
 from examples import grpo as example
-from turret.distributed import heap
 
 
 def train(job: Job, pause: Pause, micro_batches: int, malloc: bool = False) -> None:
@@ -18,7 +18,7 @@ def train(job: Job, pause: Pause, micro_batches: int, malloc: bool = False) -> N
     model = example.with_adapter(settings.model)
     adapter = nn.ParameterList(each for each in model.parameters() if each.requires_grad)
     if malloc:
-        heap.keep_freed_memory(True)
+        keep_freed_memory()
 
     def reward(completions: list[Any], completion_ids: list[Any], answer: list[str], **_: Any) -> list[float]:
         latest["tokens"] = latest.get("tokens", 0) + sum(map(len, completion_ids))
@@ -41,7 +41,7 @@ def train(job: Job, pause: Pause, micro_batches: int, malloc: bool = False) -> N
             optim="adamw_torch_fused",
             max_steps=job.stops[-1],
             bf16=False,
-            gradient_checkpointing=False,
+            activation_checkpointing=False,
             pad_to_multiple_of=None,
             use_cpu=True,
             ddp_backend="gloo",

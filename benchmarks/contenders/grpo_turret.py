@@ -1,6 +1,8 @@
 """The GRPO of `examples/grpo.py`."""
 
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -11,7 +13,12 @@ from benchmarks.job import Job, Pause, latest
 from examples import grpo as example
 
 
-def train(job: Job, pause: Pause, micro_batches: int) -> None:
+def _without_cache(model: nn.Module, past_key_values: object, **options: Any) -> torch.Tensor:
+    return type(model).generate(model, **options)
+
+
+def train(job: Job, pause: Pause, micro_batches: int, shares: bool = True) -> None:
+    """Unless it `shares`, it drops the cache of the prompts that the example has made, though it pays for that."""
     settings = job.workload
     model, tokenizer = (
         example.with_adapter(settings.model),
@@ -19,6 +26,9 @@ def train(job: Job, pause: Pause, micro_batches: int) -> None:
     )
     adapter = nn.ParameterList(each for each in model.parameters() if each.requires_grad)
     grpo = example.GRPO(tokenizer, settings.group, settings.longest)
+
+    if not shares:
+        model.generate = partial(_without_cache, model)
 
     def score(examples: list[example.Example]) -> list[example.Example]:
         latest["tokens"] = latest.get("tokens", 0) + sum(len(each["mask"]) for each in examples)

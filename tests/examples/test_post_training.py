@@ -19,7 +19,7 @@ from tests.helpers import slow
 EXAMPLES = Path(__file__).parents[2] / "examples"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Float32 and no clipping, so that a step of SGD shows the gradient.
-PLAIN = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "max_grad_norm": 0.0, "report_to": "none"}
+PLAIN = {"use_cpu": True, "bf16": False, "activation_checkpointing": False, "max_grad_norm": 0.0, "report_to": "none"}
 PLAIN |= {"lr_scheduler_type": "constant", "logging_steps": 1, "save_strategy": "no"}
 
 
@@ -75,7 +75,8 @@ def noting_gradients(model, found, rate):
 
 def assert_like_trl(theirs, their_gradients, model, tower, data, steps, rate, **options):
     gradients = []
-    noting = turret.every(1, lambda run: gradients.append(dict(run.gradients)), wants_gradients=True)
+    noting = turret.every(1, lambda run: gradients.append(dict(run.gradients)))
+    noting.wants_gradients = True
     optimizer = torch.optim.SGD(trained(model).values(), rate)
     options |= {"towers": 3, "devices": 2, "callbacks": [noting], "progress": False}
     with turret.Trainer(model, tower, optimizer, data, **options) as trainer:
@@ -135,18 +136,27 @@ def test_grpo_has_trls_losses_and_gradients_on_the_same_completions(
         assert passes == 1 or theirs.state.log_history[passes - 1]["clip_ratio/region_mean"] > 0
 
     def as_sampled(input_ids, attention_mask, **_):
-        rows = [
-            own
-            for ids, mask in zip(input_ids, attention_mask, strict=True)
-            for own in sampled[tuple(ids[mask == 1].tolist())]
-        ]
-        completions = torch.nn.utils.rnn.pad_sequence(rows, True, tokenizer.pad_token_id)
-        return torch.cat([input_ids.repeat_interleave(4, 0), completions], 1)
+        prompts = [tuple(ids[mask == 1].tolist()) for ids, mask in zip(input_ids, attention_mask, strict=True)]
+        rows = [sampled[prompt][at % 4] for at, prompt in enumerate(prompts)]
+        return torch.cat([input_ids, torch.nn.utils.rnn.pad_sequence(rows, True, tokenizer.pad_token_id)], 1)
 
     model, ours = moved(grpo.with_adapter(name)), grpo.GRPO(tokenizer, 4, 6, passes, beta)
     model.generate = as_sampled
     monkeypatch.setattr(grpo, "reward", reward)
     assert_like_trl(theirs, gradients, model, ours.tower, ours.rollouts(problems, 3), passes, rate)
+
+
+def test_reading_each_prompt_once_changes_no_sample(grpo, tokenizer, tiny):
+    model, chats = grpo.with_adapter(tiny).eval(), [each["prompt"] for each in grpo.problems(2)]
+    chats[0] = chats[0][1:]
+    inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
+    torch.manual_seed(0)
+    options = {"do_sample": True, "top_k": 0, "max_new_tokens": 4, "num_return_sequences": 3}
+    expected = model.generate(**inputs, **options)[:, inputs["input_ids"].shape[1] :]
+    torch.manual_seed(0)
+    with torch.no_grad():
+        examples = grpo.GRPO(tokenizer, 3, 4).generate(model, chats, ["1", "2"])
+    assert [each["reply"] for each in examples] == tokenizer.batch_decode(expected, skip_special_tokens=True)
 
 
 @pytest.mark.parametrize(("name", "rate"), [("tiny", 5), slow(MODEL, 0.01)])

@@ -237,6 +237,7 @@ vars(cuda).update(
     is_current_stream_capturing=lambda: bool(counters().capturing),
     empty_cache=lambda: None,
     memory_allocated=lambda device=None: counters().used,
+    memory_reserved=lambda device=None: counters().used,
     max_memory_allocated=lambda device=None: counters().peak,
     reset_peak_memory_stats=lambda device=None: ops.reset_peak(),
     mem_get_info=lambda device=None: (_properties().total_memory - counters().used, _properties().total_memory),

@@ -78,8 +78,8 @@ def with_trial_round(job: Job, state: TrainState, device: torch.device) -> Job:
     try:
         with seeding.preserved(device):
             prompts = primary.source.sample(job.shard(group, PRIMARY))
-            generation = Generation(job, state, group, Buffers(state.model), Weights(group), at)
-            examples = scored(job, state, generation.run(Batch(0, prompts)), at, device).examples
+            generation = Generation(job, state, group, Buffers(state.model), Weights(group))
+            examples = scored(job, state, generation.run(Batch(0, prompts), at), at, device).examples
     finally:
         record.undo()
     primary = replace(primary, source=primary.rollouts.batching.source_of(examples), rollouts=None)

@@ -6,9 +6,11 @@ would in a plain loop, and checkpoints hold their state.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import MethodType
 from typing import Any
 
 import torch
+from torch import nn
 from torch.utils.data import IterableDataset
 
 from turret import seeding
@@ -69,6 +71,7 @@ def note_writes(state: TrainState, writes: list[Difference]) -> None:
     """On every worker, after its towers: register the generators that they have made in the model."""
     for each in writes:
         is_new = each.path[0].kind == "module" and each.key != WHOLE and not is_a(each.new, (*SCALARS, torch.Tensor))
+        is_new &= not (type(each.new) is MethodType and is_a(each.new.__self__, nn.Module))  # as peft sets in each call
         for (_, *keys), generator in _in({0: each.new}).items() if is_new else ():
             if id(generator) not in seeding.own_generators:
                 path = (*each.path, each.key, *keys)

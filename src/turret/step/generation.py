@@ -1,7 +1,6 @@
 """Run the `generate` of `Rollouts` on one round's prompts."""
 
 import pickle
-from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +16,6 @@ from turret.objects.record import Record, undo
 from turret.objects.trees import map_tensors
 from turret.objects.walking import is_writer
 from turret.out_of_memory import is_out_of_memory, let_go
-from turret.state.attributes import Attributes
 from turret.state.buffers import Buffers
 from turret.state.job import Job
 from turret.state.places import iterators_in
@@ -83,28 +81,21 @@ def logged_by(tower: int, logs: list[Any], weight: int) -> TowerMetrics:
 
 
 class Generation:
-    """One round's generation, on all workers. It leaves the model as it was."""
+    """Generates rounds on all workers, and leaves the model as it was."""
 
-    def __init__(
-        self, job: Job, state: TrainState, group: WorkerGroup, buffers: Buffers, weights: Weights, at: StepContext
-    ) -> None:
+    def __init__(self, job: Job, state: TrainState, group: WorkerGroup, buffers: Buffers, weights: Weights) -> None:
         assert job.primary.rollouts
         self._job, self._model, self._group, self._buffers, self._weights = job, state.model, group, buffers, weights
         self._binding = job.primary.rollouts.generate
         self._towers = Towers(job, state, group, self._binding, buffers, weights=weights)
         self._towers.watch_side_effects(group.size)
-        self._at = at._replace(key=seeding.base(job.seed, "generate") + at.round * job.towers, training=False)
         self._results: list[tuple[TowerMetrics, list[Any] | bytes]] = []  # of this worker's latest towers
 
-    def run(self, prompts: Batch, *, replays: bool = False) -> Generated:
+    def run(self, prompts: Batch, at: StepContext, *, replays: bool = False) -> Generated:
         """Return, on the chief, the examples of all towers in order. Collective."""
-        group = self._group
-        with ExitStack() as stack:
-            if self._towers.attributes:
-                stack.callback(Attributes(self._model, self._binding.function).reset)
-            stack.enter_context(modes.evaluating(self._model, weights=self._weights))
-            stack.enter_context(seeding.preserved(group.device))
-            stack.enter_context(self._weights.unsharded())
+        job, group, weights = self._job, self._group, self._weights
+        self._at = at._replace(key=seeding.base(job.seed, "generate") + at.round * job.towers, training=False)
+        with modes.evaluating(self._model, weights=weights), seeding.preserved(group.device), weights.unsharded():
             group.barrier()
             before = self._record() if replays and group.index == 1 else None
             self._run_fitting(prompts)
@@ -114,6 +105,7 @@ class Generation:
                 if problem := self._weights.exchange(problem)[1]:
                     text = refusal("replay", f"In round {self._at.round}, `{self._binding.name}` {problem}")
                     raise group.together(TowerError(text, step=self._at.step))
+        self._results = []
         every = [result for own in group.gather(results) for result in own]
         examples = [each for _, own in every for each in (pickle.loads(own) if isinstance(own, bytes) else own)]
         return Generated(examples, group.agree(lambda: metrics_of_round([logged for logged, _ in every])))
@@ -136,6 +128,7 @@ class Generation:
         self._results = []
         with self._buffers.preserved():
             self._towers.run(micro_batches, self._at, self._generate)
+            undo(self._towers.writes)
         self._results.sort(key=lambda result: result[0].tower)  # those that gather may end in any order
 
     @torch.no_grad()
@@ -157,8 +150,6 @@ class Generation:
             return fingerprint(pickle.loads(self._results[0][1])) if self._results else None  # type: ignore[arg-type]
 
         def again() -> int | None:
-            if self._towers.attributes:
-                self._towers.attributes.reset()
             with self._towers.replaying({}):
                 self._run_towers([prompts])
             return mark()

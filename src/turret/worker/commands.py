@@ -81,6 +81,7 @@ class Worker:
         self.in_common: list[Any] | None = None  # under a launcher: the data that every rank has its own copy of
         self.whole_averages: dict[str, torch.Tensor] = {}  # on the chief: what `take_average` scatters
         self._averages: dict[int, MovingAverage] = {}
+        self._generation: Generation | None = None
         self._undo = ExitStack()
         self._views: list[weight_views.WeightView] = []
         self._profiler: torch.profiler.profile | None = None
@@ -296,9 +297,10 @@ class Worker:
         executor, prompts = self._deployed, self.rollouts.prompts()
         if prompts is None:
             raise self.group.together(DataEndedError(""))
-        generation = Generation(self.job, self.state, self.group, executor.buffers, executor.weights, at)
+        if self._generation is None:  # it records the model's attributes, which takes a while
+            self._generation = Generation(self.job, self.state, self.group, executor.buffers, executor.weights)
         self.group.clock.mark("callbacks")
-        return generation.run(prompts, replays=replays)
+        return self._generation.run(prompts, at, replays=replays)
 
     def begin_round(self, new: Round) -> None:
         self.rollouts.begin(new)
@@ -386,7 +388,7 @@ class Worker:
         """Make model and optimizers ordinary again."""
         if self.executor and self.group.index and self.in_common is None:  # a worker that Turret has started
             self.group.signal = 0  # the chief has heard of it, and the next `fit` is not to stop for it again
-        self.executor, self._averages, self.whole_averages = None, {}, {}
+        self.executor, self._generation, self._averages, self.whole_averages = None, None, {}, {}
         for name, feed in list(self.feeds.items()):
             if self.group.index or not feed.source.on_chief:
                 self.feeds.pop(name).close()
