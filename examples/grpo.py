@@ -71,14 +71,12 @@ class GRPO:
         """On every worker: sample a group of completions for each of a tower's prompts."""
         options = {"add_generation_prompt": True, "padding": True, "return_dict": True, "return_tensors": "pt"}
         inputs = self.tokenizer.apply_chat_template(prompt, **options).to(turret.context().device)
-        cache = forward(model, inputs["input_ids"], inputs["attention_mask"], logits_to_keep=1, use_cache=True)
-        cache.past_key_values.batch_repeat_interleave(self.group)  # so that a prompt is read once for its whole group
+        cache = forward(model, inputs["input_ids"], inputs["attention_mask"], logits_to_keep=1, use_cache=True).cache
+        cache.batch_repeat_interleave(self.group)  # so that a prompt is read once for its whole group
         inputs = {name: rows.repeat_interleave(self.group, 0) for name, rows in inputs.items()}
         end = self.tokenizer.eos_token_id
         sampling = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "eos_token_id": end}
-        tokens = model.generate(
-            **inputs, **sampling, past_key_values=cache.past_key_values, max_new_tokens=self.longest
-        )
+        tokens = model.generate(**inputs, **sampling, cache=cache, max_new_tokens=self.longest)
         completions = tokens[:, inputs["input_ids"].shape[1] :]
         counted = (completions == end).cumsum(1) - (completions == end).long() == 0  # up to the first end, and that
         attention = torch.cat([inputs["attention_mask"], counted], 1)

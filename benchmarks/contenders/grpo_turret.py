@@ -13,7 +13,7 @@ from benchmarks.job import Job, Pause, latest
 from examples import grpo as example
 
 
-def _without_cache(model: nn.Module, past_key_values: object, **options: Any) -> torch.Tensor:
+def _without_cache(model: nn.Module, cache: object, **options: Any) -> torch.Tensor:
     return type(model).generate(model, **options)
 
 

@@ -32,6 +32,7 @@ from turret.chief.run import Retention, Run
 from turret.chief.workers import Workers
 from turret.data.kinds import holds_examples, source_to_evaluate
 from turret.data.lengths import GivenLengths
+from turret.data.source import Source
 from turret.distributed import devices as device_choice
 from turret.distributed import launchers
 from turret.distributed.devices import Devices
@@ -198,7 +199,7 @@ class Trainer:
         `tower` replaces the primary one, and may return None. `metrics` maps an exposed name to its scorer: a function
         of all examples' values, or an object with `update`, `compute` and `reset`.
         """
-        source = source_to_evaluate(self._job.primary.examples, data, batch_size, lengths)
+        source = self._source_to_evaluate(data, batch_size, lengths, tower)
         scorers, binding = checked_scorers(metrics), None if tower is None else Binding(tower)
 
         def evaluate() -> dict[str, float]:
@@ -225,7 +226,7 @@ class Trainer:
 
         `tower` replaces the primary one. `seed` replaces the trainer's, so each one gives other samples.
         """
-        source = source_to_evaluate(self._job.primary.examples, data, batch_size, lengths)
+        source = self._source_to_evaluate(data, batch_size, lengths, tower)
         request = Request(
             *(source, self.step, self.epoch, names_of("outputs", outputs)),
             predicts=True,
@@ -233,6 +234,14 @@ class Trainer:
             seed=None if seed is None else whole_number("seed", seed, least=0),
         )
         return self._run.call("predict", partial(self._workers.evaluate, request), source)
+
+    def _source_to_evaluate(self, data: Any, batch_size: int | None, lengths: GivenLengths, tower: object) -> Source:
+        """With `Rollouts`, data for the training tower is collated as their examples are, and any other as prompts."""
+        primary = self._job.primary
+        source = source_to_evaluate(primary.examples, data, batch_size, lengths)
+        if primary.rollouts:
+            source.collate = (primary.examples if tower is None else primary.source).collate
+        return source
 
     def predictor(
         self, inputs: Sequence[str] | str, outputs: Sequence[str] | str, device: str | torch.device | None = None
@@ -510,7 +519,7 @@ class Trainer:
 
     @property
     def logged(self) -> frozenset[str]:
-        """The names among `metrics` that no callback has added."""
+        """The names among `metrics` that the step itself has given, and not a callback, `generate` or `score`."""
         return self._run.logged
 
     @property

@@ -62,5 +62,5 @@ def is_in_a_file(tensor, folder):
     return False
 
 
-def mapped_files(folder, pid="self"):
-    return Path(f"/proc/{pid}/maps").read_text().count(str(folder))
+def mapped_files(folder):
+    return Path("/proc/self/maps").read_text().count(str(folder))

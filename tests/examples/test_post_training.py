@@ -82,16 +82,9 @@ def assert_like_trl(theirs, their_gradients, model, tower, data, steps, rate, **
     with turret.Trainer(model, tower, optimizer, data, **options) as trainer:
         losses = trainer.fit(steps)["loss"]
     expected = [line["loss"] for line in theirs.state.log_history if "loss" in line]
-    print("losses", losses, expected)
     assert len(expected) == steps and losses == pytest.approx(expected, abs=1e-5)
     for ours, wanted in zip(gradients, their_gradients, strict=True):
         ours, wanted = (torch.cat([each[name].flatten() for name in wanted]) for each in (ours, wanted))
-        print(
-            "gradient",
-            wanted.norm().item(),
-            (ours - wanted).abs().max().item(),
-            ((ours - wanted).norm() / wanted.norm()).item(),
-        )
         assert wanted.norm() > 1e-3 and (ours - wanted).abs().max() < 1e-5
 
 
@@ -180,10 +173,8 @@ def test_dpo_has_trls_losses_and_gradients(name, rate, dpo, tokenizer, tiny, tmp
     assert_like_trl(theirs, gradients, moved(dpo.with_adapter(name)), dpo.tower, loader, 2, rate)
 
 
-@pytest.mark.parametrize(
-    "layouts", [[(3, "fully_sharded")], slow([(2, "auto"), (3, "replicated"), (4, "auto"), (4, "fully_sharded")])]
-)
-def test_exact_grpo_has_the_same_completions_and_weights_on_any_workers(layouts, grpo, tokenizer, tiny):
+@pytest.mark.slow
+def test_exact_grpo_has_the_same_completions_and_weights_on_any_workers(grpo, tokenizer, tiny):
     def outcome(devices, strategy):
         model, own, replies = grpo.with_adapter(tiny), grpo.GRPO(tokenizer, 4, 4, passes=2, beta=0.1), []
 
@@ -199,11 +190,13 @@ def test_exact_grpo_has_the_same_completions_and_weights_on_any_workers(layouts,
         return replies, model.state_dict()
 
     expected = outcome(1, "auto")
-    for layout in layouts:
+    for layout in (2, "auto"), (3, "replicated"), (4, "auto"), (3, "fully_sharded"), (4, "fully_sharded"):
         assert_same(outcome(*layout), expected)
 
 
-@pytest.mark.parametrize(("name", "options"), [("grpo", "--size 2 --passes 2"), ("dpo", "--batch-size 2 --held-out 2")])
+@pytest.mark.parametrize(
+    ("name", "options"), [("grpo", "--size 2 --passes 2"), slow("dpo", "--batch-size 2 --held-out 2")]
+)
 def test_a_resume_changes_nothing_in_the_export(name, options, tiny, tmp_path, monkeypatch, request):
     def adapter(folder, *stops):
         for steps in stops:
@@ -228,5 +221,4 @@ def test_the_real_model_learns(name, options, metric, tmp_path):
     done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=850)
     assert done.returncode == 0 and "saved the adapter" in done.stdout, done.stderr
     curve = [json.loads(line)[metric] for line in (tmp_path / f"runs/{name}/metrics.jsonl").read_text().splitlines()]
-    print(curve)
     assert sum(curve[-3:]) > sum(curve[:3]) + 0.5 if name == "grpo" else curve[-1] < 0.9 * curve[0]

@@ -76,16 +76,17 @@ def holding_itself(own):
     [
         ({"generate": lambda model, prompts: []}, "round 1.*`generate` returned no example"),
         ({"generate": lambda model, prompts: prompts}, r"round 1.*returned int64\[1\], but it must return a list"),
-        ({"generate": lambda model, prompts: [threading.Lock()]}, "round 1.*cannot be pickled"),
+        ({"generate": lambda model, prompts: [threading.Lock()], "devices": 2}, "round 1.*cannot be pickled"),
         ({"generate": lambda model, prompts: [turret.context().state.update(a=1)]}, "does not last from round to"),
         ({"score": lambda own: []}, "round 1.*`score` kept no example"),
         ({"score": lambda own: None}, "round 1.*`score` failed. It returned None, but it must return a list"),
         ({"score": lambda own: [{"a": 1, "b": range(2)}]}, "round 1.*cannot be saved: `examples/0/b` is a range"),
+        ({"score": lambda own: [1.0] * len(own)}, "round 1.*returned only numbers"),
         ({"score": holding_itself}, "round 1.*holds itself"),
         ({"score": logging("sampled", job.Score())}, "`sampled`, and so does `generate`"),
         ({"score": logging("loss", job.Score())}, "round 1.*a metric's name is a string other than"),
         ({"tower": logging("reward", job.tower)}, "The tower logs `reward`, and so does"),
-        ({"own": {"collate_fn": None}, "towers": 1}, "Could not stack.*Rollouts takes one"),
+        ({"own": {"collate_fn": None}, "towers": 1}, "field 'tokens' cannot be stacked.*`collate_fn`"),
     ],
 )
 def test_a_bad_round_gets_a_clear_error(options, message, tmp_path):
@@ -138,6 +139,63 @@ def test_a_generate_whose_examples_would_depend_on_the_devices_is_refused(strate
         train(lambda: np.random.default_rng().random(), exact=True)
     train(lambda: notes.append(1) or np.random.default_rng().random())
     train(lambda: notes.append(1) or random.random(), exact=True)
+
+
+@pytest.mark.parametrize("start", [1, 9])
+@pytest.mark.parametrize("kind", [float, torch.tensor, np.array])
+def test_so_is_one_that_anneals_too_slowly_for_a_sample_to_show_it(kind, start):
+    temperature = [kind(1.0)]
+
+    def generate(model, prompts):
+        if turret.context().step >= start:
+            temperature[0] *= 0.999
+        drawn = [torch.multinomial((model(each) / float(temperature[0])).softmax(0), 20, True) for each in prompts]
+        return [{"tokens": tokens} for tokens in drawn for _ in range(2)]
+
+    with pytest.raises(turret.TowerError, match=r"changes `.*temperature.*depend on the devices"):
+        job.outcome(30, generate=generate, devices=2, exact=False)
+
+
+class Critic:
+    """A `score` that trains a baseline, too large for a plain copy, and loads its judge when it first needs that."""
+
+    def __init__(self, fails_at=None):
+        torch.manual_seed(1)
+        self.value, self.judge, self.fails_at = torch.nn.Embedding(job.WORDS, 5000), None, fails_at
+        self.optimizer = torch.optim.Adam(self.value.parameters(), 0.1)
+
+    def __call__(self, examples):
+        self.judge = self.judge or torch.nn.Threshold(3, 0).eval()
+        tokens = torch.stack([each["tokens"][:2] for each in examples])
+        errors = self.judge(tokens[:, 1].float()) - self.value(tokens[:, 0]).mean(1)
+        errors.square().mean().backward()
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        assert turret.context().step != self.fails_at
+        return [each | {"advantage": error} for each, error in zip(examples[1:], errors.tolist(), strict=False)]
+
+
+def test_a_critic_in_score_comes_through_verify_an_error_and_resumes(tmp_path):
+    def train(steps, score, **options):
+        with job.run(score=score, **options) as own:
+            assert not options or own.verify().ok
+            own.fit(steps)
+        return own.model.state_dict(), score.value.state_dict()
+
+    train(2, Critic(), run_dir=tmp_path)
+    with pytest.raises(turret.TowerError, match="round 3"):
+        train(16, Critic(fails_at=9), run_dir=tmp_path, devices=2)
+    assert (tmp_path / "checkpoints/step-000000008").exists()
+    assert_same(train(16, Critic(), run_dir=tmp_path), train(16, Critic()))
+
+
+def test_nothing_is_saved_if_a_failed_score_cannot_be_taken_back(tmp_path, warned):
+    table, score = torch.zeros(1 << 15), job.Score()
+    with pytest.raises(turret.TowerError, match="round 3"):
+        job.run(
+            score=failing(lambda own: [table.add_(1), score(own)][1], tmp_path / "x"), run_dir=tmp_path / "run"
+        ).fit(12)
+    assert not list(tmp_path.glob("run/checkpoints/*")) and "Step 8 could not be saved" in warned()[0]
 
 
 def dying(function, folder, steps):

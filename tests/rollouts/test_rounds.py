@@ -75,6 +75,31 @@ def test_text_in_prompts_stays_a_list_with_an_item_for_each():
     assert seen_by(loader, 2) == [[{"joined": "ab"}], [{"joined": "c"}]]
 
 
+@pytest.mark.parametrize("values", [[None, None], [1, None], [[1], [2, 3]], [[], []], [1 << 70, 1], [range(2), b""]])
+def test_so_does_any_field_that_cannot_be_stacked(values):
+    assert seen_by(({"extra": each} for each in values), 1) == [[{"extra": values}]]
+
+
+def test_held_out_data_is_collated_as_prompts_for_another_tower_and_as_examples_for_the_training_tower():
+    chats, held_out = (
+        [[{"role": "user", "content": text}] for text in "abc"],
+        [{"tokens": torch.arange(n), "advantage": 1.0} for n in (2, 4)],
+    )
+    with job.run(devices=2, towers=2) as run:
+        assert run.predict(chats, "seen", tower=lambda model, own: turret.expose("seen", own))["seen"] == chats
+        loss = run.evaluate(held_out)["loss"]
+    assert loss == pytest.approx(job.tower(run.model.eval(), *job.collate(held_out)).value.item())
+
+
+def test_the_best_checkpoint_is_that_of_the_best_round(tmp_path):
+    history = job.outcome(24, run_dir=tmp_path, callbacks=[turret.callbacks.Checkpoint(every=4, best="reward")])[
+        "history"
+    ]
+    expected = job.in_plain_pytorch(epochs=3)[1]
+    expected = dict(list(expected.items())[: len(history["reward"])])
+    assert turret.load_weights(tmp_path, job.policy(), best=True) == max(expected, key=expected.get)
+
+
 class Prompts:
     def __iter__(self):
         return iter(job.PROMPTS[:8])  # its end shows only when it is read on
@@ -148,6 +173,26 @@ def test_what_score_changes_reaches_every_worker_and_a_resume(devices, tmp_path)
     train(3)
     history = train(5)
     assert (history["level"], history["scale"]) == ([0, 1, 2, 3, 4], [10, 20, 30, 40, 50])
+
+
+class Curriculum:
+    """One object is `score`, and has `generate` as a method."""
+
+    level = 0
+
+    def generate(self, model, x, y):
+        turret.log("level", self.level, reduce="min")
+        return list(zip(x, y, strict=True))
+
+    def __call__(self, own):
+        self.level += 1
+        return own
+
+
+def test_so_does_what_it_changes_in_itself_if_generate_reads_that():
+    own = Curriculum()
+    with trainer(data=turret.Rollouts(own.generate, examples(), size=8, score=own), devices=2) as run:
+        assert run.fit(3)["level"] == [0, 1, 2]
 
 
 def test_score_stays_on_the_chief_and_may_predict_on_all_workers(tmp_path):

@@ -74,7 +74,7 @@ def encode(value: Any, name: str, tensors: dict[str, torch.Tensor], depth: int =
         )
     raise CheckpointError(
         f"`{name}` is a {kind.__name__}, which a checkpoint cannot hold, since it holds no pickles. It takes "
-        "numbers, strings, tensors, arrays, and lists, tuples and dicts of those. Convert it, as in a `state_dict()`."
+        "numbers, strings, tensors, arrays, and lists, tuples and dicts of those. Convert it to such values."
     )
 
 

@@ -59,6 +59,7 @@ class StepRunner:
             or run.workers.group.signal
             or run.is_stopping()
             or run.saving
+            or (run.storage and self._metrics_of_round(step))  # one of which may be a checkpoint's `best`
             or run.workers.has_news
             or (run.storage and run.storage.directory.failed)
             or dispatcher.due("step_start", step + 1)
@@ -66,14 +67,18 @@ class StepRunner:
         )
         return bool(pause), edits
 
+    def _metrics_of_round(self, step: int) -> dict[str, float]:
+        """What `generate` and `score` have logged, if this step begins a round of `Rollouts`."""
+        latest = self._run.workers.worker.rollouts.round if self._run.job.primary.rollouts else None
+        return latest.metrics if latest and latest.step == step else {}
+
     def _record(self, step: int, metrics: dict[str, float], examples: int) -> None:
         """Enter a finished step in the history, and call the callbacks that need no pause."""
         run, state, storage = self._run, self._run.state, self._run.storage
-        latest = run.workers.worker.rollouts.round if run.job.primary.rollouts else None
-        of_round = latest.metrics if latest and latest.step == step else {}
+        run.is_unsaved, run.logged = True, frozenset(metrics)
+        of_round = self._metrics_of_round(step)
         twice = sorted(of_round.keys() & metrics.keys()) if of_round else []
         beside(metrics, of_round)
-        run.is_unsaved, run.logged = True, frozenset(metrics)
         if storage:
             storage.directory.close_step(state.history)
         state.history.append(step, metrics)

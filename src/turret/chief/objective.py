@@ -190,7 +190,8 @@ def _check_schedulers(objective: Objective) -> None:
     if any(isinstance(each, PerEpoch) and isinstance(each.scheduler, ReduceLROnPlateau) for each in given):
         raise TurretError("A callbacks.Evaluate steps a ReduceLROnPlateau, with its metric. Leave per_epoch out.")
     for scheduler in schedulers:
-        if not all(callable(getattr(scheduler, method, None)) for method in ("step", "state_dict", "load_state_dict")):
+        methods = ("step", "state_dict", "load_state_dict")
+        if isinstance(scheduler, type) or not all(callable(getattr(scheduler, each, None)) for each in methods):
             raise TurretError(f"`scheduler` must be a torch learning-rate scheduler, or a list, not {scheduler!r}.")
         if takes_counts(scheduler):
             if any(isinstance(each, ReduceLROnPlateau) for each in getattr(scheduler, "__dict__", {}).values()):

@@ -1,8 +1,9 @@
 """Make the rounds of `Rollouts`: the workers generate, and the chief scores."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
+from numbers import Real
 from typing import Any
 
 import torch
@@ -14,11 +15,12 @@ from turret.data.rollouts import RolloutFeed, Round
 from turret.data.source import Batch, describe
 from turret.distributed.group import WorkerGroup
 from turret.errors import CheckpointError, TowerError, TurretError, WorkerError, listed
-from turret.objects.record import Difference, Record, redo, undo
+from turret.objects.record import Record
 from turret.objects.walking import is_writer
 from turret.state.buffers import Buffers
 from turret.state.job import Job
-from turret.state.places import roots
+from turret.state.places import tower_roots
+from turret.state.score_state import Bookmark
 from turret.state.train_state import PRIMARY, TrainState
 from turret.step.generation import Generated, Generation, logged_by, metrics_of_round, on_host, pickled
 from turret.step.towers import StepContext
@@ -26,8 +28,10 @@ from turret.strategies.weights import Weights
 from turret.tower.context import Context, active, outside_towers
 
 
-def scored(job: Job, state: TrainState, generated: Generated, at: StepContext, device: torch.device) -> Round:
-    """Call `score`, and return the checked round."""
+def scored(
+    job: Job, state: TrainState, generated: Generated, at: StepContext, device: torch.device, is_sent: bool = False
+) -> tuple[Round, bytes | None]:
+    """Call `score`. Return the checked round and, if it `is_sent` to other workers, its pickled examples."""
     assert job.primary.rollouts
     (examples, metrics), score = generated, job.primary.rollouts.score
     if not examples:
@@ -38,22 +42,27 @@ def scored(job: Job, state: TrainState, generated: Generated, at: StepContext, d
             with outside_towers():
                 active.context = Context(at.step, at.epoch, training=False, device=device, settings=state.settings)
                 active.logs = logs = list[Any]()
-                examples = on_host(score(examples))
+                were_numbers, examples = _are_numbers(examples), on_host(score(examples))
+            if examples and _are_numbers(examples) and not were_numbers:
+                raise TurretError("It returned only numbers. Return the examples, each with its reward in a field.")
             own = metrics_of_round([logged_by(0, logs, 1)])
             if twice := sorted(own.keys() & metrics.keys()):
                 raise TurretError(f"It logs {listed(twice)}, and so does `generate`. Use two names.")
             metrics = metrics | own
         if examples and job.keeps_checkpoints:
             examples = _as_saved(examples)
-        elif job.towers > 1:
-            pickled(examples)
+        message = pickled(examples) if is_sent else None
     except WorkerError:  # in an evaluation that it has asked for
         raise
     except Exception as error:
         raise _failure(at, f"`{'generate' if score is None else 'score'}` failed. {describe(error)}") from error
     if not examples:
         raise _failure(at, "`score` kept no example, so there is nothing to train on. Keep some, or raise `size`.")
-    return Round(at.round, at.step, examples, metrics)
+    return Round(at.round, at.step, examples, metrics), message
+
+
+def _are_numbers(examples: list[Any]) -> bool:
+    return all(isinstance(each, Real) for each in examples)
 
 
 def _failure(at: StepContext, problem: str) -> TowerError:
@@ -74,14 +83,15 @@ def with_trial_round(job: Job, state: TrainState, device: torch.device) -> Job:
     if not primary.rollouts:
         return job
     at = StepContext(state.step + 1, state.epochs + 1, 0, round=1)
-    record = Record({root: each for root, each in roots(job, state).items() if root.kind != "data"}, is_writer)
+    record, bookmark = Record(tower_roots(job, state), is_writer), Bookmark(job, state)
     try:
         with seeding.preserved(device):
             prompts = primary.source.sample(job.shard(group, PRIMARY))
             generation = Generation(job, state, group, Buffers(state.model), Weights(group))
-            examples = scored(job, state, generation.run(Batch(0, prompts), at), at, device).examples
+            examples = scored(job, state, generation.run(Batch(0, prompts), at), at, device)[0].examples
     finally:
         record.undo()
+        bookmark.go_back()
     primary = replace(primary, source=primary.rollouts.batching.source_of(examples), rollouts=None)
     return replace(job, objectives=[*job.objectives[:-1], primary])
 
@@ -89,7 +99,7 @@ def with_trial_round(job: Job, state: TrainState, device: torch.device) -> Job:
 class Rounds:
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._half_scored: list[Difference] = []  # what a call of `score` had changed when it failed
+        self._before_failure: Bookmark | None = None  # from before a call of `score` that has failed
 
     def make_if_due(self, step: int) -> None:
         """Give the workers a round to train on at this step, if the data is `Rollouts` and the last one is used up."""
@@ -100,14 +110,14 @@ class Rounds:
         at = StepContext(step, run.job.epoch_of(step, feed.passes), 0, round=feed.round.number + 1)
         generated = workers.generate(at)
         with self._as_callback():
-            new = scored(run.job, run.state, generated, at, workers.devices[0])
+            new, message = scored(run.job, run.state, generated, at, workers.devices[0], workers.size > 1)
         run.is_unsaved = True
-        workers.begin_round(new)
+        workers.begin_round(new, message)
 
     @contextmanager
     def _as_callback(self) -> Iterator[None]:
         """Watch `score` as a callback is watched, so that its changes reach the workers and the checkpoints."""
-        run, self._half_scored = self._run, []
+        run = self._run
         assert run.job.primary.rollouts
         if (score := run.job.primary.rollouts.score) is None:
             yield
@@ -116,25 +126,17 @@ class Rounds:
         run.event = "step_start"
         try:
             run.watch(score)
-            own = {("score",): score, ("settings",): run.state.settings}
-            record = Record(own, is_writer, known=run.state.model.modules()) if run.storage else None
+            bookmark = Bookmark(run.job, run.state) if run.storage else None
             try:
                 yield
-            except BaseException:
-                self._half_scored = (
-                    [each.kept() for each in record.differences() if each.can_be_undone] if record else []
-                )
+            except TowerError as error:
+                self._before_failure = bookmark
+                error.is_torn = bool(bookmark and not bookmark.is_in_reach())
                 raise
         finally:
             run.event = None
             run.workers.script.note()
 
-    @contextmanager
-    def as_before_failure(self) -> Iterator[None]:
-        """Undo for the block what a failed `score` has changed, since a resume will call it again."""
-        changes, self._half_scored = self._half_scored, []
-        undo(changes)
-        try:
-            yield
-        finally:
-            redo(changes)
+    def as_before_failure(self) -> AbstractContextManager[None]:
+        """Undo for a block what a failed `score` has changed, since a resume will call it again."""
+        return self._before_failure.visited() if self._before_failure else nullcontext()

@@ -221,6 +221,9 @@ class Script:
         if not differences:
             return
         assert self._record is not None
+        # What `score` does to itself is saved as a tower's writes are: a set-up on first use is left out.
+        self._enter([each for each in differences if each.path[0].kind == "score"], is_narrow=True)
+        differences = [each for each in differences if each.path[0].kind != "score"]
         differences = self._without_reading(handles.remember_opened(self._record, differences))
         handles.spare(differences)
         places = self.ledger.add(differences, self._state.step, by_callback=True)

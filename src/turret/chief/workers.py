@@ -448,17 +448,17 @@ class Workers(Connection):
                 self._weights.note_versions()
 
     def generate(self, at: StepContext) -> Generated:
-        """Have all workers generate a round of `Rollouts`. It is replayed where an update would be."""
+        """Have all workers generate a round of `Rollouts`."""
         if self._weights.is_gathered:
             self._hide_weights()
-        return self._call(Worker.generate, at, self.job.refuses("replay") and PRIMARY in self.state.unchecked)
+        return self._call(Worker.generate, at)
 
-    def begin_round(self, new: Round) -> None:
+    def begin_round(self, new: Round, examples: bytes | None) -> None:
         """Send a scored round, and what `score` has changed. The chief has it first, so a lost worker loses neither."""
-        self.worker.begin_round(new)
+        self.worker.rollouts.begin(new)
         self.sync()
-        if self.group.size > 1:
-            self._ship(Worker.begin_round, new, what="examples")
+        if examples:
+            self._call(Worker.begin_round, new._replace(examples=[]), examples)
 
     def captured(self, step: int, request: CaptureRequest | None) -> Captured | None:
         """Return what callbacks have asked to see of the step that `train` has just run."""

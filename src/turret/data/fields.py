@@ -150,28 +150,40 @@ def collate(examples: list[Any]) -> Any:
     except (RuntimeError, TypeError, ValueError, KeyError) as error:
         raise TurretError(
             f"Could not stack examples into a batch ({error}). "
-            "To pad or convert them, pass a DataLoader with a `collate_fn`. For generated examples, Rollouts takes one."
+            "To pad or convert them, pass a DataLoader with a `collate_fn`."
         ) from error
 
 
-def collate_keeping_text(examples: list[Any]) -> Any:
-    """As `collate`, but a field with text in it, such as a chat, stays a list with an item for each example."""
+def collate_loosely(examples: list[Any]) -> Any:
+    """Collate field by field. One that cannot be stacked, such as text, stays a list with an item for each example."""
     first = examples[0]
-    if isinstance(first, Mapping) and all(
-        isinstance(each, Mapping) and each.keys() == first.keys() for each in examples
-    ):
-        return {key: _column([each[key] for each in examples]) for key in first}
-    if isinstance(first, tuple) and all(isinstance(each, tuple) and len(each) == len(first) for each in examples):
-        return tuple(_column(list(column)) for column in zip(*examples, strict=True))
-    return collate(examples) if isinstance(first, Mapping | tuple) else (_column(examples),)
+    if not (isinstance(first, Mapping | tuple) or (isinstance(first, list) and first and all(map(is_array, first)))):
+        return (_column(0, examples),)
+    keys = [(branches(each) or ([],))[0] for each in examples]
+    if odd := next((own for own in keys if set(own) != set(keys[0])), None):
+        raise TurretError(f"One example has the fields {keys[0]}, and another {odd}. Give all the same ones.")
+    columns = {
+        key: _column(key, [each[key] for each in examples])
+        for key in (first if isinstance(first, Mapping) else range(len(first)))
+    }
+    return columns if isinstance(first, Mapping) else tuple(columns.values())
 
 
-def _column(values: list[Any]) -> Any:
-    return values if any(map(_has_text, values)) else collate([{"": value} for value in values])[""]
+def _column(key: Any, values: list[Any]) -> Any:
+    try:
+        return collate([{key: each} for each in values])[key] if all(map(_is_numeric, values)) else values
+    except (TurretError, OverflowError) as error:
+        if not all(map(is_array, values)):
+            return values
+        raise TurretError(
+            f"The field {key!r} cannot be stacked ({error.__cause__}). To pad it, give the Rollouts a `collate_fn`, or "
+            "for prompts pass a DataLoader that has one."
+        ) from None
 
 
-def _has_text(node: Any) -> bool:
-    return isinstance(node, str) or any(map(_has_text, (branches(node) or ([], []))[1]))
+def _is_numeric(node: Any) -> bool:
+    found = branches(node)
+    return all(map(_is_numeric, found[1] or [None])) if found else isinstance(node, Number | torch.Tensor | np.ndarray)
 
 
 def _rows_as_tensors(example: Any) -> Any:

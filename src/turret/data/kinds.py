@@ -6,7 +6,7 @@ from typing import Any
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
 
 from turret.data.datasets import DatasetSource
-from turret.data.fields import collate_keeping_text, dimensions_by_field, is_array
+from turret.data.fields import collate_loosely, dimensions_by_field, is_array
 from turret.data.iterables import IterableSource
 from turret.data.lengths import GivenLengths, Lengths
 from turret.data.per_tower import PerTower, PerTowerSource
@@ -59,7 +59,7 @@ def source_of_prompts(rollouts: Rollouts) -> Source:
         source = source_of(prompts, rollouts.size)
     except TurretError as error:
         raise TurretError(f"In the `prompts` of Rollouts: {error}") from None
-    source.collate = collate_keeping_text
+    source.collate = collate_loosely
     return source
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from turret.data import collating
 from turret.data.datasets import DatasetSource
 from turret.data.feed import Feed, Position
-from turret.data.fields import collate_keeping_text
+from turret.data.fields import collate_loosely
 from turret.data.lengths import Lengths
 from turret.data.source import Batch, DataShard, Source
 from turret.errors import TurretError, whole_number
@@ -60,7 +60,7 @@ class Batching(NamedTuple):
 
     def _collate(self, examples: list[Any]) -> Any:
         # Copies, since later passes and checkpoints need the examples as they were.
-        return (self.collate_fn or collate_keeping_text)(collating.fresh(examples))
+        return (self.collate_fn or collate_loosely)(collating.fresh(examples))
 
 
 class Round(NamedTuple):

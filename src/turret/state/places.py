@@ -4,6 +4,7 @@ import io
 import itertools
 import sys
 from collections.abc import Iterator
+from types import SimpleNamespace
 from typing import Any
 
 from torch import nn
@@ -62,7 +63,8 @@ def roots(job: Job, state: TrainState) -> Roots:
     found |= {Root("the data to evaluate", "kept", str(at)): each for at, each in enumerate(job.kept_data)}
     found |= data
     if job.primary.rollouts and job.primary.rollouts.score is not None:
-        found[Root("score", "score", PRIMARY)] = job.primary.rollouts.score
+        # Not a root itself, since an object that a tower reaches too has to be found there, and so be sent.
+        found[Root("rollouts", "score", PRIMARY)] = SimpleNamespace(score=job.primary.rollouts.score)
     return Roots(found)
 
 

@@ -130,6 +130,8 @@ def _is_a_handle(each: Assignment) -> bool:
 
 def _has_own_state(each: Assignment) -> bool:
     """Whether the value has state of its own, unlike a helper that is simply rebuilt. A callback's list counts."""
+    if each.root.kind == "score" and is_a(each.value, nn.Module):  # such as a reward model that is loaded on first use
+        return each.value.training
     is_a_record = each.root.kind == "callback" and is_a(each.value, (list, dict, deque))
     return is_a_record or is_a(each.value, (nn.Module, Iterator))
 

@@ -9,17 +9,15 @@ from turret import seeding
 from turret.data.source import Batch, MicroBatch, describe
 from turret.distributed.group import WorkerGroup
 from turret.distributed.transport import shipping
-from turret.errors import TowerError, TurretError, listed, refusal
-from turret.objects.assignments import Root
+from turret.errors import TowerError, TurretError, refusal
 from turret.objects.contents import fingerprint
-from turret.objects.record import Record, undo
+from turret.objects.record import undo
 from turret.objects.trees import map_tensors
-from turret.objects.walking import is_writer
 from turret.out_of_memory import is_out_of_memory, let_go
 from turret.state.buffers import Buffers
 from turret.state.job import Job
-from turret.state.places import iterators_in
 from turret.state.train_state import TrainState
+from turret.step.generate_check import GenerateCheck
 from turret.step.metrics import TowerMetrics, check_reductions, reduce_metrics
 from turret.step.towers import StepContext, Towers
 from turret.strategies.weights import Weights
@@ -30,14 +28,6 @@ from turret.tower.results import checked_logs
 _DIFFERENT_PROMPTS = (
     "The workers' samplers drew different prompts. Have the sampler draw from torch, NumPy or `random`, which Turret "
     "seeds."
-)
-_REMEMBERS = (
-    "changes {} as it runs, and its examples depend on that. Each worker has its own copy, so the result would depend "
-    "on the devices. Work the value out from turret.context().step, or change it in `score`."
-)
-_ENTROPY = (
-    "gave other examples for the same prompts and seed, which rules out `exact`. Draw from torch's, NumPy's or "
-    "Python's global generator, or from one that is made before `fit`, and leave out times and other such values."
 )
 
 
@@ -90,24 +80,25 @@ class Generation:
         self._towers = Towers(job, state, group, self._binding, buffers, weights=weights)
         self._towers.watch_side_effects(group.size)
         self._results: list[tuple[TowerMetrics, list[Any] | bytes]] = []  # of this worker's latest towers
+        self._is_checked = job.refuses("replay") and group.size > 1
+        is_checker = self._is_checked and group.index == 1  # so that no side effect on the chief is doubled
+        self._check = GenerateCheck(job, self._binding.function, state.model) if is_checker else None
 
-    def run(self, prompts: Batch, at: StepContext, *, replays: bool = False) -> Generated:
+    def run(self, prompts: Batch, at: StepContext) -> Generated:
         """Return, on the chief, the examples of all towers in order. Collective."""
         job, group, weights = self._job, self._group, self._weights
         self._at = at._replace(key=seeding.base(job.seed, "generate") + at.round * job.towers, training=False)
         with modes.evaluating(self._model, weights=weights), seeding.preserved(group.device), weights.unsharded():
             group.barrier()
-            before = self._record() if replays and group.index == 1 else None
+            if self._check:
+                self._check.begin()
             self._run_fitting(prompts)
             results = self._results
-            if replays and group.size > 1 and not self._towers.gathered:
-                problem = self._replay(prompts.micro_batches[0], before) if before and results else None
-                if problem := self._weights.exchange(problem)[1]:
-                    text = refusal("replay", f"In round {self._at.round}, `{self._binding.name}` {problem}")
-                    raise group.together(TowerError(text, step=self._at.step))
+            if self._is_checked and not self._towers.gathered:
+                self._replay(prompts.micro_batches)
         self._results = []
         every = [result for own in group.gather(results) for result in own]
-        examples = [each for _, own in every for each in (pickle.loads(own) if isinstance(own, bytes) else own)]
+        examples = [each for _, own in every for each in _unpickled(own)]
         return Generated(examples, group.agree(lambda: metrics_of_round([logged for logged, _ in every])))
 
     def _run_fitting(self, prompts: Batch) -> None:
@@ -138,31 +129,26 @@ class Generation:
         if self._towers.drafts.get(prompts.tower):
             raise TurretError("turret.context().state does not last from round to round. Keep such state in `score`.")
         examples, logged = on_host(output.result), logged_by(prompts.tower, output.logs, prompts.size)
-        self._results.append((logged, pickled(examples) if self._job.towers > 1 else examples))
+        self._results.append((logged, pickled(examples) if self._group.index else examples))
 
-    def _record(self) -> Record:
-        return Record({Root("", "code", ""): self._binding.function}, is_writer)
+    def _replay(self, micro_batches: list[MicroBatch]) -> None:
+        """Raise if the examples would depend on the devices. Collective."""
+        first = self._results[:1]
 
-    def _replay(self, prompts: MicroBatch, before: Record) -> str | None:
-        """Run a tower again, if there is reason to. Return why its examples would depend on the devices."""
-
-        def mark() -> int | None:
-            return fingerprint(pickle.loads(self._results[0][1])) if self._results else None  # type: ignore[arg-type]
-
-        def again() -> int | None:
+        def is_repeated() -> bool:
             with self._towers.replaying({}):
-                self._run_towers([prompts])
-            return mark()
+                self._run_towers(micro_batches[:1])
+            return _mark(self._results) == _mark(first)
 
-        changes, first = before.differences(), mark()
-        iterators = iterators_in(self._job, before.roots)
-        written = [*map(str, changes), *iterators]
-        if not (written or self._job.exact):
-            return None
-        after, second = self._record(), again()
-        after.undo()
-        if second in (first, None):
-            return None
-        if undo(changes) or iterators or (written and again() == first):  # the first two cannot be tried anew
-            return _REMEMBERS.format(listed(written))
-        return _ENTROPY if self._job.exact else None
+        problem = self._check.problem(is_repeated) if self._check and first else None
+        if problem := self._weights.exchange(problem)[1]:
+            text = refusal("replay", f"In round {self._at.round}, `{self._binding.name}` {problem}")
+            raise self._group.together(TowerError(text, step=self._at.step))
+
+
+def _unpickled(examples: list[Any] | bytes) -> list[Any]:
+    return pickle.loads(examples) if isinstance(examples, bytes) else examples
+
+
+def _mark(results: list[tuple[TowerMetrics, list[Any] | bytes]]) -> int:
+    return fingerprint([_unpickled(examples) for _, examples in results])

@@ -292,7 +292,7 @@ class Worker:
         """Train on a worker other than the chief, which calls its executor itself."""
         self._deployed.train(step, request, None)
 
-    def generate(self, at: StepContext, replays: bool) -> Generated:
+    def generate(self, at: StepContext) -> Generated:
         """Return, on the chief, the examples that the next prompts give."""
         executor, prompts = self._deployed, self.rollouts.prompts()
         if prompts is None:
@@ -300,10 +300,13 @@ class Worker:
         if self._generation is None:  # it records the model's attributes, which takes a while
             self._generation = Generation(self.job, self.state, self.group, executor.buffers, executor.weights)
         self.group.clock.mark("callbacks")
-        return self._generation.run(prompts, at, replays=replays)
+        return self._generation.run(prompts, at)
 
-    def begin_round(self, new: Round) -> None:
-        self.rollouts.begin(new)
+    def begin_round(self, new: Round, examples: bytes) -> None:
+        """Take on the round that the chief has begun, with these pickled examples."""
+        received = self._unpack(Serialized(examples), [])
+        if self.group.index:
+            self.rollouts.begin(new._replace(examples=received))
 
     def dry_run(self, spares: bool) -> None:
         assert isinstance(self.executor, SynchronousExecutor)

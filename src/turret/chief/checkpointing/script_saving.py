@@ -16,7 +16,7 @@ from turret.objects.fields import WHOLE, Absent, find, is_a, is_library, spelled
 from turret.objects.opaque import is_opaque
 from turret.objects.walking import is_writer, walk
 from turret.seeding import CPU
-from turret.state import callback_state, generators, stored
+from turret.state import callback_state, generators, score_state, stored
 from turret.state.job import Job
 from turret.state.optimizers import export
 from turret.state.places import Roots, data_root, iterators_in, module_roots, roots, tower_roots
@@ -50,6 +50,9 @@ class ScriptSaver:
 
     def _module_classes(self) -> dict[str, str]:
         return {root.owner: type(module).__name__ for root, module in module_roots(self._state.model).items()}
+
+    def _optimizers_of_score(self) -> dict[str, Optimizer]:
+        return score_state.optimizers(self._job, self._state)
 
     def _all_roots(self) -> Roots:
         return Roots(roots(self._job, self._state) | callback_state.roots(self._state))
@@ -98,7 +101,7 @@ class ScriptSaver:
             where,
             device,
             state.step,
-            may_be_lost=lambda each: each.root.kind not in (*DATA, "score"),
+            may_be_lost=lambda each: each.root.kind not in DATA,
         )
         unstored = {
             each.place for each in values if "value" not in of_job.get(each.place, {}) and each.value is not Absent
@@ -131,6 +134,7 @@ class ScriptSaver:
             "replaced modules": {name: kind for name, kind in now.items() if self._classes.get(name) != kind},
             "callbacks": list(of_callbacks.values()),
             "callbacks' optimizers": {name: each.state_dict() for name, each in script.callbacks.optimizers().items()},
+            "score's optimizers": {name: each.state_dict() for name, each in self._optimizers_of_score().items()},
             "pass starts": starts,
             "generators": [((tuple(path[0]), *path[1:]), salt) for path, salt in state.generators.items()],
         }
@@ -176,7 +180,7 @@ class ScriptSaver:
             )
         generators.note(job, state, is_resumed=True)
         self._pending_classes, self._is_unchecked = rest.get("replaced modules", {}), True
-        self._pending_optimizers = rest.get("callbacks' optimizers", {})
+        self._pending_optimizers = rest.get("callbacks' optimizers", {}) | rest.get("score's optimizers", {})
 
     def _restore_generators(self, rest: dict[str, Any]) -> None:
         state = self._state
@@ -193,7 +197,7 @@ class ScriptSaver:
 
     def restore_optimizers(self) -> None:
         """Load the state of callbacks' optimizers. Call it before `on_train_start`, and after it for any new ones."""
-        for name, optimizer in self._script.callbacks.optimizers().items():
+        for name, optimizer in (self._script.callbacks.optimizers() | self._optimizers_of_score()).items():
             if name in self._pending_optimizers:
                 optimizer.load_state_dict(self._pending_optimizers.pop(name))
 
