@@ -100,6 +100,21 @@ def test_the_best_checkpoint_is_that_of_the_best_round(tmp_path):
     assert turret.load_weights(tmp_path, job.policy(), best=True) == max(expected, key=expected.get)
 
 
+def test_an_array_that_each_tower_fills_anew_is_copied():
+    observation, seen = np.zeros(6, np.float32), []
+
+    def generate(model, number):
+        observation[:] = number.item()
+        return [(observation, 0)]
+
+    def score(own):
+        seen.extend(x[0] for x, _ in own)
+        return own
+
+    trainer(data=turret.Rollouts(generate, torch.arange(3), size=3, score=score), towers=3).fit(1)
+    assert sorted(seen) == [0, 1, 2]
+
+
 class Prompts:
     def __iter__(self):
         return iter(job.PROMPTS[:8])  # its end shows only when it is read on

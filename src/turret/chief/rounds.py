@@ -133,6 +133,9 @@ class Rounds:
                 self._before_failure = bookmark
                 error.is_torn = bool(bookmark and not bookmark.is_in_reach())
                 raise
+            except WorkerError:  # in an evaluation, halfway through `score`
+                run.workers.interrupted |= run.job.survives
+                raise
         finally:
             run.event = None
             run.workers.script.note()

@@ -11,8 +11,9 @@ from turret.distributed.group import WorkerGroup
 from turret.distributed.transport import shipping
 from turret.errors import TowerError, TurretError, refusal
 from turret.objects.contents import fingerprint
+from turret.objects.fields import SCALARS
 from turret.objects.record import undo
-from turret.objects.trees import map_tensors
+from turret.objects.trees import branches, map_tensors
 from turret.out_of_memory import is_out_of_memory, let_go
 from turret.state.buffers import Buffers
 from turret.state.job import Job
@@ -129,7 +130,9 @@ class Generation:
         if self._towers.drafts.get(prompts.tower):
             raise TurretError("turret.context().state does not last from round to round. Keep such state in `score`.")
         examples, logged = on_host(output.result), logged_by(prompts.tower, output.logs, prompts.size)
-        self._results.append((logged, pickled(examples) if self._group.index else examples))
+        # An array or an object may be one that the next tower fills anew.
+        is_pickled = self._group.index or (self._job.towers > 1 and not _is_own_copy(examples))
+        self._results.append((logged, pickled(examples) if is_pickled else examples))
 
     def _replay(self, micro_batches: list[MicroBatch]) -> None:
         """Raise if the examples would depend on the devices. Collective."""
@@ -144,6 +147,13 @@ class Generation:
         if problem := self._weights.exchange(problem)[1]:
             text = refusal("replay", f"In round {self._at.round}, `{self._binding.name}` {problem}")
             raise self._group.together(TowerError(text, step=self._at.step))
+
+
+def _is_own_copy(tree: Any) -> bool:
+    """Whether `on_host` has copied all of it that can change."""
+    if isinstance(tree, torch.Tensor) or type(tree) in SCALARS:
+        return True
+    return (found := branches(tree)) is not None and all(map(_is_own_copy, found[1]))
 
 
 def _unpickled(examples: list[Any] | bytes) -> list[Any]:

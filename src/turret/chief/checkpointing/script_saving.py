@@ -96,12 +96,7 @@ class ScriptSaver:
         script.callbacks.look(thorough=True)
         values = script.values(self._places(stateful))
         of_job = stored.store(
-            script.ledger,
-            values,
-            where,
-            device,
-            state.step,
-            may_be_lost=lambda each: each.root.kind not in DATA,
+            script.ledger, values, where, device, state.step, may_be_lost=lambda each: each.root.kind not in DATA
         )
         unstored = {
             each.place for each in values if "value" not in of_job.get(each.place, {}) and each.value is not Absent
