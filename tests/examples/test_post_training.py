@@ -214,7 +214,7 @@ def test_a_resume_changes_nothing_in_the_export(name, options, tiny, tmp_path, m
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
     ("name", "options", "metric"),
-    [("grpo", "--steps 10 --size 2 --lr 1e-3", "reward"), ("dpo", "--steps 4 --held-out 8", "loss")],
+    [("grpo", "--steps 12", "reward"), ("dpo", "--steps 4 --held-out 8", "loss")],
 )
 def test_the_real_model_learns(name, options, metric, tmp_path):
     command = [sys.executable, EXAMPLES / f"{name}.py", "--devices", "2", *options.split()]

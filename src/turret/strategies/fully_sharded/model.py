@@ -129,7 +129,10 @@ class ShardedModel(Unsharder):
 
     def gather(self) -> None:
         if self.group.exchange(self._spare is None)[0]:
-            collected = [shard.gather({"weights": shard.own}, self._built_in) for shard in self.shards]
+            collected = []
+            for shard in self.shards:
+                collected.append(shard.gather({"weights": shard.own}, self._built_in))
+                self._trimmer.note(shard.like.nbytes)  # glibc does not always reuse the pieces that were received
             self._spare = None if self.group.index else [each["weights"] for each in collected if each]
         if self.group.index == 0:
             self._show(self._spare or [])
